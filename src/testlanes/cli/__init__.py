@@ -1,0 +1,1 @@
+"""The commands and their options. Errors become messages here, and this is the only exit."""

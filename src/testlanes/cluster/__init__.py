@@ -1,0 +1,1 @@
+"""The same execution, on Dask workers."""

@@ -1,0 +1,1 @@
+"""One file, run to its verdict: launchers, the watchdog, resumes and retries."""

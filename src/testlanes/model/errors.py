@@ -1,0 +1,52 @@
+"""Exit codes, and the errors that end a command with one."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    INTERNAL = 3
+    EMPTY = 5
+
+
+SIGNAL_BASE = 128
+
+
+class CommandError(Exception):
+    """What is wrong and where, with a hint that says what to do."""
+
+    exit_code = ExitCode.FAILED
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UsageError(CommandError):
+    exit_code = ExitCode.USAGE
+
+
+class RunnerError(CommandError):
+    exit_code = ExitCode.INTERNAL
+
+
+class Interrupted(BaseException):
+    """A signal that came while no test was running."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known name, or nothing if there is none."""
+    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]!r}?" if nearest else ""

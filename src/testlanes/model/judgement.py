@@ -1,0 +1,75 @@
+"""From a run's results to its exit code."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from testlanes.model.errors import SIGNAL_BASE, ExitCode
+from testlanes.model.results import FileResult, LaneResult, Outcome, Problem, RunResult, Status
+from testlanes.model.wording import counted
+
+_PRECEDENCE = (ExitCode.USAGE, ExitCode.INTERNAL, ExitCode.FAILED, ExitCode.EMPTY)
+
+
+def judged(run: RunResult) -> RunResult:
+    """The run, with the exit code that its files, lanes and problems call for."""
+    codes = {problem.exit_code for problem in all_problems(run)}
+    if any(_is_red(file) for file in run.files):
+        codes.add(ExitCode.FAILED)
+    signals = sorted(code for code in codes if code > SIGNAL_BASE)
+    applying = [*signals, *(code for code in _PRECEDENCE if code in codes), ExitCode.OK]
+    return replace(run, exit_code=int(applying[0]))
+
+
+def all_problems(run: RunResult) -> list[Problem]:
+    """The problems met on the way, and those that follow from each lane's results."""
+    problems = list(run.problems)
+    for lane in run.lanes:
+        files = [file for file in run.files if file.lane == lane.name]
+        is_whole = run.shard is None or run.shard.total == 1
+        problems += _lane_problems(lane, files, is_whole)
+    return problems
+
+
+def holds_tests(file: FileResult) -> bool:
+    """False only if the file is known to have no selected test."""
+    return file.status not in (Status.EMPTY, Status.SKIPPED)
+
+
+def _is_red(file: FileResult) -> bool:
+    return file.status.is_red or any(test.outcome.is_red for test in file.tests)
+
+
+def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) -> Iterator[Problem]:
+    subject = f"lane {lane.name}" if lane.name else "the run"
+    tests = [test for file in files for test in file.tests]
+    if lane.fail_on_flaky and any(
+        file.status is Status.FLAKY or file.counts[Outcome.FLAKY] for file in files
+    ):
+        message = f"{subject} has flaky tests, and fail-on-flaky is set"
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+    expected = lane.expect_tests
+    count_is_known = is_whole and all(file.tests or not file.status.is_red for file in files)
+    if expected and not lane.narrowed and count_is_known and not expected.holds(len(tests)):
+        message = (
+            f"{subject} took {counted(len(tests), 'test')}, but its expect-tests is {expected}. "
+            "Fix the tests' markers, or the expectation."
+        )
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+    is_empty = not any(map(holds_tests, files)) and (is_whole or lane.emptied_by)
+    if is_empty and not lane.allow_empty:
+        message = (
+            f"{subject} selected no test: {lane.emptied_by or _why_empty(files)}. "
+            "Widen the selection, or pass --allow-empty."
+        )
+        yield Problem(exit_code=ExitCode.EMPTY, message=message)
+
+
+def _why_empty(files: list[FileResult]) -> str:
+    reasons = []
+    if deselected := sum(file.deselected for file in files):
+        reasons.append(f"pytest deselected {counted(deselected, 'test')} (-m, -k or a hook)")
+    if masked := sum(file.masked for file in files):
+        reasons.append(f"the device mask deselected {counted(masked, 'test')}")
+    if skipped := sum(file.status is Status.SKIPPED for file in files):
+        reasons.append(f"{counted(skipped, 'file')} skipped at import")
+    return ", ".join(reasons) or f"pytest found none in {counted(len(files), 'file')}"

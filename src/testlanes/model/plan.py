@@ -1,0 +1,109 @@
+"""What pytest would collect, and what a run makes of it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from testlanes.model.results import LaneResult, LeftOut, Shard
+from testlanes.model.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteOptions:
+    """What the suite's own pytest config and arguments ask for."""
+
+    marker: str = ""
+    keyword: str = ""
+    maxfail: int = 0
+    timeout: float | None = None
+    testpaths: tuple[str, ...] = ()
+    junit_path: str = ""
+    junit_prefix: str = ""
+    junit_suite: str = "pytest"
+    junit_logs_passes: bool = False
+    log_file: str = ""
+    log_file_appends: bool = False
+    basetemp: str = ""
+    cache_dir: str = ""
+    coverage: bool = False
+    xdist: bool = False
+    random_seed: int | None = None
+    hide_warnings: bool = False
+    unsupported: tuple[str, ...] = ()
+    sys_path: tuple[str, ...] = ()
+
+
+# "module": only pytest's own Python collector. "doctest": its doctests too. "other": anything else.
+FileKind = Literal["module", "doctest", "other"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """The files that pytest would collect, by absolute path, in its order."""
+
+    rootdir: str
+    files: dict[str, FileKind]
+    options: SuiteOptions
+    markers: tuple[str, ...] = ()
+    conftests: tuple[str, ...] = ()
+    initial_conftests: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    unreadable: dict[str, str] = field(default_factory=dict)
+    # Conftests that could not be loaded, and why. Their folders were listed by file name.
+    broken: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One file of one lane. `path` is relative to the root; `target` and `arguments` to the cwd."""
+
+    id: int
+    path: str
+    target: str
+    settings: Settings
+    lane: str | None = None
+    arguments: tuple[str, ...] = ()
+    marker: str = ""
+    keyword: str = ""
+    suite: SuiteOptions = SuiteOptions()
+    last_failed: tuple[str, ...] = ()
+    expected_duration: float | None = None
+    stream: bool = False
+    # Collect without running, and say which of these (marker, keyword) pairs take each test.
+    survey: tuple[tuple[str, str], ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    root: str
+    settings: Settings
+    jobs: tuple[Job, ...]
+    found: int
+    lanes: tuple[LaneResult, ...]
+    left_out: tuple[LeftOut, ...] = ()
+    selections: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    groups: dict[str, int] = field(default_factory=dict)
+    partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    shard: Shard | None = None
+    other_shards: tuple[Job, ...] = ()
+    digest: str = ""
+    config_digest: str = ""
+    suite: SuiteOptions = SuiteOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    """A place that runs files. A local run has one, with no name."""
+
+    name: str = ""
+    host: str = ""
+    slots: int
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    job: int
+    worker: str = ""
+    slot: int = 0
+    devices: tuple[str, ...] = ()

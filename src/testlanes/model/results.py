@@ -1,0 +1,211 @@
+"""Results of a test, a process, a file and a run. Saved results are these, as JSON."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+from testlanes.model.settings import Expectation
+
+FORMAT = 1
+
+
+class Outcome(str, Enum):
+    """What became of a test."""
+
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+    XPASSED = "xpassed"
+    FLAKY = "flaky"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    NOT_RUN = "not-run"
+
+    @property
+    def is_failure(self) -> bool:
+        return self in _FAILURES
+
+    @property
+    def is_red(self) -> bool:
+        return self in _FAILURES or self is Outcome.NOT_RUN
+
+
+_FAILURES = frozenset({Outcome.FAILED, Outcome.ERROR, Outcome.CRASHED, Outcome.TIMEOUT})
+
+
+class Status(str, Enum):
+    """What became of a file, worst first."""
+
+    TIMEOUT = "timeout"
+    CRASHED = "crashed"
+    ERROR = "error"
+    FAILED = "failed"
+    NOT_RUN = "not-run"
+    FLAKY = "flaky"
+    PASSED = "passed"
+    SKIPPED = "skipped"
+    EMPTY = "empty"
+
+    @property
+    def rank(self) -> int:
+        return _RANKS[self]
+
+    @property
+    def is_red(self) -> bool:
+        return self.rank <= Status.NOT_RUN.rank
+
+
+_RANKS = {status: rank for rank, status in enumerate(Status)}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CaseResult:
+    """One test. `attempt` indexes its file's attempts; `earlier` holds its failed tries."""
+
+    nodeid: str
+    outcome: Outcome
+    duration: float = 0.0
+    message: str = ""
+    detail: str = ""
+    output: str = ""
+    phase: Literal["", "setup", "call", "teardown"] = ""
+    line: int | None = None
+    attempt: int | None = None
+    properties: tuple[tuple[str, str], ...] = ()
+    earlier: tuple["CaseResult", ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Fault:
+    """What went wrong with a process outside any test."""
+
+    status: Status
+    message: str
+    detail: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Attempt:
+    """One process. `started` counts from the run's start; `startup` ends with collection."""
+
+    started: float
+    duration: float
+    exit_code: int | None
+    signal: str | None
+    devices: tuple[str, ...]
+    log: str
+    startup: float = 0.0
+    reason: Literal["first", "resume", "isolate", "retry"] = "first"
+    launcher: Literal["fork", "spawn"] = "spawn"
+    slot: int = 0
+    worker: str | None = None
+    peak_memory: int = 0
+    leaked: tuple[str, ...] = ()
+    fault: Fault | None = None
+    command: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FileResult:
+    """One file of one lane. `message` says why it was skipped or did not run."""
+
+    path: str
+    lane: str | None
+    status: Status
+    duration: float
+    attempts: tuple[Attempt, ...]
+    tests: tuple[CaseResult, ...]
+    fault: Fault | None = None
+    message: str = ""
+    deselected: int = 0
+    masked: int = 0
+
+    @property
+    def counts(self) -> Counter[Outcome]:
+        return Counter(test.outcome for test in self.tests)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LeftOut:
+    """A file that pytest would collect and the run did not start."""
+
+    path: str
+    lane: str | None
+    step: str
+    reason: str
+
+
+SKIP_LIST = "skip list"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneResult:
+    """A lane of the run, or with no name the run's one selection."""
+
+    name: str | None
+    allow_empty: bool = False
+    fail_on_flaky: bool = False
+    narrowed: bool = False
+    expect_tests: Expectation | None = None
+    emptied_by: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """The `index`-th of `total` parts, which together hold `files` files."""
+
+    index: int
+    total: int
+    files: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A reason for the run's exit code that no single file shows."""
+
+    exit_code: int
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarningGroup:
+    """A Python warning that pytest recorded, with how often, and the first test that gave it."""
+
+    message: str
+    location: str
+    nodeid: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """The results of a run, or of several that were merged."""
+
+    format: int
+    exit_code: int
+    shard: Shard | None
+    files: tuple[FileResult, ...]
+    left_out: tuple[LeftOut, ...] = ()
+    lanes: tuple[LaneResult, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    started_at: str = ""
+    duration: float = 0.0
+    root: str = ""
+    selections: tuple[str, ...] = ()
+    plan: str = ""
+    config: str = ""
+    partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    devices: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[WarningGroup, ...] = ()
+    coverage: str = ""
+    junit_suite: str = "pytest"
+    junit_prefix: str = ""
+    properties: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def counts(self) -> Counter[Outcome]:
+        return Counter(test.outcome for file in self.files for test in file.tests)

@@ -1,0 +1,89 @@
+"""The settings in force for a run, a lane or a file."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+DEFAULT_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectation:
+    """How many tests a lane should take."""
+
+    min: int = 0
+    max: int | None = None
+
+    def holds(self, count: int) -> bool:
+        return self.min <= count and (self.max is None or count <= self.max)
+
+    def __str__(self) -> str:
+        if self.max is None:
+            return f"at least {self.min}"
+        return str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field for each config key. Times are seconds, 0 is no limit, and paths are absolute."""
+
+    paths: tuple[str, ...] = ()
+    exclude_paths: tuple[str, ...] = ()
+    marker: str = ""
+    k: str = ""
+    filter: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    include_files: tuple[str, ...] = ()
+    no_prescan: bool = False
+    allow_empty: bool = False
+    expect_tests: Expectation | None = None
+    watch: tuple[str, ...] = ()
+    durations_from: str = ""
+
+    jobs: int | None = None
+    start: Literal["auto", "fork", "spawn"] = "auto"
+    preload: tuple[str, ...] = ()
+    isolate: Literal["file", "test"] = "file"
+    env: dict[str, str] = field(default_factory=dict)
+    pytest_args: tuple[str, ...] = ()
+    group: str = ""
+    exclusive: bool = False
+    trust_exit_code: bool = False
+
+    timeout: float | None = None
+    timeout_method: Literal["signal", "thread"] | None = None
+    startup_timeout: float | None = None
+    exit_timeout: float = DEFAULT_TIMEOUT
+    file_timeout: float = 0
+    run_timeout: float = 0
+    grace: float = 5
+    memory_limit: int = 0
+    on_hang: tuple[str, ...] = ()
+    command_timeout: float = 60
+
+    retries: int = 0
+    fail_on_flaky: bool = False
+    maxfail: int = 0
+    max_restarts: int = 100
+
+    devices: tuple[str, ...] = ()
+    devices_per_process: int = 1
+    processes_per_device: int = 1
+    device_mask: str = ""
+    device_env: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
+    device_check: tuple[str, ...] = ()
+    device_reset: tuple[str, ...] = ()
+
+    cluster: str = ""
+    cluster_source: Literal["auto", "shared", "snapshot"] = "auto"
+    cluster_timeout: float = 60
+
+    junit_xml: str = ""
+    json: str = ""
+    html: str = ""
+    color: Literal["auto", "always", "never"] = "auto"
+
+    def startup_limit(self, suite_timeout: float | None = None) -> float:
+        if self.startup_timeout is not None:
+            return self.startup_timeout
+        timeout = suite_timeout if self.timeout is None else self.timeout
+        return max(DEFAULT_TIMEOUT, timeout or 0)

@@ -1,0 +1,1 @@
+"""What starts next, and on which devices. Decisions only: no I/O."""

@@ -1,0 +1,245 @@
+"""Every call that only POSIX or Linux has. Elsewhere each does the portable thing, or nothing."""
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import math
+import os
+import signal
+import socket
+import stat
+import sys
+import time
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+POSIX = sys.platform != "win32"
+LINUX = sys.platform == "linux"
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
+SIGPIPE = 13
+# A real-time signal where there are any, since suites use SIGUSR1 and SIGUSR2 themselves.
+STACK_SIGNAL: int = getattr(signal, "SIGRTMIN", 0) + 9 if LINUX else getattr(signal, "SIGUSR2", 0)
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT, _PTRACE_SETSIGMASK = 17, 0x4206, 0x4207, 0x420B
+_PUNCH_HOLE_KEEP_SIZE = 3
+_HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    # PyDLL keeps the GIL, so no Python thread runs while `exit` destroys native state.
+    return ctypes.PyDLL("msvcrt" if sys.platform == "win32" else None)
+
+
+def _call(function: str, *arguments: int) -> int:
+    return int(getattr(_libc(), function)(*map(ctypes.c_long, arguments)))
+
+
+def fork() -> int:
+    if sys.platform == "win32":
+        raise OSError("this platform cannot fork")
+    return os.fork()
+
+
+def become_test_process() -> None:
+    """Lead a new session, and die with the parent."""
+    if sys.platform != "win32":
+        os.setsid()
+    if LINUX:
+        _call("prctl", _PR_SET_PDEATHSIG, 9, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of any descendant whose own parent dies."""
+    if LINUX:
+        _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def exit_natively(code: int) -> NoReturn:
+    """Run the C library's exit handlers and destructors, but not Python's finalization."""
+    _call("exit", code)
+    raise AssertionError("exit returned")
+
+
+class ChildWatch:
+    """Becomes readable when a child of this process has ended."""
+
+    def __init__(self) -> None:
+        if sys.platform == "win32":
+            raise OSError("this platform has no SIGCHLD")
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._write, False)
+        self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+
+    def fileno(self) -> int:
+        return self._read
+
+    def clear(self) -> None:
+        os.read(self._read, 4096)
+
+    def close(self) -> None:
+        if sys.platform != "win32":
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, self._handler)
+            os.close(self._read)
+            os.close(self._write)
+
+
+def reap() -> tuple[list[tuple[int, int, int]], bool]:
+    """The pid, return code and peak memory of each ended child, and whether any child is left."""
+    if sys.platform == "win32":
+        raise OSError("this platform cannot wait for any child")
+    ended = []
+    try:
+        while (found := os.wait4(-1, os.WNOHANG))[0]:
+            pid, status, usage = found
+            peak = usage.ru_maxrss * (1024 if LINUX else 1)
+            ended.append((pid, os.waitstatus_to_exitcode(status), peak))
+    except ChildProcessError:
+        return ended, False
+    return ended, True
+
+
+def kill_children(known: Collection[int] = (), spare: Collection[int] = ()) -> None:
+    """Kill this process's children, then the orphans that fall to it, until none is left.
+
+    Only unreaped children are signalled, and nothing else can hold their pids.
+    """
+    if sys.platform == "win32":
+        return
+    victims = {*known, *_children()}.difference(spare)
+    while victims:
+        for pid in victims:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        for pid in victims:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        victims = set(_children()).difference(spare)
+
+
+def _children() -> Iterator[int]:
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                yield int(path.name)
+
+
+def kill_group(leader: int) -> None:
+    """Kill the process group of a child that has not been reaped."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+def send_with_descriptors(sock: socket.socket, data: bytes, descriptors: Sequence[int]) -> None:
+    if sys.platform != "win32" and descriptors:
+        data = data[socket.send_fds(sock, [data], descriptors) :]
+    if data:
+        sock.sendall(data)
+
+
+def receive_with_descriptors(sock: socket.socket) -> tuple[bytes, list[int]]:
+    if sys.platform == "win32":
+        return sock.recv(65536), []
+    return socket.recv_fds(sock, 65536, 64)[:2]
+
+
+@contextlib.contextmanager
+def dying_on_hangup(sock: socket.socket) -> Iterator[None]:
+    """While the peer waits in silence, its death kills this process, even inside native code."""
+    if sys.platform == "win32":
+        yield
+        return
+    flags = fcntl.fcntl(sock, fcntl.F_GETFL)
+    fcntl.fcntl(sock, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sock, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        yield
+    finally:
+        fcntl.fcntl(sock, fcntl.F_SETFL, flags)
+
+
+def dump_stacks_on_signal(descriptor: int) -> None:
+    if sys.platform != "win32":
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+
+
+def unblock_signals(pid: int) -> None:
+    """Clear the signal mask of a descendant's main thread, if the kernel lets us trace it.
+
+    Call it from a thread that then ends: that detaches from a process that never stopped.
+    """
+    if sys.platform != "linux" or _call("ptrace", _PTRACE_SEIZE, pid, 0, 0):
+        return
+    _call("ptrace", _PTRACE_INTERRUPT, pid, 0, 0)
+    no_signals = ctypes.c_uint64(0)
+    for _ in range(50):
+        # It fails until the process has stopped.
+        if not _call("ptrace", _PTRACE_SETSIGMASK, pid, 8, ctypes.addressof(no_signals)):
+            break
+        time.sleep(0.01)
+    _call("ptrace", _PTRACE_DETACH, pid, 0, 0)
+
+
+def free_file_range(descriptor: int, start: int, end: int) -> None:
+    """Give back the disk space of a range, while another process goes on appending."""
+    if not LINUX or _call("fallocate", descriptor, _PUNCH_HOLE_KEEP_SIZE, start, end - start):
+        os.ftruncate(descriptor, start)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take a lock that lasts until every copy of the descriptor is closed."""
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def open_connections() -> set[str]:
+    """The devices and sockets that this process holds, which forked children would share."""
+    found = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            mode, target = link.stat().st_mode, os.readlink(link)
+            if stat.S_ISSOCK(mode) or (stat.S_ISCHR(mode) and target not in _HARMLESS_DEVICES):
+                found.add(target)
+    return found
+
+
+def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs that affinity and the cgroup's quota leave to this process."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    limits = [len(os.sched_getaffinity(0))]
+    folders = [cgroups]
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        folders += [cgroups / folder for folder in (own, *own.parents)]
+    quotas = [[folder / "cpu.max"] for folder in folders]
+    quotas.append([cgroups / "cpu/cpu.cfs_quota_us", cgroups / "cpu/cpu.cfs_period_us"])
+    for files in quotas:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                limits.append(math.ceil(quota / period))
+    return min(limits)
