@@ -1,0 +1,97 @@
+// Building blocks. The scripts of this folder are joined into one module, and share its scope.
+
+/** An element, from "tag.class.class". Strings become text nodes: nothing is parsed as markup. */
+function el(selector, ...parts) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  node.classList.add(...classes);
+  for (const part of parts.flat(Infinity)) {
+    if (part instanceof Node || (part && typeof part === "string")) node.append(part);
+    else if (part) Object.assign(node, part);
+  }
+  return node;
+}
+
+function fill(node, ...parts) {
+  node.replaceChildren(...parts.flat(Infinity).filter(Boolean));
+}
+
+function button(selector, onclick, ...parts) {
+  return el(`button${selector}`, { type: "button", onclick }, parts);
+}
+
+function section(id, title, ...parts) {
+  return el("section", { id }, el("h2", title), parts);
+}
+
+/** A disclosure whose content is built when it is first opened. */
+function fold(summary, build, open = false) {
+  const node = el("details", { open }, el("summary", summary));
+  const expand = () => {
+    if (node.open && node.children.length === 1) node.append(el("div.folded", build()));
+  };
+  node.addEventListener("toggle", expand);
+  expand();
+  return node;
+}
+
+/** A list that shows `step` items, and more on request. */
+function inSteps(items, step, draw) {
+  if (!items.length) return null;
+  let shown = 0;
+  const more = button(".more", showMore);
+  const list = el("div.steps", more);
+  function showMore() {
+    more.before(...items.slice(shown, shown + step).map((item, at) => draw(item, shown + at)));
+    shown += step;
+    const left = items.length - shown;
+    if (left > 0) more.textContent = `Show ${Math.min(step, left)} more of ${number(left)}`;
+    else more.remove();
+  }
+  showMore();
+  return list;
+}
+
+function pairs(entries) {
+  const rows = entries.filter(([, value]) => value);
+  return el("dl", rows.map(([name, value]) => el("div", el("dt", name), el("dd", value))));
+}
+
+const badge = (status) => el(`span.badge.${status}`, status);
+const laneTag = (lane) => lane && el("span.tag", lane);
+
+const NUMBER_FORMAT = new Intl.NumberFormat("en-US");
+const number = (value) => NUMBER_FORMAT.format(value);
+const percent = (part, whole) => `${Math.round((100 * part) / (whole || 1))}%`;
+const firstLine = (text = "") => text.trimStart().split("\n", 1)[0].slice(0, 300);
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+const highest = (items, value) => items.reduce((most, item) => Math.max(most, value(item)), 0);
+
+function counted(count, noun) {
+  return `${number(count)} ${noun}${count === 1 ? "" : noun.endsWith("s") ? "es" : "s"}`;
+}
+
+function durationText(seconds) {
+  if (seconds < 60) return `${seconds.toFixed(2)}s`;
+  const whole = Math.round(seconds);
+  const minutes = Math.floor(whole / 60);
+  if (minutes < 60) return `${minutes}m${twoDigits(whole % 60)}s`;
+  return `${Math.floor(minutes / 60)}h${twoDigits(minutes % 60)}m`;
+}
+
+const twoDigits = (value) => String(value).padStart(2, "0");
+
+function sizeText(size) {
+  if (!size) return "";
+  return size >= 2 ** 30 ? `${(size / 2 ** 30).toFixed(1)}G` : `${Math.round(size / 2 ** 20)}M`;
+}
+
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
+}

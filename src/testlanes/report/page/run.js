@@ -1,0 +1,43 @@
+// The run, unpacked from the page's JSON. Its files come worst first.
+
+const FAILURES = ["timeout", "crashed", "error", "failed"];
+const WORST_FIRST = [
+  ...FAILURES, "not-run", "flaky", "xpassed", "passed", "xfailed", "skipped", "empty",
+];
+const RANK = Object.fromEntries(WORST_FIRST.map((status, rank) => [status, rank]));
+
+const isFailure = (item) => RANK[item.status] < FAILURES.length;
+const needsAttention = (item) => isFailure(item) || item.status === "flaky";
+const byRank = (one, other) => RANK[one.status] - RANK[other.status];
+
+function unpackTry(file, name, status, duration, attempt, extras) {
+  const test = { file, name, status, duration, attempt, ...extras };
+  if (test.earlier) test.earlier = test.earlier.map((row) => unpackTry(file, name, ...row));
+  return test;
+}
+
+function countByStatus(items) {
+  const counts = {};
+  for (const { status } of items) counts[status] = (counts[status] ?? 0) + 1;
+  return counts;
+}
+
+/** [status, count] of each status that occurs, worst first. */
+function occurring(counts) {
+  return WORST_FIRST.filter((status) => counts[status]).map((status) => [status, counts[status]]);
+}
+
+function loadRun() {
+  const run = JSON.parse(document.getElementById("data").textContent);
+  for (const file of run.files) {
+    file.tests = file.tests.map((row) => unpackTry(file, ...row));
+    file.counts = countByStatus(file.tests);
+    file.memory = highest(file.attempts, (attempt) => attempt.memory);
+    file.startup = sum(file.attempts, (attempt) => attempt.startup);
+    file.attempts.forEach((attempt, index) => Object.assign(attempt, { file, index }));
+  }
+  run.tests = run.files.flatMap((file) => file.tests);
+  run.attempts = run.files.flatMap((file) => file.attempts);
+  run.lanes = [...new Set(run.files.map((file) => file.lane))].filter(Boolean).sort();
+  return run;
+}

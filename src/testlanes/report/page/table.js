@@ -1,0 +1,197 @@
+// Every file and every test, to search, sort and filter, a page at a time.
+
+const PAGE_SIZE = 50;
+
+/** Numbers sort from the largest down at first, since the slowest is what one looks for. */
+function numeric(title, value, text = number, selector = "") {
+  const cell = (item) => (value(item) ? text(value(item)) : "");
+  return { title, value, cell, selector: `.number${selector}`, descending: true };
+}
+
+function tableViews(run) {
+  const status = {
+    title: "Status", selector: ".status",
+    value: (item) => RANK[item.status], cell: (item) => badge(item.status),
+  };
+  const lane = (value) => run.lanes.length && { title: "Lane", selector: ".minor", value, cell: value };
+  const duration = {
+    ...numeric("Duration", (item) => item.duration), cell: (item) => durationText(item.duration),
+  };
+  const count = (title, statuses) =>
+    numeric(title, (file) => sum(statuses, (each) => file.counts[each] ?? 0), number, ".minor");
+  const subject = (title, value, name, remark) => ({
+    title, value, selector: ".subject",
+    cell: (item) => [el("button.link.name", { type: "button" }, name(item)), el("div.remark", remark(item))],
+  });
+  const fileMessage = (file) => file.fault?.message ?? file.message;
+  return {
+    files: {
+      noun: "file",
+      items: run.files,
+      fileOf: (file) => file,
+      textOf: (file) => `${file.path}\n${fileMessage(file)}`,
+      open: (file) => showFile(file),
+      columns: [
+        status,
+        subject("File", (file) => file.path, (file) => file.path, (file) => firstLine(fileMessage(file))),
+        lane((file) => file.lane),
+        count("Passed", ["passed", "xpassed", "flaky"]),
+        count("Failed", FAILURES),
+        count("Skipped", ["skipped", "xfailed"]),
+        numeric("Processes", (file) => file.attempts.length, number, ".minor"),
+        numeric("Start-up", (file) => file.startup, durationText, ".minor"),
+        duration,
+        numeric("Memory", (file) => file.memory, sizeText, ".minor"),
+      ].filter(Boolean),
+    },
+    tests: {
+      noun: "test",
+      items: run.tests,
+      fileOf: (test) => test.file,
+      textOf: (test) => `${test.file.prefix}${test.name}\n${test.file.path}\n${test.message ?? ""}`,
+      open: showTest,
+      columns: [
+        status,
+        subject("Test", (test) => test.file.prefix + test.name,
+          (test) => [el("span.muted", test.file.prefix), test.name], (test) => firstLine(test.message)),
+        lane((test) => test.file.lane),
+        duration,
+      ].filter(Boolean),
+    },
+  };
+}
+
+function sortedBy(items, { value }, descending) {
+  const keys = items.map(value);
+  const sign = descending ? -1 : 1;
+  const compare = (a, b) => (keys[a] < keys[b] ? -sign : keys[a] > keys[b] ? sign : 0);
+  return [...items.keys()].sort(compare).map((at) => items[at]);
+}
+
+class ResultsTable {
+  constructor(run) {
+    this.views = tableViews(run);
+    this.tabs = Object.entries({ files: "Files", tests: "Tests" }).map(([view, title]) =>
+      button("", () => this.reset({ view, search: this.search.value, lane: this.lane.value }),
+        title, { value: view }));
+    this.search = el("input", {
+      type: "search", placeholder: "Search names and messages", ariaLabel: "Search",
+      oninput: () => this.filter(),
+    });
+    this.lane = el("select",
+      { ariaLabel: "Lane", hidden: run.lanes.length < 2, onchange: () => this.filter() },
+      el("option", { value: "" }, "All lanes"),
+      run.lanes.map((lane) => el("option", { value: lane }, lane)));
+    this.chips = el("div.chips");
+    this.head = el("tr");
+    this.body = el("tbody");
+    this.position = el("span.position.muted", { role: "status" });
+    this.previous = button(".previous", () => this.turnTo(this.page - 1), "Previous");
+    this.next = button(".next", () => this.turnTo(this.page + 1), "Next");
+    this.node = el("div.card",
+      el("div.toolbar", el("div.segmented", this.tabs), this.search, this.lane),
+      this.chips,
+      el("div.scroll", el("table", el("thead", this.head), this.body)),
+      el("div.toolbar", this.position, el("div.segmented", this.previous, this.next)));
+    this.reset({ view: "files" });
+  }
+
+  /** `only` narrows the table to its `items`, until the chip with its `label` is clicked. */
+  reset({ only = null, view = "tests", statuses = [], search = "", lane = "" }) {
+    this.view = this.views[view];
+    this.only = only && { label: only.label, items: new Set(only.items) };
+    this.statuses = new Set(statuses);
+    this.search.value = search;
+    this.lane.value = lane;
+    for (const tab of this.tabs) tab.ariaPressed = String(tab.value === view);
+    fill(this.head, this.view.columns.map((column) => {
+      const resort = () =>
+        this.sort(column, column === this.column ? !this.descending : Boolean(column.descending));
+      return el(`th${column.selector}`, { scope: "col" }, button(".link", resort, column.title));
+    }));
+    this.sort(this.view.columns[0], false);
+  }
+
+  sort(column, descending) {
+    Object.assign(this, { column, descending });
+    this.sorted = sortedBy(this.view.items, column, descending);
+    const order = descending ? "descending" : "ascending";
+    this.view.columns.forEach((each, at) => {
+      this.head.children[at].ariaSort = each === column ? order : null;
+    });
+    this.filter();
+  }
+
+  filter() {
+    const { fileOf, textOf } = this.view;
+    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const lane = this.lane.value;
+    const holds = (item, word) => (item.searchText ??= textOf(item).toLowerCase()).includes(word);
+    const found = this.sorted.filter((item) =>
+      (!this.only || this.only.items.has(item))
+      && (!lane || fileOf(item).lane === lane)
+      && words.every((word) => holds(item, word)));
+    this.drawChips(countByStatus(found));
+    this.matches = this.statuses.size ? found.filter((item) => this.statuses.has(item.status)) : found;
+    this.drawPage(0);
+  }
+
+  drawChips(counts) {
+    const toggle = (status) => {
+      if (!this.statuses.delete(status)) this.statuses.add(status);
+      this.filter();
+      this.chips.querySelector(`.${status}`)?.focus();
+    };
+    const widen = () => {
+      this.only = null;
+      this.filter();
+    };
+    const shown = WORST_FIRST.filter((status) => counts[status] || this.statuses.has(status));
+    fill(this.chips,
+      this.only && button(".chip.only", widen, { ariaPressed: "true" }, `${this.only.label} ×`),
+      shown.map((status) => button(`.chip.${status}`, () => toggle(status),
+        { ariaPressed: String(this.statuses.has(status)) },
+        el("span.dot"), `${status} `, el("b", number(counts[status] ?? 0)))));
+  }
+
+  turnTo(page) {
+    this.drawPage(page);
+    if (this.node.getBoundingClientRect().top < 0) this.node.scrollIntoView();
+  }
+
+  drawPage(page) {
+    const { columns, noun, open } = this.view;
+    const first = page * PAGE_SIZE;
+    const items = this.matches.slice(first, first + PAGE_SIZE);
+    const last = first + items.length;
+    this.page = page;
+    // Selecting a name to copy it also ends in a click.
+    const onclick = (item) => () => getSelection().isCollapsed && open(item);
+    fill(this.body, items.map((item) => el("tr", { onclick: onclick(item) },
+      columns.map((column) => el(`td${column.selector}`, column.cell(item))))));
+    this.position.textContent = items.length
+      ? `${number(first + 1)} to ${number(last)} of ${counted(this.matches.length, noun)}`
+      : `No ${noun} matches`;
+    this.previous.disabled = page === 0;
+    this.next.disabled = last >= this.matches.length;
+  }
+}
+
+function showInTable(query) {
+  document.dispatchEvent(new CustomEvent("query", { detail: query }));
+}
+
+function resultsSection(run) {
+  const table = new ResultsTable(run);
+  const node = section("results", "Results", table.node);
+  document.addEventListener("query", ({ detail }) => {
+    table.reset(detail);
+    node.scrollIntoView();
+  });
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === table.search) return;
+    event.preventDefault();
+    table.search.focus();
+  });
+  return node;
+}
