@@ -6,6 +6,7 @@ import faulthandler
 import functools
 import math
 import os
+import select
 import signal
 import socket
 import stat
@@ -71,8 +72,19 @@ def exit_natively(code: int) -> NoReturn:
     raise AssertionError("exit returned")
 
 
+def readable(descriptors: list[int], seconds: float | None) -> list[int]:
+    seconds = seconds and max(seconds, 0)
+    if sys.platform == "win32":
+        return select.select(descriptors, [], [], seconds)[0]
+    # Unlike select, poll takes descriptors above 1023.
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(seconds and seconds * 1000)]
+
+
 class ChildWatch:
-    """Becomes readable when a child of this process has ended."""
+    """Waits for a child of this process to end."""
 
     def __init__(self) -> None:
         if sys.platform == "win32":
@@ -82,11 +94,19 @@ class ChildWatch:
         self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
 
-    def fileno(self) -> int:
-        return self._read
+    def wait(self, seconds: float) -> bool:
+        return self._read in self._select([], seconds)
 
-    def clear(self) -> None:
-        os.read(self._read, 4096)
+    def wait_beside(self, sock: socket.socket) -> tuple[bool, bool]:
+        """Whether a child has ended, and whether the socket is readable. One of them is true."""
+        ready = self._select([sock.fileno()], None)
+        return self._read in ready, sock.fileno() in ready
+
+    def _select(self, others: list[int], seconds: float | None) -> list[int]:
+        ready = readable([self._read, *others], seconds)
+        if self._read in ready:
+            os.read(self._read, 4096)
+        return ready
 
     def close(self) -> None:
         if sys.platform != "win32":

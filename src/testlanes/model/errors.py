@@ -38,6 +38,10 @@ class RunnerError(CommandError):
     exit_code = ExitCode.INTERNAL
 
 
+class EmptySelection(CommandError):
+    exit_code = ExitCode.EMPTY
+
+
 class Interrupted(BaseException):
     """A signal that came while no test was running."""
 

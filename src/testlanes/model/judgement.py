@@ -35,12 +35,20 @@ def holds_tests(file: FileResult) -> bool:
     return file.status not in (Status.EMPTY, Status.SKIPPED)
 
 
+def emptiness_message(lane: LaneResult, why: str) -> str:
+    return f"{_subject(lane)} selected no test: {why}. Widen the selection, or pass --allow-empty."
+
+
+def _subject(lane: LaneResult) -> str:
+    return f"lane {lane.name}" if lane.name else "the run"
+
+
 def _is_red(file: FileResult) -> bool:
     return file.status.is_red or any(test.outcome.is_red for test in file.tests)
 
 
 def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) -> Iterator[Problem]:
-    subject = f"lane {lane.name}" if lane.name else "the run"
+    subject = _subject(lane)
     tests = [test for file in files for test in file.tests]
     if lane.fail_on_flaky and any(
         file.status is Status.FLAKY or file.counts[Outcome.FLAKY] for file in files
@@ -57,10 +65,7 @@ def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) ->
         yield Problem(exit_code=ExitCode.FAILED, message=message)
     is_empty = not any(map(holds_tests, files)) and (is_whole or lane.emptied_by)
     if is_empty and not lane.allow_empty:
-        message = (
-            f"{subject} selected no test: {lane.emptied_by or _why_empty(files)}. "
-            "Widen the selection, or pass --allow-empty."
-        )
+        message = emptiness_message(lane, lane.emptied_by or _why_empty(files))
         yield Problem(exit_code=ExitCode.EMPTY, message=message)
 
 

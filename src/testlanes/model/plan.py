@@ -11,6 +11,7 @@ from testlanes.model.settings import Settings
 class SuiteOptions:
     """What the suite's own pytest config and arguments ask for."""
 
+    rootdir: str = ""
     marker: str = ""
     keyword: str = ""
     maxfail: int = 0
@@ -40,7 +41,6 @@ FileKind = Literal["module", "doctest", "other"]
 class Listing:
     """The files that pytest would collect, by absolute path, in its order."""
 
-    rootdir: str
     files: dict[str, FileKind]
     options: SuiteOptions
     markers: tuple[str, ...] = ()

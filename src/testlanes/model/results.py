@@ -200,6 +200,8 @@ class RunResult:
     partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     devices: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    rerun: str = ""
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
     junit_suite: str = "pytest"

@@ -1,0 +1,64 @@
+"""Prunes collection to one file, which pytest still reaches by walking its own arguments."""
+
+import importlib.machinery
+import os
+import sys
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import Step
+
+__tracebackhide__ = True
+
+
+def empty_report(collector: pytest.Collector) -> pytest.CollectReport:
+    return pytest.CollectReport(collector.nodeid, "passed", None, [])
+
+
+class Focus:
+    def __init__(self, target: str, journal: JournalWriter, preloaded: Sequence[str]) -> None:
+        self._target = Path(os.path.abspath(target))
+        self._way = {self._target, *self._target.parents}
+        self._journal = journal
+        self._preloaded = {name.partition(".")[0] for name in preloaded}
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        config = session.config
+        arguments = config.args[:]
+        config.args[:] = [
+            it for it in arguments if internals.argument_path(config, it) in self._way
+        ]
+        try:
+            with internals.scanning_only(self._target):
+                result = yield
+        finally:
+            config.args[:] = arguments
+        self._check_preloads()
+        return result
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        if not isinstance(collector, pytest.File | pytest.Directory):
+            return None
+        if collector.path == self._target:
+            self._journal.write(Step.REACHED)
+        # A custom directory collector does not use pytest's scan, and may yield anything.
+        in_a_file = any(isinstance(it, pytest.File) for it in collector.listchain()[:-1])
+        return None if in_a_file or collector.path in self._way else empty_report(collector)
+
+    def _check_preloads(self) -> None:
+        for name in self._preloaded:
+            spec = importlib.machinery.PathFinder.find_spec(name)
+            loaded = getattr(sys.modules.get(name), "__file__", None)
+            if spec and spec.origin and loaded and not os.path.samefile(spec.origin, loaded):
+                raise pytest.UsageError(
+                    f"{name} was preloaded from {loaded}, but this file would import "
+                    f"{spec.origin}. Take it out of `preload` for this file."
+                )

@@ -1,0 +1,200 @@
+"""Every use of the private API of pytest and its plugins."""
+
+import contextlib
+import copy
+import dataclasses
+import io
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import _pytest.capture
+import _pytest.junitxml
+import _pytest.main
+import _pytest.mark
+import _pytest.python
+import pytest
+
+from testlanes.child.protocol import head_and_tail
+
+__tracebackhide__ = True
+
+_RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
+
+
+def replace_arguments(config: pytest.Config, args: list[str], own: Sequence[str]) -> None:
+    """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing."""
+    args[len(args) - len(own) :] = own
+    config.invocation_params = dataclasses.replace(config.invocation_params, args=tuple(own))
+    parsed = vars(config._parser.parse_known_args(args, namespace=copy.copy(config.option)))
+    # The first conftests are chosen by these, and a placeholder's value is no test path.
+    del parsed["file_or_dir"], parsed["confcutdir"]
+    vars(config.known_args_namespace).update(parsed)
+
+
+def argument_path(config: pytest.Config, argument: str) -> Path:
+    """The file or folder that one of pytest's positional arguments names."""
+    name = argument.partition("::")[0]
+    if config.option.pyargs:
+        options = {}
+        with contextlib.suppress(ValueError):
+            if config.getini("consider_namespace_packages") and pytest.version_tuple >= (9,):
+                options["consider_namespace_packages"] = True
+        name = _pytest.main.search_pypath(name, **options) or name
+    return Path(os.path.abspath(config.invocation_params.dir / name))
+
+
+class _Entry:
+    """As much of `os.DirEntry` as pytest's folder collectors use."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.path = path.name, str(path)
+        self.is_dir, self.is_file = path.is_dir, path.is_file
+
+
+@contextlib.contextmanager
+def scanning_only(target: Path) -> Iterator[None]:
+    """Make each folder above `target` seem to hold only the next step towards it."""
+    next_steps = {step.parent: step for step in (target, *target.parents) if step.name}
+    scandir = vars(_pytest.main)["scandir"]
+
+    def scan(folder: Any, *args: Any, **kwargs: Any) -> Any:
+        step = next_steps.get(Path(folder))
+        return [_Entry(step)] if step else scandir(folder, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pytest.main, "scandir", scan)
+        patch.setattr(_pytest.python, "scandir", scan)
+        yield
+
+
+class _CaptureFile(io.FileIO):
+    def __init__(self, path: str) -> None:
+        super().__init__(path, "r+", opener=lambda it, flags: os.open(it, flags | os.O_APPEND))
+        self._path = path
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        whole = size is None or size < 0
+        is_flooded = whole and self.seek(0, os.SEEK_END) > 2**21
+        if is_flooded:
+            return head_and_tail(self._path)
+        if whole:
+            self.seek(0)
+        return super().read(size) or b""
+
+
+@contextlib.contextmanager
+def capturing_to(paths: Sequence[str]) -> Iterator[None]:
+    """Have pytest capture to named files, which the runner can cap, and read after a crash."""
+    remaining = list(paths)
+    temporary_file = vars(_pytest.capture)["TemporaryFile"]
+
+    def open_next(**options: Any) -> Any:
+        if not remaining:
+            return temporary_file(**options)
+        Path(remaining[0]).touch()
+        return _CaptureFile(remaining.pop(0))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pytest.capture, "TemporaryFile", open_next)
+        yield
+
+
+def leave_run_history_alone(config: pytest.Config) -> None:
+    """Keep this process from writing what the runner merges. Call it before the cache exists."""
+    if not config.pluginmanager.has_plugin("cacheprovider"):
+        return
+    patch = pytest.MonkeyPatch()
+    create = pytest.Cache.for_config
+    options = vars(config.option)
+    reads_history = any(options.get(name) for name in ("lf", "failedfirst", "newfirst"))
+
+    def create_private(config: pytest.Config, **kwargs: Any) -> pytest.Cache:
+        patch.undo()
+        cache = create(config, **kwargs)
+        get, set_ = cache.get, cache.set
+        vars(cache).update(
+            get=lambda key, default: (
+                default if key in _RUN_HISTORY and not reads_history else get(key, default)
+            ),
+            set=lambda key, value: None if key in _RUN_HISTORY else set_(key, value),
+        )
+        return cache
+
+    patch.setattr(pytest.Cache, "for_config", staticmethod(create_private))
+
+
+def around_conftest_imports(
+    config: pytest.Config,
+    wrapper: Callable[[Path, Callable[[], types.ModuleType]], types.ModuleType],
+) -> None:
+    load = config.pluginmanager._importconftest
+    vars(config.pluginmanager)["_importconftest"] = lambda path, *args, **kwargs: wrapper(
+        path, lambda: load(path, *args, **kwargs)
+    )
+
+
+def matching(
+    config: pytest.Config, items: list[pytest.Item], marker: str, keyword: str
+) -> list[pytest.Item]:
+    """The items that pytest itself keeps under `-m marker -k keyword`."""
+    kept = items[:]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.option, "markexpr", marker)
+        patch.setattr(config.option, "keyword", keyword)
+        _pytest.mark.deselect_by_keyword(kept, config)
+        _pytest.mark.deselect_by_mark(kept, config)
+    return kept
+
+
+def timeout_of(item: pytest.Item) -> tuple[float, bool]:
+    """A test's timeout, and whether pytest-timeout applies it to the call alone."""
+    if not hasattr(item.config, "_env_timeout"):
+        marker = item.get_closest_marker("timeout")
+        given = [*marker.args[:1], marker.kwargs.get("timeout")] if marker else []
+        limit = next(it for it in (*given, item.config.option.timeout) if it is not None)
+        return float(limit), False
+    settings = sys.modules["pytest_timeout"]._get_item_settings(item)
+    return max(settings.timeout or 0, 0), bool(settings.func_only)
+
+
+def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], None]) -> None:
+    """Call `notify` when pytest-timeout fires, since a test may swallow what it raises."""
+    module = sys.modules.get("pytest_timeout")
+
+    def notifying(fire: Callable[[pytest.Item, Any], None]) -> Callable[[pytest.Item, Any], None]:
+        def notify_and_fire(item: pytest.Item, settings: Any) -> None:
+            if item.config is config:
+                notify(item, settings.timeout)
+            fire(item, settings)
+
+        return notify_and_fire
+
+    for name in ("timeout_sigalrm", "timeout_timer") if module else ():
+        setattr(module, name, notifying(getattr(module, name)))
+
+
+def on_suite_property(config: pytest.Config, record: Callable[[str, object], None]) -> None:
+    """Stand in for the JUnit writer, where the `record_testsuite_property` fixture looks for it."""
+
+    class Writer:
+        family = "xunit1"
+        add_global_property = staticmethod(record)
+
+        def node_reporter(self, _: object) -> object:
+            return types.SimpleNamespace(add_attribute=lambda name, value: None)
+
+    writer: Any = Writer()
+    config.stash[_pytest.junitxml.xml_key] = writer
+    config.pluginmanager.register(writer)
+
+
+def coverage_plugin(config: pytest.Config) -> Any:
+    return config.pluginmanager.get_plugin("_cov")
+
+
+def remember_plugin_lookups() -> None:
+    pass

@@ -1,0 +1,57 @@
+"""A keeper is the parent of one test process at a time, and adopts all its orphans.
+
+So whatever lives below a keeper belongs to one file, and dies if the runner does.
+"""
+
+import contextlib
+import os
+
+from testlanes import system
+from testlanes.child.protocol import Channel
+
+
+def keep(channel: Channel) -> str:
+    """Fork a child for each request. Returns only in a child, with the request's folder."""
+    system.adopt_orphans()
+    watch = system.ChildWatch()
+    running: list[int] = []
+    # Device locks, held here so that they outlast a killed runner until its tests are gone.
+    locks: list[int] = []
+    with contextlib.suppress(EOFError, OSError):
+        channel.send(keeper=os.getpid())
+        while True:
+            child_ended, has_mail = watch.wait_beside(channel.socket)
+            if child_ended:
+                _report_exits(channel, running, locks)
+            for message in channel.receive() if has_mail else ():
+                locks += channel.take_descriptors()
+                if pid := system.fork():
+                    running.append(pid)
+                    channel.send(pid=pid)
+                    continue
+                system.become_test_process()
+                watch.close()
+                channel.close()
+                _close_all(locks)
+                return str(message["folder"])
+    system.kill_children(known=running)
+    os._exit(0)
+
+
+def _report_exits(channel: Channel, running: list[int], locks: list[int]) -> None:
+    ended, any_left = system.reap()
+    news: dict[str, object] = {}
+    for pid, returncode, peak_memory in ended:
+        if pid in running:
+            running.remove(pid)
+            news.update(returncode=returncode, peak_memory=peak_memory)
+    if ended and not any_left:
+        _close_all(locks)
+        news.update(empty=True)
+    if news:
+        channel.send(**news)
+
+
+def _close_all(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())

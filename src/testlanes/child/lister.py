@@ -1,0 +1,239 @@
+"""Lists the files that pytest would collect, without importing any of them."""
+
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Generator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.focus import empty_report
+from testlanes.child.journal import JournalWriter
+from testlanes.child.options import ini, option_or_ini, suite_timeout
+from testlanes.child.protocol import EVERY_CONFTEST, Step, clip
+
+_UNSUPPORTED = {
+    "usepdb": "--pdb",
+    "trace": "--trace",
+    "collectonly": "--collect-only",
+    "stepwise": "--stepwise",
+    "stepwise_skip": "--stepwise-skip",
+    "setuponly": "--setup-only",
+    "setupplan": "--setup-plan",
+    "showfixtures": "--fixtures",
+    "looponfail": "--looponfail",
+}
+
+
+class ConftestGuard:
+    """Journals each conftest's import, and goes on without one that fails or is known to."""
+
+    def __init__(self, config: pytest.Config, skip: Sequence[str], journal: JournalWriter) -> None:
+        self._config = config
+        self._journal = journal
+        self._skip_all = EVERY_CONFTEST in skip
+        self._broken = [Path(path) for path in skip]
+        self._modules: dict[Path, types.ModuleType] = {}
+        self.skipped: list[str] = []
+        internals.around_conftest_imports(config, self._load)
+
+    @property
+    def seen(self) -> list[str]:
+        return [str(path) for path in self._modules]
+
+    def drop_unknown_arguments(
+        self, parser: pytest.Parser, args: list[str], paths: Sequence[str]
+    ) -> None:
+        """A conftest that is not loaded has not added its options."""
+        if self.skipped:
+            known, unknown = parser.parse_known_and_unknown_args(args)
+            values = [it for it in known.file_or_dir if not os.path.exists(it.partition("::")[0])]
+            dropped = {*unknown, *([] if known.pyargs else values)} - set(paths)
+            args[:] = [it for it in args if it not in dropped]
+
+    def _load(self, path: Path, load: Callable[[], types.ModuleType]) -> types.ModuleType:
+        if path not in self._modules:
+            module = None
+            if not (self._skip_all or any(it.parent in path.parents for it in self._broken)):
+                module = self._try(path, load)
+            if module is None:
+                self.skipped.append(str(path))
+            self._modules[path] = module or types.ModuleType("conftest")
+        return self._modules[path]
+
+    def _try(self, path: Path, load: Callable[[], types.ModuleType]) -> types.ModuleType | None:
+        self._journal.write(Step.CONFTEST, path=str(path), state="loading")
+        try:
+            module = load()
+        except BaseException as error:
+            cause = "".join(traceback.format_exception_only(error.__cause__ or error)).strip()
+            self._broken.append(path)
+            self._journal.write(Step.CONFTEST, path=str(path), state="failed", why=clip(cause, 500))
+            return None
+        self._journal.write(Step.CONFTEST, path=str(path), state="loaded")
+        return module
+
+
+class Lister:
+    def __init__(self, journal: JournalWriter, guard: ConftestGuard) -> None:
+        self._journal = journal
+        self._guard = guard
+        self._files: dict[str, str] = {}
+        self._unreadable: dict[str, str] = {}
+        self._options: dict[str, object] = {}
+        self._initial_conftests: list[str] = []
+        self._failure = ""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        # Registered after the option setter, so this sees the suite's own values.
+        self._options = _suite_options(config)
+        self._initial_conftests = self._guard.seen
+        for name in _UNSUPPORTED:
+            setattr(config.option, name, False)
+        config.option.collectonly = True
+        self._journal.write(Step.REACHED)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        config = session.config
+        config.args[:] = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        if isinstance(collector, pytest.File):
+            kinds = ("module", "doctest", "other")
+            path = str(collector.path)
+            found = _kind(collector), self._files.get(path, "module")
+            self._files[path] = max(found, key=kinds.index)
+            return empty_report(collector)
+        if isinstance(collector, pytest.Directory) and not os.access(
+            collector.path, os.R_OK | os.X_OK
+        ):
+            self._unreadable[str(collector.path)] = "permission denied"
+            return empty_report(collector)
+        return None
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._failure = report.longreprtext
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_make_collect_report_finding_broken_links(
+        self, collector: pytest.Collector
+    ) -> Generator[None, object, object]:
+        report = yield
+        if isinstance(collector, pytest.Directory) and str(collector.path) not in self._unreadable:
+            self._find_broken_links(collector)
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config) -> Generator[None, None, None]:
+        if self._failure:
+            pytest.exit(self._failure, returncode=pytest.ExitCode.INTERRUPTED)
+        self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
+        self._options["sys_path"] = _import_path(config, self._files)
+        self._journal.write(
+            Step.ANSWERED,
+            files=self._files,
+            options=self._options,
+            markers=[it.split(":")[0].split("(")[0].strip() for it in config.getini("markers")],
+            conftests=self._guard.seen,
+            initial_conftests=self._initial_conftests,
+            skipped_conftests=self._guard.skipped,
+            plugins=_plugin_files(config),
+            unreadable=self._unreadable,
+        )
+        pytest.exit("listed", returncode=0)
+        yield
+
+    def _find_broken_links(self, folder: pytest.Directory) -> None:
+        """pytest passes over them in silence, and the tests that they stand for never run."""
+        config = folder.config
+        arguments = [internals.argument_path(config, argument) for argument in config.args]
+        if not any(folder.path.is_relative_to(argument) for argument in arguments):
+            return
+        with os.scandir(folder.path) as entries:
+            links = [Path(entry) for entry in entries if entry.is_symlink()]
+        for link in links:
+            patterns = [pattern.rpartition("/")[2] for pattern in config.getini("python_files")]
+            if (
+                not os.path.exists(link)
+                and any(fnmatch(link.name, it) for it in (*patterns, "conftest.py", "tests"))
+                and not folder.ihook.pytest_ignore_collect(collection_path=link, config=config)
+            ):
+                self._unreadable[str(link)] = f"it is a broken link to {os.readlink(link)}"
+
+
+def _kind(collector: pytest.File) -> str:
+    if type(collector) is pytest.Module and collector.path.suffix == ".py":
+        return "module"
+    return "doctest" if type(collector).__name__ == "DoctestModule" else "other"
+
+
+def _suite_options(config: pytest.Config) -> dict[str, object]:
+    option = config.option
+
+    def absolute(path: object) -> str:
+        return os.path.abspath(os.path.expanduser(os.path.expandvars(str(path)))) if path else ""
+
+    cache_dir = os.path.expanduser(os.path.expandvars(ini(config, "cache_dir") or ""))
+    return {
+        "rootdir": str(config.rootpath),
+        "marker": option.markexpr,
+        "keyword": option.keyword,
+        "maxfail": option.maxfail or 0,
+        "timeout": suite_timeout(config),
+        "testpaths": config.getini("testpaths"),
+        "junit_path": absolute(getattr(option, "xmlpath", None)),
+        "junit_prefix": getattr(option, "junitprefix", None) or "",
+        "junit_suite": ini(config, "junit_suite_name") or "pytest",
+        "junit_logs_passes": ini(config, "junit_logging") not in (None, "no")
+        and ini(config, "junit_log_passing_tests"),
+        "log_file": absolute(option_or_ini(config, "log_file")),
+        "log_file_appends": option_or_ini(config, "log_file_mode") == "a",
+        "basetemp": absolute(option.basetemp),
+        "cache_dir": cache_dir and str(config.rootpath / cache_dir),
+        "coverage": bool(getattr(option, "cov_source", None) and not option.no_cov),
+        "xdist": bool(getattr(option, "numprocesses", None)),
+        "hide_warnings": getattr(option, "disable_warnings", False),
+        "unsupported": [flag for name, flag in _UNSUPPORTED.items() if vars(option).get(name)],
+    }
+
+
+def _import_path(config: pytest.Config, files: dict[str, str]) -> list[str]:
+    """`sys.path` as test modules will see it: pytest adds the folder above each one's package."""
+    mode = config.getoption("importmode")
+    roots = []
+    for folder in dict.fromkeys(map(os.path.dirname, files) if mode != "importlib" else ()):
+        root = folder
+        while os.path.isfile(os.path.join(root, "__init__.py")) and root != os.path.dirname(root):
+            root = os.path.dirname(root)
+        if root != folder or config.rootpath == Path(folder):
+            roots.append(root)
+    return list(dict.fromkeys([*roots, *sys.path] if mode == "prepend" else [*sys.path, *roots]))
+
+
+def _plugin_files(config: pytest.Config) -> list[str]:
+    """The source of each plugin that could mark a test."""
+    files = []
+    for plugin in config.pluginmanager.get_plugins():
+        is_module = isinstance(plugin, types.ModuleType)
+        name = getattr(plugin, "__name__" if is_module else "__module__", "")
+        package = str(name).partition(".")[0]
+        path = getattr(plugin if is_module else sys.modules.get(name), "__file__", None)
+        if not path or package in ("_pytest", "testlanes") or Path(path).name == "conftest.py":
+            continue
+        # It turns Django's test tags into markers, but only in a suite that uses Django.
+        if package == "pytest_django" and "django.conf" not in sys.modules:
+            continue
+        files.append(os.path.abspath(path))
+    return sorted(set(files))

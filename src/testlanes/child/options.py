@@ -1,0 +1,93 @@
+"""Sets pytest's options for one process, and makes private what processes would fight over."""
+
+import os
+import shutil
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, Request
+
+__tracebackhide__ = True
+
+
+def option_or_ini(config: pytest.Config, name: str) -> Any:
+    value = getattr(config.option, name, None)
+    return ini(config, name) if value is None else value
+
+
+def ini(config: pytest.Config, name: str) -> Any:
+    """An ini value, or None if the plugin that has it is not loaded."""
+    try:
+        return config.getini(name)
+    except ValueError:
+        return None
+
+
+def suite_timeout(config: pytest.Config) -> float | None:
+    values = getattr(config.option, "timeout", None), os.environ.get("PYTEST_TIMEOUT")
+    value = next((it for it in (*values, ini(config, "timeout")) if it not in (None, "")), None)
+    try:
+        return None if value is None else float(value)
+    except ValueError:
+        raise pytest.UsageError(f"the suite's timeout, {value!r}, is not a number") from None
+
+
+class OptionSetter:
+    def __init__(self, request: Request, early_config: pytest.Config) -> None:
+        self._request = request
+        # Capture and pytest-cov start from these, before the options proper exist.
+        early = self._early = early_config.known_args_namespace
+        _turn_off_xdist(early)
+        if request.stream:
+            early.capture = "no"
+        if request.role == "list":
+            early.no_cov = True
+        elif request.role == "test" and getattr(early, "cov_source", None):
+            os.environ["COVERAGE_FILE"] = request.part + COVERAGE_SUFFIX
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        request, option = self._request, config.option
+        _turn_off_xdist(option)
+        if request.prepare_run and option.basetemp:
+            # pytest empties it when a run starts; here each process gets a folder inside.
+            shutil.rmtree(option.basetemp, ignore_errors=True)
+        option.basetemp = request.basetemp or os.path.join(request.folder, "pytest")
+        option.cacheclear = request.prepare_run and getattr(option, "cacheclear", False)
+        option.xmlpath = None
+        if option_or_ini(config, "log_file"):
+            option.log_file = request.part + LOG_FILE_SUFFIX
+        if request.random_seed is not None:
+            option.randomly_seed = request.random_seed
+        if request.role == "test":
+            self._set_test_options(config)
+        return (yield)
+
+    def _set_test_options(self, config: pytest.Config) -> None:
+        request, option = self._request, config.option
+        option.markexpr = request.marker
+        option.keyword = request.keyword
+        option.maxfail = request.maxfail
+        if request.stream:
+            option.capture = "no"
+        limits = request.timeout, suite_timeout(config), request.default_timeout
+        option.timeout = next(limit for limit in limits if limit is not None)
+        if request.timeout_method:
+            option.timeout_method = request.timeout_method
+        # Coverage is reported and judged once, over all processes.
+        self._early.cov_report, self._early.cov_fail_under = {}, None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line(
+            "markers", "device_count(n): how many devices run-tests leases to this test's process"
+        )
+        internals.leave_run_history_alone(config)
+
+
+def _turn_off_xdist(options: Any) -> None:
+    if hasattr(options, "numprocesses"):
+        options.numprocesses, options.dist, options.distload, options.tx = 0, "no", False, []

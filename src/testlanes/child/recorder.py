@@ -1,0 +1,195 @@
+"""Journals each test's start, deadline, reports and end."""
+
+import os
+from collections import Counter
+from collections.abc import Generator
+from typing import Any
+from warnings import WarningMessage
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import STOP, Request, Step, clip
+from testlanes.child.selector import KEY
+
+__tracebackhide__ = True
+
+_MESSAGE_CHARACTERS = 1000
+
+
+class Recorder:
+    def __init__(self, request: Request, journal: JournalWriter) -> None:
+        self._request = request
+        self._journal = journal
+        self._stop_file = os.path.join(request.folder, STOP)
+        self._stop_file_exists = os.access
+        self._item: pytest.Item | None = None
+        self._limit = 0.0
+        self._call_only = False
+        self._called: set[str] = set()
+        self._warnings: Counter[tuple[str, str, str]] = Counter()
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        internals.on_timeout(session.config, self._timed_out)
+        internals.on_suite_property(session.config, self._suite_property)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            detail = report.longreprtext
+            errors = [line[1:].strip() for line in detail.splitlines() if line.startswith("E ")]
+            message = errors[-1] if errors else _message(report)
+            self._journal.write(
+                Step.COLLECT_FAILED, message=clip(message, _MESSAGE_CHARACTERS), detail=clip(detail)
+            )
+        elif report.skipped:
+            self._journal.write(Step.COLLECT_SKIPPED, message=_message(report))
+
+    def pytest_warning_recorded(self, warning_message: WarningMessage, nodeid: str) -> None:
+        text = f"{warning_message.category.__name__}: {warning_message.message}"
+        location = f"{warning_message.filename}:{warning_message.lineno}"
+        self._warnings[clip(text, _MESSAGE_CHARACTERS), location, nodeid] += 1
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        journal, key = self._journal, item.stash.get(KEY, item.nodeid)
+        self._item = item
+        self._limit, self._call_only = internals.timeout_of(item)
+        began = journal.clock()
+        journal.write(Step.STARTED, key=key, limit=self._limit_outside_call())
+        try:
+            result = yield
+        except BaseException as error:
+            journal.write(Step.ABORTED, key=key, message=_abort_message(error))
+            raise
+        self._item = None
+        self._finish(key, journal.clock() - began, item.user_properties)
+        if self._request.may_be_stopped and self._stop_file_exists(self._stop_file, os.F_OK):
+            item.session.shouldfail = "the run has reached its --maxfail"
+        return result
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self) -> None:
+        if self._call_only:
+            self._journal.write(Step.LIMIT, limit=self._limit)
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_cancel_timer(self) -> None:
+        if self._call_only:
+            self._journal.write(Step.LIMIT, limit=self._limit_outside_call())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._journal.in_forked_copy:
+            # A test forked, and the copy came back here: it must not run the other tests too.
+            self._journal.exit(int(report.failed))
+        item = self._item
+        key = item.stash.get(KEY, item.nodeid) if item else report.nodeid
+        if item and item.nodeid != report.nodeid:
+            key = report.nodeid
+        is_subtest = type(report).__name__.lower() == "subtestreport"
+        if report.when == "call" and not is_subtest:
+            self._called.add(key)
+        outcome = _outcome(report)
+        if report.sections and not is_subtest:
+            self._journal.write(Step.PRINTED, key=key, output=_output(report))
+        if outcome != "passed" and (report.failed or not is_subtest):
+            self._record(key, outcome, report)
+        if outcome == "rerun":
+            self._journal.write(Step.LIMIT, limit=self._limit_outside_call())
+        if report.when == "teardown" and (item is None or item.nodeid != report.nodeid):
+            # A plugin that runs tests its own way, and only reports them.
+            self._finish(key, report.duration, report.user_properties)
+
+    def pytest_unconfigure(self) -> None:
+        self._flush_warnings()
+
+    def _limit_outside_call(self) -> float:
+        if not self._call_only or not self._limit:
+            return self._limit
+        # pytest-timeout leaves the fixtures alone, but every phase needs a deadline.
+        return self._request.startup_limit and max(self._limit, self._request.startup_limit)
+
+    def _record(self, key: str, outcome: str, report: pytest.TestReport) -> None:
+        is_failure = outcome in ("failed", "error", "rerun")
+        detail = report.longreprtext if is_failure else ""
+        if type(report).__name__.lower() == "subtestreport":
+            detail = f"{report.head_line}\n{detail}\n{_output(report)}"
+        self._journal.write(
+            Step.REPORTED,
+            key=key,
+            outcome=outcome,
+            phase=report.when if report.when in ("setup", "teardown") else "call",
+            message=_message(report),
+            detail=clip(detail),
+            line=_line(report) if is_failure else None,
+        )
+
+    def _finish(self, key: str, duration: float, properties: list[tuple[str, object]]) -> None:
+        self._journal.write(
+            Step.FINISHED,
+            key=key,
+            duration=round(duration, 6),
+            called=key in self._called,
+            keep_output=self._request.keep_passing_output,
+            properties=[(str(name), clip(str(value))) for name, value in properties],
+        )
+        self._called.discard(key)
+        self._flush_warnings()
+
+    def _flush_warnings(self) -> None:
+        for (message, location, nodeid), count in self._warnings.items():
+            self._journal.write(
+                Step.WARNED, message=message, location=location, nodeid=nodeid, count=count
+            )
+        self._warnings.clear()
+
+    def _timed_out(self, item: pytest.Item, seconds: float) -> None:
+        self._journal.write(Step.TIMED_OUT, key=item.stash.get(KEY, item.nodeid), limit=seconds)
+
+    def _suite_property(self, name: str, value: object) -> None:
+        self._journal.write(Step.SUITE_PROPERTY, name=str(name), value=clip(str(value)))
+
+
+def _outcome(report: pytest.TestReport) -> str:
+    if report.failed:
+        return "error" if report.when in ("setup", "teardown") else "failed"
+    if not (report.passed or report.skipped):
+        return "rerun"
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    return report.outcome
+
+
+def _message(report: Any) -> str:
+    if hasattr(report, "wasxfail") and not report.failed:
+        text = str(report.wasxfail).removeprefix("reason: ")
+    elif isinstance(report.longrepr, tuple):
+        text = str(report.longrepr[2]).removeprefix("Skipped: ")
+    elif crash := getattr(report.longrepr, "reprcrash", None):
+        text = crash.message
+    else:
+        text = report.longreprtext.strip().rpartition("\n")[2]
+    return clip(text, _MESSAGE_CHARACTERS)
+
+
+def _line(report: pytest.TestReport) -> int | None:
+    """The last line of the test's own file in the traceback, or else the test's first."""
+    path = report.nodeid.partition("::")[0]
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
+    places = [getattr(entry, "reprfileloc", None) for entry in entries]
+    lines = [
+        it.lineno for it in places if it and os.path.basename(it.path) == os.path.basename(path)
+    ]
+    first = report.location[1]
+    return int(lines[-1]) if lines else None if first is None else first + 1
+
+
+def _output(report: pytest.TestReport) -> str:
+    return clip("\n".join(f"--- {title} ---\n{clip(text)}" for title, text in report.sections))
+
+
+def _abort_message(error: BaseException) -> str:
+    if isinstance(error, pytest.exit.Exception):
+        return f"the test stopped pytest with pytest.exit({error.msg!r})"
+    return clip(f"the test stopped pytest with {error!r}", _MESSAGE_CHARACTERS)

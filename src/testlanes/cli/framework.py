@@ -1,0 +1,106 @@
+"""How the commands parse and explain themselves: a default command, `--`, and grouped help."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from testlanes.cli.options import GENERAL, GroupedOption
+from testlanes.model.invocation import Invocation
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+_PYTEST_ARGS = "testlanes.pytest_args"
+_OUR_NAME_FOR = {
+    "-n": "-j",
+    "--numprocesses": "-j",
+    "--junitxml": "--junit-xml",
+    "--reruns": "--retries",
+}
+
+
+class Command(click.Command):
+    def __init__(self, *args: Any, takes_pytest_args: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._takes_pytest_args = takes_pytest_args
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if self._takes_pytest_args and "--" in args:
+            args, ctx.meta[_PYTEST_ARGS] = args[: args.index("--")], args[args.index("--") + 1 :]
+        typed = args[:]
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if not self._takes_pytest_args:
+                raise
+            raise click.UsageError(self._misplaced(error, typed), ctx) from None
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), *["[-- PYTEST_ARGS]"] * self._takes_pytest_args]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                groups[getattr(parameter, "group", GENERAL)].append(record)
+        if self.name == "run" and ctx.parent and isinstance(ctx.parent.command, click.Group):
+            others = [it for it in ctx.parent.command.commands.values() if it is not self]
+            groups["Other commands"] = [(str(it.name), it.get_short_help_str(70)) for it in others]
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=26)
+
+    def _misplaced(self, error: click.NoSuchOption, args: list[str]) -> str:
+        from testlanes.config.values import way_to_do
+
+        option = error.option_name
+        typed = next((it for it in args if it.startswith(option)), option)
+        message = f"run-tests has no option {option}."
+        if way := way_to_do(option):
+            return f"{message} Nor can it pass it to pytest after --: {way}."
+        if similar := _OUR_NAME_FOR.get(option) or next(iter(error.possibilities or ()), None):
+            message += f" Did you mean {similar}?"
+        return f"{message} An option for pytest goes after --, as in: run-tests -- {typed}"
+
+
+class DefaultGroup(click.Group):
+    """Without a command's name, the arguments are those of `run`."""
+
+    command_class = Command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_completing_first_word = ctx.resilient_parsing and not args
+        if not is_completing_first_word and not (args and args[0] in self.commands):
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        if incomplete.startswith("-"):
+            return self.commands["run"].shell_complete(ctx, incomplete)
+        from click.shell_completion import CompletionItem
+
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+
+
+def invocation_of(ctx: click.Context) -> Invocation:
+    given = ctx.params
+    flags = {
+        str(it.name).replace("_", "-"): given[str(it.name)]
+        for it in ctx.command.params
+        if isinstance(it, GroupedOption) and it.is_setting
+        if ctx.get_parameter_source(str(it.name)) is click.core.ParameterSource.COMMANDLINE
+    }
+    if given.get("exitfirst"):
+        flags["maxfail"] = "1"
+    return Invocation(
+        flags=flags,
+        paths=given.get("paths", ()),
+        pytest_args=tuple(ctx.meta.get(_PYTEST_ARGS, ())),
+        lanes=given.get("lanes", ()),
+        config=given.get("config"),
+        shard=given.get("shard"),
+        last_failed=bool(given.get("last_failed")),
+        verbosity=given.get("verbose", 0) - given.get("quiet", 0),
+        stream=bool(given.get("stream")),
+    )

@@ -1,0 +1,137 @@
+"""The commands. Each imports its pipeline when it is called, so that `--help` is quick."""
+
+import functools
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from testlanes import __version__
+from testlanes.cli import options as opt
+from testlanes.cli.framework import DefaultGroup, invocation_of
+from testlanes.model.errors import SIGNAL_BASE, CommandError, ExitCode, Interrupted
+from testlanes.model.invocation import Invocation
+
+_PATHS = click.argument(
+    "paths", nargs=-1, metavar="[PATH | NODE_ID]...", type=click.Path(readable=False)
+)
+
+
+@click.group(
+    cls=DefaultGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+def main() -> None:
+    """Run a pytest suite with one process for each test file."""
+
+
+def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., NoReturn]:
+    """Makes a command of a function that returns an exit code or raises."""
+
+    @functools.wraps(body)
+    def command(**given: Any) -> NoReturn:
+        try:
+            code = body(invocation_of(click.get_current_context()), given)
+        except CommandError as error:
+            code = _complain(error.message, error.hint, error.exit_code)
+        except (Interrupted, KeyboardInterrupt) as error:
+            number = getattr(error, "signal", signal.SIGINT)
+            code = _complain("interrupted before any test ran", "", SIGNAL_BASE + number)
+        except OSError as error:
+            hint = "Check the free space and the permissions there, and in the temp folder."
+            code = _complain(str(error), hint, ExitCode.INTERNAL)
+        except Exception:
+            code = _complain(
+                f"a bug in run-tests:\n{traceback.format_exc()}", "", ExitCode.INTERNAL
+            )
+        sys.exit(int(code))
+
+    return command
+
+
+def _complain(message: str, hint: str, code: int) -> int:
+    from testlanes.report.overviews import show_error
+
+    show_error(message, hint)
+    return code
+
+
+@main.command(takes_pytest_args=True)
+@_PATHS
+@opt.with_options(
+    opt.SELECTION, opt.RUNNING, opt.DEVICE_MASK, opt.CLUSTER, opt.REPORTS, opt.STREAM, opt.CONFIG
+)
+@click.version_option(__version__, prog_name="run-tests", message="%(prog)s %(version)s")
+@_exits
+def run(invocation: Invocation, _: dict[str, Any]) -> int:
+    """Run a pytest suite with one process for each test file, so that no crash, hang or leak
+    reaches another. The word `run` may be left out.
+
+    Exit code 0 means that everything selected ran and passed. 1: a failure. 2: wrong usage.
+    3: the runner's own fault. 5: nothing was selected.
+    """
+    from testlanes.pipeline.run import run
+
+    return run(invocation)
+
+
+@main.command("list", takes_pytest_args=True)
+@_PATHS
+@opt.with_options(
+    opt.SELECTION,
+    opt.START,
+    opt.STARTUP_TIMEOUT,
+    opt.DEVICE_MASK,
+    opt.WHY,
+    opt.FORMAT,
+    opt.COLOR,
+    opt.CONFIG,
+)
+@_exits
+def list_(invocation: Invocation, given: dict[str, Any]) -> int:
+    """Show the files that would run, importing none of them."""
+    from testlanes.pipeline.listing import list_files
+
+    return list_files(invocation, given["why"], given["output_format"] == "json")
+
+
+@main.command()
+@opt.with_options(opt.LANE, opt.CHANGED_SINCE, opt.FORMAT, opt.COLOR, opt.CONFIG)
+@_exits
+def lanes(invocation: Invocation, given: dict[str, Any]) -> int:
+    """Show the lanes, for a person or as a CI matrix."""
+    from testlanes.pipeline.lanes import lanes
+    from testlanes.report.overviews import show_lanes
+
+    entries, notes = lanes(invocation, given["changed_since"])
+    show_lanes(entries, notes, given["output_format"] == "json", given["color"] or "auto")
+    return ExitCode.OK
+
+
+@main.command(takes_pytest_args=True)
+@opt.with_options(
+    opt.COLLECT, opt.JOBS, opt.START, opt.STARTUP_TIMEOUT, opt.FORMAT, opt.COLOR, opt.CONFIG
+)
+@_exits
+def check(invocation: Invocation, given: dict[str, Any]) -> int:
+    """Prove that each partition takes every test once, and audit the config."""
+    from testlanes.pipeline.check import check
+    from testlanes.report.overviews import show_check
+
+    found = check(invocation, given["collect"])
+    show_check(found, given["output_format"] == "json", given["color"] or "auto")
+    return ExitCode.OK if found.ok else ExitCode.FAILED
+
+
+@main.command()
+@click.argument("results", nargs=-1, type=click.Path(readable=False))
+@opt.with_options(opt.PARTIAL, opt.REPORTS, opt.CONFIG)
+@_exits
+def report(invocation: Invocation, given: dict[str, Any]) -> int:
+    """Show, merge or convert saved results; with none named, the last run's."""
+    from testlanes.pipeline.reporting import report
+
+    return report(invocation, given["results"], given["partial"])

@@ -1,0 +1,188 @@
+"""Runs turns on Dask workers. The dispatcher decides; Dask carries the tasks and their results."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from distributed import Client
+
+from testlanes.cluster import snapshot
+from testlanes.cluster.link import EXCHANGE_EVERY, Link
+from testlanes.cluster.worker import Briefing
+from testlanes.execute.backend import BackendFailed, Message, WorkersJoined
+from testlanes.execute.control import Level
+from testlanes.execute.site import Site
+from testlanes.execute.turn import Turn
+from testlanes.model.errors import CommandError, UsageError
+from testlanes.model.events import Notice
+from testlanes.model.plan import Plan, Worker
+from testlanes.model.wording import counted, limit_text
+
+# A worker or a scheduler that is silent for this long, or for a shorter cluster-timeout, is lost.
+PATIENCE = 20.0
+
+
+class ClusterBackend:
+    def __init__(self, site: Site, plan: Plan) -> None:
+        self._site, self._plan, self._settings = site, plan, plan.settings
+        self._briefing = Briefing(
+            run="",
+            base=os.path.commonpath([plan.root, plan.suite.rootdir, site.cwd]),
+            root=plan.root,
+            cwd=site.cwd,
+            cwd_is_on_path=site.cwd_is_on_path,
+            settings=plan.settings,
+            patience=max(min(plan.settings.cluster_timeout or PATIENCE, PATIENCE), 3),
+        )
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="cluster", daemon=True)
+        self._links: dict[str, Link] = {}
+        self._background: set[asyncio.Task[Any]] = set()
+        self._snapshot: asyncio.Task[bytes] | None = None
+        self._client: Client | None = None
+        self._level = Level.RUN
+
+    def open(self, post: Callable[[Message], None]) -> None:
+        self._post = post
+        # We say what went wrong ourselves, once.
+        logging.disable(logging.CRITICAL)
+        warnings.filterwarnings("ignore", module="distributed")
+        self._thread.start()
+        if self._plan.jobs:
+            self._loop.call_soon_threadsafe(self._spawn, self._serve())
+
+    def start(self, turn: Turn) -> None:
+        self._loop.call_soon_threadsafe(self._start, turn)
+
+    def set_level(self, level: Level) -> None:
+        self._level = level
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        self._background.add(task := asyncio.create_task(work))
+        return task
+
+    def _start(self, turn: Turn) -> None:
+        for link in self._links.values():
+            if link.offer and link.offer.name == turn.placement.worker:
+                link.start(turn)
+
+    async def _serve(self) -> None:
+        try:
+            await self._follow_workers(await self._connect())
+        except Exception as error:
+            for link in self._links.values():
+                link.is_lost = True
+            self._post(BackendFailed(error))
+
+    async def _connect(self) -> Client:
+        address, limit = self._settings.cluster, self._settings.cluster_timeout
+        hint = "Check the address, as in tcp://HOST:8786, and for tls:// Dask's own TLS settings."
+        try:
+            self._client = Client(
+                address, asynchronous=True, set_as_default=False, timeout=limit or 1e6
+            )
+            await self._client
+        except (OSError, asyncio.TimeoutError):
+            message = f"cannot reach a scheduler at {address} within {limit_text(limit)}"
+            raise CommandError(message, hint) from None
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise UsageError(f"cannot use the cluster address {address}: {error}", hint) from None
+        return self._client
+
+    async def _follow_workers(self, client: Client) -> None:
+        patience, limit = self._briefing.patience, self._settings.cluster_timeout
+        last_heard = last_staffed = time.monotonic()
+        is_first_round = True
+        while True:
+            try:
+                present = await asyncio.wait_for(client.nthreads(), patience)
+            except Exception:
+                if time.monotonic() - last_heard > patience:
+                    message = f"lost the scheduler at {self._settings.cluster}"
+                    raise CommandError(
+                        message, "Restart it, then rerun what did not run."
+                    ) from None
+            else:
+                for address, link in list(self._links.items()):
+                    if address not in present:
+                        link.lose("it left the cluster")
+                    # One that was lost but is still there may join afresh.
+                    if link.is_lost:
+                        del self._links[address]
+                joining = self._welcome(client, [it for it in present if it not in self._links])
+                if is_first_round and present:
+                    # Together, so that needs are judged against all that are there at the start.
+                    is_first_round = False
+                    await joining
+                else:
+                    self._spawn(self._welcome_late(joining)).add_done_callback(
+                        self._background.discard
+                    )
+                last_heard = time.monotonic()
+                if any(link.offer for link in self._links.values()):
+                    last_staffed = last_heard
+                elif limit and last_heard - last_staffed > limit:
+                    raise CommandError(
+                        f"the cluster had no usable worker for {limit_text(limit)}",
+                        f"Start one with `dask worker {self._settings.cluster}`, or raise "
+                        "--cluster-timeout.",
+                    )
+            await asyncio.sleep(EXCHANGE_EVERY)
+
+    def _welcome(self, client: Client, addresses: list[str]) -> Coroutine[Any, Any, None]:
+        links = [Link(client, it, self._briefing, self._site, self._post) for it in addresses]
+        self._links |= {link.address: link for link in links}
+
+        async def join_all() -> None:
+            offers = tuple(filter(None, await asyncio.gather(*map(self._join, links))))
+            if offers:
+                self._post(WorkersJoined(offers))
+                slots = counted(sum(offer.slots for offer in offers), "slot")
+                self._post(Notice(f"joined, with {slots}: {', '.join(it.name for it in offers)}"))
+
+        return join_all()
+
+    async def _welcome_late(self, joining: Coroutine[Any, Any, None]) -> None:
+        try:
+            await joining
+        except CommandError as error:
+            self._post(Notice(f"{error.message}. It is not used. {error.hint}"))
+
+    async def _join(self, link: Link) -> Worker | None:
+        try:
+            offer = await link.join(self._shared_snapshot, self._settings.cluster_source)
+        except CommandError as error:
+            raise UsageError(f"worker {link.address}: {error.message}", error.hint) from None
+        except Exception as error:
+            self._post(Notice(f"worker {link.address} could not join: {error!r}"))
+            return None
+        self._spawn(link.keep_in_touch(lambda: self._level))
+        return None if link.is_lost else offer
+
+    async def _shared_snapshot(self) -> bytes:
+        if self._snapshot is None:
+            tests = [
+                os.path.normpath(os.path.join(self._site.cwd, it.target)) for it in self._plan.jobs
+            ]
+            self._snapshot = self._spawn(
+                asyncio.to_thread(snapshot.pack, self._briefing.base, tests)
+            )
+        return await asyncio.shield(self._snapshot)
+
+    async def _close(self) -> None:
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*(it.leave() for it in self._links.values() if not it.is_lost))
+        if self._client:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._client.close(), 2)

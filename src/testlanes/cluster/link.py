@@ -1,0 +1,162 @@
+"""The coordinator's line to one worker."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import platform
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, KilledWorker
+
+from testlanes.cluster import worker
+from testlanes.execute.backend import Message, TurnEnded, TurnFailed, WorkerLost
+from testlanes.execute.control import Level
+from testlanes.execute.site import Site
+from testlanes.execute.turn import Turn
+from testlanes.model.errors import UsageError
+from testlanes.model.plan import Worker
+
+EXCHANGE_EVERY = 0.5
+
+
+class Link:
+    def __init__(
+        self,
+        client: Client,
+        address: str,
+        briefing: worker.Briefing,
+        site: Site,
+        post: Callable[[Message], None],
+    ) -> None:
+        self._client, self._site, self._post = client, site, post
+        self._briefing = replace(briefing, run=uuid.uuid4().hex)
+        self._tasks: set[asyncio.Task[None]] = set()
+        # Held during an exchange, so that a file's end is posted after its events.
+        self._in_order = asyncio.Lock()
+        self.address = address
+        self.offer: Worker | None = None
+        self.is_lost = False
+
+    async def join(self, snapshot: Callable[[], Awaitable[bytes]], source: str) -> Worker:
+        await self._compare_versions()
+        base = self._briefing.base
+        # The run's own log folder is new, so a stale copy of the checkout does not have it.
+        is_shared = source != "snapshot" and await self._ask(worker.can_see, base, self._site.logs)
+        if source == "shared" and not is_shared:
+            raise UsageError(
+                f"it cannot see this checkout at {base}",
+                "Mount it there under the same path, or pass --cluster-source snapshot.",
+            )
+        archive = None if is_shared else await snapshot()
+        offer: Worker
+        offer, its_base = await self._call(worker.join, self._briefing, archive)
+        self._site.path_aliases[its_base + os.sep] = base + os.sep
+        await self.exchange(Level.RUN)
+        self.offer = offer
+        return offer
+
+    async def keep_in_touch(self, level: Callable[[], Level]) -> None:
+        last_heard = time.monotonic()
+        while not self.is_lost:
+            await asyncio.sleep(EXCHANGE_EVERY)
+            try:
+                await self.exchange(level())
+                last_heard = time.monotonic()
+            except worker.RunIsGone:
+                self.lose("it has restarted, or gave the run up")
+            except Exception:
+                if time.monotonic() - last_heard > self._briefing.patience:
+                    self.lose(f"it did not answer for {self._briefing.patience:g}s")
+
+    async def exchange(self, level: Level) -> None:
+        async with self._in_order:
+            elapsed = time.monotonic() - self._site.began
+            for event in await self._ask(worker.exchange, self._briefing.run, level, elapsed):
+                if not self.is_lost:
+                    self._post(event)
+
+    def start(self, turn: Turn) -> None:
+        if not self.is_lost:
+            self._tasks.add(task := asyncio.create_task(self._run(turn)))
+            task.add_done_callback(self._tasks.discard)
+
+    def lose(self, why: str) -> None:
+        if not self.is_lost and self.offer:
+            self._post(WorkerLost(self.offer.name, why))
+        self.is_lost = True
+        for task in self._tasks:
+            task.cancel()
+
+    async def leave(self) -> None:
+        with contextlib.suppress(Exception):
+            await self._ask(worker.leave, self._briefing.run)
+
+    async def _run(self, turn: Turn) -> None:
+        try:
+            # Pinned, with no retries: the dispatcher alone decides where a file runs again.
+            delivery: worker.Delivery = await self._client.submit(
+                worker.run_task,
+                self._briefing.run,
+                turn,
+                key=f"run-tests-{uuid.uuid4().hex}",
+                workers=[self.address],
+                allow_other_workers=False,
+                retries=0,
+            )
+            async with self._in_order:
+                self._deliver(delivery)
+        except (KilledWorker, worker.RunIsGone, asyncio.CancelledError):
+            self.lose("it ended while it ran a file")
+        except Exception as error:
+            if getattr(error, "errno", None) is None and isinstance(error, OSError):
+                self.lose(f"the connection broke ({error})")
+            elif not self.is_lost:
+                self._post(TurnFailed(turn.job.id, error))
+
+    def _deliver(self, delivery: worker.Delivery) -> None:
+        site, ledger = self._site, delivery.turn.ledger
+        for folder, files in ((site.logs, delivery.logs), (site.parts, delivery.parts)):
+            for name, content in files.items():
+                Path(folder, Path(name).name).write_bytes(content)
+        ledger.attempts = [
+            replace(it, log=os.path.join(site.logs, Path(it.log).name)) for it in ledger.attempts
+        ]
+        for message in (*delivery.events, TurnEnded(delivery.turn)):
+            self._post(message)
+
+    async def _compare_versions(self) -> None:
+        """With the standard library's functions, which a worker has whatever else it lacks."""
+        pairs = {"Python": (platform.python_version(), await self._ask(platform.python_version))}
+        for name in ("testlanes", "pytest"):
+            try:
+                theirs = await self._ask(importlib.metadata.version, name)
+            except ImportError:
+                theirs = "not installed"
+            pairs[name] = importlib.metadata.version(name), theirs
+        if differences := version_differences(pairs):
+            raise UsageError(
+                f"its versions differ: {'; '.join(differences)}",
+                "Install the same versions on every worker as here.",
+            )
+
+    async def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.wait_for(self._call(function, *arguments), self._briefing.patience)
+
+    async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return (await self._client.run(function, *arguments, workers=[self.address]))[self.address]
+
+
+def version_differences(pairs: dict[str, tuple[str, str]]) -> list[str]:
+    """Python's patch releases may differ; nothing else may."""
+    return [
+        f"{name} is {ours} here and {theirs} there"
+        for name, (ours, theirs) in pairs.items()
+        if ours != theirs
+        and not (name == "Python" and ours.split(".")[:2] == theirs.split(".")[:2])
+    ]

@@ -1,0 +1,68 @@
+"""The working tree as one archive, for workers that cannot see it."""
+
+import io
+import os
+import subprocess
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from testlanes.model.errors import UsageError
+from testlanes.model.wording import size_text
+
+SIZE_LIMIT = 256 * 2**20
+_NEVER_SENT = {".git", ".run-tests", "__pycache__", ".pytest_cache", "node_modules"}
+
+
+def pack(base: str, always: Iterable[str]) -> bytes:
+    """What git tracks or would, or without git every file; and `always`, even if git ignores it."""
+    sizes: dict[str, int] = {}
+    total = 0
+    for path in (*_files(base), *always):
+        if path not in sizes and os.path.lexists(path):
+            sizes[path] = os.lstat(path).st_size
+            total += sizes[path]
+        if total > SIZE_LIMIT:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise UsageError(
+                f"the working tree is over the snapshot's limit of {size_text(SIZE_LIMIT)}; "
+                f"{os.path.relpath(largest, base)} alone has {size_text(sizes[largest])}",
+                "Have git ignore what the tests do not need, or put the checkout on a path that "
+                "the workers share.",
+            )
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as archive:
+        for path in sizes:
+            archive.add(path, os.path.relpath(path, base), recursive=False)
+    return buffer.getvalue()
+
+
+def unpack(snapshot: bytes, folder: str) -> None:
+    with tarfile.open(fileobj=io.BytesIO(snapshot)) as archive:
+        archive.extractall(folder, filter="tar")
+
+
+def _files(folder: str) -> Iterator[str]:
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    try:
+        listed = subprocess.run(command, cwd=folder, capture_output=True).stdout
+    except FileNotFoundError:
+        listed = b""
+    if not listed:
+        yield from _walk(folder)
+    for name in filter(None, os.fsdecode(listed).split("\0")):
+        path = os.path.normpath(os.path.join(folder, name))
+        if _NEVER_SENT.isdisjoint(Path(name).parts) and path != folder:
+            # git names a submodule, but not its files.
+            yield from _files(path) if os.path.isdir(path) and not os.path.islink(path) else [path]
+
+
+def _walk(top: str) -> Iterator[str]:
+    for folder, folders, names in os.walk(top):
+        paths = {name: os.path.join(folder, name) for name in (*folders, *names)}
+        folders[:] = [
+            it
+            for it in folders
+            if it not in _NEVER_SENT and not Path(paths[it], "pyvenv.cfg").exists()
+        ]
+        yield from (paths[name] for name in (*folders, *names))

@@ -1,0 +1,194 @@
+"""What runs inside a Dask worker: a site for each run, and a turn for each task."""
+
+import asyncio
+import os
+import socket
+import tempfile
+import threading
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from testlanes.cluster import snapshot
+from testlanes.config import values
+from testlanes.execute.control import Level
+from testlanes.execute.devices import usable_pool
+from testlanes.execute.site import Site
+from testlanes.execute.turn import Turn, part_prefix, run_turn
+from testlanes.model import variables
+from testlanes.model.errors import UsageError
+from testlanes.model.events import Event
+from testlanes.model.plan import Job, Worker
+from testlanes.model.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Briefing:
+    """A run, as the coordinator's machine sees it. `base` holds the root and the cwd."""
+
+    run: str
+    base: str
+    root: str
+    cwd: str
+    cwd_is_on_path: bool
+    settings: Settings
+    # The worker ends the run's processes if it hears nothing for this long.
+    patience: float
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A finished turn, with its last events and the contents of the files that it left."""
+
+    turn: Turn
+    events: list[Event]
+    logs: dict[str, bytes]
+    parts: dict[str, bytes]
+
+
+class RunIsGone(Exception):
+    """The worker has restarted, or has given the run up."""
+
+
+class _Visit:
+    def __init__(self, briefing: Briefing, archive: bytes | None, name: str) -> None:
+        self._briefing = briefing
+        self._copy = tempfile.TemporaryDirectory(prefix="run-tests-", ignore_cleanup_errors=True)
+        self.base = briefing.base
+        if archive is not None:
+            self.base = os.path.join(os.path.realpath(self._copy.name), Path(briefing.base).name)
+            snapshot.unpack(archive, self.base)
+            os.makedirs(self.here(briefing.cwd), exist_ok=True)
+        self._changed = threading.Condition()
+        self._events: list[Event] = []
+        self._turns = 0
+        self._is_over = threading.Event()
+        self.last_heard = time.monotonic()
+        self.site = Site(self.here(briefing.cwd), self._keep_event, briefing.cwd_is_on_path, name)
+        self.site.root = self.here(briefing.root)
+
+    def here(self, text: str) -> str:
+        return text.replace(self._briefing.base, self.base)
+
+    def watch_for_silence(self) -> None:
+        while not self._is_over.wait(0.5):
+            if time.monotonic() - self.last_heard > self._briefing.patience:
+                _leave(self._briefing.run)
+
+    def take_events(self, job: int | None = None) -> list[Event]:
+        with self._changed:
+            events, self._events = self._events, []
+            if job is not None:
+                self._events = [it for it in events if getattr(it, "job", job) != job]
+                events = [it for it in events if getattr(it, "job", job) == job]
+        return events
+
+    def run(self, turn: Turn) -> Delivery:
+        with self._changed:
+            self._turns += 1
+        try:
+            done = run_turn(self.site, replace(turn, job=self._relocated(turn.job)))
+            logs, parts = (_take_files(it, turn.job) for it in (self.site.logs, self.site.parts))
+            if self._is_over.is_set():
+                raise RunIsGone
+            return Delivery(replace(done, job=turn.job), self.take_events(turn.job.id), logs, parts)
+        finally:
+            with self._changed:
+                self._turns -= 1
+                self._changed.notify_all()
+
+    def end(self) -> None:
+        self._is_over.set()
+        self.site.control.level = Level.KILL
+        with self._changed:
+            self._changed.wait_for(lambda: not self._turns)
+        self.site.close()
+        self._copy.cleanup()
+
+    def _keep_event(self, event: Event) -> None:
+        with self._changed:
+            self._events.append(event)
+
+    def _relocated(self, job: Job) -> Job:
+        base, settings = self._briefing.base, job.settings
+        own_path = [
+            it for it in job.suite.sys_path if it.startswith(base) and "-packages" not in it
+        ]
+        return replace(
+            job,
+            settings=replace(
+                settings,
+                pytest_args=tuple(map(self.here, settings.pytest_args)),
+                env={name: self.here(value) for name, value in settings.env.items()},
+            ),
+            suite=replace(
+                job.suite,
+                sys_path=tuple(map(self.here, own_path)),
+                basetemp=self.here(job.suite.basetemp),
+            ),
+        )
+
+
+# By the name that the coordinator gave this worker's part in a run.
+_visits: dict[str, _Visit] = {}
+
+
+def can_see(*folders: str) -> bool:
+    return all(map(os.path.isdir, folders))
+
+
+async def join(briefing: Briefing, archive: bytes | None, dask_worker: Any) -> tuple[Worker, str]:
+    """Returns what the worker offers, and where it has the suite."""
+    name, slots = str(dask_worker.name), dask_worker.state.nthreads
+    return await asyncio.to_thread(_join, briefing, archive, name, slots)
+
+
+def exchange(run: str, level: Level, elapsed: float) -> list[Event]:
+    visit = _visit(run)
+    visit.last_heard = time.monotonic()
+    # The message took time to come, so the earliest estimate of the run's start is the best.
+    visit.site.began = min(visit.site.began, visit.last_heard - elapsed)
+    visit.site.control.level = max(visit.site.control.level, level)
+    return visit.take_events()
+
+
+def run_task(run: str, turn: Turn) -> Delivery:
+    return _visit(run).run(turn)
+
+
+async def leave(run: str) -> None:
+    await asyncio.to_thread(_leave, run)
+
+
+def _join(briefing: Briefing, archive: bytes | None, name: str, slots: int) -> tuple[Worker, str]:
+    try:
+        named = values.devices(os.environ.get(variables.DEVICES, ""))
+    except ValueError as error:
+        raise UsageError(f"its {variables.DEVICES}: {error}") from None
+    visit = _visits[briefing.run] = _Visit(briefing, archive, name)
+    try:
+        pool = usable_pool(replace(briefing.settings, devices=named), visit.site.control)
+    finally:
+        visit.last_heard = time.monotonic()
+        threading.Thread(target=visit.watch_for_silence, daemon=True).start()
+    return Worker(name=name, host=socket.gethostname(), slots=slots, devices=pool), visit.base
+
+
+def _leave(run: str) -> None:
+    if visit := _visits.pop(run, None):
+        visit.end()
+
+
+def _visit(run: str) -> _Visit:
+    if run not in _visits:
+        raise RunIsGone
+    return _visits[run]
+
+
+def _take_files(folder: str, job: Job) -> dict[str, bytes]:
+    contents = {}
+    for path in Path(folder).glob(part_prefix(job) + "*"):
+        contents[path.name] = path.read_bytes()
+        path.unlink()
+    return contents

@@ -1,0 +1,131 @@
+"""Every setting's key: its type, its parser, and the tables that take it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from testlanes.config import values
+
+Table = Literal["top", "lane", "override"]
+
+_LANE: tuple[Table, ...] = ("lane",)
+_RUN: tuple[Table, ...] = ("top", "lane")
+_FILE: tuple[Table, ...] = ("top", "lane", "override")
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+@dataclass(frozen=True)
+class Key:
+    tables: tuple[Table, ...]
+    type: Any
+    example: str
+    parse: Callable[[Any], object] = lambda value: value
+    is_path: bool = False
+    # One value for the whole run, on which its lanes must agree.
+    is_shared: bool = False
+
+    def read(self, value: object, folder: str, *, from_text: bool = False) -> object:
+        """Raises `ValueError`. Flags and variables are text, so there "3" is a number."""
+        if from_text and self.type is str:
+            typed = value
+        else:
+            typed = checked(value, self.type, self.example, strict=not from_text)
+        if not self.is_path:
+            return self.parse(typed)
+        if isinstance(typed, list):
+            return tuple(os.path.normpath(os.path.join(folder, path)) for path in typed)
+        return typed and os.path.normpath(os.path.join(folder, os.path.expanduser(str(typed))))
+
+
+def checked(value: object, type_: Any, example: str, strict: bool = True) -> Any:
+    try:
+        return msgspec.convert(value, type_, strict=strict)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`", "").replace("object", "table").replace(" - at $", " at ")
+        raise ValueError(f"{problem}. Write it like {example}") from None
+
+
+def _switch(tables: tuple[Table, ...]) -> Key:
+    return Key(tables, bool, "true")
+
+
+def _time(tables: tuple[Table, ...] = _FILE, is_shared: bool = False) -> Key:
+    return Key(tables, float | str, '90 or "30m"', values.seconds, is_shared=is_shared)
+
+
+def _names(tables: tuple[Table, ...], example: str) -> Key:
+    return Key(tables, str | list[str], example, values.names)
+
+
+def _report_path() -> Key:
+    return Key(_RUN, str, '"reports/name"', is_path=True, is_shared=True)
+
+
+def _choice(tables: tuple[Table, ...], *choices: str) -> Key:
+    example = " or ".join(f'"{choice}"' for choice in choices)
+    return Key(tables, Literal[choices], example, is_shared=tables == _RUN)
+
+
+KEYS: dict[str, Key] = {
+    "paths": Key(_RUN, list[str], '["tests"]', is_path=True),
+    "exclude-paths": Key(_RUN, list[str], '["tests/manual"]', is_path=True),
+    "marker": Key(_RUN, str, '"gpu and not slow"'),
+    "k": Key(_RUN, str, '"camera"'),
+    "filter": _names(_RUN, '["camera"]'),
+    "exclude": _names(_RUN, '["camera"]'),
+    "include-files": _names(_RUN, '["test_camera.py"]'),
+    "no-prescan": _switch(_RUN),
+    "allow-empty": _switch(_RUN),
+    "expect-tests": Key(_LANE, Count | dict[str, Count], "1 or { min = 1 }", values.expectation),
+    "watch": Key(_LANE, list[str], '["source/**"]', tuple),
+    "durations-from": _report_path(),
+    "jobs": Key(_RUN, int | str, '4 or "auto"', values.jobs),
+    "start": _choice(_FILE, "auto", "fork", "spawn"),
+    "preload": _names(_FILE, '["torch"]'),
+    "isolate": _choice(_FILE, "file", "test"),
+    "env": Key(_FILE, dict[str, str], '{ NAME = "text" }', values.environment),
+    "pytest-args": Key(_FILE, list[str], '["--device", "{devices}"]', values.pytest_args),
+    "group": Key(_FILE, str, '"renderer"'),
+    "exclusive": _switch(_FILE),
+    "trust-exit-code": _switch(_FILE),
+    "timeout": _time(),
+    "timeout-method": _choice(_FILE, "signal", "thread"),
+    "startup-timeout": _time(),
+    "exit-timeout": _time(),
+    "file-timeout": _time(),
+    "run-timeout": _time(_RUN, is_shared=True),
+    "grace": _time(),
+    "memory-limit": Key(_FILE, int | str, '"8G"', values.size),
+    "on-hang": Key(_FILE, list[str], '["py-spy", "dump", "--pid", "{pid}"]', values.words("pid")),
+    "command-timeout": _time(),
+    "retries": Key(_FILE, Count, "2"),
+    "fail-on-flaky": _switch(_RUN),
+    "maxfail": Key(_RUN, Count, "5", is_shared=True),
+    "max-restarts": Key(_FILE, Count, "100"),
+    "devices": Key(_RUN, int | str | list[int | str], '"0,2"', values.devices, is_shared=True),
+    "devices-per-process": Key(_FILE, Count, "2"),
+    "processes-per-device": Key(_RUN, Positive, "2", is_shared=True),
+    "device-mask": Key(_RUN, str, '"110"', values.mask, is_shared=True),
+    "device-env": Key(_FILE, list[str], '["CUDA_VISIBLE_DEVICES"]', values.variable_names),
+    "device-check": Key(_FILE, list[str], '["./healthy", "{devices}"]', values.words()),
+    "device-reset": Key(_FILE, list[str], '["./reset", "{devices}"]', values.words()),
+    "cluster": Key(_RUN, str, '"tcp://HOST:8786"', is_shared=True),
+    "cluster-source": _choice(_RUN, "auto", "shared", "snapshot"),
+    "cluster-timeout": _time(_RUN, is_shared=True),
+    "junit-xml": _report_path(),
+    "json": _report_path(),
+    "html": _report_path(),
+    "color": _choice(_RUN, "auto", "always", "never"),
+}
+
+# For these the most specific wins, so an override beats a flag.
+TIMEOUT_KEYS = ("timeout", "startup-timeout", "exit-timeout", "file-timeout")
+
+
+def keys_of(table: Table) -> list[str]:
+    return [name for name, key in KEYS.items() if table in key.tables]

@@ -1,0 +1,113 @@
+"""Flags, variables and the config file, and which of them wins."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from testlanes.config import values
+from testlanes.config.file import Config, Layer, load_config
+from testlanes.config.keys import KEYS, TIMEOUT_KEYS
+from testlanes.model import variables
+from testlanes.model.errors import UsageError
+from testlanes.model.invocation import Invocation
+from testlanes.model.placeholders import escape_other_braces
+from testlanes.model.settings import Settings
+
+
+class Sources:
+    def __init__(self, invocation: Invocation, environ: Mapping[str, str], cwd: str) -> None:
+        self.invocation = invocation
+        self.cwd = cwd
+        self.config: Config = load_config(invocation.config, Path(cwd))
+        inherited = environ.get(variables.GIVEN, "").split()
+        self._environ = {
+            name: value.strip()
+            for name in variables.OWN
+            if (value := environ.get(name, "")).strip() and f"{name}={value}" not in inherited
+        }
+        # What flags and variables say: as typed, where it came from, and parsed.
+        self.typed: dict[str, Any] = {}
+        self._origins: dict[str, str] = {}
+        self.given: Layer = self._read_given()
+        self._cache: dict[tuple[str | None, tuple[int, ...]], Settings] = {}
+
+    @property
+    def root(self) -> str | None:
+        return str(self.config.path.parent) if self.config.path else None
+
+    def selected_lanes(self) -> tuple[list[str], str]:
+        """The lanes to run, and what chose them."""
+        choices = {
+            "--lane": values.names(",".join(self.invocation.lanes)),
+            variables.LANE: values.names(self._environ.get(variables.LANE, "")),
+            "default-lanes": self.config.default_lanes,
+        }
+        origin = next((origin for origin, names in choices.items() if names), "--lane")
+        return self.config.lanes_named(choices[origin], origin), origin
+
+    def origin(self, key: str) -> str:
+        return self._origins.get(key) or os.path.basename(self.config.path or "")
+
+    def lane_layer(self, lane: str | None) -> Layer:
+        return self.config.lanes[lane] if lane else {}
+
+    def settings(self, lane: str | None = None, path: str | None = None) -> Settings:
+        overrides = self.config.overrides
+        matches = tuple(at for at, it in enumerate(overrides) if path and it.files.match(path))
+        if (lane, matches) not in self._cache:
+            specific = [overrides[at].layer for at in matches]
+            timeouts = [{k: v for k, v in it.items() if k in TIMEOUT_KEYS} for it in specific]
+            layers = [self.config.top, self.lane_layer(lane), *specific, self.given, *timeouts]
+            self._cache[lane, matches] = _merged(layers)
+        return self._cache[lane, matches]
+
+    def run_settings(self, lanes: Sequence[str]) -> Settings:
+        """The settings of the run as a whole."""
+        if len(lanes) == 1:
+            return self.settings(lanes[0])
+        agreed: Layer = {}
+        for key in (name for name, it in KEYS.items() if it.is_shared and name not in self.given):
+            setters = [lane for lane in lanes if key in self.config.lanes[lane]]
+            if len({self.config.lanes[lane][key] for lane in setters}) > 1:
+                raise UsageError(
+                    f"the lanes {', '.join(setters)} set {key} differently, but a run has only one",
+                    f"Run them one at a time, or give them the same {key}.",
+                )
+            if setters:
+                agreed[key] = self.config.lanes[setters[0]][key]
+        return _merged([self.config.top, agreed, self.given])
+
+    def _read_given(self) -> Layer:
+        for key, names in variables.BY_KEY.items():
+            if name := next((name for name in names if name in self._environ), None):
+                self.typed[key], self._origins[key] = self._environ[name], name
+        for key, value in self.invocation.flags.items():
+            self.typed[key] = ",".join(value) if isinstance(value, tuple) else value
+            self._origins[key] = "-k" if key == "k" else f"--{key}"
+        given = {}
+        try:
+            for key, value in self.typed.items():
+                origin = self._origins[key]
+                given[key] = KEYS[key].read(value, self.cwd, from_text=True)
+            origin = "after --"
+            arguments = [escape_other_braces(it) for it in self.invocation.pytest_args]
+            given["pytest-args"] = values.pytest_args(arguments)
+        except ValueError as error:
+            raise UsageError(f"{origin}: {error}") from None
+        return given
+
+
+def flag_settings(invocation: Invocation) -> Settings:
+    """From the flags alone."""
+    flags = invocation.flags.items()
+    return _merged([{key: KEYS[key].read(it, os.getcwd(), from_text=True) for key, it in flags}])
+
+
+def _merged(layers: Sequence[Layer]) -> Settings:
+    merged: Layer = {"env": {}, "pytest-args": ()}
+    for layer in layers:
+        env = merged["env"] | layer.get("env", {})
+        arguments = merged["pytest-args"] + layer.get("pytest-args", ())
+        merged |= layer | {"env": env, "pytest-args": arguments}
+    return Settings(**{key.replace("-", "_"): value for key, value in merged.items()})

@@ -1,0 +1,133 @@
+"""Parsers for the values that need more than a type check. Each raises `ValueError`."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+
+from testlanes import system
+from testlanes.mask import Mask
+from testlanes.model.errors import suggest
+from testlanes.model.placeholders import PLACEHOLDERS, placeholders_in
+from testlanes.model.settings import Expectation
+
+MAX_DEVICES = 1024
+MAX_JOBS = 1024
+_MAX_SECONDS = 365 * 24 * 3600
+
+_OWNED_BY_THE_RUNNER = {
+    r"-m.*": "give the expression to run-tests: --marker EXPR, or `marker` in the config",
+    r"-k.*": "give the expression to run-tests: -k EXPR, or `k` in the config",
+    r"--(pdb|trace)": "tests have no terminal: run the pytest command that a failure shows, "
+    "and add the option there",
+    r"--(co|collect-?only)": "use `run-tests list`, or `run-tests check --collect`",
+    r"--(sw|stepwise)(-skip|-reset)?": "use `run-tests -x --last-failed`",
+    r"--(lf|last-failed)": "put it before the --: `run-tests --last-failed`",
+    r"-h|-V|-f|--(help|version|fixtures|markers|setup-?only|setup-?plan|cache-show|looponfail)": (
+        "it runs no test, so call pytest itself"
+    ),
+}
+
+
+def seconds(value: float | str) -> float:
+    match = re.fullmatch(r"\s*([\d.]+(?:e-?\d+)?)\s*([smh]?)\s*", str(value).lower())
+    try:
+        number = float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1) if match else math.nan
+    except ValueError:
+        number = math.nan
+    if not number <= _MAX_SECONDS:
+        raise ValueError(f"{value!r} is not a time: write seconds, or 90s, 30m or 1h, up to a year")
+    return number
+
+
+def size(value: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:I?B)?)?\s*", str(value).upper())
+    number = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else -1
+    if number and number < 2**20:
+        raise ValueError(f"{value!r} is not a size of 1M or more: write 512M or 8G, or 0 for none")
+    return number
+
+
+def jobs(value: int | str) -> int:
+    if value == "auto":
+        return system.usable_cpus()
+    if not (str(value).isdecimal() and 1 <= int(value) <= MAX_JOBS):
+        raise ValueError(f"{value!r} is neither auto nor a number from 1 to {MAX_JOBS}")
+    return int(value)
+
+
+def names(value: str | Sequence[str]) -> tuple[str, ...]:
+    """A list, or one text with commas."""
+    items = value.split(",") if isinstance(value, str) else value
+    return tuple(filter(None, map(str.strip, items)))
+
+
+def devices(value: int | str | Sequence[int | str]) -> tuple[str, ...]:
+    text = str(value) if isinstance(value, int | str) else ",".join(map(str, value))
+    if text.strip() == "auto":
+        return ("auto",)
+    found: list[str] = []
+    for word in map(str.strip, text.split(",") if text else ()):
+        if span := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word):
+            first, last = int(span[1]), int(span[2] or span[1])
+            if not 0 <= last - first < MAX_DEVICES:
+                raise ValueError(f"{word} is not a rising range of up to {MAX_DEVICES} devices")
+            found += map(str, range(first, last + 1))
+        elif re.fullmatch(r"(GPU|MIG|NPU)-[\w/-]+|[0-9a-fA-F]{8}(-[0-9a-fA-F]+){4}", word):
+            found.append(word)
+        else:
+            raise ValueError(f"{word!r} is not a device: write 0,2 or 4-7, UUIDs, or auto")
+    if doubled := next((it for at, it in enumerate(found) if it in found[:at]), None):
+        raise ValueError(f"device {doubled} is named twice; to share it, set processes-per-device")
+    return tuple(found)
+
+
+def mask(value: str) -> str:
+    return Mask(value).text
+
+
+def expectation(value: int | dict[str, int]) -> Expectation:
+    bounds = {"min": value, "max": value} if isinstance(value, int) else value
+    expected = Expectation(min=bounds.get("min", 0), max=bounds.get("max"))
+    if not bounds or bounds.keys() - {"min", "max"} or not expected.holds(expected.min):
+        raise ValueError("write a count, or { min = 1, max = 5 } with min no greater than max")
+    return expected
+
+
+def words(*extra_placeholders: str) -> Callable[[Sequence[str]], tuple[str, ...]]:
+    known = (*PLACEHOLDERS, *extra_placeholders)
+
+    def check(value: Sequence[str]) -> tuple[str, ...]:
+        if unknown := sorted(placeholders_in(*value).difference(known)):
+            raise ValueError(
+                f"{{{unknown[0]}}} is not a placeholder. {suggest(unknown[0], known)} "
+                "Write {{ and }} for braces"
+            )
+        if any("\0" in word for word in value):
+            raise ValueError("a process cannot be given a NUL character")
+        return tuple(value)
+
+    return check
+
+
+def variable_names(value: Sequence[str]) -> tuple[str, ...]:
+    for name in value:
+        if not re.fullmatch(r"[^=\0]+", name):
+            raise ValueError(f"{name!r} cannot be the name of an environment variable")
+    return tuple(value)
+
+
+def environment(value: dict[str, str]) -> dict[str, str]:
+    return dict(zip(variable_names([*value]), words()([*value.values()]), strict=True))
+
+
+def pytest_args(value: Sequence[str]) -> tuple[str, ...]:
+    for argument in value:
+        if way := way_to_do(argument):
+            raise ValueError(f"run-tests cannot pass {argument} to pytest: {way}")
+    return words()(value)
+
+
+def way_to_do(pytest_option: str) -> str:
+    """What to do instead of a pytest option that the runner owns or cannot honour."""
+    option = pytest_option.partition("=")[0]
+    return next((way for it, way in _OWNED_BY_THE_RUNNER.items() if re.fullmatch(it, option)), "")

@@ -1,0 +1,84 @@
+"""Where turns run, as the dispatcher sees it, and the local way to run them."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+from testlanes.execute.control import Level
+from testlanes.execute.site import Site
+from testlanes.execute.turn import Turn, run_turn
+from testlanes.model.events import Event
+from testlanes.model.plan import Worker
+
+
+@dataclass(frozen=True)
+class WorkersJoined:
+    workers: tuple[Worker, ...]
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    name: str
+    why: str
+
+
+@dataclass(frozen=True)
+class TurnEnded:
+    turn: Turn
+
+
+@dataclass(frozen=True)
+class TurnFailed:
+    """The runner's own fault: the file did not get its turn, and the run ends."""
+
+    job: int
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class BackendFailed:
+    error: BaseException
+
+
+Message = Event | WorkersJoined | WorkerLost | TurnEnded | TurnFailed | BackendFailed
+
+
+class Backend(Protocol):
+    def open(self, post: Callable[[Message], None]) -> None:
+        """Begin to post messages, from any thread: first of all the workers."""
+
+    def start(self, turn: Turn) -> None:
+        """Later, post its end or its failure, or the loss of its worker."""
+
+    def set_level(self, level: Level) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalBackend:
+    """A thread for each slot, which sleeps while its process runs."""
+
+    def __init__(self, site: Site, worker: Worker) -> None:
+        self._site = site
+        self._worker = worker
+        self._threads = ThreadPoolExecutor(worker.slots, thread_name_prefix="slot")
+
+    def open(self, post: Callable[[Message], None]) -> None:
+        self._post = self._site.emit = post
+        post(WorkersJoined((self._worker,)))
+
+    def start(self, turn: Turn) -> None:
+        self._threads.submit(self._run, turn)
+
+    def set_level(self, level: Level) -> None:
+        self._site.control.level = level
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    def _run(self, turn: Turn) -> None:
+        try:
+            self._post(TurnEnded(run_turn(self._site, turn)))
+        except BaseException as error:
+            self._post(TurnFailed(turn.job.id, error))

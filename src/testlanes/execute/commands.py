@@ -1,0 +1,70 @@
+"""Runs a user's or a vendor's command under a deadline."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from testlanes import system
+from testlanes.child.protocol import KEPT_CHARACTERS, head_and_tail
+from testlanes.execute.control import TICK, Control, Level
+from testlanes.model.wording import limit_text
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    command: str
+    output: str
+    failure: str = ""
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [f"$ {self.command}", self.output.strip(), self.failure]))
+
+
+def run_command(
+    command: Sequence[str],
+    *,
+    limit: float,
+    control: Control,
+    cwd: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> CommandResult:
+    shown = shlex.join(command)
+    with tempfile.TemporaryDirectory(prefix="run-tests-") as folder:
+        path = os.path.join(folder, "output")
+        try:
+            with open(path, "ab") as output:
+                process = subprocess.Popen(
+                    command,
+                    cwd=cwd,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # so that its children can be killed with it
+                )
+        except OSError as error:
+            return CommandResult(shown, "", f"it could not be started: {error.strerror}")
+        failure = _wait(process, limit, control)
+        text = head_and_tail(path, KEPT_CHARACTERS // 2).decode(errors="replace")
+    return CommandResult(shown, text, failure)
+
+
+def _wait(process: "subprocess.Popen[bytes]", limit: float, control: Control) -> str:
+    began = time.monotonic()
+    failure = f"it did not end within {limit_text(limit)}"
+    while control.level < Level.STOP and (not limit or time.monotonic() - began < limit):
+        try:
+            code = process.wait(TICK)
+        except subprocess.TimeoutExpired:
+            continue
+        return f"it exited with code {code}" if code else ""
+    system.kill_group(process.pid)
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        failure += ", and could not be killed"
+    return failure

@@ -1,0 +1,129 @@
+"""A test process's arguments and environment, and the plain command that gives the same."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from testlanes.mask import MASK_VARIABLES, Mask
+from testlanes.model import variables
+from testlanes.model.placeholders import fill, placeholders_in
+from testlanes.model.plan import Job
+from testlanes.model.settings import Settings
+
+# What pytest sees for each placeholder until the process has its own value.
+_SAMPLES = {"devices": "0", "device_count": "1", "mask": "110", "slot": "0", "tmp": "{tmp}"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What processes must have in common to be forked from one template."""
+
+    args: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
+    preload: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, paths: Sequence[str], settings: Settings) -> "Recipe":
+        fixed = {name: it for name, it in settings.env.items() if not placeholders_in(it)}
+        return cls(
+            args=(*paths, *(fill(argument, _SAMPLES) for argument in settings.pytest_args)),
+            env=tuple(sorted((name, fill(value, {})) for name, value in fixed.items())),
+        )
+
+
+@dataclass(frozen=True)
+class Lease:
+    """What a process gets for itself. `devices` is None if the file uses no pool."""
+
+    settings: Settings
+    slot: int = 0
+    devices: tuple[str, ...] | None = None
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a shard mask is being spread over the pool, under the devices' own indexes."""
+        mask = self.settings.device_mask
+        return self.devices is not None and bool(mask) and Mask(mask).is_shard
+
+    @property
+    def mask(self) -> str:
+        if self.is_spread and self.devices:
+            return Mask.of_gpus([int(device) for device in self.devices]).text
+        return self.settings.device_mask
+
+    def values(self, tmp: str) -> dict[str, str]:
+        devices = self.devices or ()
+        return {
+            "devices": ",".join(devices),
+            "device_count": str(len(devices)),
+            "mask": self.mask,
+            "slot": str(self.slot),
+            "tmp": tmp,
+        }
+
+    def env(self, values: Mapping[str, str]) -> dict[str, str]:
+        env = dict.fromkeys(MASK_VARIABLES, self.mask) if self.mask else {}
+        if self.devices is not None:
+            names = (variables.DEVICES, *(() if self.is_spread else self.settings.device_env))
+            env |= dict.fromkeys(names, values["devices"])
+        return env | {name: fill(value, values) for name, value in self.settings.env.items()}
+
+    def args(self, values: Mapping[str, str]) -> list[str]:
+        return [fill(argument, values) for argument in self.settings.pytest_args]
+
+
+def sample_values(tmp: str) -> dict[str, str]:
+    return _SAMPLES | {"tmp": tmp}
+
+
+def inherited_environment() -> dict[str, str]:
+    """Ours, less the variables that would steer a `run-tests` which a test starts."""
+    return {name: value for name, value in os.environ.items() if name not in variables.OWN}
+
+
+def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
+    given = [f"{name}={value}" for name, value in env.items() if name in variables.OWN]
+    return {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
+
+
+def child_command(first_on_path: str | None) -> list[str]:
+    # With -c, `__main__` has no file for multiprocessing to run again. The '' that -c puts on
+    # the path goes, since `pytest` has none.
+    own = [first_on_path] if first_on_path else []
+    code = (
+        f"import sys; sys.path[:] = {own!a} + [*filter(None, sys.path)]; "
+        "from testlanes.child.main import main; main()"
+    )
+    return [sys.executable, "-c", code]
+
+
+def plain_command(job: Job, lease: Lease, cwd_is_on_path: bool) -> str:
+    """The shell line that runs the file under plain pytest. The file is its last word."""
+    tmp = "\0"
+
+    def quote(text: str) -> str:
+        return '"$tmp"'.join(part and shlex.quote(part) for part in text.split(tmp)) or "''"
+
+    values = lease.values(tmp)
+    words = ["python", "-m", "pytest"] if cwd_is_on_path else ["pytest"]
+    words += lease.args(values)
+    if job.marker != job.suite.marker:
+        words += ["-m", job.marker]
+    if job.keyword != job.suite.keyword:
+        words += ["-k", job.keyword]
+    if job.suite.xdist:
+        words.append("-n0")
+    if job.suite.random_seed is not None:
+        words.append(f"--randomly-seed={job.suite.random_seed}")
+    if words[-1] == "--cov":
+        words[-1] = "--cov="
+    words.append(as_argument(job.target))
+    assignments = [f"{name}={quote(value)}" for name, value in lease.env(values).items()]
+    line = " ".join([*assignments, *map(quote, words)])
+    return f"tmp=$(mktemp -d); {line}" if '"$tmp"' in line else line
+
+
+def as_argument(path: str) -> str:
+    return os.path.join(os.curdir, path) if path.startswith(("-", "@")) else path

@@ -1,0 +1,99 @@
+"""The files that a process writes: kept small while it runs, and read when it has ended."""
+
+import contextlib
+import os
+import re
+
+from testlanes import system
+from testlanes.child.protocol import (
+    CAPTURES,
+    JOURNAL,
+    KEPT_BYTES,
+    KEPT_CHARACTERS,
+    STACKS,
+    Request,
+    head_and_tail,
+)
+from testlanes.execute.journal import Journal
+
+_STREAMED_PER_TICK = 2**18
+_BLOCK = 2**16
+_END_OF_HEADER = re.compile(r"collected \d+ items?.*\n+(?:\S+ [.sxXFE]*\Z)?")
+_FRAME_OF_THE_RUNNER = re.compile(
+    r'^  File "(?:.*[/\\](?:_pytest|pluggy|testlanes)[/\\].*|<string>|<frozen importlib.*>)", .*\n',
+    re.MULTILINE,
+)
+
+
+class Evidence:
+    def __init__(self, request: Request, journal: Journal) -> None:
+        self.journal = journal
+        self.log = request.log
+        self.folder = request.folder
+        self._captures = {name: os.path.join(request.folder, name) for name in CAPTURES}
+        self._streamed = 0
+        open(self.log, "wb").close()
+        self._journal_file = open(os.path.join(request.folder, JOURNAL), "w+b", buffering=0)  # noqa: SIM115
+
+    @property
+    def can_dump_stacks(self) -> bool:
+        """The process makes this file as it installs its handler."""
+        return os.path.exists(os.path.join(self.folder, STACKS))
+
+    def close(self) -> None:
+        self._journal_file.close()
+
+    def read_journal(self) -> None:
+        while data := self._journal_file.read(2**18):
+            self.journal.feed(data)
+
+    def cap_floods(self) -> None:
+        for path in (self.log, *self._captures.values()):
+            with contextlib.suppress(OSError):
+                if (size := os.stat(path).st_size) > 4 * KEPT_BYTES:
+                    with open(path, "r+b", buffering=0) as file:
+                        end = (size - KEPT_BYTES) // _BLOCK * _BLOCK
+                        system.free_file_range(file.fileno(), KEPT_BYTES, end)
+
+    def new_output(self) -> str:
+        """The whole lines that the log has gained. A flood is sampled."""
+        with contextlib.suppress(OSError), open(self.log, "rb") as log:
+            start = max(self._streamed, log.seek(0, os.SEEK_END) - _STREAMED_PER_TICK)
+            skipped = f"[{start - self._streamed:,} bytes cut]\n" if start > self._streamed else ""
+            log.seek(start)
+            data = log.read(_STREAMED_PER_TICK)
+            lines = data[: data.rfind(b"\n") + 1] if len(data) < _BLOCK else data
+            self._streamed = start + len(lines)
+            return skipped + lines.decode(errors="replace")
+        return ""
+
+    def stacks(self, whole: bool = False) -> str:
+        text = _text(os.path.join(self.folder, STACKS))
+        return text if whole else (_FRAME_OF_THE_RUNNER.sub("", text).strip())
+
+    def captured(self) -> str:
+        """What the running test printed, which pytest had no chance to report."""
+        texts = {name: _text(path) for name, path in self._captures.items()}
+        return "\n".join(f"--- Captured {name} ---\n{it}" for name, it in texts.items() if it)
+
+    def log_tail(self) -> str:
+        """The log, less the header that pytest prints up to the end of collection."""
+        return _END_OF_HEADER.split(_text(self.log), maxsplit=1)[-1].strip()
+
+    def finish_log(self, postscript: str) -> None:
+        """Cut it to its head and tail, and add what the process could not write itself."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(self.log).st_size > 2 * KEPT_BYTES:
+                kept = head_and_tail(self.log)
+                with open(self.log, "wb") as log:
+                    log.write(kept)
+        if postscript:
+            with open(self.log, "a", encoding="utf-8", errors="backslashreplace") as text:
+                text.write(f"\n{postscript}\n")
+
+
+def _text(path: str) -> str:
+    try:
+        return head_and_tail(path, KEPT_CHARACTERS // 2).decode(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,228 @@
+"""The runner's side of the journal: the child's lines, folded into what is known so far."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from testlanes.child.protocol import REPEAT_SEPARATOR, Step
+from testlanes.model.results import CaseResult, Fault, Outcome, Status, WarningGroup
+from testlanes.model.wording import limit_text
+
+Phase = Literal["", "setup", "call", "teardown"]
+
+# Tracebacks and output past this many characters in a run stay in the logs alone.
+DETAIL_BUDGET = 64 * 2**20
+_REPORTS_KEPT = 20
+_WARNINGS_KEPT = 200
+_GRAVITY = (Outcome.FAILED, Outcome.ERROR, Outcome.XFAILED, Outcome.SKIPPED, Outcome.XPASSED)
+
+
+@dataclass
+class DetailBudget:
+    left: int = DETAIL_BUDGET
+
+    def spend(self, text: str) -> str:
+        self.left -= len(text)
+        return text if self.left >= 0 or not text else "(left out to save memory: see the log)"
+
+
+@dataclass
+class Trace:
+    """What is known of a test that has started."""
+
+    key: str
+    reports: list[CaseResult] = field(default_factory=list)
+    reruns: list[CaseResult] = field(default_factory=list)
+    output: str = ""
+    timed_out_after: float | None = None
+    aborted: str = ""
+
+    @property
+    def nodeid(self) -> str:
+        return nodeid_of(self.key)
+
+    @property
+    def failures(self) -> list[CaseResult]:
+        return [report for report in self.reports if report.outcome.is_failure]
+
+
+@dataclass(frozen=True)
+class Collection:
+    tests: list[str]
+    to_run: int
+    deselected: int = 0
+    masked: int = 0
+    unmet: dict[str, int] = field(default_factory=dict)
+    needs: int | None = None
+    survey: list[list[str]] = field(default_factory=list)
+    at: float = 0
+
+
+def nodeid_of(key: str) -> str:
+    return key.partition(REPEAT_SEPARATOR)[0]
+
+
+class Journal:
+    def __init__(self, budget: DetailBudget | None = None) -> None:
+        self._budget = budget or DetailBudget()
+        self._partial_line = b""
+        self.is_damaged = False
+        self.reached = False
+        self.collection_error: Fault | None = None
+        self.skip_reason: str | None = None
+        self.collection: Collection | None = None
+        self.open: dict[str, Trace] = {}
+        self.results: dict[str, CaseResult] = {}
+        self.exit_code: int | None = None
+        # The running test's limit, and a count that changes whenever its clock restarts.
+        self.limit = 0.0
+        self.restarts_of_clock = 0
+        self.warnings: dict[tuple[str, str], WarningGroup] = {}
+        self.suite_properties: dict[str, str] = {}
+        self.import_seconds: dict[str, float] = {}
+        self.fixture_seconds: dict[str, float] = {}
+        self.conftest_loading: str | None = None
+        self.failed_conftests: dict[str, str] = {}
+        self.answer: dict[str, Any] | None = None
+
+    @property
+    def running(self) -> Trace | None:
+        return next(reversed(self.open.values()), None)
+
+    def feed(self, data: bytes) -> None:
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        for line in lines:
+            try:
+                step, fields = json.loads(line)
+                self.apply(Step(step), **fields)
+            except (ValueError, TypeError):
+                self.is_damaged = True
+
+    def apply(self, step: Step, **fields: Any) -> None:
+        getattr(self, f"_on_{step.value}")(**fields)
+
+    def _trace(self, key: str) -> Trace:
+        return self.open.get(key) or self.open.setdefault(key, Trace(key))
+
+    def _on_reached(self) -> None:
+        self.reached = True
+
+    def _on_collect_failed(self, message: str, detail: str) -> None:
+        self.collection_error = self.collection_error or Fault(
+            status=Status.ERROR,
+            message=f"collection failed: {message}",
+            detail=self._budget.spend(detail),
+        )
+
+    def _on_collect_skipped(self, message: str) -> None:
+        self.skip_reason = message
+
+    def _on_collected(self, **fields: Any) -> None:
+        self.collection = Collection(**fields)
+        self.restarts_of_clock += 1
+
+    def _on_started(self, key: str, limit: float) -> None:
+        self._trace(key)
+        self._on_limit(limit)
+
+    def _on_limit(self, limit: float) -> None:
+        self.limit = limit
+        self.restarts_of_clock += 1
+
+    def _on_printed(self, key: str, output: str) -> None:
+        self._trace(key).output = output
+
+    def _on_reported(
+        self, key: str, outcome: str, phase: Phase, message: str, detail: str, line: int | None
+    ) -> None:
+        trace = self._trace(key)
+        report = CaseResult(
+            nodeid=trace.nodeid,
+            outcome=Outcome.FAILED if outcome == "rerun" else Outcome(outcome),
+            phase=phase,
+            message=message,
+            detail=self._budget.spend(detail),
+            line=line,
+        )
+        if outcome == "rerun":
+            trace.reruns.append(report)
+            trace.timed_out_after = None
+        elif len(trace.failures) < _REPORTS_KEPT:
+            trace.reports.append(report)
+
+    def _on_timed_out(self, key: str, limit: float) -> None:
+        self._trace(key).timed_out_after = limit
+
+    def _on_aborted(self, key: str, message: str) -> None:
+        self._trace(key).aborted = message
+
+    def _on_finished(
+        self, key: str, duration: float, called: bool, keep_output: bool, properties: list[Any]
+    ) -> None:
+        trace = self.open.pop(key, None) or Trace(key)
+        self.restarts_of_clock += 1
+        earlier = self.results.get(key)
+        # A plugin may run a test twice. A later pass does not undo a failure.
+        if earlier and earlier.outcome.is_failure:
+            return
+        main = min(trace.reports, key=lambda it: _GRAVITY.index(it.outcome), default=None)
+        outcome, message = _conclude(trace, main, called)
+        self.results[key] = CaseResult(
+            nodeid=trace.nodeid,
+            outcome=outcome,
+            duration=duration,
+            message=message,
+            detail="\n\n".join(failure.detail for failure in trace.failures),
+            output=self._budget.spend(trace.output) if outcome.is_failure or keep_output else "",
+            phase=main.phase if main else "",
+            line=main.line if main else None,
+            properties=tuple((name, value) for name, value in properties),
+            earlier=tuple(trace.reruns),
+        )
+
+    def _on_warned(self, message: str, location: str, nodeid: str, count: int) -> None:
+        group = WarningGroup(message=message, location=location, nodeid=nodeid, count=count)
+        merge_warning(self.warnings, group)
+
+    def _on_suite_property(self, name: str, value: str) -> None:
+        self.suite_properties[name] = value
+
+    def _on_costs(self, imports: dict[str, float], fixtures: dict[str, float]) -> None:
+        self.import_seconds, self.fixture_seconds = imports, fixtures
+
+    def _on_conftest(self, path: str, state: str, why: str = "") -> None:
+        self.conftest_loading = path if state == "loading" else None
+        if state == "failed":
+            self.failed_conftests[path] = why
+
+    def _on_answered(self, **fields: Any) -> None:
+        self.answer = fields
+
+    def _on_ended(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+
+
+def merge_warning(groups: dict[tuple[str, str], WarningGroup], new: WarningGroup) -> None:
+    key = new.message, new.location
+    if key not in groups and len(groups) >= _WARNINGS_KEPT:
+        key = "other warnings: see the logs", ""
+    old = groups.get(key)
+    groups[key] = WarningGroup(
+        message=key[0],
+        location=key[1],
+        nodeid=(old or new).nodeid,
+        count=new.count + (old.count if old else 0),
+    )
+
+
+def _conclude(trace: Trace, main: CaseResult | None, called: bool) -> tuple[Outcome, str]:
+    expected_to_fail = main is not None and main.outcome is Outcome.XFAILED
+    if trace.timed_out_after is not None and not expected_to_fail:
+        message = f"timed out after {limit_text(trace.timed_out_after)}"
+        swallowed = "" if trace.failures else ", and swallowed pytest-timeout's exception"
+        return Outcome.TIMEOUT, message + swallowed
+    if main:
+        return main.outcome, main.message
+    if not called:
+        return Outcome.ERROR, "pytest finished this test without reporting its call"
+    return (Outcome.FLAKY if trace.reruns else Outcome.PASSED), ""

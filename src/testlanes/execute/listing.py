@@ -1,0 +1,91 @@
+"""Asks pytest, in a supervised child, which files it would collect."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from testlanes.child.protocol import EVERY_CONFTEST
+from testlanes.execute.control import Level, Stopped
+from testlanes.execute.environment import Lease
+from testlanes.execute.journal import Journal
+from testlanes.execute.site import Site
+from testlanes.execute.verdict import Ending, Terms, judge
+from testlanes.execute.watchdog import Watch
+from testlanes.model.errors import UsageError
+from testlanes.model.plan import FileKind, Listing, SuiteOptions
+from testlanes.model.settings import Settings
+
+_PYTEST_USAGE_ERROR = 4
+_EXITS_WITHIN = 10.0
+_COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
+
+
+def list_files(site: Site, paths: Sequence[str], settings: Settings, prepare_run: bool) -> Listing:
+    """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
+    broken: dict[str, str] = {}
+    while True:
+        journal, ending = ask_pytest(
+            site, paths, settings, role="list", skipped_conftests=[*broken], prepare_run=prepare_run
+        )
+        broken |= journal.failed_conftests
+        if journal.answer is not None:
+            return _listing(journal.answer, broken)
+        is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
+        if is_usage_error or EVERY_CONFTEST in broken:
+            complaint = ending.log_tail[max(ending.log_tail.find("ERROR: "), 0) :]
+            raise UsageError(
+                f"pytest could not list the suite's files:\n{complaint or _why(journal, ending)}",
+                "Plain pytest fails the same way: check the paths, the arguments after --, "
+                "pytest-args and pytest's own config.",
+            )
+        broken[journal.conftest_loading or EVERY_CONFTEST] = _why(journal, ending)
+
+
+def ask_pytest(
+    site: Site, paths: Sequence[str], settings: Settings, **request: Any
+) -> tuple[Journal, Ending]:
+    """Run a pytest that answers a question, and no test."""
+    settings = replace(settings, exit_timeout=min(settings.exit_timeout or 1e9, _EXITS_WITHIN))
+    with site.berth("pytest", paths, Lease(settings), **request) as berth:
+        process = site.launcher.launch(berth.request, berth.recipe, settings)
+        if request.get("prepare_run"):
+            site.launcher.warm_up(berth.recipe)
+        watch = Watch(settings=settings, startup_limit=settings.startup_limit())
+        ending = site.supervise(berth, process, watch)
+        if site.control.level > Level.DRAIN:
+            raise Stopped
+        return berth.evidence.journal, ending
+
+
+def _why(journal: Journal, ending: Ending) -> str:
+    if journal.exit_code is not None:
+        return ending.log_tail.rpartition("\n")[2].strip("!= ")
+    fault = judge(journal, ending, Terms(runs_tests=False)).fault
+    return fault.message if fault else ""
+
+
+def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
+    files: dict[str, FileKind] = answer["files"]
+    for conftest in answer["skipped_conftests"]:
+        folder = os.path.dirname(conftest) + os.sep
+        # It may hide files that no name reveals. It stands in for them, and fails when it runs.
+        if os.access(conftest, os.R_OK) and _COLLECTOR_HOOK.search(Path(conftest).read_bytes()):
+            files[conftest] = "other"
+        elif conftest in broken and not any(path.startswith(folder) for path in files):
+            files[conftest] = "module"
+    options: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in answer["options"].items()
+    }
+    return Listing(
+        files=files,
+        options=SuiteOptions(**options),
+        markers=tuple(answer["markers"]),
+        conftests=tuple(answer["conftests"]),
+        initial_conftests=tuple(answer["initial_conftests"]),
+        plugins=tuple(answer["plugins"]),
+        unreadable=answer["unreadable"],
+        broken={"" if path == EVERY_CONFTEST else path: why for path, why in broken.items()},
+    )

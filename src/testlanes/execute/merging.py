@@ -1,0 +1,93 @@
+"""Merges, once, what each process kept private: coverage, the log file and pytest's cache."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from testlanes.child.protocol import COVERAGE_SUFFIX, EVERY_CONFTEST, LOG_FILE_SUFFIX
+from testlanes.execute.listing import ask_pytest
+from testlanes.execute.site import Site
+from testlanes.model.errors import ExitCode
+from testlanes.model.plan import Job, SuiteOptions
+from testlanes.model.results import FileResult, Outcome, Problem
+from testlanes.model.storage import write_atomically
+
+_CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    report: str = ""
+    problem: Problem | None = None
+    unreadable_parts: int = 0
+
+
+def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
+    parts = [
+        str(path)
+        for path in sorted(Path(site.parts).glob(f"*{COVERAGE_SUFFIX}*"))
+        if not path.name.endswith((LOG_FILE_SUFFIX, "-journal"))
+    ]
+    journal, ending = ask_pytest(
+        site,
+        job.arguments,
+        job.settings,
+        role="coverage",
+        skipped_conftests=[EVERY_CONFTEST],
+        coverage_files=parts,
+        path_aliases=site.path_aliases,
+        run_failed=run_failed,
+    )
+    if (answer := journal.answer) is None:
+        message = f"pytest-cov could not write the coverage report:\n{ending.log_tail}"
+        return Coverage(problem=Problem(exit_code=ExitCode.INTERNAL, message=message))
+    problem = None
+    if answer["required"] is not None:
+        message = (
+            f"coverage is {answer['total']:.2f}%, below the fail-under of {answer['required']:g}%"
+        )
+        problem = Problem(exit_code=ExitCode.FAILED, message=message)
+    return Coverage(answer["report"].strip(), problem, answer["lost"])
+
+
+def merge_log_files(site: Site, suite: SuiteOptions) -> None:
+    Path(suite.log_file).parent.mkdir(parents=True, exist_ok=True)
+    with open(suite.log_file, "ab" if suite.log_file_appends else "wb") as merged:
+        for path in sorted(Path(site.parts).glob(f"*{LOG_FILE_SUFFIX}")):
+            with path.open("rb") as part:
+                shutil.copyfileobj(part, merged)
+
+
+def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) -> None:
+    """Keep `pytest --lf` and `--nf` working. Each file comes with its own node id."""
+    folder = Path(cache_dir, "v", "cache")
+    failed = dict.fromkeys(_cached(folder / "lastfailed"), True)
+    known = set(_cached(folder / "nodeids"))
+    for file_id, file in files:
+        if file.tests or not file.status.is_red:
+            failed.pop(file_id, None)
+        elif file.attempts:
+            failed[file_id] = True
+        for test in file.tests:
+            known.add(test.nodeid)
+            if test.outcome.is_failure:
+                failed[test.nodeid] = True
+            elif test.outcome is not Outcome.NOT_RUN:
+                failed.pop(test.nodeid, None)
+    # As for pytest, a cache that cannot be written is no failure.
+    with contextlib.suppress(OSError):
+        if not Path(cache_dir).exists():
+            write_atomically(Path(cache_dir, ".gitignore"), ["*\n"])
+            write_atomically(Path(cache_dir, "CACHEDIR.TAG"), [_CACHE_TAG])
+        write_atomically(folder / "lastfailed", [json.dumps(failed, indent=2)])
+        write_atomically(folder / "nodeids", [json.dumps(sorted(known))])
+
+
+def _cached(path: Path) -> list[str]:
+    try:
+        return [str(nodeid) for nodeid in json.loads(path.read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return []

@@ -1,0 +1,167 @@
+"""A running test process with its descendants, behind one interface for every launcher."""
+
+import contextlib
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal
+
+import psutil
+
+from testlanes import system
+from testlanes.child.protocol import Channel, Request
+from testlanes.model import variables
+
+
+class Process(ABC):
+    pid: int
+    launcher: Literal["fork", "spawn"] = "spawn"
+    returncode: int | None = None
+    peak_memory = 0
+    lost_its_keeper = False
+
+    @abstractmethod
+    def wait(self, seconds: float) -> bool:
+        """Whether the process itself has ended."""
+
+    @abstractmethod
+    def wait_for_tree(self, seconds: float) -> bool:
+        """Whether it has ended, and all its descendants too."""
+
+    @abstractmethod
+    def tree(self) -> list[psutil.Process]:
+        """The live processes that belong to it. psutil never signals a reused pid."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class KeptProcess(Process):
+    """The child of a keeper, which reports its exit and the end of its last descendant."""
+
+    def __init__(self, keeper: "Keeper", folder: str, give_back: Callable[[], None]) -> None:
+        self._keeper = keeper
+        self._folder = folder
+        self._give_back = give_back
+        self._is_empty = False
+        self.pid = 0
+
+    def wait_for_start(self, seconds: float) -> bool:
+        return self._listen(seconds, lambda: bool(self.pid) or self.lost_its_keeper)
+
+    def wait(self, seconds: float) -> bool:
+        return self._listen(seconds, lambda: self.returncode is not None)
+
+    def wait_for_tree(self, seconds: float) -> bool:
+        if not self._listen(seconds, lambda: self._is_empty or self.lost_its_keeper):
+            return False
+        return not self._orphans_escape or _until(seconds, lambda: not self.tree())
+
+    def tree(self) -> list[psutil.Process]:
+        found = _descendants(self._keeper.process)
+        return _alive([*found, *(_tagged(self._folder) if self._orphans_escape else ())])
+
+    def release(self) -> None:
+        if self._is_empty and not self.lost_its_keeper:
+            self._give_back()
+        else:
+            self._keeper.channel.close()
+
+    @property
+    def _orphans_escape(self) -> bool:
+        return self.lost_its_keeper or not system.LINUX
+
+    def _listen(self, seconds: float, is_done: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + seconds
+        while not is_done():
+            if not self._keeper.channel.has_mail(deadline - time.monotonic()):
+                return False
+            try:
+                messages = self._keeper.channel.receive()
+            except EOFError:
+                # The kernel kills the child with its keeper.
+                self.lost_its_keeper = self.returncode is None or not self._is_empty
+                self.returncode = -9 if self.returncode is None else self.returncode
+                return True
+            for message in messages:
+                self.pid = message.get("pid", self.pid)
+                self.returncode = message.get("returncode", self.returncode)
+                self.peak_memory = message.get("peak_memory", self.peak_memory)
+                self._is_empty = message.get("empty", self._is_empty)
+        return True
+
+
+class Keeper:
+    def __init__(self, channel: Channel, pid: int) -> None:
+        self.channel = channel
+        self.process = psutil.Process(pid)
+
+
+class DirectProcess(Process):
+    """The runner's own child, for a platform without fork. Orphans are found by a variable."""
+
+    def __init__(self, request: Request, command: list[str], cwd: str, env: dict[str, str]) -> None:
+        self._folder = request.folder
+        with open(request.log, "ab") as log:
+            self._popen = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C goes to the runner alone
+            )
+        self.pid = self._popen.pid
+        self._handle = psutil.Process(self.pid)
+
+    def wait(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.returncode = self._popen.wait(seconds)
+        return self.returncode is not None
+
+    def wait_for_tree(self, seconds: float) -> bool:
+        return self.wait(seconds) and _until(seconds, lambda: not self.tree())
+
+    def tree(self) -> list[psutil.Process]:
+        return _alive([self._handle, *_descendants(self._handle), *_tagged(self._folder)])
+
+    def release(self) -> None:
+        self._popen.poll()
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return process.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _tagged(folder: str) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if (process := psutil.Process(pid)).environ().get(variables.PROCESS) == folder:
+                found.append(process)
+    return found
+
+
+def _alive(processes: list[psutil.Process]) -> list[psutil.Process]:
+    alive = []
+    for process in dict.fromkeys(processes):
+        with contextlib.suppress(psutil.Error):
+            # A process whose main thread alone has ended shows as a zombie.
+            is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+            if process.is_running() and not is_dead:
+                alive.append(process)
+    return alive
+
+
+def _until(seconds: float, is_done: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not is_done():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True

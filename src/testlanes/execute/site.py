@@ -1,0 +1,140 @@
+"""One machine's part in a run: its scratch folder, launcher and locks."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from testlanes.child.protocol import TMP, Request
+from testlanes.execute.commands import run_command
+from testlanes.execute.control import Control
+from testlanes.execute.devices import DeviceHealth, DeviceLocks
+from testlanes.execute.environment import (
+    Lease,
+    Recipe,
+    bookkeeping,
+    child_command,
+    inherited_environment,
+    sample_values,
+)
+from testlanes.execute.evidence import Evidence
+from testlanes.execute.journal import DetailBudget, Journal
+from testlanes.execute.launcher import Launcher
+from testlanes.execute.process import Process
+from testlanes.execute.verdict import Ending
+from testlanes.execute.watchdog import Watch, Watchdog
+from testlanes.model.events import Event, Notice
+from testlanes.model.placeholders import fill, placeholders_in
+
+
+@dataclass(frozen=True)
+class Berth:
+    """A process that is about to run, with its folder and its own arguments and environment."""
+
+    request: Request
+    recipe: Recipe
+    lease: Lease
+    values: dict[str, str]
+    evidence: Evidence
+
+
+class Site:
+    def __init__(
+        self,
+        cwd: str,
+        emit: Callable[[Event], None],
+        cwd_is_on_path: bool = False,
+        worker: str | None = None,
+    ) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="run-tests-", ignore_cleanup_errors=True)
+        self._numbers = itertools.count()
+        self._said: set[str] = set()
+        self._budget = DetailBudget()
+        self.cwd = self.root = cwd
+        self.cwd_is_on_path = cwd_is_on_path
+        self.worker = worker
+        self.emit = emit
+        self.began = time.monotonic()
+        self.control = Control()
+        self.scratch = os.path.realpath(self._scratch.name)
+        # What each process leaves for the runner to merge.
+        self.parts = os.path.join(self.scratch, "parts")
+        self.logs = os.path.join(self.scratch, "logs")
+        # Where workers have their copies of the suite, and where that is here.
+        self.path_aliases: dict[str, str] = {}
+        os.mkdir(self.parts)
+        os.mkdir(self.logs)
+        self.launcher = Launcher(
+            cwd,
+            child_command(cwd if cwd_is_on_path else None),
+            self.scratch,
+            self.control,
+            self.say_once,
+        )
+        self.locks = DeviceLocks()
+        self.health = DeviceHealth(self.control)
+
+    def close(self) -> None:
+        self.launcher.close()
+        self.locks.close()
+        self._scratch.cleanup()
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.emit(Notice(text))
+
+    @contextlib.contextmanager
+    def berth(
+        self, name: str, paths: Sequence[str], lease: Lease, **fields: Any
+    ) -> Iterator[Berth]:
+        """`name` is the start of its log's name, and `fields` are the rest of its request."""
+        settings = lease.settings
+        folder = os.path.join(self.scratch, str(next(self._numbers)))
+        tmp = os.path.join(folder, TMP)
+        wants_tmp = "tmp" in placeholders_in(
+            *settings.pytest_args, *settings.env.values(), *settings.on_hang
+        )
+        os.makedirs(tmp if wants_tmp else folder)
+        is_test = fields["role"] == "test"
+        values = lease.values(tmp) if is_test else sample_values(tmp)
+        recipe = Recipe.of(paths, settings)
+        env = lease.env(values)
+        request = Request(
+            folder=folder,
+            log=os.path.join(self.logs if is_test else folder, f"{name}.log"),
+            part=os.path.join(self.parts if is_test else folder, name),
+            opening_args=list(recipe.args),
+            args=[*paths, *lease.args(values)],
+            path_count=len(paths),
+            env=env | bookkeeping(env, folder),
+            **fields,
+        )
+        try:
+            with contextlib.closing(Evidence(request, Journal(self._budget))) as evidence:
+                yield Berth(request, recipe, lease, values, evidence)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def supervise(self, berth: Berth, process: Process, watch: Watch) -> Ending:
+        settings = berth.lease.settings
+
+        def run_on_hang(pid: int) -> str:
+            values = berth.values | {"pid": str(pid)}
+            result = run_command(
+                [fill(word, values) for word in settings.on_hang],
+                limit=settings.command_timeout,
+                control=self.control,
+                cwd=self.root,
+                env=inherited_environment(),
+            )
+            return str(result)
+
+        if settings.on_hang:
+            watch = replace(watch, on_hang=run_on_hang)
+        return Watchdog(process, berth.evidence, watch, self.control).run()

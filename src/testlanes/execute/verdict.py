@@ -1,0 +1,201 @@
+"""One process's verdict: a pure function of its journal and of how it ended.
+
+Green needs three witnesses that agree: a result for every selected test, the journal's end
+record, and an exit status that fits both.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from testlanes.child.protocol import JOURNAL_CLOSED, JOURNAL_UNWRITABLE
+from testlanes.execute.journal import Journal, Trace, nodeid_of
+from testlanes.model.results import CaseResult, Fault, Outcome, Status
+from testlanes.model.wording import counted, limit_text, signal_name
+
+_NO_TESTS_COLLECTED = 5
+_EXPLAINED_EXITS = {
+    JOURNAL_CLOSED: "the process closed file descriptors that pytest needs",
+    JOURNAL_UNWRITABLE: "the process could not write its journal: is the temp folder's disk full?",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """How a process ended. `killed_for` is why the watchdog ended it, if it did."""
+
+    returncode: int | None
+    killed_for: Fault | None = None
+    # The file's or the run's deadline passed, or the run was stopped: nothing more may start.
+    is_final: bool = False
+    was_drained: bool = False
+    stacks: str = ""
+    captured: str = ""
+    log_tail: str = ""
+    time_in_test: float = 0.0
+    leaked: tuple[str, ...] = ()
+    survivors: tuple[str, ...] = ()
+    lost_its_keeper: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What the process was asked to do."""
+
+    runs_tests: bool = True
+    stops_at_failures: bool = False
+    trust_exit_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    selected: tuple[str, ...] | None
+    tests: dict[str, CaseResult] = field(default_factory=dict)
+    fault: Fault | None = None
+    # The file's status if it has neither tests nor a fault.
+    bare_status: Status = Status.EMPTY
+    message: str = ""
+    deselected: int = 0
+    masked: int = 0
+    ended_abruptly: bool = False
+    is_final: bool = False
+
+
+def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
+    collection = journal.collection
+    tests = dict(journal.results)
+    if terms.trust_exit_code and not tests and not journal.open:
+        return _trusting_exit_code(journal, ending)
+    mishap = _mishap(journal, ending)
+    culprit = journal.running
+    fault = None
+    if mishap and mishap.status is Status.NOT_RUN:
+        fault = mishap
+        if culprit and culprit.failures:
+            tests[culprit.key] = culprit.failures[0]
+    elif mishap and culprit:
+        tests[culprit.key] = _blame(culprit, mishap, ending)
+        fault = mishap if ending.is_final else None
+    else:
+        fault = mishap or journal.collection_error or _disagreement(journal, ending, terms)
+    for key, need in collection.unmet.items() if collection else ():
+        message = f"it needs {counted(need, 'device')}, more than the pool has: widen --devices"
+        tests[key] = CaseResult(nodeid=nodeid_of(key), outcome=Outcome.ERROR, message=message)
+    was_skipped = journal.skip_reason is not None and not (collection and collection.deselected)
+    return Verdict(
+        selected=tuple(collection.tests) if collection and terms.runs_tests else None,
+        tests=tests,
+        fault=_with_survivors(fault, ending),
+        bare_status=Status.SKIPPED if was_skipped else Status.EMPTY,
+        message=journal.skip_reason or "",
+        deselected=collection.deselected if collection else 0,
+        masked=collection.masked if collection else 0,
+        ended_abruptly=bool(mishap or fault),
+        is_final=ending.is_final or bool(ending.survivors),
+    )
+
+
+def _mishap(journal: Journal, ending: Ending) -> Fault | None:
+    """What cut the process short, wherever it happened."""
+    culprit, code = journal.running, ending.returncode
+    where = "" if culprit else f" {_place(journal)}"
+    evidence = ending.stacks or ending.log_tail
+    if ending.killed_for:
+        return replace(ending.killed_for, detail=ending.killed_for.detail + ending.stacks)
+    if ending.lost_its_keeper:
+        message = f"killed{where}, because its parent process was"
+        return Fault(status=Status.CRASHED, message=message)
+    if code is not None and code < 0:
+        message = f"killed by {signal_name(-code)}{where}"
+        if code == -9:
+            message += (
+                ". That is often the kernel, when memory runs out: see `dmesg`, lower --jobs, "
+                "or set --memory-limit"
+            )
+        return Fault(status=Status.CRASHED, message=message, detail=evidence)
+    if journal.exit_code is None:
+        if culprit and culprit.timed_out_after is not None:
+            message = f"timed out after {limit_text(culprit.timed_out_after)}"
+            return Fault(status=Status.TIMEOUT, message=message, detail=evidence)
+        message = f"the process exited with code {code}{where}, before pytest had finished"
+        return Fault(
+            status=Status.CRASHED, message=_EXPLAINED_EXITS.get(code or 0, message), detail=evidence
+        )
+    if culprit:
+        message = culprit.aborted or "pytest ended without finishing this test"
+        return Fault(status=Status.ERROR, message=message, detail=ending.log_tail)
+    return None
+
+
+def _place(journal: Journal) -> str:
+    if journal.collection is None and journal.exit_code is None:
+        return "during start-up or collection"
+    if journal.collection and len(journal.results) < journal.collection.to_run:
+        return "outside any test"
+    return "at exit"
+
+
+def _blame(culprit: Trace, mishap: Fault, ending: Ending) -> CaseResult:
+    failures = culprit.failures
+    before = f" (after it had failed: {failures[0].message})" if failures else ""
+    return CaseResult(
+        nodeid=culprit.nodeid,
+        outcome=Outcome(mishap.status.value),
+        duration=ending.time_in_test,
+        message=mishap.message + before,
+        detail="\n\n".join(filter(None, [*(it.detail for it in failures), mishap.detail])),
+        output="\n".join(filter(None, [culprit.output, ending.captured])),
+        line=failures[0].line if failures else None,
+        earlier=tuple(culprit.reruns),
+    )
+
+
+def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | None:
+    """For a process that ended by itself, with its end record: what does not fit."""
+    collection = journal.collection
+    codes = {journal.exit_code, ending.returncode}
+    failed = any(test.outcome.is_failure for test in journal.results.values())
+    to_run = collection.to_run if collection and terms.runs_tests else 0
+    missing = to_run - sum(key in journal.results for key in collection.tests) if collection else 0
+    was_stopped = ending.was_drained or (terms.stops_at_failures and failed)
+    if journal.is_damaged:
+        problem = "something else wrote into the process's journal"
+    elif collection is None:
+        problem = f"pytest ended with exit code {journal.exit_code} before it collected the file"
+    elif not journal.reached and journal.skip_reason is None:
+        problem = "pytest never reached the file, which it had listed"
+    elif missing > 0 and not was_stopped:
+        problem = f"pytest ended with no result for {counted(missing, 'test')}"
+    elif failed or was_stopped or codes <= ({0} if to_run else {0, _NO_TESTS_COLLECTED}):
+        return None
+    else:
+        code = ending.returncode or journal.exit_code
+        problem = f"no test failed, but pytest's exit code was {code}"
+    return Fault(status=Status.ERROR, message=problem, detail=ending.log_tail)
+
+
+def _trusting_exit_code(journal: Journal, ending: Ending) -> Verdict:
+    code = ending.returncode
+    fault = journal.collection_error
+    if ending.killed_for or code is None or code < 0:
+        fault = _mishap(journal, ending)
+    elif not fault and code not in (0, _NO_TESTS_COLLECTED):
+        message = f"the process exited with code {code}"
+        fault = Fault(status=Status.FAILED, message=message, detail=ending.log_tail)
+    collection = journal.collection
+    all_deselected = collection and not collection.tests and collection.deselected
+    return Verdict(
+        selected=None,
+        fault=_with_survivors(fault, ending),
+        bare_status=Status.PASSED if code == 0 and not all_deselected else Status.EMPTY,
+        message="judged by its exit code alone",
+        deselected=collection.deselected if collection else 0,
+        is_final=ending.is_final,
+    )
+
+
+def _with_survivors(fault: Fault | None, ending: Ending) -> Fault | None:
+    if not ending.survivors:
+        return fault
+    message = f"could not be killed, as when a driver is stuck: {', '.join(ending.survivors)}"
+    if fault is None or fault.status is Status.NOT_RUN:
+        return Fault(status=Status.ERROR, message=message)
+    return replace(fault, message=f"{fault.message}; {message}")

@@ -1,0 +1,241 @@
+"""Watches one process from outside, holds every phase to a deadline, and leaves nothing alive."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from testlanes import system
+from testlanes.child.protocol import STOP
+from testlanes.execute.control import TICK, Control, Level
+from testlanes.execute.evidence import Evidence
+from testlanes.execute.process import Process
+from testlanes.execute.verdict import Ending
+from testlanes.model.results import Fault, Status
+from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
+from testlanes.model.wording import limit_text, size_text
+
+# How long a killed process may take to go before it counts as unkillable.
+KILL_WAIT = 30.0
+# Helpers such as multiprocessing's resource tracker leave by themselves, just after their parent.
+_LEAVES_BY_ITSELF_WITHIN = 0.5
+_STACKS_COME_WITHIN = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watch:
+    """What to hold a process to."""
+
+    settings: Settings
+    startup_limit: float
+    file_deadline: float | None = None
+    on_tick: Callable[[], None] = field(default=lambda: None)
+    on_hang: Callable[[int], str] = field(default=lambda pid: "")
+
+
+class Watchdog:
+    def __init__(
+        self, process: Process, evidence: Evidence, watch: Watch, control: Control
+    ) -> None:
+        self._process = process
+        self._evidence = evidence
+        self._journal = evidence.journal
+        self._watch = watch
+        self._settings = watch.settings
+        self._control = control
+        self._phase: object = None
+        self._phase_began = time.monotonic()
+        self._is_final = False
+        self._was_drained = False
+
+    def run(self) -> Ending:
+        """Returns when the process and all its descendants are gone, or cannot be made to go."""
+        try:
+            cause = self._watch_until_end()
+            time_in_test = time.monotonic() - self._phase_began
+            leaked = () if cause else self._leftovers()
+            if cause and cause.status is Status.TIMEOUT:
+                cause = self._examine_hang(cause)
+            elif cause and cause.status is Status.NOT_RUN:
+                self._interrupt()
+            if leaked or (cause and cause.status is Status.TIMEOUT):
+                self._terminate()
+        finally:
+            survivors = self._kill()
+            self._process.release()
+        if cause is None:
+            # Otherwise it stays as it was when the cause arose, and the blame with it.
+            self._evidence.read_journal()
+        is_clean = self._process.returncode == 0 and self._journal.exit_code == 0 and not cause
+        is_clean = is_clean and not self._journal.open and bool(self._journal.results)
+        return Ending(
+            returncode=self._process.returncode,
+            killed_for=cause,
+            is_final=self._is_final,
+            was_drained=self._was_drained,
+            stacks="" if is_clean else self._evidence.stacks(),
+            captured="" if is_clean else self._evidence.captured(),
+            log_tail="" if is_clean else self._evidence.log_tail(),
+            time_in_test=round(time_in_test, 3),
+            leaked=leaked,
+            survivors=survivors,
+            lost_its_keeper=self._process.lost_its_keeper,
+        )
+
+    def _watch_until_end(self) -> Fault | None:
+        while not self._process.wait(TICK):
+            self._evidence.read_journal()
+            self._evidence.cap_floods()
+            self._watch.on_tick()
+            if cause := self._stop() or self._overdue() or self._over_memory():
+                return cause
+        self._evidence.read_journal()
+        self._current_phase()
+        return None
+
+    def _stop(self) -> Fault | None:
+        level, deadline = self._control.level, self._watch.file_deadline
+        if level is Level.DRAIN and not self._was_drained:
+            Path(self._evidence.folder, STOP).touch()
+            self._was_drained = True
+        if level >= Level.STOP:
+            cause = Fault(status=Status.NOT_RUN, message="the run was stopped")
+        elif level is Level.EXPIRE:
+            cause = Fault(status=Status.TIMEOUT, message="killed when the run-timeout passed")
+        elif deadline is not None and time.monotonic() > deadline:
+            limit = limit_text(self._settings.file_timeout)
+            cause = Fault(status=Status.TIMEOUT, message=f"killed at the file-timeout of {limit}")
+        else:
+            return None
+        self._is_final = True
+        return cause
+
+    def _overdue(self) -> Fault | None:
+        limit, grace, message = self._current_phase()
+        if limit and time.monotonic() - self._phase_began > limit + grace:
+            return Fault(status=Status.TIMEOUT, message=message.format(limit_text(limit)))
+        return None
+
+    def _current_phase(self) -> tuple[float, float, str]:
+        """The phase's limit, its grace, and what to say when both have passed."""
+        journal, settings = self._journal, self._settings
+        collection, running = journal.collection, journal.running
+        is_over = journal.exit_code is not None or journal.answer is not None
+        if collection and not settings.trust_exit_code:
+            is_over = is_over or len(journal.results) >= collection.to_run
+        phase: object = journal.restarts_of_clock
+        if running and not running.aborted and journal.exit_code is None:
+            terms = journal.limit, settings.grace, "timed out after {}, and had to be killed"
+        elif is_over or running:
+            phase = "exit"
+            terms = settings.exit_timeout, 0, "did not exit within the exit-timeout of {}"
+        elif collection and settings.trust_exit_code:
+            each = DEFAULT_TIMEOUT if settings.timeout is None else settings.timeout
+            terms = each * max(collection.to_run, 1), settings.grace, "timed out after {} in all"
+        else:
+            place = "outside any test" if collection else "in start-up or collection"
+            terms = self._watch.startup_limit, 0, f"hung {place}, past the startup-timeout of {{}}"
+        if phase != self._phase:
+            self._phase, self._phase_began = phase, time.monotonic()
+        return terms
+
+    def _over_memory(self) -> Fault | None:
+        if not (limit := self._settings.memory_limit):
+            return None
+        tree = self._process.tree()
+        # The cheap sum counts shared pages once for each process, so the exact one confirms it.
+        if _memory(tree, exact=False) <= limit or (used := _memory(tree, exact=True)) <= limit:
+            return None
+        self._process.peak_memory = used
+        message = f"killed for using {size_text(used)} of memory, over the memory-limit of "
+        return Fault(status=Status.CRASHED, message=message + size_text(limit))
+
+    def _examine_hang(self, cause: Fault) -> Fault:
+        report = self._watch.on_hang(self._process.pid)
+        main = self._main_process()
+        if main and system.POSIX and self._evidence.can_dump_stacks:
+            _send(main, system.STACK_SIGNAL)
+            if not self._await_stacks():
+                # Native code has blocked the signal. It is pending, so it comes once unblocked.
+                unblock = threading.Thread(target=system.unblock_signals, args=(main.pid,))
+                unblock.start()
+                unblock.join()
+                self._await_stacks()
+        return Fault(status=cause.status, message=cause.message, detail=report and report + "\n\n")
+
+    def _await_stacks(self) -> bool:
+        deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, ""
+        while time.monotonic() < deadline and not self._process.wait(0.02):
+            previous, seen = seen, self._evidence.stacks(whole=True)
+            if seen and seen == previous:
+                break
+        return bool(seen)
+
+    def _interrupt(self) -> None:
+        """As Ctrl-C would, so that fixtures are torn down."""
+        if (main := self._main_process()) and system.POSIX and self._control.level < Level.KILL:
+            _send(main, signal.SIGINT)
+            self._allow_grace()
+
+    def _terminate(self) -> None:
+        for member in self._process.tree():
+            _send(member, signal.SIGTERM)
+        self._allow_grace()
+
+    def _allow_grace(self) -> None:
+        deadline = time.monotonic() + self._settings.grace
+        while self._control.level < Level.KILL and time.monotonic() < deadline:
+            if self._process.wait_for_tree(TICK):
+                return
+            self._evidence.cap_floods()
+
+    def _kill(self) -> tuple[str, ...]:
+        deadline = time.monotonic() + KILL_WAIT
+        is_gone = self._process.wait_for_tree(0)
+        while not is_gone and time.monotonic() < deadline:
+            for member in self._process.tree():
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            is_gone = self._process.wait_for_tree(TICK)
+        return () if is_gone else _describe(self._process.tree())
+
+    def _leftovers(self) -> tuple[str, ...]:
+        if self._process.wait_for_tree(_LEAVES_BY_ITSELF_WITHIN):
+            return ()
+        return _describe(self._process.tree())
+
+    def _main_process(self) -> psutil.Process | None:
+        return next((it for it in self._process.tree() if it.pid == self._process.pid), None)
+
+
+def _send(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        process.send_signal(number)
+
+
+def _memory(tree: list[psutil.Process], exact: bool) -> int:
+    total = 0
+    for member in tree:
+        with contextlib.suppress(psutil.Error):
+            usage = member.memory_full_info() if exact else member.memory_info()
+            total += getattr(usage, "pss", usage.rss)
+    return total
+
+
+def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
+    names = []
+    for member in tree:
+        name = "a process"
+        with contextlib.suppress(psutil.Error):
+            program, *arguments = member.cmdline() or [member.name()]
+            name = " ".join([os.path.basename(program), *arguments])
+        if "testlanes.child.main" in name:
+            name = "a fork of the test process"
+        names.append(f"{name[:100]} (pid {member.pid})")
+    return tuple(names)

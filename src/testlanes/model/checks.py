@@ -1,0 +1,54 @@
+"""What `run-tests check` and `run-tests lanes` found."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """Which lanes take a test that lies in `region` and has exactly these markers."""
+
+    region: str
+    markers: tuple[str, ...]
+    lanes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    message: str
+    hint: str = ""
+    lanes: tuple[str, ...] = ()
+    # The tests or files that it concerns today.
+    examples: tuple[str, ...] = ()
+    fails: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionReport:
+    name: str
+    lanes: tuple[str, ...]
+    holds: bool
+    markers: tuple[str, ...] = ()
+    rows: tuple[Row, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport:
+    ok: bool
+    partitions: tuple[PartitionReport, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...] = ()
+    collected: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneEntry:
+    lane: str
+    marker: str
+    k: str
+    paths: tuple[str, ...]
+    exclusive: bool
+    default: bool
+    partitions: tuple[str, ...]
+    why: str = ""

@@ -1,0 +1,18 @@
+"""What a command line asked for."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """`flags` holds the options that are also config keys, by key, as they were typed."""
+
+    flags: dict[str, str | bool | tuple[str, ...]] = field(default_factory=dict)
+    paths: tuple[str, ...] = ()
+    pytest_args: tuple[str, ...] = ()
+    lanes: tuple[str, ...] = ()
+    config: str | None = None
+    shard: tuple[int, int] | None = None
+    last_failed: bool = False
+    verbosity: int = 0
+    stream: bool = False

@@ -1,0 +1,110 @@
+"""Joins what the files gave, and what each process kept private, into the run's result."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator
+
+from testlanes.execute.control import Level, Stopped
+from testlanes.execute.journal import merge_warning
+from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
+from testlanes.model.plan import Plan
+from testlanes.model.results import FORMAT, FileResult, RunResult, WarningGroup
+from testlanes.model.wording import counted
+from testlanes.pipeline.dispatcher import Tally, as_problem
+from testlanes.pipeline.hints import closing_hints
+from testlanes.pipeline.workspace import Workspace
+
+_FILES_NAMED = 5
+_NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color")
+
+
+def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunResult:
+    files = tuple(file for _, file in sorted(tally.files.items()))
+    findings = [it for _, it in sorted(tally.findings.items())]
+    coverage = _coverage(workspace, plan, files)
+    problems = [*tally.problems, *filter(None, [coverage.problem])]
+    try:
+        _merge_pytest_files(workspace, plan, files)
+    except OSError as error:
+        problems.append(as_problem(error))
+    warnings: dict[tuple[str, str], WarningGroup] = {}
+    for warning in (it for found in findings for it in found.warnings.values()):
+        merge_warning(warnings, warning)
+    imports = [costs for it in findings for costs in it.import_seconds]
+    fixtures = [costs for it in findings for costs in it.fixture_seconds]
+    return RunResult(
+        format=FORMAT,
+        exit_code=0,
+        shard=plan.shard,
+        files=files,
+        left_out=plan.left_out,
+        lanes=plan.lanes,
+        problems=tuple(problems),
+        root=plan.root,
+        selections=plan.selections,
+        plan=plan.digest,
+        config=plan.config_digest,
+        partitions=plan.partitions,
+        devices=tuple(tally.devices),
+        notes=(*plan.notes, *tally.notes),
+        hints=(
+            *(story.partition("\n")[0] for story in tally.retirements),
+            *_lost_coverage(tally, coverage),
+            *closing_hints(plan, files, imports, fixtures, slots),
+        ),
+        rerun=_rerun_command(workspace, plan, files),
+        warnings=() if plan.suite.hide_warnings else tuple(warnings.values()),
+        coverage=coverage.report,
+        junit_suite=plan.suite.junit_suite,
+        junit_prefix=plan.suite.junit_prefix,
+        properties=tuple({k: v for it in findings for k, v in it.suite_properties.items()}.items()),
+    )
+
+
+def _coverage(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> Coverage:
+    measured = next((job for job in plan.jobs if job.suite.coverage), None)
+    if measured and not workspace.signals and any(file.attempts for file in files):
+        site = workspace.site
+        site.control.level = Level.RUN
+        with contextlib.suppress(Stopped):
+            return merge_coverage(site, measured, any(file.status.is_red for file in files))
+    return Coverage()
+
+
+def _lost_coverage(tally: Tally, coverage: Coverage) -> Iterator[str]:
+    lost = [tally.files[job].path for job, it in sorted(tally.findings.items()) if it.lost_coverage]
+    if lost:
+        names = ", ".join(lost[:_FILES_NAMED]) + ", ..." * (len(lost) > _FILES_NAMED)
+        yield f"coverage is incomplete: a process that was killed or crashed lost its data: {names}"
+    elif coverage.unreadable_parts:
+        yield f"coverage is incomplete: {counted(coverage.unreadable_parts, 'process')} lost data"
+
+
+def _merge_pytest_files(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> None:
+    if plan.suite.cache_dir:
+        rootdir = plan.suite.rootdir
+        paths = [os.path.relpath(os.path.join(plan.root, file.path), rootdir) for file in files]
+        ids = [path.replace(os.sep, "/") for path in paths]
+        merge_pytest_cache(plan.suite.cache_dir, list(zip(ids, files, strict=True)))
+    if plan.suite.log_file:
+        merge_log_files(workspace.site, plan.suite)
+
+
+def _rerun_command(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> str:
+    """It works here by the history, and in another checkout by the files' names."""
+    red = list(dict.fromkeys(file.path for file in files if file.status.is_red))
+    if not red:
+        return ""
+    invocation = workspace.sources.invocation
+    flags = {k: v for k, v in workspace.sources.typed.items() if k not in _NOT_FOR_A_RERUN}
+    if len(red) <= _FILES_NAMED and not any("," in path for path in red):
+        flags["include-files"] = ",".join(red)
+    words = ["run-tests", "--last-failed", *invocation.paths]
+    words += ["--config", invocation.config] if invocation.config else []
+    lanes, origin = workspace.sources.selected_lanes()
+    words += ["--lane", ",".join(lanes)] if lanes and origin != "default-lanes" else []
+    for key, value in flags.items():
+        words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
+    words += ["--", *invocation.pytest_args] if invocation.pytest_args else []
+    return shlex.join(words)

@@ -1,0 +1,78 @@
+"""Advice that ends a run: where its time went, and what may be set up wrongly."""
+
+import os
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from testlanes import system
+from testlanes.model.plan import Plan
+from testlanes.model.results import FileResult
+from testlanes.model.wording import counted
+
+_LONG_SERIAL_RUN = 30
+_WORTH_SAVING = 1.0
+
+
+def other_environment(root: str) -> str:
+    """What to say when an import fails and the suite seems to have an environment of its own."""
+    pytest = shutil.which("pytest")
+    candidates = [
+        os.environ.get("VIRTUAL_ENV"),
+        *(os.path.join(root, it) for it in (".venv", "venv")),
+    ]
+    candidates += [str(Path(pytest).parent.parent)] if pytest else []
+    environments = [it for it in candidates if it and Path(it, "pyvenv.cfg").is_file()]
+    environments += filter(None, [os.environ.get("CONDA_PREFIX")])
+    if environments and os.path.realpath(environments[0]) == os.path.realpath(sys.prefix):
+        return ""
+    is_tool = any(Path(sys.prefix, it).exists() for it in ("pipx_metadata.json", "uv-receipt.toml"))
+    if not environments and not is_tool:
+        return ""
+    theirs = f" ({environments[0]})" if environments else ""
+    return (
+        f"run-tests is installed in {sys.prefix}, apart from the suite's own environment{theirs}, "
+        "and runs tests with its own Python. Install testlanes beside the suite's packages."
+    )
+
+
+def closing_hints(
+    plan: Plan,
+    files: Sequence[FileResult],
+    import_seconds: Sequence[dict[str, float]],
+    fixture_seconds: Sequence[dict[str, float]],
+    slots: int,
+) -> Iterator[str]:
+    faults = [it for file in files for it in (file.fault, *file.tests) if it]
+    if any("ModuleNotFoundError" in it.message + it.detail for it in faults):
+        yield from filter(None, [other_environment(plan.root)])
+    total = sum(file.duration for file in files)
+    seconds, name, times = _costliest(import_seconds)
+    if seconds > total / 2 and times > 1 and seconds > _WORTH_SAVING:
+        yield (
+            f"imports took {seconds / total:.0%} of the files' time, most of all {name}, in "
+            f"{counted(times, 'process')}. To import it once, pass --preload {name}."
+        )
+    seconds, name, times = _costliest(fixture_seconds)
+    if seconds > total / 2 and times > 1 and seconds > _WORTH_SAVING:
+        yield (
+            f"session fixtures took {seconds / total:.0%} of the files' time, most of all {name}, "
+            f"which ran in {counted(times, 'process')}. Cache its result on disk, or move its work "
+            "into a module and --preload that."
+        )
+    is_default = all(job.settings.jobs is None for job in plan.jobs)
+    if slots == 1 and is_default and total > _LONG_SERIAL_RUN and len(files) > 1:
+        cpus = system.usable_cpus()
+        if cpus > 1 and not plan.settings.devices and not plan.settings.cluster:
+            yield f"files ran one at a time. If they can share the machine, -j auto runs {cpus}."
+
+
+def _costliest(processes: Sequence[dict[str, float]]) -> tuple[float, str, int]:
+    """The seconds of all costs, the name of the greatest, and how many processes paid it."""
+    totals: Counter[str] = Counter()
+    for costs in processes:
+        totals.update(costs)
+    name = totals.most_common(1)[0][0] if totals else ""
+    return totals.total(), name, sum(name in costs for costs in processes)

@@ -1,0 +1,78 @@
+"""Writes a result's report files."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from testlanes.model.errors import ExitCode
+from testlanes.model.judgement import judged
+from testlanes.model.plan import SuiteOptions
+from testlanes.model.results import Problem, RunResult
+from testlanes.model.settings import Settings
+from testlanes.model.storage import write_atomically
+from testlanes.report.saved import json_chunks
+
+Renderer = Callable[[RunResult], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Destinations:
+    # JSON comes last, so that it can tell of a report that could not be written.
+    files: dict[Path, Renderer]
+    keep: Path | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, suite: SuiteOptions) -> "Destinations":
+        wanted = [
+            (suite.junit_path, _junit),
+            (settings.junit_xml, _junit),
+            (settings.html, _html),
+            (settings.json, json_chunks),
+        ]
+        keep = Path(settings.durations_from) if settings.durations_from else None
+        return cls({Path(path): render for path, render in wanted if path}, keep)
+
+    def including(self, results: Path) -> "Destinations":
+        return replace(self, files=self.files | {results: json_chunks})
+
+    def clear(self) -> None:
+        """If this run is killed, an earlier run's report must not pass for its own."""
+        for path in self.files.keys() - {self.keep}:
+            with contextlib.suppress(OSError):
+                if path.is_file() and not path.is_symlink():
+                    path.unlink()
+
+
+def publish(result: RunResult, destinations: Destinations) -> RunResult:
+    """Returns the result, with a problem for each report that could not be written."""
+    for path, render in destinations.files.items():
+        try:
+            write_atomically(path, render(result))
+        except OSError as error:
+            message = f"cannot write {path}: {error.strerror}. Check the path, and the free space."
+            problem = Problem(exit_code=ExitCode.INTERNAL, message=message)
+            result = judged(replace(result, problems=(*result.problems, problem)))
+    return result
+
+
+def _junit(result: RunResult) -> Iterable[str]:
+    from testlanes.report.junit import junit_chunks
+
+    return junit_chunks(result)
+
+
+def _html(result: RunResult) -> Iterable[str]:
+    from testlanes.report.html import render_html
+
+    return [render_html(result, _read_log)]
+
+
+def _read_log(path: str) -> str:
+    # Saved results may come from anywhere, so only a run's own kind of file is read.
+    if Path(path).suffix != ".log" or Path(path).parent.name != "logs":
+        return ""
+    try:
+        return Path(path).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

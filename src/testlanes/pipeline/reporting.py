@@ -1,0 +1,28 @@
+"""`run-tests report`: show, merge or convert saved results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from testlanes.config.sources import flag_settings
+from testlanes.model.invocation import Invocation
+from testlanes.model.plan import SuiteOptions
+from testlanes.pipeline.publishing import Destinations, publish
+from testlanes.report.merge import merge
+from testlanes.report.saved import read_results
+from testlanes.report.store import last_results
+from testlanes.report.terminal import Terminal
+
+
+def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
+    # The config is not read: a job that only merges needs no checkout.
+    settings = flag_settings(invocation)
+    if paths:
+        result = merge([(path, read_results(path)) for path in paths], partial)
+    else:
+        start = Path(invocation.config).resolve().parent if invocation.config else Path.cwd()
+        result = read_results(str(last_results(start)))
+    result = publish(result, Destinations.of(settings, SuiteOptions()))
+    with Terminal(settings.color, invocation.verbosity) as terminal:
+        terminal.show_failures(result)
+        terminal.summarize(result)
+    return result.exit_code

@@ -1,0 +1,87 @@
+"""`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report."""
+
+import datetime
+import time
+from dataclasses import replace
+
+from testlanes.execute.control import Level
+from testlanes.execute.ledger import Ledger
+from testlanes.execute.turn import Turn, run_turn
+from testlanes.model.errors import UsageError
+from testlanes.model.events import Notice, RunStarted
+from testlanes.model.invocation import Invocation
+from testlanes.model.judgement import holds_tests, judged
+from testlanes.model.plan import Job, Placement, Plan
+from testlanes.model.results import LaneResult
+from testlanes.pipeline.assembly import assemble
+from testlanes.pipeline.dispatcher import Dispatcher, Tally, interruption
+from testlanes.pipeline.planning import make_plan, scopes_of_run
+from testlanes.pipeline.proving import require_sound_partitions
+from testlanes.pipeline.publishing import Destinations, publish
+from testlanes.pipeline.resources import backend_for
+from testlanes.pipeline.workspace import Workspace, opened
+from testlanes.report.history import History
+from testlanes.report.store import RunFolder
+
+
+def run(invocation: Invocation) -> int:
+    started_at = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    with opened(invocation, runs_tests=True) as workspace:
+        scopes = scopes_of_run(workspace)
+        # Imported now, while the template does its own imports.
+        from testlanes.report.terminal import Terminal
+
+        plan = make_plan(workspace, scopes)
+        _require_supported_options(plan)
+        plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
+        backend, slots = backend_for(workspace, plan)
+        destinations = Destinations.of(plan.settings, plan.suite)
+        destinations.clear()
+        folder = RunFolder.create(plan.root)
+        workspace.site.logs = str(folder.logs)
+        with Terminal(plan.settings.color, invocation.verbosity, workspace.interrupt) as terminal:
+            terminal.handle(RunStarted(plan, slots, workspace.from_cwd(str(folder.logs))))
+            for note in folder.notes:
+                terminal.handle(Notice(note))
+            tally = Dispatcher(workspace, plan, backend, terminal.handle).run()
+            lanes = tuple(_checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
+            result = assemble(workspace, replace(plan, lanes=lanes), tally, slots)
+            result = replace(
+                result,
+                started_at=started_at,
+                duration=round(time.monotonic() - workspace.site.began, 3),
+                problems=(*map(interruption, workspace.signals[:1]), *result.problems),
+            )
+            History.update(plan, result)
+            result = publish(judged(result), destinations.including(folder.results))
+            terminal.summarize(result)
+        return result.exit_code
+
+
+def _require_supported_options(plan: Plan) -> None:
+    for flag in plan.suite.unsupported:
+        raise UsageError(
+            f"pytest's addopts or PYTEST_ADDOPTS has {flag}, which run-tests cannot honour",
+            "Remove it there, or replace addopts for this run: -- -o addopts=",
+        )
+
+
+def _checked_for_emptiness(
+    workspace: Workspace, plan: Plan, tally: Tally, lane: LaneResult
+) -> LaneResult:
+    """A shard may be empty only if the whole is not, so an empty one looks for a test."""
+    own = [file for file in tally.files.values() if file.lane == lane.name]
+    if not plan.shard or lane.allow_empty or lane.emptied_by or any(map(holds_tests, own)):
+        return lane
+    others = [job for job in plan.other_shards if job.lane == lane.name]
+    if any(_may_hold_tests(workspace, job) for job in others):
+        return lane
+    return replace(lane, emptied_by="pytest selects none in the files of any shard")
+
+
+def _may_hold_tests(workspace: Workspace, job: Job) -> bool:
+    if workspace.site.control.level > Level.RUN:
+        return True
+    job = replace(job, survey=(), settings=replace(job.settings, retries=0))
+    turn = run_turn(workspace.site, Turn(job, Ledger(job.settings), Placement(job=job.id)))
+    return bool(turn.findings.collected) or turn.ledger.close(job).status.is_red

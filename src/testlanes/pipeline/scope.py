@@ -1,0 +1,122 @@
+"""What one lane selects, once flags and variables have narrowed it."""
+
+import glob
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from testlanes.mask import Mask
+from testlanes.model.plan import Listing
+from testlanes.model.settings import Settings
+from testlanes.pipeline.workspace import Workspace
+from testlanes.selection.expression import parse
+from testlanes.selection.filters import RULE_KINDS, PathRule, RuleKind, narrowed_paths
+
+_NARROWING_KEYS = ("marker", "k", "filter", "exclude", "include-files")
+_NARROWING_PYTEST_ARGS = ("--deselect", "--ignore")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    lane: str | None
+    settings: Settings
+    # pytest's path arguments. None if the paths asked for lie outside the lane.
+    arguments: tuple[str, ...] | None
+    # Each expression with its origin. With none, the suite's own applies.
+    markers: tuple[tuple[str, str], ...]
+    keywords: tuple[tuple[str, str], ...]
+    rules: tuple[PathRule, ...]
+    narrowed: bool
+
+    def marker(self, listing: Listing) -> str:
+        return _joined(self.markers) if self.markers else listing.options.marker
+
+    def keyword(self, listing: Listing) -> str:
+        return _joined(self.keywords) if self.keywords else listing.options.keyword
+
+
+def scope_of(workspace: Workspace, lane: str | None) -> Scope:
+    sources = workspace.sources
+    settings = sources.settings(lane)
+    invocation = sources.invocation
+    expressions = {key: tuple(_stated(workspace, lane, key)) for key in ("marker", "k")}
+    for text, origin in (*expressions["marker"], *expressions["k"]):
+        parse(text, origin)
+    is_in_a_folder = not settings.paths and sources.cwd != workspace.root
+    return Scope(
+        lane=lane,
+        settings=settings,
+        arguments=_arguments(workspace, lane),
+        markers=expressions["marker"],
+        keywords=expressions["k"],
+        rules=tuple(
+            PathRule(kind, _rule_values(workspace, kind, values), origin)
+            for kind in RULE_KINDS
+            for values, origin in _stated(workspace, lane, kind)
+            if values
+        ),
+        narrowed=bool(
+            any(sources.given.get(key) for key in _NARROWING_KEYS)
+            or (invocation.paths or invocation.last_failed or is_in_a_folder)
+            or (settings.device_mask and Mask(settings.device_mask).is_shard)
+            or narrowing_argument(invocation.pytest_args)
+        ),
+    )
+
+
+def narrowing_argument(pytest_args: tuple[str, ...]) -> str:
+    return next((it for it in pytest_args if it.startswith(_NARROWING_PYTEST_ARGS)), "")
+
+
+def default_paths(listing: Listing) -> list[str]:
+    """What pytest walks when it is started in its rootdir with no path."""
+    rootdir = listing.options.rootdir
+    patterns = [os.path.join(glob.escape(rootdir), it) for it in listing.options.testpaths]
+    found = [os.path.normpath(it) for p in patterns for it in sorted(glob.glob(p, recursive=True))]
+    return found or [rootdir]
+
+
+def _stated(workspace: Workspace, lane: str | None, key: str) -> list[tuple[Any, str]]:
+    """A flag or a variable narrows what a lane says, and replaces what the top says."""
+    sources = workspace.sources
+    own = sources.lane_layer(lane)
+    stated = [(own[key], f"lane {lane}")] if key in own else []
+    if key in sources.given:
+        stated.append((sources.given[key], sources.origin(key)))
+    elif not stated and key in sources.config.top:
+        stated.append((sources.config.top[key], sources.origin(key)))
+    return stated
+
+
+def _rule_values(workspace: Workspace, kind: RuleKind, values: tuple[str, ...]) -> tuple[str, ...]:
+    if kind == "exclude-paths":
+        return tuple(map(workspace.relative, values))
+    if kind != "include-files":
+        return values
+
+    def from_root(name: str) -> str:
+        is_from_here = "/" in name.replace(os.sep, "/") and os.path.exists(name)
+        return workspace.relative(workspace.absolute(name)) if is_from_here else name
+
+    return tuple(map(from_root, values))
+
+
+def _arguments(workspace: Workspace, lane: str | None) -> tuple[str, ...] | None:
+    sources = workspace.sources
+    asked = sources.invocation.paths
+    if not asked:
+        return tuple(map(workspace.from_cwd, sources.settings(lane).paths))
+    own = sources.lane_layer(lane).get("paths")
+    if not own or not all(os.path.exists(it.partition("::")[0]) for it in asked):
+        # What is not a path may be a module for --pyargs. pytest will say.
+        return tuple(workspace.from_cwd(workspace.absolute(it)) for it in asked)
+    kept = narrowed_paths(
+        [workspace.relative(path) for path in own],
+        [workspace.relative(workspace.absolute(it)) for it in asked],
+    )
+    return tuple(workspace.from_cwd(os.path.join(workspace.root, it)) for it in kept) or None
+
+
+def _joined(expressions: tuple[tuple[str, str], ...]) -> str:
+    texts = [text.strip() for text, _ in expressions if text.strip()]
+    return " and ".join(f"({text})" for text in texts) if texts[1:] else "".join(texts)

@@ -1,0 +1,134 @@
+"""What every command that looks at the suite starts from: settings, a site, and signals."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from testlanes import system
+from testlanes.config.sources import Sources
+from testlanes.execute.control import Level, Stopped
+from testlanes.execute.environment import Recipe, as_argument
+from testlanes.execute.listing import list_files
+from testlanes.execute.site import Site
+from testlanes.model.errors import CommandError, Interrupted, UsageError, suggest
+from testlanes.model.invocation import Invocation
+from testlanes.model.plan import Listing
+from testlanes.model.settings import Settings
+from testlanes.pipeline.hints import other_environment
+
+_COMMANDS = ("run", "list", "lanes", "check", "report")
+
+
+class Workspace:
+    def __init__(self, sources: Sources, site: Site, runs_tests: bool) -> None:
+        self.sources = sources
+        self.config = sources.config
+        self.site = site
+        self.signals: list[int] = []
+        self.on_signal: Callable[[], None] = lambda: None
+        self.listings: dict[Recipe, Listing] = {}
+        self._runs_tests = runs_tests
+        self._root = sources.root
+
+    @property
+    def root(self) -> str:
+        """The config file's folder, or else pytest's rootdir once that is known."""
+        return self._root or self.sources.cwd
+
+    def interrupt(self, number: int) -> None:
+        """The first signal stops the tests, and the second kills them."""
+        self.signals.append(number)
+        self.site.control.level = Level.KILL if self.signals[1:] else Level.STOP
+        self.on_signal()
+
+    def relative(self, path: str) -> str:
+        """An absolute path or node id as reports write it: from the root, with slashes."""
+        file, separator, rest = path.partition("::")
+        prefix = self.root.rstrip(os.sep) + os.sep
+        inside = (
+            file[len(prefix) :] if file.startswith(prefix) else os.path.relpath(file, self.root)
+        )
+        return inside.replace(os.sep, "/") + separator + rest
+
+    def absolute(self, argument: str) -> str:
+        """A path or node id from the command line. A link that leads into the root is followed."""
+        file, separator, rest = argument.partition("::")
+        path = os.path.normpath(os.path.join(self.sources.cwd, file))
+        real = os.path.realpath(path)
+        root = self.root + os.sep
+        leads_inside = not (path + os.sep).startswith(root) and (real + os.sep).startswith(root)
+        return (real if leads_inside else path) + separator + rest
+
+    def from_cwd(self, path: str) -> str:
+        """An absolute path or node id as pytest is given it."""
+        file, separator, rest = path.partition("::")
+        return as_argument(os.path.relpath(file, self.sources.cwd)) + separator + rest
+
+    def start_early(self, arguments: Sequence[str], settings: Settings) -> None:
+        self.site.launcher.start_early(Recipe.of(arguments, settings), settings)
+
+    def listing(self, arguments: Sequence[str], settings: Settings) -> Listing:
+        recipe = Recipe.of(arguments, settings)
+        if recipe not in self.listings:
+            if settings.run_timeout:
+                limit = min(settings.startup_limit() or settings.run_timeout, settings.run_timeout)
+                settings = replace(settings, startup_timeout=limit)
+            try:
+                listing = list_files(self.site, arguments, settings, self._runs_tests)
+            except UsageError as error:
+                raise self._explained(error, arguments) from None
+            self.listings[recipe] = listing
+            self._root = self.site.root = self._root or listing.options.rootdir
+        return self.listings[recipe]
+
+    def _explained(self, error: UsageError, arguments: Sequence[str]) -> UsageError:
+        for argument in arguments:
+            path = argument.partition("::")[0]
+            if "file or directory not found" in error.message and not os.path.exists(path):
+                siblings = [*_COMMANDS] if os.sep not in path else []
+                with contextlib.suppress(OSError):
+                    folder = os.path.dirname(path)
+                    siblings += [os.path.join(folder, it) for it in os.listdir(folder or ".")]
+                hint = suggest(path, siblings) or "Check the PATH arguments and the config's paths."
+                if path in _COMMANDS:
+                    hint = f"A command comes before its options: run-tests {path} [OPTIONS]."
+                if os.path.islink(path):
+                    hint = "It is a broken link: repair or remove it."
+                return UsageError(f"no such file or folder: {path}", hint)
+        return UsageError(error.message, other_environment(self.root) or error.hint)
+
+
+@contextlib.contextmanager
+def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Workspace]:
+    sources = Sources(invocation, os.environ, os.getcwd())
+    # `python -m testlanes` puts the current folder on the path, as `python -m pytest` does.
+    main = getattr(sys.modules["__main__"].__spec__, "name", None)
+    site = Site(sources.cwd, lambda event: None, cwd_is_on_path=main == "testlanes.__main__")
+    with contextlib.closing(site):
+        workspace = Workspace(sources, site, runs_tests)
+        with _catching_signals(workspace.interrupt):
+            try:
+                yield workspace
+            except (Stopped, CommandError):
+                if workspace.signals:
+                    raise Interrupted(workspace.signals[0]) from None
+                raise
+            if workspace.signals and not runs_tests:
+                raise Interrupted(workspace.signals[0])
+
+
+@contextlib.contextmanager
+def _catching_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in system.STOP_SIGNALS}
+    for number, handler in before.items():
+        # Under nohup, a hang-up is to be ignored.
+        if handler != signal.SIG_IGN or signal.Signals(number).name != "SIGHUP":
+            signal.signal(number, lambda number, _: handle(number))
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,77 @@
+"""The lines that tell of one file, and the block that tells of one failure."""
+
+import shlex
+from collections import Counter
+
+from rich.text import Text
+
+from testlanes.model.results import CaseResult, FileResult, Outcome
+from testlanes.model.wording import duration_text
+from testlanes.report.console import STYLES
+from testlanes.report.text import one_line, printable
+
+_LINES_SHOWN = 200
+
+
+def counts_text(counts: Counter[Outcome]) -> Text:
+    parts = [Text(f"{counts[it]:,} {it.value}", STYLES[it.value]) for it in Outcome if counts[it]]
+    return Text(", ").join(parts)
+
+
+def file_name(file: FileResult) -> str:
+    return one_line(f"{file.path} [{file.lane}]" if file.lane else file.path)
+
+
+def file_line(file: FileResult, done: int, total: int) -> Text:
+    status = file.status.value
+    line = Text.assemble(
+        (f"{status:<7}", STYLES[status]),
+        f" {duration_text(file.duration):>7} ",
+        (f"[{done:>{len(str(total))}}/{total}] ", "dim"),
+        file_name(file),
+    )
+    remarks = (
+        [f"{file.deselected + file.masked:,} deselected"] if file.deselected + file.masked else []
+    )
+    remarks += [one_line(file.message)] if file.message and not file.tests else []
+    workers = dict.fromkeys(it.worker for it in file.attempts if it.worker)
+    remarks += [f"on {one_line(', '.join(workers))}"] if workers else []
+    parts = [*filter(None, [counts_text(file.counts)]), *(Text(it, "dim") for it in remarks)]
+    return line + Text("  ") + Text(", ").join(parts) if parts else line
+
+
+def test_block(test: CaseResult, command: str) -> Text:
+    name = test.nodeid.partition("::")[2]
+    if command and name:
+        target = shlex.split(command)[-1]
+        command = command.removesuffix(shlex.quote(target)) + shlex.quote(f"{target}::{name}")
+    retries = [f"earlier try: {it.outcome.value}: {one_line(it.message)}" for it in test.earlier]
+    # pytest's own traceback already ends in its message.
+    is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
+    body = ["" if is_from_pytest else test.message, test.detail, test.output, *retries]
+    return _block(test.outcome.value, test.nodeid, body, command)
+
+
+def fault_block(file: FileResult) -> Text:
+    assert file.fault is not None
+    command = file.attempts[-1].command if file.attempts else ""
+    body = [file.fault.message, file.fault.detail]
+    return _block(file.fault.status.value, file_name(file), body, command)
+
+
+def _block(word: str, subject: str, body: list[str], command: str) -> Text:
+    style = STYLES[word]
+    block = Text.assemble((f"--- {word} ", style), (one_line(subject), "bold"))
+    for line in (line for part in body if part for line in _shortened(printable(part).rstrip())):
+        block.append(f"\n    {line}".rstrip(" "), "red" if line.startswith("E  ") else "")
+    if command:
+        block.append("\n    to debug, with --pdb or under gdb: ", "dim")
+        block.append(one_line(command))
+    return block
+
+
+def _shortened(text: str) -> list[str]:
+    lines, half = text.split("\n"), _LINES_SHOWN // 2
+    if len(lines) <= _LINES_SHOWN:
+        return lines
+    return [*lines[:half], f"[{len(lines) - 2 * half:,} lines cut: see the log]", *lines[-half:]]

@@ -1,0 +1,72 @@
+"""A rich console that prints text as text, and outlives its reader."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable
+from typing import IO, TextIO, cast
+
+from rich.console import Console
+
+# Wide enough that nothing in a CI log is ever wrapped or cut.
+_LOG_WIDTH = 10_000
+
+STYLES = {
+    "passed": "green",
+    "xpassed": "green",
+    "failed": "bold red",
+    "error": "bold red",
+    "crashed": "bold magenta",
+    "timeout": "bold magenta",
+    "not-run": "red",
+    "flaky": "yellow",
+    "skipped": "yellow",
+    "xfailed": "yellow",
+    "empty": "dim",
+}
+
+
+class _Stream:
+    """Tells of the first write that fails, as under `| head`, and then discards the rest."""
+
+    def __init__(self, stream: TextIO, on_closed: Callable[[], None]) -> None:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+        self._stream = stream
+        self._on_closed = on_closed
+        self.encoding = stream.encoding
+        self.isatty, self.fileno = stream.isatty, stream.fileno
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            self._on_closed()
+
+    def flush(self) -> None:
+        """Every write is flushed."""
+
+
+def make_console(
+    stream: TextIO, color: str = "auto", on_closed: Callable[[], None] = lambda: None
+) -> Console:
+    is_screen = stream.isatty() and os.environ.get("TERM") != "dumb"
+    is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
+    wanted = not os.environ.get("NO_COLOR") and (is_screen or is_forced)
+    has_color = color == "always" or (color == "auto" and wanted)
+    return Console(
+        file=cast(IO[str], _Stream(stream, on_closed)),
+        force_terminal=is_screen or has_color,
+        force_interactive=is_screen,
+        color_system="standard" if has_color else None,
+        no_color=not has_color,
+        width=None if is_screen else _LOG_WIDTH,
+        height=None if is_screen else 50,
+        soft_wrap=True,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )

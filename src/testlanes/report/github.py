@@ -1,0 +1,122 @@
+"""GitHub Actions: folded groups, annotations and a job summary.
+
+Workflow commands are switched off by a secret token for all output but our own commands, so
+nothing that a test prints can act as one.
+"""
+
+import contextlib
+import html
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from testlanes.model.judgement import all_problems
+from testlanes.model.results import Outcome, RunResult
+from testlanes.model.wording import counted, duration_text
+from testlanes.report.text import one_line, printable
+
+# GitHub shows 10 errors of a step, and refuses a step's summary of more than 1 MiB.
+ANNOTATIONS = 10
+SUMMARY_BYTES = 1_000_000
+_DETAIL_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class _Failure:
+    title: str
+    message: str
+    detail: str = ""
+    path: str = ""
+    line: int | None = None
+
+
+class GitHub:
+    def __init__(self, write_line: Callable[[str], None]) -> None:
+        self._write = write_line
+        self._token = secrets.token_hex(16)
+
+    def ignore_commands(self) -> None:
+        self._write(f"::stop-commands::{self._token}")
+
+    def heed_commands(self) -> None:
+        self._write(f"::{self._token}::")
+
+    @contextlib.contextmanager
+    def group(self, title: str) -> Iterator[None]:
+        self._issue(f"::group::{_data(title)}")
+        yield
+        self._issue("::endgroup::")
+
+    def conclude(self, run: RunResult) -> None:
+        failures = list(_failures(run))
+        if failures:
+            self._issue(*(_annotation(run, failure) for failure in failures[:ANNOTATIONS]))
+        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+            try:
+                with open(path, "ab") as file:
+                    file.write(_job_summary(run, failures, SUMMARY_BYTES - file.tell()))
+            except OSError as error:
+                self._write(f"note: cannot write the job summary: {error.strerror}")
+
+    def _issue(self, *commands: str) -> None:
+        self.heed_commands()
+        for command in commands:
+            self._write(command)
+        self.ignore_commands()
+
+
+def _failures(run: RunResult) -> Iterator[_Failure]:
+    for problem in all_problems(run):
+        yield _Failure("run-tests", problem.message)
+    for file in run.files:
+        if fault := file.fault:
+            yield _Failure(
+                f"{fault.status.value}: {file.path}", fault.message, fault.detail, file.path
+            )
+        for test in file.tests:
+            if test.outcome.is_failure:
+                title = f"{test.outcome.value}: {test.nodeid}"
+                yield _Failure(title, test.message, test.detail, file.path, test.line)
+
+
+def _data(text: str) -> str:
+    return printable(text).replace("%", "%25").replace("\n", "%0A")
+
+
+def _annotation(run: RunResult, failure: _Failure) -> str:
+    properties = {}
+    if failure.path:
+        workspace = os.environ.get("GITHUB_WORKSPACE") or run.root or os.curdir
+        path = os.path.relpath(os.path.join(run.root, failure.path), workspace).replace(os.sep, "/")
+        # Results from another machine have another root.
+        path = failure.path if path.startswith("../") else path
+        properties = {"file": path, "line": str(failure.line or 1)}
+    properties["title"] = failure.title[:250]
+    escaped = (
+        f"{k}={_data(v).replace(':', '%3A').replace(',', '%2C')}" for k, v in properties.items()
+    )
+    return f"::error {','.join(escaped)}::{_data(failure.message[:_DETAIL_CHARACTERS])}"
+
+
+def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:
+    counts = run.counts
+    totals = ", ".join(f"{counts[it]:,} {it.value}" for it in Outcome if counts[it]) or "no tests"
+    text = (
+        f"## run-tests {'failed' if run.exit_code else 'passed'}\n\n{totals}, in "
+        f"{counted(len(run.files), 'file')} and {duration_text(run.duration)}. "
+        f"Exit code {run.exit_code}.\n\n"
+    ).encode()
+    for shown, failure in enumerate(failures):
+        body = printable(f"{failure.message}\n\n{failure.detail[-_DETAIL_CHARACTERS:]}".strip())
+        # On one line, since a blank one would end the HTML and start Markdown.
+        escaped = html.escape(body).replace("\n", "&#10;")
+        title = html.escape(one_line(failure.title))
+        entry = (
+            f"<details><summary><code>{title}</code></summary><pre>{escaped}</pre></details>\n\n"
+        )
+        if len(text) + len(entry.encode()) > room - 200:
+            text += f"And {len(failures) - shown:,} more failures, which the log has.\n".encode()
+            break
+        text += entry.encode()
+    return text if len(text) <= room else b""

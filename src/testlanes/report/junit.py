@@ -1,0 +1,120 @@
+"""JUnit XML, in pytest's xunit2 form and with its class and test names."""
+
+import re
+import xml.etree.ElementTree as ET
+from collections import Counter
+from collections.abc import Iterator
+
+from testlanes.model.errors import ExitCode
+from testlanes.model.judgement import all_problems
+from testlanes.model.results import CaseResult, Outcome, RunResult, Status
+from testlanes.report.text import printable
+
+_TAGS = {
+    Outcome.FAILED: "failure",
+    Outcome.TIMEOUT: "failure",
+    Outcome.ERROR: "error",
+    Outcome.CRASHED: "error",
+    Outcome.NOT_RUN: "error",
+    Outcome.SKIPPED: "skipped",
+    Outcome.XFAILED: "skipped",
+}
+_TYPES = {Outcome.SKIPPED: "pytest.skip", Outcome.XFAILED: "pytest.xfail"}
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+
+
+def junit_chunks(run: RunResult) -> Iterator[str]:
+    counts = Counter(_TAGS.get(case.outcome, "") for case in _cases(run))
+    suite = ET.Element(
+        "testsuite",
+        name=printable(run.junit_suite),
+        errors=str(counts["error"]),
+        failures=str(counts["failure"]),
+        skipped=str(counts["skipped"]),
+        tests=str(counts.total()),
+        time=f"{run.duration:.3f}",
+        timestamp=run.started_at,
+    )
+    _add_properties(suite, run.properties)
+    yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">'
+    yield ET.tostring(suite, "unicode", short_empty_elements=False).removesuffix("</testsuite>")
+    for case in _cases(run):
+        yield "\n" + ET.tostring(_testcase(case, run.junit_prefix), "unicode")
+    yield "\n</testsuite></testsuites>\n"
+
+
+def _cases(run: RunResult) -> Iterator[CaseResult]:
+    """The tests, and a case for whatever else is wrong, so that a red run never reads as green."""
+    for file in run.files:
+        yield from file.tests
+        earlier = tuple(
+            CaseResult(
+                nodeid="", outcome=Outcome.ERROR, message=it.fault.message, detail=it.fault.detail
+            )
+            for it in file.attempts
+            if it.fault and it.fault != file.fault
+        )
+        if file.fault:
+            outcome = Outcome.CRASHED if file.status is Status.CRASHED else Outcome.ERROR
+            message, detail = f"{file.fault.status.value}: {file.fault.message}", file.fault.detail
+        elif file.status is Status.FLAKY and earlier:
+            outcome, message, detail = Outcome.FLAKY, "", ""
+        elif not file.tests and file.status is not Status.EMPTY:
+            outcome, message, detail = Outcome(file.status.value), file.message, ""
+        else:
+            continue
+        yield CaseResult(
+            nodeid=file.path, outcome=outcome, message=message, detail=detail, earlier=earlier
+        )
+    for number, problem in enumerate(all_problems(run), 1):
+        if problem.exit_code != ExitCode.EMPTY:
+            nodeid = f"run-tests::problem {number}"
+            yield CaseResult(nodeid=nodeid, outcome=Outcome.ERROR, message=problem.message)
+
+
+def _testcase(test: CaseResult, prefix: str) -> ET.Element:
+    address, bracket, parameters = (
+        test.nodeid.partition("[") if "::" in test.nodeid else (test.nodeid, "", "")
+    )
+    path, *names = address.split("::")
+    *classes, name = [re.sub(r"\.py$", "", path.replace("/", ".")), *names]
+    element = ET.Element(
+        "testcase",
+        classname=_name(".".join([prefix, *classes] if prefix else classes)),
+        name=_name(name + bracket + parameters),
+        time=f"{test.duration:.3f}",
+    )
+    _add_properties(element, test.properties)
+    if tag := _TAGS.get(test.outcome):
+        message = test.message or test.outcome.value
+        result = ET.SubElement(element, tag, message=printable(message), type=_type(test))
+        result.text = printable(test.detail or test.message)
+    for earlier in test.earlier:
+        kind = "flaky" if test.outcome is Outcome.FLAKY else "rerun"
+        tag = kind + _TAGS.get(earlier.outcome, "error").capitalize()
+        retry = ET.SubElement(element, tag, message=printable(earlier.message), type=_type(earlier))
+        ET.SubElement(retry, "stackTrace").text = printable(earlier.detail)
+        _add_output(retry, earlier.output)
+    _add_output(element, test.output)
+    return element
+
+
+def _type(test: CaseResult) -> str:
+    return _TYPES.get(test.outcome, test.outcome.value)
+
+
+def _name(text: str) -> str:
+    """Escaped as pytest escapes it, so that a test keeps its history in a CI server."""
+    return _NOT_XML.sub(lambda it: f"#x{ord(it[0]):0{2 if ord(it[0]) <= 0xFF else 4}X}", text)
+
+
+def _add_properties(parent: ET.Element, properties: tuple[tuple[str, str], ...]) -> None:
+    if properties:
+        element = ET.SubElement(parent, "properties")
+        for name, value in properties:
+            ET.SubElement(element, "property", name=printable(name), value=printable(value))
+
+
+def _add_output(parent: ET.Element, output: str) -> None:
+    if output:
+        ET.SubElement(parent, "system-out").text = printable(output)

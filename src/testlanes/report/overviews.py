@@ -1,0 +1,135 @@
+"""What `list`, `lanes` and `check` print."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from testlanes.model.checks import CheckReport, Finding, LaneEntry, PartitionReport
+from testlanes.model.plan import Plan
+from testlanes.model.results import SKIP_LIST
+from testlanes.model.wording import counted
+from testlanes.report.console import make_console
+from testlanes.report.text import one_line, printable
+
+_EXAMPLES_SHOWN = 20
+
+
+def show_plan(plan: Plan, why: bool, as_json: bool) -> None:
+    out, err = make_console(sys.stdout, "never"), make_console(sys.stderr, plan.settings.color)
+    jobs = sorted(plan.jobs, key=lambda job: job.id)
+    paths = list(dict.fromkeys(job.path for job in jobs))
+    if as_json:
+        files = [{"path": job.path, "lane": job.lane} for job in jobs]
+        rest = {"left_out": plan.left_out, "selections": plan.selections, "notes": plan.notes}
+        _print_json(out, {"root": plan.root, "files": files, **rest}, indent=2)
+    elif paths:
+        out.out("\n".join(map(one_line, paths)))
+    lines = [f"{len(paths):,} of {counted(plan.found, 'file')}"]
+    lines += [f"  {selection}" for selection in plan.selections]
+    for left in plan.left_out if not as_json else ():
+        if why or left.step == SKIP_LIST:
+            lane = f" [{left.lane}]" if left.lane else ""
+            lines.append(f"left out: {left.path}{lane}: {left.step}: {left.reason}")
+    err.out("\n".join(map(one_line, lines)))
+    _show_notes(err, plan.notes)
+
+
+def show_lanes(lanes: Sequence[LaneEntry], notes: Sequence[str], as_json: bool, color: str) -> None:
+    out, err = make_console(sys.stdout, color), make_console(sys.stderr, color)
+    if as_json:
+        # On one line, as a step's output has to be.
+        _print_json(out, {"include": lanes}, indent=None)
+    elif lanes:
+        rows = [
+            [
+                it.lane,
+                " ".join(filter(None, [it.marker, it.k and f"-k {it.k!r}"])),
+                " ".join(it.paths),
+                " ".join(it.partitions),
+                ", ".join(["default"] * it.default + ["exclusive"] * it.exclusive),
+            ]
+            for it in lanes
+        ]
+        _print_table(out, ["lane", "marker", "paths", "partitions", "notes"], rows)
+    _show_notes(err, [*(f"{it.lane} stays: {it.why}" for it in lanes if it.why), *notes])
+
+
+def show_check(report: CheckReport, as_json: bool, color: str) -> None:
+    out = make_console(sys.stdout, color)
+    if as_json:
+        _print_json(out, report, indent=2)
+        return
+    _show_notes(out, report.notes)
+    for partition in report.partitions:
+        _show_partition(out, partition)
+    if not report.partitions:
+        out.print(Text("no partition is defined, so there is none to prove"))
+    if report.collected is not None:
+        out.print(Text(f"collected {counted(report.collected, 'test')}"))
+    for finding in report.findings:
+        _show_finding(out, finding)
+    out.print(Text("check passed", "bold green") if report.ok else Text("check failed", "bold red"))
+
+
+def show_error(message: str, hint: str) -> None:
+    err = make_console(sys.stderr)
+    err.print(Text.assemble(("error: ", "bold red"), printable(message)))
+    if hint:
+        err.print(Text(printable(hint)))
+
+
+def _show_partition(out: Console, partition: PartitionReport) -> None:
+    is_refuted = any(it.kind in ("hole", "overlap") for it in partition.findings)
+    verdict = "holds" if partition.holds else "does not hold" if is_refuted else "is not proved"
+    heading = f"partition {partition.name} ({', '.join(partition.lanes)}) "
+    out.print(Text.assemble((heading, "bold"), (verdict, "green" if partition.holds else "red")))
+    rows = [
+        [
+            row.region,
+            *("yes" if marker in row.markers else "no" for marker in partition.markers),
+            " + ".join(row.lanes) or "(none)",
+        ]
+        for row in partition.rows
+    ]
+    if rows:
+        _print_table(out, ["under", *partition.markers, "lane"], rows)
+    for finding in partition.findings:
+        _show_finding(out, finding)
+
+
+def _show_finding(out: Console, finding: Finding) -> None:
+    label = ("error: ", "bold red") if finding.fails else ("warning: ", "yellow")
+    out.print(Text.assemble(label, printable(finding.message)))
+    # A proof's defect can concern most of a suite; a collection's are each to be fixed.
+    limit = None if finding.message.startswith("partition ") else _EXAMPLES_SHOWN
+    lines = list(finding.examples[:limit])
+    if more := len(finding.examples) - len(lines):
+        lines.append(f"and {more:,} more, which --format json lists")
+    if not lines and finding.kind in ("hole", "overlap"):
+        lines.append("no such test exists yet, by the markers spelled in the files")
+    for line in filter(None, [*lines, finding.hint]):
+        out.print(Text(f"  {one_line(line)}"))
+
+
+def _show_notes(console: Console, notes: Iterable[str]) -> None:
+    for note in notes:
+        console.print(Text.assemble(("note: ", "yellow"), printable(note)))
+
+
+def _print_table(out: Console, headers: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(Text(one_line(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(one_line(cell)) for cell in row))
+    out.print(table, soft_wrap=False)
+
+
+def _print_json(out: Console, value: object, indent: int | None) -> None:
+    out.file.write(json.dumps(msgspec.to_builtins(value), indent=indent) + "\n")

@@ -1,0 +1,45 @@
+"""Results as JSON."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from testlanes.model.errors import CommandError, UsageError
+from testlanes.model.results import FORMAT, RunResult
+
+
+def json_chunks(run: RunResult) -> Iterator[str]:
+    """A line for each file, so that no second copy of all results is ever in memory."""
+    head = msgspec.to_builtins(replace(run, files=()))
+    del head["files"]
+    yield json.dumps(head).removesuffix("}") + ', "files": ['
+    for index, file in enumerate(run.files):
+        yield ("," if index else "") + "\n" + json.dumps(msgspec.to_builtins(file))
+    yield "\n]}\n"
+
+
+def read_results(path: str) -> RunResult:
+    try:
+        document = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        hint = "Give a file that `run-tests --json` wrote."
+        raise UsageError(f"cannot read the results {path}: {error.strerror}", hint) from None
+    except (ValueError, RecursionError) as error:
+        raise _refusal(path, f"it is cut short, or is not JSON ({error})") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise UsageError(
+            f"{path} has results in format {version}, and this run-tests reads up to {FORMAT}",
+            "Upgrade run-tests here to the version that wrote them.",
+        )
+    try:
+        return msgspec.convert(document, RunResult)
+    except msgspec.ValidationError as error:
+        raise _refusal(path, f"it is not a run's results ({error})") from None
+
+
+def _refusal(path: str, why: str) -> CommandError:
+    return UsageError(f"cannot use {path}: {why}", "Fetch it again, or repeat its run with --json.")

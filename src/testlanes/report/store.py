@@ -1,0 +1,74 @@
+"""`.run-tests/`, which keeps the logs and results of the last few runs."""
+
+import contextlib
+import datetime
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from testlanes import system
+from testlanes.model.errors import CommandError, UsageError
+
+STORE = ".run-tests"
+RUNS_KEPT = 5
+_RESULTS, _LOCK = "results.json", "lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    notes: tuple[str, ...] = ()
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def results(self) -> Path:
+        return self.path / _RESULTS
+
+    @classmethod
+    def create(cls, root: str) -> "RunFolder":
+        store = Path(root, STORE)
+        try:
+            (store / "runs").mkdir(parents=True, exist_ok=True)
+            if not (store / ".gitignore").exists():
+                (store / ".gitignore").write_text("*\n")
+            now = datetime.datetime.now(datetime.timezone.utc)
+            folder = cls(store / "runs" / f"{now:%Y%m%d-%H%M%S.%f}")
+            folder.logs.mkdir(parents=True)
+            # Held until this process ends, so that another run does not prune a live one.
+            system.try_lock(os.open(folder.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
+        except OSError as error:
+            path = Path(tempfile.mkdtemp(prefix="run-tests-results-"))
+            folder = cls(path, (f"cannot write {store} ({error.strerror}): results go to {path}",))
+            folder.logs.mkdir()
+        else:
+            _prune(store)
+        return folder
+
+
+def last_results(start: Path) -> Path:
+    """Those of the latest run in the nearest store at or above `start`."""
+    for folder in (start, *start.parents):
+        if runs := _runs(folder / STORE):
+            if not (runs[-1] / _RESULTS).exists():
+                raise CommandError(
+                    f"the last run is unfinished: {runs[-1]} has no results",
+                    "It is still going, or it was killed. Its logs are there.",
+                )
+            return runs[-1] / _RESULTS
+    raise UsageError(f"no saved run in or above {start}", "Run the tests, or name result files.")
+
+
+def _runs(store: Path) -> list[Path]:
+    return sorted(store.glob("runs/[0-9]*"))
+
+
+def _prune(store: Path) -> None:
+    for old in _runs(store)[:-RUNS_KEPT]:
+        with contextlib.suppress(OSError), open(old / _LOCK, "ab") as lock:
+            if system.try_lock(lock.fileno()):
+                shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,196 @@
+"""The end of a run, as a table and a few lines."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from testlanes.model.judgement import all_problems
+from testlanes.model.results import SKIP_LIST, FileResult, Outcome, RunResult, Status
+from testlanes.model.wording import counted, duration_text, size_text
+from testlanes.report.blocks import counts_text, file_name
+from testlanes.report.console import STYLES
+from testlanes.report.text import one_line, printable
+
+_SMALL_RUN = 20
+_FEW = 5
+# Below these widths the table gives up its memory column, and then its counts.
+_ROOM_FOR_MEMORY, _ROOM_FOR_COUNTS = 80, 64
+
+
+def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableType]:
+    few = None if verbosity > 0 else _FEW
+    if run.coverage:
+        yield Text("\n" + printable(run.coverage))
+    if rows := _rows(run.files, verbosity):
+        yield Text()
+        yield _table(rows, width)
+        if hidden := len(run.files) - len(rows):
+            yield Text(f"and {counted(hidden, 'more file')}, which -v lists", "dim")
+    yield Text()
+    yield from _section("warnings", list(_warnings(run)), few)
+    yield from _section("flaky", list(_flaky(run)), None)
+    yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
+    yield from _section("did not run", list(_not_run(run)), few)
+    yield from _totals(run)
+    for hint in run.hints:
+        yield Text.assemble(("note: ", "yellow"), printable(hint))
+    for problem in all_problems(run):
+        yield Text.assemble(("error: ", "bold red"), printable(problem.message))
+    for command in run.rerun.splitlines():
+        yield Text.assemble(("rerun: ", "bold"), one_line(command))
+    verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
+    yield Text.assemble(verdict, f" in {duration_text(run.duration)}, exit code {run.exit_code}")
+
+
+def _rows(files: Sequence[FileResult], verbosity: int) -> list[FileResult]:
+    """Every file that started and is not green, and the slowest few."""
+    if verbosity <= 0 and (len(files) > _SMALL_RUN or verbosity < 0):
+        notable = [
+            it for it in files if it.status.rank <= Status.FLAKY.rank and (it.attempts or it.fault)
+        ]
+        green = [it for it in files if it.status.rank > Status.FLAKY.rank and verbosity == 0]
+        files = notable + sorted(green, key=lambda file: -file.duration)[:_FEW]
+    return sorted(files, key=lambda file: file.status.rank)
+
+
+def _table(files: list[FileResult], width: int) -> Table:
+    has_devices = any(attempt.devices for file in files for attempt in file.attempts)
+    cells = [_cells(file) for file in files]
+    names = ["passed", "failed", "skipped"] * (width >= _ROOM_FOR_COUNTS) + ["exit", "time"]
+    names += ["memory"] * (width >= _ROOM_FOR_MEMORY) + ["devices"] * has_devices
+    is_tight = width < 120
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(not is_tight))
+    )
+    table.add_column("status", no_wrap=True)
+    table.add_column("file", overflow="fold")
+    short = {
+        "passed": "pass",
+        "failed": "fail",
+        "skipped": "skip",
+        "memory": "mem",
+        "devices": "dev",
+    }
+    for name in names:
+        table.add_column(short.get(name, name) if is_tight else name, justify="right", no_wrap=True)
+    for file, row in zip(files, cells, strict=True):
+        status = Text(file.status.value, STYLES[file.status.value])
+        table.add_row(status, Text(file_name(file)), *(Text(one_line(row[name])) for name in names))
+    return table
+
+
+def _cells(file: FileResult) -> dict[str, str]:
+    counts, attempts = file.counts, file.attempts
+    # The process that explains the status: the first to end badly, else the last.
+    telling = [it for it in attempts if file.status.is_red and it.exit_code != 0] or attempts[-1:]
+    telling = [it for it in telling if it.signal] or telling
+    memory = max((attempt.peak_memory for attempt in attempts), default=0)
+    return {
+        "passed": str(counts[Outcome.PASSED] + counts[Outcome.XPASSED] + counts[Outcome.FLAKY]),
+        "failed": str(sum(count for outcome, count in counts.items() if outcome.is_failure)),
+        "skipped": str(counts[Outcome.SKIPPED] + counts[Outcome.XFAILED]),
+        "exit": (telling[0].signal or str(telling[0].exit_code).replace("None", "-"))
+        if telling
+        else "-",
+        "time": duration_text(file.duration) if attempts else "-",
+        "memory": size_text(memory) if memory else "-",
+        "devices": ",".join(dict.fromkeys(it[:12] for a in attempts for it in a.devices)) or "-",
+    }
+
+
+def _section(title: str, lines: list[str], limit: int | None) -> Iterator[Text]:
+    if lines:
+        yield Text(f"{title}:", "bold")
+        yield from (Text(f"  {one_line(line)}") for line in lines[:limit])
+        if limit and lines[limit:]:
+            yield Text(f"  and {len(lines) - limit:,} more, which -v lists", "dim")
+
+
+def _warnings(run: RunResult) -> Iterator[str]:
+    for warning in sorted(run.warnings, key=lambda warning: -warning.count):
+        message = warning.message.partition("\n")[0]
+        yield f"{warning.count:,}x {warning.location.removeprefix(run.root + '/')}: {message}"
+
+
+def _flaky(run: RunResult) -> Iterator[str]:
+    for file in run.files:
+        for test in file.tests:
+            if test.outcome is Outcome.FLAKY:
+                tries = [
+                    f"{it.outcome.value} ({it.message.partition(chr(10))[0]})"
+                    for it in test.earlier
+                ]
+                yield f"{test.nodeid}: {', then '.join([*tries, 'passed'])}"
+        faults = [attempt.fault for attempt in file.attempts if attempt.fault]
+        if faults and file.status is Status.FLAKY:
+            tries = [f"{fault.status.value} ({fault.message})" for fault in faults]
+            yield f"{file.path}: {', then '.join([*tries, 'passed'])}"
+
+
+def _skip_listed(run: RunResult) -> Iterator[str]:
+    reasons = {it.path: it.reason for it in run.left_out if it.step == SKIP_LIST}
+    return (f"{path}: {reason}" for path, reason in reasons.items())
+
+
+def _not_run(run: RunResult) -> Iterator[str]:
+    files = Counter(it.message for it in run.files if it.status is Status.NOT_RUN and not it.tests)
+    yield from (f"{counted(count, 'file')}: {why}" for why, count in files.items())
+    for file in run.files:
+        if count := file.counts[Outcome.NOT_RUN]:
+            yield f"{counted(count, 'test')} of {file_name(file)}: {file.message}"
+
+
+def _totals(run: RunResult) -> Iterator[Text]:
+    for lane in run.lanes:
+        if lane.name:
+            files = [file for file in run.files if file.lane == lane.name]
+            counts = sum((file.counts for file in files), Counter[Outcome]())
+            size = f"{counted(counts.total(), 'test')} in {counted(len(files), 'file')}"
+            yield _labelled(f"lane {lane.name}", [Text(size), counts_text(counts)])
+    statuses = Counter(file.status for file in run.files)
+    steps = Counter(it.step for it in run.left_out if not run.lanes[1:] or it.step == SKIP_LIST)
+    if SKIP_LIST in steps:
+        steps[SKIP_LIST] = len(list(_skip_listed(run)))
+    by_status = [
+        Text(f"{statuses[it]:,} {it.value}", STYLES[it.value]) for it in Status if statuses[it]
+    ]
+    left_out = [
+        Text(f"{count:,} left out by {_step_name(step)}", "dim") for step, count in steps.items()
+    ]
+    yield _labelled("files", by_status + left_out)
+    deselected = sum(file.deselected for file in run.files) * (not run.lanes[1:])
+    masked = sum(file.masked for file in run.files)
+    extras = [f"{deselected:,} deselected"] * bool(deselected)
+    extras += [f"{masked:,} deselected by the device mask"] * bool(masked)
+    yield _labelled("tests", [counts_text(run.counts), *(Text(it, "dim") for it in extras)])
+    if run.devices and run.duration:
+        yield _labelled("devices", [Text(one_line(_utilisation(run)))])
+
+
+def _step_name(step: str) -> str:
+    return one_line(f"the {step}" if step in (SKIP_LIST, "pre-scan") else step)
+
+
+def _labelled(label: str, parts: list[Text]) -> Text:
+    return Text.assemble(
+        (f"{one_line(label)}: ", "bold"), Text(", ").join(filter(None, parts)) or "none"
+    )
+
+
+def _utilisation(run: RunResult) -> str:
+    """The share of the run in which each device had a process."""
+    busy = dict.fromkeys(run.devices, 0.0)
+    busy_until = dict(busy)
+    attempts = sorted((it for file in run.files for it in file.attempts), key=lambda it: it.started)
+    for attempt in attempts:
+        end = attempt.started + attempt.duration
+        for device in (" ".join(filter(None, [attempt.worker, it])) for it in attempt.devices):
+            if device in busy:
+                busy[device] += max(end - max(attempt.started, busy_until[device]), 0)
+                busy_until[device] = max(busy_until[device], end)
+    each = ", ".join(f"{device}: {seconds / run.duration:.0%}" for device, seconds in busy.items())
+    return f"pool utilisation {sum(busy.values()) / len(busy) / run.duration:.0%} ({each})"

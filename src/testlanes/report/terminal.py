@@ -1,0 +1,156 @@
+"""The run as it happens: on a screen with a progress bar, and in a CI log as plain lines."""
+
+import contextlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+
+from rich.live import Live
+from rich.text import Text
+
+from testlanes import system
+from testlanes.model import events
+from testlanes.model.plan import Plan
+from testlanes.model.results import CaseResult, FileResult, RunResult, Status
+from testlanes.model.settings import DEFAULT_TIMEOUT
+from testlanes.model.wording import counted, limit_text
+from testlanes.report.blocks import fault_block, file_line, file_name, test_block
+from testlanes.report.console import make_console
+from testlanes.report.github import GitHub
+from testlanes.report.progress import Progress
+from testlanes.report.summary import summary
+from testlanes.report.text import one_line, printable
+
+HEARTBEAT = 30
+
+
+class Terminal:
+    def __init__(
+        self, color: str, verbosity: int, interrupt: Callable[[int], None] = lambda signal: None
+    ) -> None:
+        self._console = make_console(sys.stdout, color, lambda: interrupt(system.SIGPIPE))
+        self._verbosity = verbosity
+        self._github = (
+            GitHub(self._console.out) if os.environ.get("GITHUB_ACTIONS") == "true" else None
+        )
+        self._live: Live | None = None
+        self._last_heartbeat = 0.0
+        self._shown: dict[int, set[str]] = defaultdict(set)
+        self._prefixes: dict[int, str] = {}
+
+    def __enter__(self) -> "Terminal":
+        if self._github:
+            self._github.ignore_commands()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_live()
+        if self._github:
+            self._github.heed_commands()
+
+    def handle(self, event: events.Event) -> None:
+        match event:
+            case events.RunStarted(plan, slots, logs):
+                self._open(plan, slots, logs)
+            case events.Notice(text):
+                self._console.print(Text.assemble(("note: ", "yellow"), printable(text)))
+            case events.FileStarted(job, _):
+                self._progress.start(job)
+            case events.FilePaused(job):
+                self._progress.pause(job)
+            case events.CaseStarted(job, nodeid):
+                self._progress.enter_test(job, nodeid)
+            case events.CaseFailed(job, test, command):
+                self._show_test(test, command, self._shown[job])
+            case events.Output(job, text):
+                lines = printable(text).removesuffix("\n").split("\n")
+                self._console.out("\n".join(self._prefixes.get(job, "") + it for it in lines))
+            case events.FileFinished(job, file):
+                self._progress.finish(job, file.duration)
+                self._show_file(file, self._shown.pop(job, set()))
+            case events.Tick(elapsed):
+                self._tick(elapsed)
+
+    def show_failures(self, run: RunResult) -> None:
+        for file in run.files:
+            self._show_failures(file, set())
+
+    def summarize(self, run: RunResult) -> None:
+        self._stop_live()
+        for part in summary(run, self._console.width, self._verbosity):
+            # A table needs its cells folded; a line is never wrapped.
+            self._console.print(part, soft_wrap=isinstance(part, Text))
+        if self._github:
+            self._github.conclude(run)
+
+    def _open(self, plan: Plan, slots: int, logs: str) -> None:
+        self._progress = Progress(plan)
+        if slots != 1:
+            self._prefixes = {job.id: f"{one_line(job.path)} | " for job in plan.jobs if job.stream}
+        settings = plan.settings
+        timeouts = settings.timeout, plan.suite.timeout, DEFAULT_TIMEOUT
+        timeout = next(it for it in timeouts if it is not None)
+        facts = [
+            f"{len({job.path for job in plan.jobs}):,} of {counted(plan.found, 'file')}",
+            f"on {settings.cluster}" if settings.cluster else counted(slots, "job"),
+            f"timeout {limit_text(timeout)}" if timeout else "no timeout",
+            f"logs in {logs}",
+        ]
+        self._console.print(Text.assemble(("run-tests: ", "bold"), one_line(", ".join(facts))))
+        for selection in plan.selections:
+            self._console.print(Text(f"  {one_line(selection)}"))
+        for note in plan.notes:
+            self.handle(events.Notice(note))
+        if self._console.is_interactive and self._verbosity >= 0:
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+
+    def _tick(self, elapsed: float) -> None:
+        self._progress.now = elapsed
+        if self._live:
+            self._live.update(self._progress.render(self._console.width), refresh=True)
+        elif elapsed - self._last_heartbeat >= HEARTBEAT:
+            self._last_heartbeat = elapsed
+            self._console.print(Text(self._progress.heartbeat(), "dim"))
+
+    def _stop_live(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _show_file(self, file: FileResult, shown: set[str]) -> None:
+        self._show_failures(file, shown)
+        is_quiet = self._verbosity < 0 and not file.status.is_red
+        # The summary counts the files that never started, and says why.
+        if not is_quiet and (file.attempts or file.status is not Status.NOT_RUN):
+            self._console.print(file_line(file, self._progress.done, self._progress.total))
+        for test in file.tests if self._verbosity > 1 else ():
+            self._console.print(Text(f"    {test.outcome.value:<7} {one_line(test.nodeid)}"))
+        for process in (it for attempt in file.attempts for it in attempt.leaked):
+            text = f"{file_name(file)} left a process behind, which was killed: {one_line(process)}"
+            self._console.print(Text.assemble(("warning: ", "yellow"), text))
+
+    def _show_failures(self, file: FileResult, shown: set[str]) -> None:
+        for test in file.tests:
+            if test.outcome.is_failure:
+                command = "" if test.attempt is None else file.attempts[test.attempt].command
+                self._show_test(test, command, shown)
+        if file.fault:
+            self._show_block(fault_block(file))
+
+    def _show_test(self, test: CaseResult, command: str, shown: set[str]) -> None:
+        if test.nodeid not in shown:
+            shown.add(test.nodeid)
+            self._show_block(test_block(test, command))
+
+    def _show_block(self, block: Text) -> None:
+        title = block.plain.partition("\n")[0].removeprefix("--- ")
+        with self._github.group(title) if self._github else contextlib.nullcontext():
+            self._console.print(block)

@@ -1,0 +1,49 @@
+"""Rules that keep or drop a file by its path, which is relative to the root."""
+
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+RuleKind = Literal["exclude-paths", "filter", "exclude", "include-files"]
+RULE_KINDS: tuple[RuleKind, ...] = ("exclude-paths", "include-files", "filter", "exclude")
+
+
+def is_within(path: str, folder: str) -> bool:
+    if folder == ".":
+        return not path.startswith("../")
+    return path == folder or path.startswith(folder + "/")
+
+
+def is_named(path: str, names: Iterable[str]) -> bool:
+    return not {path, posixpath.basename(path)}.isdisjoint(names)
+
+
+@dataclass(frozen=True)
+class PathRule:
+    kind: RuleKind
+    values: tuple[str, ...]
+    origin: str = ""
+
+    def keeps(self, path: str) -> bool:
+        if self.kind == "exclude-paths":
+            return not any(is_within(path, folder) for folder in self.values)
+        if self.kind == "include-files":
+            return is_named(path, self.values)
+        return any(text in path for text in self.values) == (self.kind == "filter")
+
+    def __str__(self) -> str:
+        return f"{self.kind} {','.join(self.values)} (from {self.origin})"
+
+
+def narrowed_paths(lane_paths: Iterable[str], asked: Iterable[str]) -> list[str]:
+    """What lies both under a lane's paths and under the paths or node ids asked for."""
+    kept = []
+    for argument in asked:
+        path = argument.partition("::")[0]
+        for folder in lane_paths:
+            if is_within(path, folder):
+                kept.append(argument)
+            elif is_within(folder, path):
+                kept.append(folder)
+    return list(dict.fromkeys(kept))

@@ -1,0 +1,204 @@
+"""Reads, from one module's syntax tree, which markers it applies."""
+
+import ast
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+# Stands for a marker whose name is only known when the code runs.
+COMPUTED = "*"
+
+_MARK_CLASSES = ("Mark", "MarkDecorator", "MarkGenerator")
+
+
+@dataclass(frozen=True)
+class Marks:
+    # The first line that applies each marker.
+    applied: dict[str, int] = field(default_factory=dict)
+    # Attributes that are markers if their owner, which comes from elsewhere, is `pytest.mark`.
+    suspected: dict[str, int] = field(default_factory=dict)
+    on_every_test: frozenset[str] = frozenset()
+    registered: frozenset[str] = frozenset()
+
+
+class MarkReader:
+    def __init__(self, tree: ast.Module) -> None:
+        self._tree = tree
+        self._nodes = list(ast.walk(tree))
+        self._aliases = {"mark"}
+        self._pytest_names = {"pytest"}
+        self._imported: set[str] = set()
+        # What each name is assigned. None stands for a binding that is not a plain assignment.
+        self._bindings: dict[str, list[ast.expr | None]] = defaultdict(list)
+        self._find_bindings()
+
+    def marks(self) -> Marks:
+        applied: dict[str, int] = {}
+        suspected: dict[str, int] = {}
+        for node in self._nodes:
+            for name in self._applied_by(node):
+                line = getattr(node, "lineno", 1)
+                applied[name] = min(line, applied.get(name, line))
+            if isinstance(node, ast.Attribute) and _root_name(node) in self._imported:
+                suspected.setdefault(node.attr, node.lineno)
+        return Marks(applied, suspected, self._on_every_test(), frozenset(self._registered()))
+
+    def tests(self) -> dict[str, set[str]]:
+        """Each test that the file spells out, with the markers that are spelled on it."""
+        return dict(self._tests_in(self._tree.body, "", set()))
+
+    def _find_bindings(self) -> None:
+        assigned = set()
+        for node in self._nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._note_import(node)
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    if isinstance(target, ast.Name):
+                        assigned.add(target)
+                        self._bindings[target.id].append(node.value)
+                        if self._is_generator(node.value):
+                            self._aliases.add(target.id)
+            elif isinstance(node, ast.arg):
+                self._bindings[node.arg].append(None)
+            elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+                self._bindings[node.id] += [] if node in assigned else [None]
+
+    def _note_import(self, node: ast.Import | ast.ImportFrom) -> None:
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            source = getattr(node, "module", alias.name) or ""
+            self._bindings[name].append(None)
+            if alias.name == "mark":
+                self._aliases.add(name)
+                self._imported.add(name)
+            elif alias.name == "pytest":
+                self._pytest_names.add(name)
+            elif source.partition(".")[0] not in sys.stdlib_module_names:
+                self._imported.add(name)
+
+    def _is_generator(self, node: ast.AST) -> bool:
+        """Whether the node may be `pytest.mark`."""
+        if isinstance(node, ast.Attribute):
+            return node.attr in ("mark", "MARK_GEN")
+        return isinstance(node, ast.Name) and node.id in self._aliases
+
+    def _is_surely_generator(self, node: ast.AST) -> bool:
+        # A local `mark`, as in `for mark in item.iter_markers()`, is something else.
+        if isinstance(node, ast.Attribute):
+            return node.attr == "mark" and _root_name(node) in self._pytest_names
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            values = self._bindings.get(node.id, [])
+            is_alias = any(it and self._is_generator(it) for it in values)
+            return node.id in self._aliases and (
+                is_alias or node.id in self._imported or not values
+            )
+        return False
+
+    def _may_come_from_pytest(self, node: ast.expr) -> bool:
+        is_imported = self._is_generator(node) and _root_name(node) in self._imported
+        return is_imported or self._is_surely_generator(node)
+
+    def _applied_by(self, node: ast.AST) -> Iterator[str]:
+        if isinstance(node, ast.Attribute):
+            if self._is_generator(node.value):
+                yield COMPUTED if node.attr == "__getattr__" else node.attr
+            return
+        understood: list[ast.AST] = []
+        if isinstance(node, ast.Call):
+            function = _last_name(node.func)
+            arguments = [*node.args, *(it.value for it in node.keywords)]
+            if function in ("getattr", "hasattr") and len(arguments) > 1:
+                understood = [arguments[0]]
+                if function == "getattr" and self._may_come_from_pytest(arguments[0]):
+                    yield _text(arguments[1]) or COMPUTED
+            elif function == "add_marker" and arguments and not _marks_a_running_test(node):
+                yield from self._named_by(arguments[0], set())
+            elif function in _MARK_CLASSES and self._is_from_pytest(node.func):
+                yield (arguments and _text(arguments[0])) or COMPUTED
+        elif isinstance(node, ast.Assign) and all(isinstance(it, ast.Name) for it in node.targets):
+            understood = [node.value]
+        if any(
+            self._is_surely_generator(it) and it not in understood
+            for it in ast.iter_child_nodes(node)
+        ):
+            # `pytest.mark` is handed on, and anything may be taken from it.
+            yield COMPUTED
+
+    def _is_from_pytest(self, function: ast.expr) -> bool:
+        return _root_name(function) in self._pytest_names or any(
+            isinstance(it, ast.ImportFrom) and "pytest" in (it.module or "") for it in self._nodes
+        )
+
+    def _named_by(self, node: ast.expr | None, seen: set[str]) -> Iterator[str]:
+        """What `add_marker(node)` applies as a text. A `mark.NAME` is found where it is spelled."""
+        if isinstance(node, ast.IfExp):
+            yield from (*self._named_by(node.body, seen), *self._named_by(node.orelse, seen))
+        elif isinstance(node, ast.Name) and node.id not in seen:
+            for value in self._bindings.get(node.id) or [None]:
+                yield from self._named_by(value, seen | {node.id})
+        elif isinstance(node, ast.Constant):
+            yield from [node.value] if isinstance(node.value, str) else []
+        elif node is None or not self._literal_marker(node):
+            yield COMPUTED
+
+    def _literal_marker(self, node: ast.expr) -> str | None:
+        while isinstance(node, ast.Call | ast.Attribute):
+            if isinstance(node, ast.Attribute) and self._is_generator(node.value):
+                return node.attr
+            if isinstance(node, ast.Call) and _last_name(node.func) == "getattr" and node.args:
+                return _text(node.args[-1]) if self._is_generator(node.args[0]) else None
+            node = node.func if isinstance(node, ast.Call) else node.value
+        return None
+
+    def _on_every_test(self) -> frozenset[str]:
+        mentions = sum(_last_name(node) == "pytestmark" for node in self._nodes)
+        is_only_binding = mentions == len(self._bindings.get("pytestmark", [])) == 1
+        if not is_only_binding or "*" in self._bindings:
+            return frozenset()
+        return frozenset(self._pytestmark(self._tree.body))
+
+    def _pytestmark(self, body: list[ast.stmt]) -> set[str]:
+        values = [it.value for it in body if isinstance(it, ast.Assign | ast.AnnAssign)]
+        value = next((it for it in values if it in self._bindings.get("pytestmark", [])), None)
+        items = value.elts if isinstance(value, ast.List) else [value] if value else []
+        return set(filter(None, map(self._literal_marker, items)))
+
+    def _registered(self) -> Iterator[str]:
+        for node in self._nodes:
+            if isinstance(node, ast.Call) and _last_name(node.func) == "addinivalue_line":
+                texts = [_text(argument) or "" for argument in node.args]
+                if len(texts) == 2 and texts[0] == "markers":
+                    yield texts[1].split(":")[0].split("(")[0].strip()
+
+    def _tests_in(
+        self, body: list[ast.stmt], prefix: str, inherited: set[str]
+    ) -> Iterator[tuple[str, set[str]]]:
+        inherited = inherited | self._pytestmark(body)
+        for node in body:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                own = inherited | set(filter(None, map(self._literal_marker, node.decorator_list)))
+                if isinstance(node, ast.ClassDef):
+                    yield from self._tests_in(node.body, f"{prefix}{node.name}::", own)
+                elif node.name.startswith("test"):
+                    yield prefix + node.name, own
+
+
+def _marks_a_running_test(call: ast.Call) -> bool:
+    """`request.node.add_marker` comes too late for `-m`."""
+    return ast.unparse(call.func) == "request.node.add_marker"
+
+
+def _text(node: ast.expr) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def _last_name(node: ast.AST) -> str | None:
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def _root_name(node: ast.expr) -> str | None:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None

@@ -1,0 +1,216 @@
+"""Drops a file only if the marker expression is certainly false for all of it."""
+
+import ast
+import contextlib
+import functools
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from testlanes.model.errors import UsageError
+from testlanes.model.plan import Listing
+from testlanes.selection.expression import Expression, Name, columns, names_in, truth_table
+from testlanes.selection.imports import (
+    ModuleFinder,
+    imported_names,
+    is_installed,
+    loads_by_computed_name,
+)
+from testlanes.selection.marks import COMPUTED, MarkReader, Marks
+
+_MAX_FREE_NAMES = 16
+# A `mark` that is not the start of a plain `mark.NAME`.
+_BARE_MARK = re.compile(r"mark(?!\w|\.[a-zA-Z])")
+_MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
+
+# For each marker that may reach a file: the path and line that apply it.
+Reach = dict[str, tuple[str, int]]
+
+
+def unreadable(path: str, why: str) -> UsageError:
+    return UsageError(
+        f"cannot read {path}: {why}",
+        "Its tests would be missed. Repair or remove it, or put it on the skip list.",
+    )
+
+
+def parse_file(path: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(Path(path).read_bytes())
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+class Prescan:
+    """Works out which of `names` may reach each of `files`, which are absolute paths."""
+
+    def __init__(
+        self, root: str, listing: Listing, names: Collection[str], files: Iterable[str]
+    ) -> None:
+        self._root, self._listing = root, listing
+        self._names = frozenset(names)
+        self._finder = ModuleFinder(root, listing.options.sys_path)
+        self._marks: dict[str, Marks] = {}
+        self._importers: dict[str, set[str]] = defaultdict(set)
+        self._reach: dict[str, Reach] = defaultdict(dict)
+        self._sees_all_tests: set[str] = set(listing.plugins)
+        self.notes: list[str] = []
+        python_files = [path for path in files if listing.files[path] != "other"]
+        self._follow_imports([*python_files, *listing.conftests, *listing.plugins])
+        self._spread()
+        self._hooks = [it for it in (*listing.conftests, *listing.plugins) if self._reach.get(it)]
+
+    def may_match(self, expression: Expression, path: str) -> bool:
+        kind = self._listing.files[path]
+        if kind == "other":
+            return True
+        certain = self._marks[path].on_every_test if kind == "module" else frozenset()
+        possible = set(self._reach.get(path, ()))
+        if _can_hold(expression, frozenset(possible), certain):
+            return True
+        hooks = [hook for hook in self._hooks if self._governs(hook, path)]
+        possible.update(name for hook in hooks for name in self._reach[hook])
+        if not _can_hold(expression, frozenset(possible), certain):
+            return False
+        for hook in hooks:
+            self._note(hook, {COMPUTED, *(it.name for it in names_in(expression))})
+        return True
+
+    def spelled_in(self, path: str) -> set[str]:
+        """The markers that the file itself applies, of those that were asked for."""
+        return self._marks.get(path, Marks()).applied.keys() & self._names
+
+    def is_known(self, name: str) -> bool:
+        """Whether some source applies or registers the marker."""
+        return self._is_in(name, self._marks) or self._is_in(name, self._finder.project_files)
+
+    def is_registered_in_source(self, name: str) -> bool:
+        return any(name in marks.registered for marks in self._marks.values())
+
+    def computed_somewhere(self) -> str:
+        place = next((it[COMPUTED] for it in self._reach.values() if COMPUTED in it), None)
+        return self._shown(place) if place else ""
+
+    def spelled_names(self) -> set[str]:
+        found = set()
+        for path in self._finder.project_files:
+            with contextlib.suppress(UsageError):
+                found.update(re.findall(r"mark\.(\w+)", _read(path)))
+        return found
+
+    def _is_in(self, name: str, paths: Iterable[str]) -> bool:
+        every = map(self._marks_if_readable, list(paths))
+        return any(name in it.applied or name in it.registered for it in every)
+
+    def _marks_if_readable(self, path: str) -> Marks:
+        with contextlib.suppress(UsageError):
+            if path not in self._marks:
+                self._marks[path] = self._scan(path, _read(path))
+        return self._marks.get(path, Marks())
+
+    def _follow_imports(self, starts: list[str]) -> None:
+        waiting, seen, loaders = starts[:], set(starts), []
+        while waiting:
+            path = waiting.pop()
+            text = _read(path) if path.endswith(".py") or path in self._listing.files else ""
+            self._marks[path] = self._scan(path, text)
+            installed = is_installed(path) and path not in self._listing.files
+            if path in self._listing.initial_conftests and "pytest_collection_modifyitems" in text:
+                self._sees_all_tests.add(path)
+            if not installed and loads_by_computed_name(text):
+                loaders += [path] * (path in self._listing.files or "pytest" in text)
+            for name in imported_names(text, skip_functions=installed):
+                for imported in self._finder.files_for(name, path):
+                    self._importers[imported].add(path)
+                    if imported not in seen:
+                        seen.add(imported)
+                        waiting.append(imported)
+        for path in self._finder.project_files if loaders else ():
+            if path not in self._listing.files and os.path.basename(path) != "conftest.py":
+                self._marks_if_readable(path)
+                self._importers[path].update(loaders)
+
+    def _scan(self, path: str, text: str) -> Marks:
+        spelled = [it for it in self._names if it in text and _word(it).search(text)]
+        may_compute = "add_marker" in text or (
+            ("pytest" in text or "getattr" in text)
+            and (_BARE_MARK.search(text) or _MARK_CLASS.search(text))
+        )
+        # In another encoding the name's bytes differ.
+        may_hide = "\0" in text or not all(map(str.isascii, self._names))
+        if not (spelled or may_compute or may_hide):
+            return Marks()
+        if (tree := parse_file(path)) is None:
+            is_suspect = may_hide or path in self._listing.files
+            return Marks(dict.fromkeys(spelled or [COMPUTED] * is_suspect, 1))
+        marks = MarkReader(tree).marks()
+        in_generated_code = [it for it in spelled if "exec(" in text and f"mark.{it}" in text]
+        applied = dict.fromkeys(in_generated_code, 1) | marks.applied
+        if not is_installed(path):
+            applied = marks.suspected | applied
+        wanted = {name: line for name, line in applied.items() if name in (*self._names, COMPUTED)}
+        return Marks(wanted, {}, marks.on_every_test, marks.registered)
+
+    def _spread(self) -> None:
+        """Carry each marker from the module that applies it to all that import it."""
+        for source, marks in self._marks.items():
+            for name, line in marks.applied.items():
+                waiting = [source]
+                while waiting:
+                    path = waiting.pop()
+                    if name not in self._reach[path]:
+                        self._reach[path][name] = source, line
+                        waiting += self._importers.get(path, ())
+
+    def _governs(self, hook: str, path: str) -> bool:
+        return hook in self._sees_all_tests or path.startswith(os.path.dirname(hook) + os.sep)
+
+    def _note(self, hook: str, names: set[str]) -> None:
+        for name in sorted(names.intersection(self._reach[hook])):
+            what = "a marker whose name is computed" if name == COMPUTED else f"the marker {name}"
+            where = "" if hook in self._sees_all_tests else f" under {self._shown_folder(hook)}"
+            place = self._shown(self._reach[hook][name])
+            note = f"{place} applies {what}, so the pre-scan keeps every file{where}"
+            self.notes += [note] * (note not in self.notes)
+
+    def _shown(self, place: tuple[str, int]) -> str:
+        return f"{place[0].removeprefix(self._root + os.sep)}:{place[1]}"
+
+    def _shown_folder(self, path: str) -> str:
+        return os.path.relpath(os.path.dirname(path), self._root) + "/"
+
+
+@functools.lru_cache(maxsize=1024)
+def _can_hold(expression: Expression, possible: frozenset[str], certain: frozenset[str]) -> bool:
+    def is_free(it: Name) -> bool:
+        if it.name in certain:
+            return bool(it.arguments)
+        return it.name in possible or COMPUTED in possible
+
+    free = list(dict.fromkeys(filter(is_free, names_in(expression))))
+    if len(free) > _MAX_FREE_NAMES:
+        return True
+    tables, always = columns(len(free))
+    table_of = dict(zip(free, tables, strict=True))
+    return bool(
+        truth_table(expression, lambda it: table_of.get(it, always * (it.name in certain)), always)
+    )
+
+
+@functools.cache
+def _word(name: str) -> re.Pattern[str]:
+    return re.compile(rf"{re.escape(name)}(?<!\w{re.escape(name)})(?!\w)")
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            text = file.read().decode("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise unreadable(path, error.strerror or "") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
