@@ -3,19 +3,23 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import io
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import _pytest.capture
+import _pytest.fixtures
 import _pytest.junitxml
 import _pytest.main
 import _pytest.mark
 import _pytest.python
+import _pytest.terminal
+import pluggy
 import pytest
 
 from testlanes.child.protocol import head_and_tail
@@ -23,6 +27,7 @@ from testlanes.child.protocol import head_and_tail
 __tracebackhide__ = True
 
 _RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
+_builtin_fixtures: dict[object, list[str]] = {}
 
 
 def replace_arguments(config: pytest.Config, args: list[str], own: Sequence[str]) -> None:
@@ -196,5 +201,42 @@ def coverage_plugin(config: pytest.Config) -> Any:
     return config.pluginmanager.get_plugin("_cov")
 
 
-def remember_plugin_lookups() -> None:
-    pass
+def remember_plugin_names(config: pytest.Config) -> None:
+    """The header names each plugin's version, for which pytest parses its metadata every time."""
+    names = _pytest.terminal._plugin_nameversions(config.pluginmanager.list_plugin_distinfo())
+    vars(_pytest.terminal)["_plugin_nameversions"] = lambda _: names
+    vars(pluggy)["__version__"] = pluggy.__version__
+
+
+@contextlib.contextmanager
+def remembering_builtin_fixtures() -> Iterator[None]:
+    """Search each of pytest's own plugins for fixtures once, in the template.
+
+    A session otherwise inspects their 2,500 attributes, which is a third of a short file's time.
+    """
+
+    def fixture_candidates(holder: object) -> list[str]:
+        is_instance = not issubclass(type(holder), types.ModuleType | type)
+        owner: Any = type(holder) if is_instance else holder
+        module = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
+        if module.startswith("testlanes.child."):
+            return []
+        if not module.startswith("_pytest."):
+            return dir(holder)
+        if owner not in _builtin_fixtures:
+            values = {name: inspect.getattr_static(owner, name, None) for name in dir(owner)}
+            _builtin_fixtures[owner] = [
+                name
+                for name, value in values.items()
+                if _pytest.fixtures.getfixturemarker(getattr(value, "__func__", value))
+            ]
+        return _builtin_fixtures[owner]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(_pytest.fixtures), "dir", fixture_candidates)
+        yield
+
+
+def end_session(session: pytest.Session) -> NoReturn:
+    """Unlike `pytest.exit`, this formats no traceback."""
+    raise session.Failed

@@ -136,7 +136,8 @@ class Lister:
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, config: pytest.Config) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(self, session: pytest.Session) -> Generator[None, None, None]:
+        config = session.config
         if self._failure:
             pytest.exit(self._failure, returncode=pytest.ExitCode.INTERRUPTED)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
@@ -152,7 +153,7 @@ class Lister:
             plugins=_plugin_files(config),
             unreadable=self._unreadable,
         )
-        pytest.exit("listed", returncode=0)
+        internals.end_session(session)
         yield
 
     def _find_broken_links(self, folder: pytest.Directory) -> None:

@@ -57,8 +57,12 @@ class Selector:
         session.items[:] = runnable[:1] if request.first_only else runnable
         if self._runs_nothing:
             # Not even a conftest's own run loop may start.
-            pytest.exit("collected only", returncode=0)
+            internals.end_session(session)
         return result
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._runs_nothing:
+            session.exitstatus = pytest.ExitCode.OK
 
     def _narrow(self, items: list[pytest.Item]) -> list[pytest.Item]:
         request = self._request

@@ -43,6 +43,7 @@ class _Bootstrap:
     ) -> Generator[None, object, object]:
         # A template forks here: the config is read and the plugins are imported, but nothing is
         # captured or measured yet, and no conftest has run.
+        internals.remember_plugin_names(early_config)
         work = self._work = self._get_work()
         request, journal = work.request, work.journal
         if request.args != request.opening_args:
@@ -72,4 +73,5 @@ class _Bootstrap:
     def pytest_sessionstart(self) -> Generator[None, object, object]:
         # pytest's own handler writes among its other output, where the runner cannot find it.
         faulthandler.enable(self._work.stacks)
-        return (yield)
+        with internals.remembering_builtin_fixtures():
+            return (yield)

@@ -40,13 +40,13 @@ def warm_up(scratch: str) -> None:
         with (
             tempfile.TemporaryDirectory(dir=scratch) as folder,
             contextlib.redirect_stdout(io.StringIO()),
+            internals.remembering_builtin_fixtures(),
         ):
             Path(folder, "pytest.ini").write_text("[pytest]\n")
             Path(folder, f"{_MODULE}.py").write_text(_SOURCE)
-            pytest.main([folder, "--noconftest", "-p", "no:cacheprovider", "-m", "not absent"])
+            pytest.main([folder, "--noconftest", "-m", "not absent"])
     finally:
         os.environ.clear()
         os.environ.update(environment)
         sys.path[:] = path
         sys.modules.pop(_MODULE, None)
-    internals.remember_plugin_lookups()

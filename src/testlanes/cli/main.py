@@ -1,4 +1,4 @@
-"""The commands. Each imports its pipeline when it is called, so that `--help` is quick."""
+"""The commands. They import late: `--help` is quick, and the template gets a head start."""
 
 import functools
 import signal
@@ -73,9 +73,14 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
     Exit code 0 means that everything selected ran and passed. 1: a failure. 2: wrong usage.
     3: the runner's own fault. 5: nothing was selected.
     """
-    from testlanes.pipeline.run import run
+    from testlanes.pipeline.scope import scopes_of_run
+    from testlanes.pipeline.workspace import opened
 
-    return run(invocation)
+    with opened(invocation, runs_tests=True) as workspace:
+        scopes = scopes_of_run(workspace)
+        from testlanes.pipeline.run import run
+
+        return run(workspace, scopes)
 
 
 @main.command("list", takes_pytest_args=True)
@@ -93,9 +98,14 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
 @_exits
 def list_(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show the files that would run, importing none of them."""
-    from testlanes.pipeline.listing import list_files
+    from testlanes.pipeline.scope import scopes_of_run
+    from testlanes.pipeline.workspace import opened
 
-    return list_files(invocation, given["why"], given["output_format"] == "json")
+    with opened(invocation) as workspace:
+        scopes = scopes_of_run(workspace)
+        from testlanes.pipeline.listing import list_files
+
+        return list_files(workspace, scopes, given["why"], given["output_format"] == "json")
 
 
 @main.command()

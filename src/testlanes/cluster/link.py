@@ -54,8 +54,9 @@ class Link:
                 "Mount it there under the same path, or pass --cluster-source snapshot.",
             )
         archive = None if is_shared else await snapshot()
-        offer: Worker
-        offer, its_base = await self._call(worker.join, self._briefing, archive)
+
+        joined: tuple[Worker, str] = await self._call(worker.join, self._briefing, archive)
+        offer, its_base = joined
         self._site.path_aliases[its_base + os.sep] = base + os.sep
         await self.exchange(Level.RUN)
         self.offer = offer

@@ -3,14 +3,17 @@
 import contextlib
 import os
 import shlex
+import time
 from collections.abc import Iterator
+from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.control import Level, Stopped
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
+from testlanes.model.errors import SIGNAL_BASE
 from testlanes.model.plan import Plan
-from testlanes.model.results import FORMAT, FileResult, RunResult, WarningGroup
-from testlanes.model.wording import counted
+from testlanes.model.results import FORMAT, FileResult, Problem, RunResult, WarningGroup
+from testlanes.model.wording import counted, signal_name
 from testlanes.pipeline.dispatcher import Tally, as_problem
 from testlanes.pipeline.hints import closing_hints
 from testlanes.pipeline.workspace import Workspace
@@ -31,6 +34,11 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
     warnings: dict[tuple[str, str], WarningGroup] = {}
     for warning in (it for found in findings for it in found.warnings.values()):
         merge_warning(warnings, warning)
+    for signal in workspace.signals[:1]:
+        message = f"interrupted by {signal_name(signal)}"
+        problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
+    duration = time.monotonic() - workspace.site.began
+    started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
     imports = [costs for it in findings for costs in it.import_seconds]
     fixtures = [costs for it in findings for costs in it.fixture_seconds]
     return RunResult(
@@ -41,6 +49,8 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
         left_out=plan.left_out,
         lanes=plan.lanes,
         problems=tuple(problems),
+        started_at=started_at.isoformat(timespec="seconds"),
+        duration=round(duration, 3),
         root=plan.root,
         selections=plan.selections,
         plan=plan.digest,

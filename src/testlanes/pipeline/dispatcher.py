@@ -22,7 +22,7 @@ from testlanes.execute.backend import (
 from testlanes.execute.control import Level
 from testlanes.execute.ledger import Ledger
 from testlanes.execute.turn import Findings, Turn
-from testlanes.model.errors import SIGNAL_BASE, CommandError, ExitCode
+from testlanes.model.errors import CommandError, ExitCode
 from testlanes.model.events import (
     CaseFailed,
     Event,
@@ -291,10 +291,6 @@ def as_problem(error: BaseException) -> Problem:
     else:
         message = "a bug in run-tests:\n" + "".join(traceback.format_exception(error))
     return Problem(exit_code=ExitCode.INTERNAL, message=message)
-
-
-def interruption(signal: int) -> Problem:
-    return Problem(exit_code=SIGNAL_BASE + signal, message=f"interrupted by {signal_name(signal)}")
 
 
 def _lane_limit(job: Job) -> int | None:

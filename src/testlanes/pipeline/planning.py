@@ -11,21 +11,12 @@ from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import LaneResult, Shard
 from testlanes.pipeline.choosing import Choice, filtered, listing_notes, prescan
-from testlanes.pipeline.scope import Scope, scope_of
+from testlanes.pipeline.scope import Scope
 from testlanes.pipeline.workspace import Workspace
 from testlanes.report.history import History
 from testlanes.report.saved import read_results
 from testlanes.selection import shards
 from testlanes.selection.filters import is_named
-
-
-def scopes_of_run(workspace: Workspace) -> list[Scope]:
-    lanes, _ = workspace.sources.selected_lanes()
-    names: Sequence[str | None] = lanes or [None]
-    scopes = [scope_of(workspace, lane) for lane in names]
-    for scope in scopes:
-        workspace.start_early(scope.arguments or (), scope.settings)
-    return scopes
 
 
 def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:

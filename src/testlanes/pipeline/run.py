@@ -1,61 +1,48 @@
 """`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report."""
 
-import datetime
-import time
 from dataclasses import replace
 
 from testlanes.execute.control import Level
 from testlanes.execute.ledger import Ledger
 from testlanes.execute.turn import Turn, run_turn
 from testlanes.model.errors import UsageError
-from testlanes.model.events import Notice, RunStarted
-from testlanes.model.invocation import Invocation
+from testlanes.model.events import RunStarted
 from testlanes.model.judgement import holds_tests, judged
 from testlanes.model.plan import Job, Placement, Plan
 from testlanes.model.results import LaneResult
 from testlanes.pipeline.assembly import assemble
-from testlanes.pipeline.dispatcher import Dispatcher, Tally, interruption
-from testlanes.pipeline.planning import make_plan, scopes_of_run
+from testlanes.pipeline.dispatcher import Dispatcher, Tally
+from testlanes.pipeline.planning import make_plan
 from testlanes.pipeline.proving import require_sound_partitions
 from testlanes.pipeline.publishing import Destinations, publish
 from testlanes.pipeline.resources import backend_for
-from testlanes.pipeline.workspace import Workspace, opened
+from testlanes.pipeline.scope import Scope
+from testlanes.pipeline.workspace import Workspace
 from testlanes.report.history import History
 from testlanes.report.store import RunFolder
+from testlanes.report.terminal import Terminal
 
 
-def run(invocation: Invocation) -> int:
-    started_at = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-    with opened(invocation, runs_tests=True) as workspace:
-        scopes = scopes_of_run(workspace)
-        # Imported now, while the template does its own imports.
-        from testlanes.report.terminal import Terminal
-
-        plan = make_plan(workspace, scopes)
-        _require_supported_options(plan)
-        plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
-        backend, slots = backend_for(workspace, plan)
-        destinations = Destinations.of(plan.settings, plan.suite)
-        destinations.clear()
-        folder = RunFolder.create(plan.root)
-        workspace.site.logs = str(folder.logs)
-        with Terminal(plan.settings.color, invocation.verbosity, workspace.interrupt) as terminal:
-            terminal.handle(RunStarted(plan, slots, workspace.from_cwd(str(folder.logs))))
-            for note in folder.notes:
-                terminal.handle(Notice(note))
-            tally = Dispatcher(workspace, plan, backend, terminal.handle).run()
-            lanes = tuple(_checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
-            result = assemble(workspace, replace(plan, lanes=lanes), tally, slots)
-            result = replace(
-                result,
-                started_at=started_at,
-                duration=round(time.monotonic() - workspace.site.began, 3),
-                problems=(*map(interruption, workspace.signals[:1]), *result.problems),
-            )
-            History.update(plan, result)
-            result = publish(judged(result), destinations.including(folder.results))
-            terminal.summarize(result)
-        return result.exit_code
+def run(workspace: Workspace, scopes: list[Scope]) -> int:
+    plan = make_plan(workspace, scopes)
+    _require_supported_options(plan)
+    plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
+    backend, slots = backend_for(workspace, plan)
+    destinations = Destinations.of(plan.settings, plan.suite)
+    destinations.clear()
+    folder = RunFolder.create(plan.root)
+    workspace.site.logs = str(folder.logs)
+    plan = replace(plan, notes=plan.notes + folder.notes)
+    verbosity = workspace.sources.invocation.verbosity
+    with Terminal(plan.settings.color, verbosity, workspace.interrupt) as terminal:
+        terminal.handle(RunStarted(plan, slots, workspace.from_cwd(str(folder.logs))))
+        tally = Dispatcher(workspace, plan, backend, terminal.handle).run()
+        lanes = tuple(_checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
+        result = judged(assemble(workspace, replace(plan, lanes=lanes), tally, slots))
+        History.update(plan, result)
+        result = publish(result, destinations.including(folder.results))
+        terminal.summarize(result)
+    return result.exit_code
 
 
 def _require_supported_options(plan: Plan) -> None:

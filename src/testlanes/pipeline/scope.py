@@ -35,7 +35,16 @@ class Scope:
         return _joined(self.keywords) if self.keywords else listing.options.keyword
 
 
-def scope_of(workspace: Workspace, lane: str | None) -> Scope:
+def scopes_of_run(workspace: Workspace) -> list[Scope]:
+    """Also starts their templates, whose imports then overlap with the runner's own."""
+    lanes: list[str | None] = [*workspace.sources.selected_lanes()[0]]
+    scopes = [_scope_of(workspace, lane) for lane in lanes or [None]]
+    for scope in scopes:
+        workspace.start_early(scope.arguments or (), scope.settings)
+    return scopes
+
+
+def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
     sources = workspace.sources
     settings = sources.settings(lane)
     invocation = sources.invocation
