@@ -1,8 +1,10 @@
 """Prunes collection to one file, which pytest still reaches by walking its own arguments."""
 
+import contextlib
 import importlib.machinery
 import os
 import sys
+import warnings
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Step
+from testlanes.child.protocol import Request, Step
 
 __tracebackhide__ = True
 
@@ -20,8 +22,9 @@ def empty_report(collector: pytest.Collector) -> pytest.CollectReport:
 
 
 class Focus:
-    def __init__(self, target: str, journal: JournalWriter, preloaded: Sequence[str]) -> None:
-        self._target = Path(os.path.abspath(target))
+    def __init__(self, request: Request, journal: JournalWriter, preloaded: Sequence[str]) -> None:
+        self._target = Path(os.path.abspath(request.target))
+        self._borrowed_imports = request.borrowed_imports
         self._way = {self._target, *self._target.parents}
         self._journal = journal
         self._preloaded = {name.partition(".")[0] for name in preloaded}
@@ -39,6 +42,7 @@ class Focus:
         finally:
             config.args[:] = arguments
         self._check_preloads()
+        self._import_what_other_files_would()
         return result
 
     @pytest.hookimpl(tryfirst=True)
@@ -52,6 +56,14 @@ class Focus:
         # A custom directory collector does not use pytest's scan, and may yield anything.
         in_a_file = any(isinstance(it, pytest.File) for it in collector.listchain()[:-1])
         return None if in_a_file or collector.path in self._way else empty_report(collector)
+
+    def _import_what_other_files_would(self) -> None:
+        for name in self._borrowed_imports:
+            # If it fails, so does the file that imports it, and this one when it reaches for it.
+            with contextlib.suppress(Exception, pytest.skip.Exception), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                if name.rpartition(".")[0] in sys.modules:
+                    importlib.import_module(name)
 
     def _check_preloads(self) -> None:
         for name in self._preloaded:

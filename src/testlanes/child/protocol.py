@@ -71,6 +71,7 @@ class Request:
     keyword: str = ""
     only: Sequence[str] | None = None
     last_failed: Sequence[str] = ()
+    borrowed_imports: Sequence[str] = ()
     first_only: bool = False
     survey: Sequence[Sequence[str]] | None = None
     timeout: float | None = None

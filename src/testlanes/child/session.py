@@ -52,7 +52,7 @@ class _Bootstrap:
         plugins: list[object] = [options]
         guard = None
         if request.role == "test":
-            focus = Focus(request.target, journal, work.preloaded)
+            focus = Focus(request, journal, work.preloaded)
             plugins += [focus, Selector(request, journal), Recorder(request, journal)]
             plugins.append(Costs(journal))
         else:

@@ -139,6 +139,7 @@ class _FileRunner:
             only=order.only,
             first_only=order.first_only,
             last_failed=job.last_failed,
+            borrowed_imports=job.borrowed_imports,
             survey=job.survey,
             timeout=settings.timeout,
             default_timeout=DEFAULT_TIMEOUT,

@@ -66,6 +66,7 @@ class Job:
     keyword: str = ""
     suite: SuiteOptions = SuiteOptions()
     last_failed: tuple[str, ...] = ()
+    borrowed_imports: tuple[str, ...] = ()
     expected_duration: float | None = None
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.

@@ -11,7 +11,8 @@ from testlanes.model.wording import counted
 from testlanes.pipeline.scope import Scope
 from testlanes.pipeline.workspace import Workspace
 from testlanes.selection.expression import names_in, parse
-from testlanes.selection.prescan import Prescan, unreadable
+from testlanes.selection.imports import unreadable
+from testlanes.selection.prescan import Prescan
 
 
 @dataclass

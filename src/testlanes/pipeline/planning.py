@@ -16,6 +16,7 @@ from testlanes.pipeline.workspace import Workspace
 from testlanes.report.history import History
 from testlanes.report.saved import read_results
 from testlanes.selection import shards
+from testlanes.selection.borrowed import borrowed_imports
 from testlanes.selection.filters import is_named
 
 
@@ -89,6 +90,10 @@ def _wider_and_wider(workspace: Workspace) -> Iterator[list[str]]:
 
 def _jobs(workspace: Workspace, choices: list[Choice]) -> list[Job]:
     files = [(choice, path, it) for choice in choices for path, it in choice.files.items()]
+    borrowed = {
+        choice.scope.lane: borrowed_imports(workspace.root, choice.listing, choice.files.values())
+        for choice in choices
+    }
     return [
         Job(
             id=number,
@@ -100,6 +105,7 @@ def _jobs(workspace: Workspace, choices: list[Choice]) -> list[Job]:
             marker=choice.scope.marker(choice.listing),
             keyword=choice.scope.keyword(choice.listing),
             suite=choice.listing.options,
+            borrowed_imports=tuple(borrowed[choice.scope.lane].get(absolute, ())),
             stream=workspace.sources.invocation.stream,
         )
         for number, (choice, path, absolute) in enumerate(files)

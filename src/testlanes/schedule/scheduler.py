@@ -42,14 +42,6 @@ class Scheduler:
         self._held_elsewhere: set[tuple[str, str]] = set()
         self._hosts_with_survivors: set[str] = set()
 
-    @property
-    def is_done(self) -> bool:
-        return not self._waiting and not self._running
-
-    @property
-    def workers(self) -> list[Worker]:
-        return list(self._workers.values())
-
     def add_worker(self, worker: Worker) -> None:
         self._workers[worker.name] = worker
 

@@ -10,15 +10,34 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from testlanes.model.errors import UsageError
+
 _IMPORT = re.compile(r"import\b[ \t]*(\((?:#.*|[^)#])*\)|[^#;\n]*)")
 _BEFORE_IMPORT = re.compile(r"(?:^|[;:])\s*(?:from\s*([.\w]+)\s*)?$")
 _BLOCK = re.compile(r"\n(?:(def|class|async)|try|if|elif|else|except|with|for)\b")
 _NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["']([.\w]+)["']""")
 _PLUGIN_LIST = re.compile(r"pytest_plugins\b[^=\n]*=\s*(\[[^\]]*\]|\([^)]*\)|.*)")
 _LOADS_ANYTHING = re.compile(
-    r"""(?:import_module|__import__)\(\s*[^\s"']|spec_from_file_location|SourceFileLoader|run_path"""
+    r"""(?:import_module|__import__)\(\s*[^\s"']"""
+    r"|spec_from_file_location|SourceFileLoader|run_path"
 )
 _NOT_THE_PROJECT = ("__pycache__", "node_modules", "site-packages", "dist-packages")
+
+
+def unreadable(path: str, why: str) -> UsageError:
+    return UsageError(
+        f"cannot read {path}: {why}",
+        "Its tests would be missed. Repair or remove it, or put it on the skip list.",
+    )
+
+
+def read_source(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            text = file.read().decode("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise unreadable(path, error.strerror or "") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def is_installed(path: str) -> bool:
@@ -59,6 +78,7 @@ class ModuleFinder:
     def __init__(self, root: str, sys_path: Sequence[str]) -> None:
         self._root = root
         self._sys_path = [entry for entry in dict.fromkeys(sys_path) if os.path.isdir(entry)]
+        self._submodules: dict[str, bool] = {}
         self._found: dict[str, frozenset[str]] = {}
 
     @functools.cached_property
@@ -85,6 +105,15 @@ class ModuleFinder:
         if name not in self._found:
             self._found[name] = frozenset(self._absolute(name.split(".")))
         return self._found[name]
+
+    def is_submodule(self, name: str) -> bool:
+        if name not in self._submodules:
+            top, *rest = name.split(".")
+            places = [os.path.join(folder, top, *rest) for folder in self._search_path(top)]
+            self._submodules[name] = any(
+                os.path.isdir(it) or os.path.isfile(it + ".py") for it in places
+            )
+        return self._submodules[name]
 
     def _absolute(self, parts: list[str]) -> Iterator[str]:
         top = parts[0]

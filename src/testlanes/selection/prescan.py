@@ -18,6 +18,7 @@ from testlanes.selection.imports import (
     imported_names,
     is_installed,
     loads_by_computed_name,
+    read_source,
 )
 from testlanes.selection.marks import COMPUTED, MarkReader, Marks
 
@@ -28,13 +29,6 @@ _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 
 # For each marker that may reach a file: the path and line that apply it.
 Reach = dict[str, tuple[str, int]]
-
-
-def unreadable(path: str, why: str) -> UsageError:
-    return UsageError(
-        f"cannot read {path}: {why}",
-        "Its tests would be missed. Repair or remove it, or put it on the skip list.",
-    )
 
 
 def parse_file(path: str) -> ast.Module | None:
@@ -100,7 +94,7 @@ class Prescan:
         found = set()
         for path in self._finder.project_files:
             with contextlib.suppress(UsageError):
-                found.update(re.findall(r"mark\.(\w+)", _read(path)))
+                found.update(re.findall(r"mark\.(\w+)", read_source(path)))
         return found
 
     def _is_in(self, name: str, paths: Iterable[str]) -> bool:
@@ -110,14 +104,14 @@ class Prescan:
     def _marks_if_readable(self, path: str) -> Marks:
         with contextlib.suppress(UsageError):
             if path not in self._marks:
-                self._marks[path] = self._scan(path, _read(path))
+                self._marks[path] = self._scan(path, read_source(path))
         return self._marks.get(path, Marks())
 
     def _follow_imports(self, starts: list[str]) -> None:
         waiting, seen, loaders = starts[:], set(starts), []
         while waiting:
             path = waiting.pop()
-            text = _read(path) if path.endswith(".py") or path in self._listing.files else ""
+            text = read_source(path) if path.endswith(".py") or path in self._listing.files else ""
             self._marks[path] = self._scan(path, text)
             installed = is_installed(path) and path not in self._listing.files
             if path in self._listing.initial_conftests and "pytest_collection_modifyitems" in text:
@@ -205,12 +199,3 @@ def _can_hold(expression: Expression, possible: frozenset[str], certain: frozens
 @functools.cache
 def _word(name: str) -> re.Pattern[str]:
     return re.compile(rf"{re.escape(name)}(?<!\w{re.escape(name)})(?!\w)")
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            text = file.read().decode("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise unreadable(path, error.strerror or "") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+LOCK := requirements-dev.lock
+BIN := .venv/bin
+DEMO := cd example && ../.venv-demo/bin/run-tests
+
+.PHONY: help test test-plain lint demo demo-lanes demo-faults bench soak matrix generated lock
+
+help: ## List the targets
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
+
+test: .venv/ready ## Prove our lanes, and run our tests through run-tests
+	$(BIN)/run-tests check
+	$(BIN)/run-tests -j auto $(ARGS)
+
+test-plain: .venv/ready ## Run our tests under plain pytest
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/ready ## ruff, strict mypy for three platforms, and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
+	$(BIN)/lint-imports
+
+demo: .venv-demo/ready ## Run the example suite's arm_ci tests
+	$(DEMO) --marker arm_ci
+
+demo-lanes: .venv-demo/ready ## Prove the example's partition, and run it on four made-up devices
+	$(DEMO) check
+	$(DEMO) --lane a2a3 --devices 0-3
+
+demo-faults: .venv-demo/ready ## Watch a segfault and a hang be survived; the run is red
+	$(DEMO) --lane faults; test $$? = 1
+
+bench: .venv-bench/ready ## Time run-tests against pytest, xdist and a shell loop
+	.venv-bench/bin/python tools/bench.py $(ARGS)
+
+soak: .venv-demo/ready ## 1,000 files with random faults, then 100,000 tests
+	.venv-demo/bin/python tools/soak.py $(ARGS)
+
+matrix: .venv/ready ## Test on Python 3.10 and 3.13, with the oldest and newest dependencies
+	$(BIN)/python tools/matrix.py $(ARGS)
+
+generated: .venv/ready .venv-demo/ready ## Rewrite the results' schema and the README's picture
+	$(BIN)/python tools/schema.py > docs/results.schema.json
+	.venv-demo/bin/python tools/picture.py > docs/run.svg
+
+lock: .venv/ready ## Update the lock file
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.10 --no-header \
+		--no-annotate --extra cluster --group dev pyproject.toml -o $(LOCK)
+
+.venv/ready: PACKAGES := -r $(LOCK)
+.venv-bench/ready: PACKAGES := -r tools/bench-requirements.txt
+%/ready: pyproject.toml $(LOCK)
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet -c $(LOCK) $(PACKAGES) -e .
+	touch $@

@@ -1,0 +1,165 @@
+"""Shards, and the merge that proves them complete."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from harness import FAILING, PASSING, Suite
+from testlanes.selection.shards import estimates, split
+
+
+def test_a_split_is_complete_balanced_and_blind_to_order():
+    rng = random.Random(0)
+    for _ in range(100):
+        durations = {("", str(n)): rng.lognormvariate(0, 1.5) for n in range(rng.randint(60, 120))}
+        total = rng.randint(1, 8)
+        shards = split(durations, total)
+        assert shards == split(dict(rng.sample(sorted(durations.items()), len(durations))), total)
+        assert shards.keys() == durations.keys() and set(shards.values()) == {*range(1, total + 1)}
+        slowest = max(
+            sum(durations[it] for it in shards if shards[it] == n) for n in shards.values()
+        )
+        assert slowest <= 1.1 * max(sum(durations.values()) / total, *durations.values())
+
+
+def test_a_file_without_a_duration_gets_an_estimate():
+    known = {("", "a"): 1, ("", "b"): 3, ("", "c"): 50, ("", "gone"): 900}
+    files = [("", "a"), ("", "b"), ("lane", "c"), ("", "new")]
+    assert list(estimates(files, known).values()) == [1, 3, 50, 3]
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    """Three shards' results, each from its own copy of the suite."""
+    results = tmp_path_factory.mktemp("results")
+    for index in (1, 2, 3):
+        suite = Suite(tmp_path_factory.mktemp("copy"))
+        suite.write({f"test_{n}.py": f"def test_{n}(): pass" for n in range(7)})
+        # A machine's own history must not move a file.
+        suite.write(
+            {
+                ".run-tests/history.json": json.dumps(
+                    {"files": {f"test_{index}.py": {"": {"duration": 99}}}}
+                )
+            }
+        )
+        assert suite.run("--shard", f"{index}/3", "--json", results / f"{index}.json").code == 0
+        suite.close()
+    return results
+
+
+@pytest.fixture
+def merging(suite, shards):
+    shutil.copytree(shards, suite.root, dirs_exist_ok=True)
+    return suite
+
+
+@pytest.mark.e2e
+class TestMerge:
+    def test_all_shards_give_every_test_once(self, merging):
+        run = merging.run(
+            "report",
+            "1.json",
+            "2.json",
+            "3.json",
+            "--junit-xml",
+            "junit.xml",
+            "--json",
+            "all.json",
+            "--html",
+            "a/b.html",
+        )
+        assert run.code == 0 and "tests: 7 passed" in run.out
+        assert sorted(merging.junit()) == [f"test_{n}" for n in range(7)]
+        assert "test_6" in merging.read("a/b.html")
+        assert merging.run("report", "all.json").code == 0
+
+    @pytest.mark.parametrize(
+        ("given", "said"),
+        [
+            ("12", "shard 3/3 is missing"),
+            ("2", "shard 1/3, 3/3 is missing"),
+            ("1223", "shard 2/3 is doubled"),
+        ],
+    )
+    def test_a_missing_or_doubled_shard(self, merging, given, said):
+        run = merging.run(
+            "report",
+            *(f"{it}.json" for it in given),
+            "--json",
+            "all.json",
+            "--junit-xml",
+            "junit.xml",
+        )
+        assert run.code == 1 and said in run.out
+        assert merging.junit()["problem 1"] == ["error"]
+        assert merging.run("report", "all.json").code == 1
+
+    def test_partial_accepts_a_missing_shard_but_cannot_launder_it(self, merging):
+        assert (
+            merging.run("report", "--partial", "1.json", "2.json", "--json", "part.json").code == 0
+        )
+        assert merging.run("report", "part.json").code == 1
+
+    def test_a_shard_from_another_checkout(self, merging):
+        merging.write({f"test_{n}.py": f"def test_other_{n}(): pass" for n in range(7)})
+        merging.run("--shard", "3/3", "--json", "3.json")
+        run = merging.run("report", "1.json", "2.json", "3.json")
+        assert run.code == 1 and "3.json is from another plan" in run.out
+
+    def test_an_unfinished_shard(self, suite):
+        suite.write({"test_a.py": FAILING, "test_b.py": PASSING}).run(
+            "--shard=1/1", "-x", "--json=1.json"
+        )
+        run = suite.run("report", "1.json")
+        assert run.code == 1 and "shard 1/1 (1.json) is unfinished" in run.out
+
+    @pytest.mark.parametrize(
+        ("damage", "said"),
+        [
+            (lambda text: text[: len(text) // 2], "cut short"),
+            (lambda text: "", "cut short"),
+            (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade run-tests"),
+            (lambda text: "[]", "not a run's results"),
+        ],
+    )
+    def test_results_that_cannot_be_used_are_refused(self, merging, damage, said):
+        run = merging.write({"1.json": damage(merging.read("1.json"))}).run("report", "1.json")
+        assert run.code == 2 and said in run.err and "1.json" in run.err
+
+    def test_a_partition_that_lacks_a_lane(self, suite):
+        suite.configure(
+            '[lanes.a]\nmarker = "slow"\n[lanes.b]\nmarker = "not slow"\nexpect-tests = 3\n[partitions]\np = ["a", "b"]'
+        )
+        suite.write(
+            {
+                "test_a.py": "import pytest\n@pytest.mark.slow\ndef test_s(): pass\n" + PASSING,
+                "test_b.py": PASSING,
+            }
+        )
+        suite.run("--lane=a", "--json=a.json")
+        assert "partition p lacks lane b" in suite.run("report", "a.json").out
+        for index in "12":
+            assert suite.run("--lane=b", f"--shard={index}/2", f"--json=b{index}.json").code == 0
+        run = suite.run("report", "a.json", "b1.json", "b2.json")
+        assert run.code == 1 and "lacks" not in run.out and "took 2 tests" in run.out
+
+    def test_saved_durations_balance_the_split(self, merging):
+        merging.run("report", "1.json", "2.json", "3.json", "--json", "all.json")
+        results = json.loads(merging.read("all.json"))
+        for file in results["files"]:
+            file["duration"] = 60 if file["path"] == "test_4.py" else 10
+        merging.write(
+            {"all.json": json.dumps(results)} | {f"test_{n}.py": PASSING for n in range(7)}
+        )
+        assert merging.run("list", "--shard=1/2", "--durations-from=all.json").listed == [
+            "test_4.py"
+        ]
+
+    def test_a_shard_may_be_empty_only_if_the_whole_is_not(self, suite):
+        suite.write({"test_a.py": PASSING, "test_b.py": "def test_other(): pass"})
+        assert suite.run("--shard=3/3").code == 0
+        assert suite.run("--shard=2/2", "-k", "ok").code == 0
+        assert suite.run("--shard=2/2", "-k", "typo").code == 5

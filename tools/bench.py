@@ -1,0 +1,218 @@
+"""Times run-tests against other ways to run a suite, interleaved in one run, and prints ratios.
+
+    bench.py [--rounds N] [CASE]...
+
+Corpora and downloaded suites are kept in build/bench. The machine should be otherwise idle.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import corpora
+from testlanes.selection.shards import split
+
+WORK = Path(__file__).parent.parent / "build" / "bench"
+ENV = {
+    k: v for k, v in os.environ.items() if k not in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED")
+}
+ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"
+OTHERS = {
+    "xdist": "pytest -q -n2 --dist loadfile",
+    "pytest": "pytest -q",
+    # A file with no selected test exits 5, and click has one that fails alone.
+    "loop": "find {} -name 'test_*.py' | xargs -P2 -n1 pytest -q || true",
+}
+
+
+def seconds(command: str, folder: Path) -> float:
+    began = time.perf_counter()
+    done = subprocess.run(command, shell=True, cwd=folder, env=ENV, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command} failed in {folder}:\n{(done.stdout + done.stderr)[-2000:]}")
+    return time.perf_counter() - began
+
+
+def race(runs: dict[str, tuple[str, Path]], rounds: int, warm_up: bool = True) -> dict[str, float]:
+    """Medians. The shell loop is slow and steady, so it runs once."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    if warm_up:
+        for folder in {folder for _, folder in runs.values()}:
+            seconds(next(command for command, it in runs.values() if it == folder), folder)
+    for round_ in range(rounds):
+        for name, run in runs.items():
+            if name != "loop" or not round_:
+                times[name].append(seconds(*run))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def show(case: str, times: dict[str, float], base: str, target: float) -> None:
+    ratio = next(iter(times.values())) / times[base]
+    each = ", ".join(f"{name} {it:.2f} s ({it / times[base]:.2f}x)" for name, it in times.items())
+    print(
+        f"{case}: {ratio:.2f}x {base}, target {target}x, {'met' if ratio <= target else 'MISSED'}"
+    )
+    print(f"    {each}", flush=True)
+
+
+def corpus(shape: str, size: int | None = None) -> Path:
+    folder = WORK / f"{shape}-{size or corpora.SIZES[shape]}"
+    return folder if folder.exists() else corpora.write(shape, folder, size)
+
+
+def release(name: str) -> Path:
+    """The source release of an installed package."""
+    folder = WORK / f"{name}-{version(name)}"
+    if not folder.exists():
+        WORK.mkdir(parents=True, exist_ok=True)
+        seconds(f"pip download --no-deps --no-binary {name} {name}=={version(name)}", WORK)
+        shutil.unpack_archive(f"{folder}.tar.gz", WORK)
+    return folder
+
+
+def against_others(case: str, folder: Path, options: str, target: float, rounds: int) -> None:
+    tests = "networkx" if case == "networkx" else "tests"
+    runs = {"run-tests": (f"run-tests -j2 {options}", folder)}
+    runs |= {name: (command.format(tests), folder) for name, command in OTHERS.items()}
+    show(case, race(runs, rounds), "xdist", target)
+
+
+def tiny(rounds: int) -> None:
+    against_others("tiny", corpus("tiny"), "", 1.25, rounds)
+
+
+def heavy(rounds: int) -> None:
+    against_others("heavy", corpus("heavy"), "--preload torch", 1.0, rounds)
+
+
+def click(rounds: int) -> None:
+    against_others("click", release("click"), "", 0.9, rounds)
+
+
+def networkx(_: int) -> None:
+    against_others("networkx", release("networkx"), "--preload networkx,numpy,scipy", 0.9, 1)
+
+
+def flat(_: int) -> None:
+    runs = {f"{size} files": ("run-tests -j2", corpus("flat", size)) for size in (2000, 200)}
+    show("flat", race(runs, 1), "200 files", 12)
+
+
+def sparse(rounds: int) -> None:
+    runs = {
+        f"among {it}": ("run-tests -j2 -m arm_ci", corpus("sparse", it)) for it in (10_000, 400)
+    }
+    show("sparse", race(runs, rounds), "among 400", 2.5)
+
+
+def skewed(rounds: int) -> None:
+    folder = corpus("skewed")
+    # Alone, the longest file takes its own time and one start-up.
+    runs = {
+        "second run": ("run-tests -j2", folder),
+        "longest alone": ("run-tests --filter 00039", folder),
+    }
+    show("skewed", race(runs, rounds), "longest alone", 1.1)
+
+
+def help_(rounds: int) -> None:
+    runs = {it: (it, Path.cwd()) for it in ("run-tests --help", "pytest --version")}
+    show("help", race(runs, rounds * 5), "pytest --version", 1.0)
+
+
+def shards(_: int) -> None:
+    rng, ratios = random.Random(0), {"longest first": [], "round-robin": []}
+    for _ in range(200):
+        durations = {("", f"{n:03}"): rng.lognormvariate(0, 1.5) for n in range(200)}
+        bound = max(sum(durations.values()) / 8, *durations.values())
+        in_turn = {file: index % 8 + 1 for index, file in enumerate(durations)}
+        for name, parts in (("longest first", split(durations, 8)), ("round-robin", in_turn)):
+            loads = [sum(durations[it] for it in parts if parts[it] == n) for n in range(1, 9)]
+            ratios[name].append(max(loads) / bound)
+    print("shards: the slowest of 8 over the lower bound, in 200 log-normal suites; target 1.1x")
+    for name, values in ratios.items():
+        print(f"    {name}: median {statistics.median(values):.3f}x, worst {max(values):.3f}x")
+
+
+@contextlib.contextmanager
+def dask_cluster(workers: int, threads: int) -> Iterator[tuple[str, int]]:
+    from distributed import Client
+
+    where = WORK / "scheduler.json"
+    where.unlink(missing_ok=True)
+    common = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    common += ["--scheduler-file", str(where)]
+    roles = [
+        ["scheduler", "--port", "0"],
+        *[["worker", "--no-nanny", f"--nthreads={threads}"]] * workers,
+    ]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "dask", *role, *common], env=ENV, stderr=subprocess.DEVNULL
+        )
+        for role in roles
+    ]
+    try:
+        with Client(scheduler_file=str(where)) as client:
+            client.wait_for_workers(workers, timeout=60)
+            address = client.scheduler.address
+        yield address, processes[0].pid
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def cluster(_: int) -> None:
+    import psutil
+
+    WORK.mkdir(parents=True, exist_ok=True)
+    with dask_cluster(2, 8) as (address, scheduler_pid):
+        command = f"run-tests --cluster {address} --json out.json"
+        wall = seconds(command, folder := corpus("asleep"))
+        files = json.loads((folder / "out.json").read_text())["files"]
+        busy = sum(file["duration"] for file in files) / (16 * wall)
+        print(f"cluster: 16 slots were {busy:.1%} busy, start-up included; target 90%")
+        costs = []
+        for size in (200, 2000):
+            before = sum(psutil.Process(scheduler_pid).cpu_times()[:2])
+            runner = psutil.Popen(
+                command.split(), cwd=corpus("flat", size), env=ENV, stdout=subprocess.DEVNULL
+            )
+            os.waitid(os.P_PID, runner.pid, os.WEXITED | os.WNOWAIT)
+            after = sum(psutil.Process(scheduler_pid).cpu_times()[:2])
+            costs.append((sum(runner.cpu_times()[:2]), after - before))
+            if runner.wait():
+                sys.exit(f"{command} failed")
+        coordinator, scheduler = (
+            1000 * (large - small) / 1800 for small, large in zip(*costs, strict=True)
+        )
+        print(
+            f"    CPU a file: coordinator {coordinator:.1f} ms, scheduler {scheduler:.1f} ms"
+        )
+
+
+CASES = {
+    it.__name__.rstrip("_"): it
+    for it in (help_, tiny, heavy, click, flat, sparse, skewed, shards, cluster, networkx)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(CASES))
+    given = parser.parse_args()
+    for name in set(given.cases) - set(CASES):
+        parser.error(f"{name} is none of: {' '.join(CASES)}")
+    for name in given.cases or CASES:
+        CASES[name](given.rounds)
