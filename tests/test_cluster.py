@@ -233,7 +233,17 @@ def test_versions_are_compared_first(suite, cluster):
 
 def test_tls_through_dasks_own_settings(suite, tmp_path):
     pem = tmp_path / "both.pem"
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", "-subj", "/CN=localhost"]
+    request = [
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-days",
+        "1",
+        "-subj",
+        "/CN=localhost",
+    ]
     subprocess.run(
         ["openssl", *request, "-keyout", pem, "-out", pem], check=True, capture_output=True
     )

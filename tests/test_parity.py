@@ -344,6 +344,6 @@ def test_django(suite, start):
     suite.configure(pytest="DJANGO_SETTINGS_MODULE = settings").use_installed_plugins("django")
     suite.write({"settings.py": settings} | {f"test_{n}.py": source.format(n) for n in "ab"})
     assert suite.run("-j2", start, "-m", "slow").outcomes == {
-        "test_a": "passed",
-        "test_b": "passed",
+        "Users::test_a": "passed",
+        "Users::test_b": "passed",
     }

@@ -228,7 +228,7 @@ def test_odd_paths_in_a_c_locale(suite):
 
 def test_a_file_name_that_is_not_utf8(suite):
     run = suite.write({os.fsdecode(b"test_\xe9.py"): PASSING}).run("--junit-xml", "junit.xml")
-    assert run.code == suite.pytest().code
+    assert (run.code, suite.junit()) == (0, {"test_ok": []})
 
 
 def test_a_path_through_a_link_to_the_checkout_still_meets_the_skip_list(suite):

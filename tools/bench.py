@@ -197,9 +197,7 @@ def cluster(_: int) -> None:
         coordinator, scheduler = (
             1000 * (large - small) / 1800 for small, large in zip(*costs, strict=True)
         )
-        print(
-            f"    CPU a file: coordinator {coordinator:.1f} ms, scheduler {scheduler:.1f} ms"
-        )
+        print(f"    CPU a file: coordinator {coordinator:.1f} ms, scheduler {scheduler:.1f} ms")
 
 
 CASES = {

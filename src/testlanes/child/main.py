@@ -80,7 +80,8 @@ def _redirect_output(log: str) -> None:
 
 
 def _begin(request: Request) -> tuple[JournalWriter, int]:
-    if request.stream and isinstance(sys.stdout, io.TextIOWrapper):
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)
     journal = JournalWriter(request.folder)
     stacks = os.open(os.path.join(request.folder, STACKS), os.O_WRONLY | os.O_APPEND | os.O_CREAT)

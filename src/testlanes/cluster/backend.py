@@ -21,7 +21,7 @@ from testlanes.execute.site import Site
 from testlanes.execute.turn import Turn
 from testlanes.model.errors import CommandError, UsageError
 from testlanes.model.events import Notice
-from testlanes.model.plan import Plan, Worker
+from testlanes.model.plan import Plan
 from testlanes.model.wording import counted, limit_text
 
 # A worker or a scheduler that is silent for this long, or for a shorter cluster-timeout, is lost.
@@ -144,8 +144,8 @@ class ClusterBackend:
         self._links |= {link.address: link for link in links}
 
         async def join_all() -> None:
-            offers = tuple(filter(None, await asyncio.gather(*map(self._join, links))))
-            if offers:
+            await asyncio.gather(*map(self._join, links))
+            if offers := tuple(it.offer for it in links if it.offer and not it.is_lost):
                 self._post(WorkersJoined(offers))
                 slots = counted(sum(offer.slots for offer in offers), "slot")
                 self._post(Notice(f"joined, with {slots}: {', '.join(it.name for it in offers)}"))
@@ -158,16 +158,15 @@ class ClusterBackend:
         except CommandError as error:
             self._post(Notice(f"{error.message}. It is not used. {error.hint}"))
 
-    async def _join(self, link: Link) -> Worker | None:
+    async def _join(self, link: Link) -> None:
         try:
-            offer = await link.join(self._shared_snapshot, self._settings.cluster_source)
+            await link.join(self._shared_snapshot, self._settings.cluster_source)
         except CommandError as error:
             raise UsageError(f"worker {link.address}: {error.message}", error.hint) from None
         except Exception as error:
             self._post(Notice(f"worker {link.address} could not join: {error!r}"))
-            return None
-        self._spawn(link.keep_in_touch(lambda: self._level))
-        return None if link.is_lost else offer
+        else:
+            self._spawn(link.keep_in_touch(lambda: self._level))
 
     async def _shared_snapshot(self) -> bytes:
         if self._snapshot is None:

@@ -8,6 +8,7 @@ import platform
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ class Link:
         self.offer: Worker | None = None
         self.is_lost = False
 
-    async def join(self, snapshot: Callable[[], Awaitable[bytes]], source: str) -> Worker:
+    async def join(self, snapshot: Callable[[], Awaitable[bytes]], source: str) -> None:
         await self._compare_versions()
         base = self._briefing.base
         # The run's own log folder is new, so a stale copy of the checkout does not have it.
@@ -60,12 +61,17 @@ class Link:
         self._site.path_aliases[its_base + os.sep] = base + os.sep
         await self.exchange(Level.RUN)
         self.offer = offer
-        return offer
 
     async def keep_in_touch(self, level: Callable[[], Level]) -> None:
-        last_heard = time.monotonic()
+        last_heard = last_wanted = time.monotonic()
+        time_to_stop = self._briefing.patience + 2 * self._briefing.settings.grace
         while not self.is_lost:
             await asyncio.sleep(EXCHANGE_EVERY)
+            if level() < Level.EXPIRE:
+                last_wanted = time.monotonic()
+            elif time.monotonic() - last_wanted > time_to_stop:
+                # A task may be stuck in the queue of a worker that is paused or otherwise busy.
+                self.lose("it did not stop in time")
             try:
                 await self.exchange(level())
                 last_heard = time.monotonic()
@@ -112,10 +118,11 @@ class Link:
             )
             async with self._in_order:
                 self._deliver(delivery)
-        except (KilledWorker, worker.RunIsGone, asyncio.CancelledError):
-            self.lose("it ended while it ran a file")
+        except (KilledWorker, worker.RunIsGone, asyncio.CancelledError, CancelledError):
+            self.lose("its task ended without a result")
         except Exception as error:
-            if getattr(error, "errno", None) is None and isinstance(error, OSError):
+            is_cut_off = isinstance(error, OSError) and error.errno is None
+            if is_cut_off or self._client.status != "running":
                 self.lose(f"the connection broke ({error})")
             elif not self.is_lost:
                 self._post(TurnFailed(turn.job.id, error))

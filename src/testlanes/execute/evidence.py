@@ -18,7 +18,12 @@ from testlanes.execute.journal import Journal
 
 _STREAMED_PER_TICK = 2**18
 _BLOCK = 2**16
-_END_OF_HEADER = re.compile(r"collected \d+ items?.*\n+(?:\S+ [.sxXFE]*\Z)?")
+# pytest's header, and its account of failures, which the journal has too.
+_SAID_ELSEWHERE = re.compile(
+    r"^=+ test session starts =+\n(?:.*\n){0,50}?.*collected \d+ items?.*\n+(?:\S+ [.sxXFE]*\Z)?"
+    r"|^=+ (?:FAILURES|ERRORS|short test summary info) =+\n(?:(?!=+ .* =+$).*\n)*",
+    re.MULTILINE,
+)
 _FRAME_OF_THE_RUNNER = re.compile(
     r'^  File "(?:.*[/\\](?:_pytest|pluggy|testlanes)[/\\].*|<string>|<frozen importlib.*>)", .*\n',
     re.MULTILINE,
@@ -77,8 +82,7 @@ class Evidence:
         return "\n".join(f"--- Captured {name} ---\n{it}" for name, it in texts.items() if it)
 
     def log_tail(self) -> str:
-        """The log, less the header that pytest prints up to the end of collection."""
-        return _END_OF_HEADER.split(_text(self.log), maxsplit=1)[-1].strip()
+        return _SAID_ELSEWHERE.sub("", _text(self.log)).strip()
 
     def finish_log(self, postscript: str) -> None:
         """Cut it to its head and tail, and add what the process could not write itself."""

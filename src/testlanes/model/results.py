@@ -138,7 +138,8 @@ class LeftOut:
     reason: str
 
 
-SKIP_LIST = "skip list"
+# Steps that more than one stage names.
+SKIP_LIST, SHARD = "skip list", "shard"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -255,7 +255,7 @@ class Dispatcher:
         problem = as_problem(error)
         if problem not in self._tally.problems:
             self._tally.problems.append(problem)
-        self._stop(Level.STOP, "the run could not go on")
+        self._stop(Level.STOP, problem.message.partition("\n")[0])
 
     def _note(self, text: str) -> None:
         if text not in self._tally.notes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job, Plan
-from testlanes.model.results import LaneResult, Shard
+from testlanes.model.results import SHARD, LaneResult, Shard
 from testlanes.pipeline.choosing import Choice, filtered, listing_notes, prescan
 from testlanes.pipeline.scope import Scope
 from testlanes.pipeline.workspace import Workspace
@@ -32,7 +32,7 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
     mine, digest = _shard(workspace, everything, settings.durations_from)
     others = tuple(job for job in everything if job.id not in mine)
     jobs = [job for job in everything if job.id in mine]
-    _leave_out(choices, others, "shard", "it belongs to another shard")
+    _leave_out(choices, others, SHARD, "it belongs to another shard")
     if sources.invocation.last_failed:
         jobs = _last_failed(choices, jobs, history, notes)
     shard = sources.invocation.shard

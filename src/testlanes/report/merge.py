@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.judgement import judged
-from testlanes.model.results import FileResult, LaneResult, Problem, RunResult, Status
+from testlanes.model.results import SHARD, FileResult, LaneResult, Problem, RunResult, Status
 from testlanes.model.wording import counted
 
 # A result, with the name of the file that it came from.
@@ -45,7 +45,10 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
         partitions={name: members for run in runs for name, members in run.partitions.items()},
         devices=runs[0].devices if len(runs) == 1 else (),
         notes=_all(it for run in runs for it in run.notes),
-        hints=_all(it for run in runs for it in run.hints),
+        hints=(
+            *_all(it for run in runs for it in run.hints),
+            *(f"partial: {it.removesuffix(' ' + _ADD_IT)}" for it in missing if partial),
+        ),
         rerun="\n".join(_all(run.rerun for run in runs if run.rerun)),
         warnings=tuple(it for run in runs for it in run.warnings),
         coverage=runs[0].coverage if len(runs) == 1 else "",
@@ -129,6 +132,9 @@ def _doubles(named: Sequence[Named]) -> Iterator[str]:
 def _missing_shards(named: Sequence[Named]) -> Iterator[str]:
     for of_lane, group in _by_lane(named).items():
         if not (shard := next((run.shard for _, run in group if run.shard), None)):
+            for name, run in group:
+                if any(left.step == SHARD for left in run.left_out):
+                    yield f"{name} was merged without some shards{of_lane}. Merge them all at once."
             continue
         indexes = Counter(run.shard.index for _, run in group if run.shard)
         absent = [f"{it}/{shard.total}" for it in range(1, shard.total + 1) if it not in indexes]

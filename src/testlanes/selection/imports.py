@@ -18,7 +18,7 @@ _BLOCK = re.compile(r"\n(?:(def|class|async)|try|if|elif|else|except|with|for)\b
 _NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["']([.\w]+)["']""")
 _PLUGIN_LIST = re.compile(r"pytest_plugins\b[^=\n]*=\s*(\[[^\]]*\]|\([^)]*\)|.*)")
 _LOADS_ANYTHING = re.compile(
-    r"""(?:import_module|__import__)\(\s*[^\s"']"""
+    r"""(?:import_module|__import__)\((?!\s*["'][.\w]+["']\s*[,)])"""
     r"|spec_from_file_location|SourceFileLoader|run_path"
 )
 _NOT_THE_PROJECT = ("__pycache__", "node_modules", "site-packages", "dist-packages")
