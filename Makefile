@@ -10,7 +10,7 @@ help: ## List the targets
 
 test: .venv/ready ## Prove our lanes, and run our tests through run-tests
 	$(BIN)/run-tests check
-	$(BIN)/run-tests -j auto $(ARGS)
+	$(BIN)/run-tests $(ARGS)
 
 test-plain: .venv/ready ## Run our tests under plain pytest
 	$(BIN)/pytest $(ARGS)

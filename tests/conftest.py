@@ -12,7 +12,7 @@ def suite(tmp_path):
     built.close()
 
 
-@pytest.fixture(params=["fork", "spawn"])
+@pytest.fixture(params=["fork", pytest.param("spawn", marks=pytest.mark.spawn)])
 def start(request):
     """The option for each launcher."""
     return f"--start={request.param}"

@@ -146,3 +146,21 @@ def test_the_summary_names_what_took_most_of_the_run(suite, files, advice):
     """
     run = suite.write(files | {"test_a.py": source, "test_b.py": source}).run("-j2")
     assert advice in run.out
+
+
+@pytest.mark.parametrize(
+    ("preload", "body", "status"),
+    [
+        ("torch", "pass", "passed"),
+        ("torch", "libc.on_exit(libc.abort, None)", "crashed"),
+        ("torch", "ctypes.CDLL('libresolv.so.2')", "crashed"),
+        ("torch,json", "pass", "crashed"),
+    ],
+)
+def test_only_what_a_preloaded_torch_registered_at_import_is_skipped_at_exit(
+    suite, preload, body, status
+):
+    stand_in = "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.on_exit(libc.abort, None)"
+    source = f"from torch import ctypes, libc\ndef test_it(): {body}"
+    run = suite.write({"torch.py": stand_in, "test_a.py": source}).run("--preload", preload)
+    assert run.statuses == {"test_a.py": status}

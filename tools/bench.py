@@ -1,8 +1,8 @@
 """Times run-tests against other ways to run a suite, interleaved in one run, and prints ratios.
 
-    bench.py [--rounds N] [CASE]...
+    bench.py [--rounds N] [--quick] [CASE]...
 
-Corpora and downloaded suites are kept in build/bench. The machine should be otherwise idle.
+Corpora and downloaded suites are kept in the temp folder. The machine should be otherwise idle.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -22,11 +23,14 @@ from pathlib import Path
 import corpora
 from testlanes.selection.shards import split
 
-WORK = Path(__file__).parent.parent / "build" / "bench"
+# Outside the repository, whose own config would otherwise be found from there.
+WORK = Path(tempfile.gettempdir(), "run-tests-bench")
 ENV = {
     k: v for k, v in os.environ.items() if k not in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED")
 }
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"
+# Fills the bytecode caches of a suite that is too long to run once more.
+COMPILE = "pytest -q --collect-only"
 OTHERS = {
     "xdist": "pytest -q -n2 --dist loadfile",
     "pytest": "pytest -q",
@@ -43,12 +47,11 @@ def seconds(command: str, folder: Path) -> float:
     return time.perf_counter() - began
 
 
-def race(runs: dict[str, tuple[str, Path]], rounds: int, warm_up: bool = True) -> dict[str, float]:
-    """Medians. The shell loop is slow and steady, so it runs once."""
+def race(runs: dict[str, tuple[str, Path]], rounds: int, warm_up: str = "") -> dict[str, float]:
+    """Medians, after one untimed run in each folder. The shell loop is slow, so it runs once."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    if warm_up:
-        for folder in {folder for _, folder in runs.values()}:
-            seconds(next(command for command, it in runs.values() if it == folder), folder)
+    for folder in {folder for _, folder in runs.values()}:
+        seconds(warm_up or next(command for command, it in runs.values() if it == folder), folder)
     for round_ in range(rounds):
         for name, run in runs.items():
             if name != "loop" or not round_:
@@ -84,7 +87,7 @@ def against_others(case: str, folder: Path, options: str, target: float, rounds:
     tests = "networkx" if case == "networkx" else "tests"
     runs = {"run-tests": (f"run-tests -j2 {options}", folder)}
     runs |= {name: (command.format(tests), folder) for name, command in OTHERS.items()}
-    show(case, race(runs, rounds), "xdist", target)
+    show(case, race(runs, rounds, COMPILE if case == "networkx" else ""), "xdist", target)
 
 
 def tiny(rounds: int) -> None:
@@ -105,7 +108,7 @@ def networkx(_: int) -> None:
 
 def flat(_: int) -> None:
     runs = {f"{size} files": ("run-tests -j2", corpus("flat", size)) for size in (2000, 200)}
-    show("flat", race(runs, 1), "200 files", 12)
+    show("flat", race(runs, 1, COMPILE), "200 files", 12)
 
 
 def sparse(rounds: int) -> None:
@@ -209,7 +212,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(CASES))
+    parser.add_argument("--quick", action="store_true", help="compare with xdist alone")
     given = parser.parse_args()
+    if given.quick:
+        del OTHERS["pytest"], OTHERS["loop"]
     for name in set(given.cases) - set(CASES):
         parser.error(f"{name} is none of: {' '.join(CASES)}")
     for name in given.cases or CASES:

@@ -35,7 +35,7 @@ def passes(cell: str) -> bool:
             ".",
         ],
         [f"{venv}/bin/pytest", "--version"],
-        [f"{venv}/bin/run-tests", "-q", "-j", "auto"],
+        [f"{venv}/bin/run-tests", "-q"],
     ]
     print(f"== {cell}", flush=True)
     try:

@@ -72,6 +72,30 @@ def exit_natively(code: int) -> NoReturn:
     raise AssertionError("exit returned")
 
 
+class ExitBarrier:
+    """Once `code` is set, `exit` runs only the native handlers that were registered after this."""
+
+    def __init__(self) -> None:
+        self.code: int | None = None
+        self._handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._stop)
+        self._address = ctypes.cast(self._handler, ctypes.c_void_p).value or 0
+        _call("__cxa_atexit", self._address, 0, self._address)
+
+    def remove(self) -> None:
+        """It is Python code, so it must go before the interpreter does."""
+        _call("__cxa_finalize", self._address)
+
+    def _stop(self, _: object) -> None:
+        if self.code is not None:
+            _call("fflush", 0)
+            _call("_exit", self.code)
+
+
+def loaded_libraries() -> set[bytes]:
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    return {line.rpartition(b" ")[2] for line in lines if b" r-xp " in line}
+
+
 def readable(descriptors: list[int], seconds: float | None) -> list[int]:
     seconds = seconds and max(seconds, 0)
     if sys.platform == "win32":

@@ -146,7 +146,7 @@ class Lister:
             Step.ANSWERED,
             files=self._files,
             options=self._options,
-            markers=[it.split(":")[0].split("(")[0].strip() for it in config.getini("markers")],
+            markers=_marker_names(config),
             conftests=self._guard.seen,
             initial_conftests=self._initial_conftests,
             skipped_conftests=self._guard.skipped,
@@ -174,6 +174,10 @@ class Lister:
                 self._unreadable[str(link)] = f"it is a broken link to {os.readlink(link)}"
 
 
+def _marker_names(config: pytest.Config) -> list[str]:
+    return [line.split(":")[0].split("(")[0].strip() for line in config.getini("markers")]
+
+
 def _kind(collector: pytest.File) -> str:
     if type(collector) is pytest.Module and collector.path.suffix == ".py":
         return "module"
@@ -194,6 +198,8 @@ def _suite_options(config: pytest.Config) -> dict[str, object]:
         "maxfail": option.maxfail or 0,
         "timeout": suite_timeout(config),
         "testpaths": config.getini("testpaths"),
+        # Plugins have not added theirs yet.
+        "declared_markers": _marker_names(config),
         "junit_path": absolute(getattr(option, "xmlpath", None)),
         "junit_prefix": getattr(option, "junitprefix", None) or "",
         "junit_suite": ini(config, "junit_suite_name") or "pytest",

@@ -59,6 +59,8 @@ def _serve_forks(template: Template, args: list[str]) -> NoReturn:
         _redirect_output(request.log)
         tempfile.tempdir = None
         reseed()
+        if template.torch_exit:
+            template.torch_exit.begin()
         work = Work(request, *_begin(request), preloaded=template.preloaded)
         forked.append((work, set(sys.modules)))
         return work
@@ -69,7 +71,7 @@ def _serve_forks(template: Template, args: list[str]) -> NoReturn:
         sys.exit(code)
     work, inherited_modules = forked[0]
     _end(work.journal, work.stacks, code)
-    leave_forked_child(code, inherited_modules)
+    leave_forked_child(code, inherited_modules, template.torch_exit)
 
 
 def _redirect_output(log: str) -> None:

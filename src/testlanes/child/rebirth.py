@@ -10,6 +10,7 @@ import types
 from typing import NoReturn
 
 from testlanes import system
+from testlanes.child.torch_exit import TorchExit
 
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
@@ -39,11 +40,15 @@ def has_native_code(namespaces: list[dict[str, object]]) -> bool:
     return any(str(it.get("__file__")).endswith(_EXTENSIONS) for it in namespaces)
 
 
-def leave_forked_child(code: int, inherited_modules: set[str]) -> NoReturn:
+def leave_forked_child(
+    code: int, inherited_modules: set[str], torch_exit: TorchExit | None
+) -> NoReturn:
     """Exit as Python would, but leave the template's modules standing: that is the slow part."""
     own_globals = namespaces_since(inherited_modules)
     if has_native_code(own_globals) or threading.active_count() > 1:
         sys.exit(code)
+    if torch_exit:
+        torch_exit.end(code)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for namespace in reversed(own_globals):

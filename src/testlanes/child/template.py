@@ -18,6 +18,7 @@ from testlanes import system
 from testlanes.child.keeper import keep
 from testlanes.child.protocol import Channel
 from testlanes.child.rebirth import has_native_code, namespaces_since
+from testlanes.child.torch_exit import TorchExit
 
 _KEEPERS_EXIT_WITHIN = 5
 
@@ -32,6 +33,7 @@ class Template:
         self._keepers: set[int] = set()
         self._preloaded_native_code = False
         self.preloaded: list[str] = []
+        self.torch_exit: TorchExit | None = None
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
@@ -100,6 +102,7 @@ class Template:
             after = [entry for entry in sys.path[1:] if entry not in suite_path]
             sys.path[:] = before + own_path + after
         self._preloaded_native_code = has_native_code(namespaces_since(own_modules))
+        self.torch_exit = TorchExit.for_template(modules)
         return ""
 
     def _report_state(self, error: str = "") -> None:

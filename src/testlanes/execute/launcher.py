@@ -144,7 +144,8 @@ class Launcher:
                     self._refusals[recipe] = doubt
                     self._current.pop(recipe).kill()
                 return doubt
-            self._notify(f"forking as asked, although {doubt}")
+            if request.role == "test":
+                self._notify(f"forking as asked, although {doubt}")
         for name, value in request.env.items():
             is_ours = name in (*MASK_VARIABLES, *settings.device_env)
             native_code_may_read = state["native"] and not (

@@ -59,6 +59,8 @@ class Template:
     def state(self, limit: float) -> dict[str, Any]:
         """What the template says of itself, once it is ready to fork."""
         with self._lock:
+            if self._control.level > Level.DRAIN:
+                raise Stopped
             if self._state is None:
                 self._state = self._await(self._channel, limit)
             return self._state

@@ -64,7 +64,8 @@ class Watchdog:
                 cause = self._examine_hang(cause)
             elif cause and cause.status is Status.NOT_RUN:
                 self._interrupt()
-            if leaked or (cause and cause.status is Status.TIMEOUT):
+            # A process that is eating memory gets no time to eat more.
+            if leaked or (cause and cause.status is not Status.CRASHED):
                 self._terminate()
         finally:
             survivors = self._kill()
@@ -181,17 +182,17 @@ class Watchdog:
         """As Ctrl-C would, so that fixtures are torn down."""
         if (main := self._main_process()) and system.POSIX and self._control.level < Level.KILL:
             _send(main, signal.SIGINT)
-            self._allow_grace()
+            self._allow_grace(self._process.wait)
 
     def _terminate(self) -> None:
         for member in self._process.tree():
             _send(member, signal.SIGTERM)
-        self._allow_grace()
+        self._allow_grace(self._process.wait_for_tree)
 
-    def _allow_grace(self) -> None:
+    def _allow_grace(self, has_ended: Callable[[float], bool]) -> None:
         deadline = time.monotonic() + self._settings.grace
         while self._control.level < Level.KILL and time.monotonic() < deadline:
-            if self._process.wait_for_tree(TICK):
+            if has_ended(TICK):
                 return
             self._evidence.cap_floods()
 

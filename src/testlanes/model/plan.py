@@ -17,6 +17,7 @@ class SuiteOptions:
     maxfail: int = 0
     timeout: float | None = None
     testpaths: tuple[str, ...] = ()
+    declared_markers: tuple[str, ...] = ()
     junit_path: str = ""
     junit_prefix: str = ""
     junit_suite: str = "pytest"

@@ -25,6 +25,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
         listing = suite.listing
         lanes = {name: definition_of(workspace, name, listing) for name in config.lanes}
         names = {it.name for lane in lanes.values() for it in names_in(lane.shape.expression)}
+        names.update(listing.options.declared_markers)
         scan = Prescan(workspace.root, listing, names, suite.files.values())
         live = [path for path in suite.files if config.skip_reason(path) is None]
         partitions = [report_on(workspace, name, listing, live) for name in config.partitions]

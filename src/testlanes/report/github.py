@@ -36,10 +36,14 @@ class GitHub:
         self._write = write_line
         self._token = secrets.token_hex(16)
 
-    def ignore_commands(self) -> None:
+    @classmethod
+    def detect(cls, write_line: Callable[[str], None]) -> "GitHub | None":
+        return cls(write_line) if os.environ.get("GITHUB_ACTIONS") == "true" else None
+
+    def __enter__(self) -> None:
         self._write(f"::stop-commands::{self._token}")
 
-    def heed_commands(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._write(f"::{self._token}::")
 
     @contextlib.contextmanager
@@ -60,10 +64,7 @@ class GitHub:
                 self._write(f"note: cannot write the job summary: {error.strerror}")
 
     def _issue(self, *commands: str) -> None:
-        self.heed_commands()
-        for command in commands:
-            self._write(command)
-        self.ignore_commands()
+        self._write("\n".join([f"::{self._token}::", *commands, f"::stop-commands::{self._token}"]))
 
 
 def _failures(run: RunResult) -> Iterator[_Failure]:

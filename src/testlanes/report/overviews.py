@@ -1,5 +1,6 @@
 """What `list`, `lanes` and `check` print."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from testlanes.model.plan import Plan
 from testlanes.model.results import SKIP_LIST
 from testlanes.model.wording import counted
 from testlanes.report.console import make_console
+from testlanes.report.github import GitHub
 from testlanes.report.text import one_line, printable
 
 _EXAMPLES_SHOWN = 20
@@ -79,9 +81,11 @@ def show_check(report: CheckReport, as_json: bool, color: str) -> None:
 
 def show_error(message: str, hint: str) -> None:
     err = make_console(sys.stderr)
-    err.print(Text.assemble(("error: ", "bold red"), printable(message)))
-    if hint:
-        err.print(Text(printable(hint)))
+    # The message may quote what a conftest printed.
+    with GitHub.detect(err.out) or contextlib.nullcontext():
+        err.print(Text.assemble(("error: ", "bold red"), printable(message)))
+        if hint:
+            err.print(Text(printable(hint)))
 
 
 def _show_partition(out: Console, partition: PartitionReport) -> None:

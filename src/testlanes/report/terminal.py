@@ -1,7 +1,6 @@
 """The run as it happens: on a screen with a progress bar, and in a CI log as plain lines."""
 
 import contextlib
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -31,9 +30,8 @@ class Terminal:
     ) -> None:
         self._console = make_console(sys.stdout, color, lambda: interrupt(system.SIGPIPE))
         self._verbosity = verbosity
-        self._github = (
-            GitHub(self._console.out) if os.environ.get("GITHUB_ACTIONS") == "true" else None
-        )
+        self._github = GitHub.detect(self._console.out)
+        self._exits = contextlib.ExitStack()
         self._live: Live | None = None
         self._last_heartbeat = 0.0
         self._shown: dict[int, set[str]] = defaultdict(set)
@@ -41,13 +39,12 @@ class Terminal:
 
     def __enter__(self) -> "Terminal":
         if self._github:
-            self._github.ignore_commands()
+            self._exits.enter_context(self._github)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop_live()
-        if self._github:
-            self._github.heed_commands()
+        self._exits.close()
 
     def handle(self, event: events.Event) -> None:
         match event:

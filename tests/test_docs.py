@@ -1,0 +1,119 @@
+"""The docs say what the product does."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import fields
+
+import click
+import pytest
+
+from harness import REPOSITORY
+from testlanes.cli.main import main
+from testlanes.config.file import SECTIONS, load_config
+from testlanes.config.keys import KEYS
+from testlanes.model import variables
+from testlanes.model.settings import Settings
+
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+}
+REFERENCE = PAGES[REPOSITORY / "docs/reference.md"]
+CONFIGS = {
+    f"{path.name}-{index}": block
+    for path, text in PAGES.items()
+    for index, block in enumerate(re.findall(r"```toml\n(.*?)```", text, re.DOTALL))
+}
+OPTIONS = {
+    name: option
+    for command in main.commands.values()
+    for option in command.params
+    if isinstance(option, click.Option)
+    for name in option.opts
+}
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+def test_a_config_example_runs(suite, config):
+    conftest = "def pytest_addoption(parser): parser.addoption('--device')"
+    tests = "".join(
+        f"@pytest.mark.{it}\ndef test_{it}(): pass\n" for it in ("sdma", "sdma_fault", "slow")
+    )
+    suite.write({"pyproject.toml": config, "conftest.py": conftest, "torch.py": ""})
+    suite.write(
+        {
+            "examples/test_a.py": "import pytest\n" + tests,
+            "tests/st/test_b.py": "",
+            "source/test_c.py": "def test(): 0",
+        }
+    )
+    assert load_config(None, suite.root).path.name == "pyproject.toml"
+    assert suite.run("--devices", "0,1").code == 0
+
+
+@pytest.mark.e2e
+def test_the_example_suite(suite):
+    example = REPOSITORY / "example"
+    suite.write(
+        {
+            str(it.relative_to(example)): it.read_bytes()
+            for it in [*example.rglob("*.py"), example / "pyproject.toml"]
+        }
+    )
+    (suite.root / "pytest.ini").unlink()
+    assert suite.run("check", "--collect").code == 0
+    assert suite.run("--lane", "a2a3", "--devices", "0-3").code == 0
+    outcomes = suite.run("--lane", "faults").outcomes
+    assert list(outcomes.values()) == ["passed", "crashed", "timeout", "passed"]
+
+
+def test_the_reference_has_exactly_the_real_options_and_variables():
+    table = REFERENCE[REFERENCE.index("| Flag |") : REFERENCE.index("The default is one job")]
+    rows = [row.split("|") for row in table.splitlines()[2:] if row]
+    assert {it for row in rows for it in re.findall(r"`(-[\w-]+)", row[1])} == set(OPTIONS)
+    assert {it for row in rows for it in re.findall(r"`(\w+)`", row[2])} == {
+        *variables.OWN,
+        "NO_COLOR",
+        "FORCE_COLOR",
+    }
+
+
+def test_the_reference_has_each_key_under_the_tables_that_take_it():
+    table = REFERENCE[REFERENCE.index("| Taken by |") : REFERENCE.index("A key with a flag's name")]
+    documented = {
+        key: (tuple(it for it in ("top", "lane", "override") if it in takers), "agree" in takers)
+        for takers, keys in (row.split("|")[1:3] for row in table.splitlines()[2:] if row)
+        for key in re.findall(r"`([\w-]+)`", keys)
+    }
+    real = {name: (key.tables, key.is_shared) for name, key in KEYS.items()}
+    assert documented == real | dict.fromkeys(SECTIONS, (("top",), False)) | {
+        "files": (("override",), False)
+    }
+
+
+def test_keys_settings_and_flags_agree():
+    assert {it.name.replace("_", "-") for it in fields(Settings)} == set(KEYS)
+    assert {
+        it.name.replace("_", "-") for it in OPTIONS.values() if getattr(it, "is_setting", 0)
+    } <= set(KEYS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_use_real_options_and_links_lead_somewhere(page):
+    commands = [it.split(" -- ")[0] for it in re.findall(r"\brun-tests ([^`'\n]*)", PAGES[page])]
+    assert {it for command in commands for it in re.findall(r"(?<!\S)--\w[\w-]*", command)} <= {
+        *OPTIONS,
+        "--help",
+    }
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
+        headings = [it.lower().replace(" ", "-") for it in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in headings
+
+
+def test_the_schema_is_current():
+    printed = subprocess.check_output([sys.executable, REPOSITORY / "tools/schema.py"])
+    assert json.loads(printed) == json.loads((REPOSITORY / "docs/results.schema.json").read_text())
