@@ -184,8 +184,11 @@ def cluster(_: int) -> None:
         command = f"run-tests --cluster {address} --json out.json"
         wall = seconds(command, folder := corpus("asleep"))
         files = json.loads((folder / "out.json").read_text())["files"]
-        busy = sum(file["duration"] for file in files) / (16 * wall)
-        print(f"cluster: 16 slots were {busy:.1%} busy, start-up included; target 90%")
+        spans = [(it["started"], it["duration"]) for file in files for it in file["attempts"]]
+        work = sum(duration for _, duration in spans) / 16
+        span = max(map(sum, spans)) - min(spans)[0]
+        print(f"cluster: 16 slots were {work / span:.1%} busy, first file to last; target 90%")
+        print(f"    {work / wall:.1%} of the whole command's {wall:.1f} s")
         costs = []
         for size in (200, 2000):
             before = sum(psutil.Process(scheduler_pid).cpu_times()[:2])

@@ -26,6 +26,8 @@ from testlanes.child.protocol import head_and_tail
 
 __tracebackhide__ = True
 
+Entries = list[Any]
+
 _RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
 _builtin_fixtures: dict[object, list[str]] = {}
 
@@ -60,20 +62,31 @@ class _Entry:
         self.is_dir, self.is_file = path.is_dir, path.is_file
 
 
-@contextlib.contextmanager
-def scanning_only(target: Path) -> Iterator[None]:
+def scanning_only(target: Path) -> contextlib.AbstractContextManager[None]:
     """Make each folder above `target` seem to hold only the next step towards it."""
     next_steps = {step.parent: step for step in (target, *target.parents) if step.name}
+    return scanning_with(
+        lambda folder, scan: [_Entry(next_steps[folder])] if folder in next_steps else scan()
+    )
+
+
+@contextlib.contextmanager
+def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> Iterator[None]:
+    """Put `scanner`, which is given a folder and the real scan, under the folder collectors."""
     scandir = vars(_pytest.main)["scandir"]
 
-    def scan(folder: Any, *args: Any, **kwargs: Any) -> Any:
-        step = next_steps.get(Path(folder))
-        return [_Entry(step)] if step else scandir(folder, *args, **kwargs)
+    def scan(folder: Any, *args: Any, **kwargs: Any) -> Entries:
+        return scanner(Path(folder), lambda: scandir(folder, *args, **kwargs))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_pytest.main, "scandir", scan)
         patch.setattr(_pytest.python, "scandir", scan)
         yield
+
+
+def is_only_implemented_by_pytest(config: pytest.Config, hook: str) -> bool:
+    modules = [str(it.function.__module__) for it in getattr(config.hook, hook).get_hookimpls()]
+    return all(module.startswith(("_pytest.", "testlanes.child.")) for module in modules)
 
 
 class _CaptureFile(io.FileIO):

@@ -1,5 +1,6 @@
 """Lists the files that pytest would collect, without importing any of them."""
 
+import functools
 import os
 import sys
 import traceback
@@ -16,6 +17,11 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.options import ini, option_or_ini, suite_timeout
 from testlanes.child.protocol import EVERY_CONFTEST, Step, clip
 
+_COLLECTOR_HOOKS = (
+    "pytest_collect_file",
+    "pytest_pycollect_makemodule",
+    "pytest_make_collect_report",
+)
 _UNSUPPORTED = {
     "usepdb": "--pdb",
     "trace": "--trace",
@@ -86,6 +92,8 @@ class Lister:
         self._unreadable: dict[str, str] = {}
         self._options: dict[str, object] = {}
         self._initial_conftests: list[str] = []
+        # The position of each path argument.
+        self._arguments: dict[str, int] = {}
         self._failure = ""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -103,7 +111,10 @@ class Lister:
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         config = session.config
         config.args[:] = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
-        return (yield)
+        paths = [str(internals.argument_path(config, it)) for it in config.args]
+        self._arguments = {path: index for index, path in enumerate(paths)}
+        with internals.scanning_with(functools.partial(self._scan, session)):
+            return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(
@@ -126,15 +137,6 @@ class Lister:
         if not report.passed:
             self._failure = report.longreprtext
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_make_collect_report")
-    def pytest_make_collect_report_finding_broken_links(
-        self, collector: pytest.Collector
-    ) -> Generator[None, object, object]:
-        report = yield
-        if isinstance(collector, pytest.Directory) and str(collector.path) not in self._unreadable:
-            self._find_broken_links(collector)
-        return report
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session) -> Generator[None, None, None]:
         config = session.config
@@ -144,7 +146,7 @@ class Lister:
         self._options["sys_path"] = _import_path(config, self._files)
         self._journal.write(
             Step.ANSWERED,
-            files=self._files,
+            files={path: self._files[path] for path in sorted(self._files, key=self._position)},
             options=self._options,
             markers=_marker_names(config),
             conftests=self._guard.seen,
@@ -156,22 +158,48 @@ class Lister:
         internals.end_session(session)
         yield
 
-    def _find_broken_links(self, folder: pytest.Directory) -> None:
-        """pytest passes over them in silence, and the tests that they stand for never run."""
-        config = folder.config
-        arguments = [internals.argument_path(config, argument) for argument in config.args]
-        if not any(folder.path.is_relative_to(argument) for argument in arguments):
-            return
-        with os.scandir(folder.path) as entries:
-            links = [Path(entry) for entry in entries if entry.is_symlink()]
+    def _scan(
+        self, session: pytest.Session, folder: Path, scan: Callable[[], internals.Entries]
+    ) -> internals.Entries:
+        """The entries that pytest must look at. Plain test modules are listed here, for speed."""
+        entries, config = scan(), session.config
+        if not any(str(it) in self._arguments for it in (folder, *folder.parents)):
+            return entries
+        patterns, hooks = config.getini("python_files"), session.gethookproxy(folder)
+
+        def is_ignored(path: Path) -> bool:
+            return bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
+
+        test_like = [*(pattern.rpartition("/")[2] for pattern in patterns), "conftest.py", "tests"]
+        # pytest passes over a broken link in silence, and the tests that it stands for never run.
+        with os.scandir(folder) as everything:
+            links = [it for it in everything if it.is_symlink() and not os.path.exists(it)]
         for link in links:
-            patterns = [pattern.rpartition("/")[2] for pattern in config.getini("python_files")]
-            if (
-                not os.path.exists(link)
-                and any(fnmatch(link.name, it) for it in (*patterns, "conftest.py", "tests"))
-                and not folder.ihook.pytest_ignore_collect(collection_path=link, config=config)
-            ):
-                self._unreadable[str(link)] = f"it is a broken link to {os.readlink(link)}"
+            if any(fnmatch(link.name, it) for it in test_like) and not is_ignored(Path(link)):
+                self._unreadable[link.path] = f"it is a broken link to {os.readlink(link)}"
+        if not _collects_by_name_alone(config):
+            return entries
+        left = []
+        for entry in entries:
+            is_test = entry.name.endswith(".py") and any(fnmatch(entry.name, it) for it in patterns)
+            if not (is_test and entry.is_file()) or session.isinitpath(path := folder / entry.name):
+                left.append(entry)
+            elif not is_ignored(path):
+                self._files.setdefault(entry.path, "module")
+        return left
+
+    def _position(self, path: str) -> tuple[int, list[str]]:
+        """As pytest walks: by argument, then by name."""
+        parts = path.split(os.sep)
+        above = (os.sep.join(parts[:count]) for count in range(1, len(parts) + 1))
+        return min((self._arguments[it] for it in above if it in self._arguments), default=0), parts
+
+
+def _collects_by_name_alone(config: pytest.Config) -> bool:
+    options = vars(config.option)
+    return not (options.get("doctestmodules") or options.get("doctestglob")) and all(
+        internals.is_only_implemented_by_pytest(config, hook) for hook in _COLLECTOR_HOOKS
+    )
 
 
 def _marker_names(config: pytest.Config) -> list[str]:

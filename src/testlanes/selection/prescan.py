@@ -24,7 +24,7 @@ from testlanes.selection.marks import COMPUTED, MarkReader, Marks
 
 _MAX_FREE_NAMES = 16
 # A `mark` that is not the start of a plain `mark.NAME`.
-_BARE_MARK = re.compile(r"mark(?!\w|\.[a-zA-Z])")
+_BARE_MARK = re.compile(r"mark(?<!\wmark)(?!\w|\.[a-zA-Z])")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 
 # For each marker that may reach a file: the path and line that apply it.
