@@ -18,7 +18,8 @@ test-plain: .venv/ready ## Run our tests under plain pytest
 lint: .venv/ready ## ruff, strict mypy for three platforms, and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
+	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform \
+		--cache-dir .mypy_cache/$$platform || exit; done
 	$(BIN)/lint-imports
 
 demo: .venv-demo/ready ## Run the example suite's arm_ci tests

@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 
 import psutil
+import pytest
 
 from testlanes.model import variables
 
@@ -52,6 +53,10 @@ def note(name, text):
     with open(HERE / name, "a") as file:
         file.write(f"{text}\\n")
 """
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 def wait_until(condition):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import FAILING, PASSING, Suite, wait_until
+from harness import FAILING, PASSING, Suite, needs, wait_until
 from testlanes.cluster import snapshot
 from testlanes.cluster.link import version_differences
 from testlanes.model.errors import UsageError
@@ -231,6 +231,7 @@ def test_versions_are_compared_first(suite, cluster):
     assert version_differences({"Python": ("3.11.7", "3.12.7")})
 
 
+@needs("openssl")
 def test_tls_through_dasks_own_settings(suite, tmp_path):
     pem = tmp_path / "both.pem"
     request = [
@@ -266,6 +267,7 @@ def test_dask_is_needed_only_for_a_cluster(suite):
     assert run.code == 2 and "[cluster]" in run.err
 
 
+@needs("git")
 def test_a_snapshot_leaves_out_what_git_ignores_and_has_a_limit(suite, tmp_path, monkeypatch):
     suite.write(
         {

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import PASSING
+from harness import PASSING, needs
 
 pytestmark = pytest.mark.e2e
 
@@ -212,6 +212,7 @@ def test_exclusive_files_and_groups(suite):
     assert suite.write({f"test_{name}.py": source for name in names}).run("-j4").code == 0
 
 
+@needs("git")
 def test_lanes_as_a_matrix_and_changed_since(suite):
     def git(*arguments):
         identity = ["-c", "user.name=t", "-c", "user.email=t@example.com"]

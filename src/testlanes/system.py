@@ -111,9 +111,9 @@ class ChildWatch:
     """Waits for a child of this process to end."""
 
     def __init__(self) -> None:
+        self._read, self._write = os.pipe()
         if sys.platform == "win32":
             raise OSError("this platform has no SIGCHLD")
-        self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
         self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
@@ -209,14 +209,14 @@ def dying_on_hangup(sock: socket.socket) -> Iterator[None]:
     """While the peer waits in silence, its death kills this process, even inside native code."""
     if sys.platform == "win32":
         yield
-        return
-    flags = fcntl.fcntl(sock, fcntl.F_GETFL)
-    fcntl.fcntl(sock, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(sock, fcntl.F_SETFL, flags | os.O_ASYNC)
-    try:
-        yield
-    finally:
-        fcntl.fcntl(sock, fcntl.F_SETFL, flags)
+    else:
+        flags = fcntl.fcntl(sock, fcntl.F_GETFL)
+        fcntl.fcntl(sock, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(sock, fcntl.F_SETFL, flags | os.O_ASYNC)
+        try:
+            yield
+        finally:
+            fcntl.fcntl(sock, fcntl.F_SETFL, flags)
 
 
 def dump_stacks_on_signal(descriptor: int) -> None:

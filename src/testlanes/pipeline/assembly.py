@@ -112,8 +112,8 @@ def _rerun_command(workspace: Workspace, plan: Plan, files: tuple[FileResult, ..
         flags["include-files"] = ",".join(red)
     words = ["run-tests", "--last-failed", *invocation.paths]
     words += ["--config", invocation.config] if invocation.config else []
-    lanes, origin = workspace.sources.selected_lanes()
-    words += ["--lane", ",".join(lanes)] if lanes and origin != "default-lanes" else []
+    lanes = dict.fromkeys(file.lane for file in files if file.lane and file.status.is_red)
+    words += ["--lane", ",".join(lanes)] if lanes else []
     for key, value in flags.items():
         words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
     words += ["--", *invocation.pytest_args] if invocation.pytest_args else []
