@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 ARGUMENTS = ["--marker", "arm_ci or faulty", "-j", "2", "--timeout", "2"]
-WIDTH = 112
+WIDTH = 126
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     in_block = 0
     for line in Text.from_ansi(output).split():
         # Of each failure's block, the picture keeps the heading and the first line.
-        in_block = in_block + 1 if line.plain.startswith("    ") else 0
+        in_block = in_block + 1 if line.plain.startswith("    ") or (in_block and not line) else 0
         if in_block <= 2:
             console.print(line if in_block < 2 else Text("    ...", "dim"))
     svg = console.export_svg(title="run-tests")
