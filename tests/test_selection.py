@@ -192,6 +192,14 @@ def test_a_broken_conftest_that_collects_other_files_is_never_green(suite):
     assert suite.run("-m", "arm_ci").statuses == {"test_a.py": "passed", "y/conftest.py": "error"}
 
 
+def test_a_hook_that_breaks_only_the_listing_is_never_green(suite):
+    plugin = "def pytest_collect_file(file_path): assert file_path.suffix != '.yaml', 'bad case'"
+    suite.write({"conftest.py": "pytest_plugins = ['cases']", "cases.py": plugin, "a.yaml": ""})
+    run = suite.write({"test_a.py": PASSING}).run()
+    assert (run.code, run.outcomes) == (1, {"test_ok": "passed"})
+    assert "tests may be missing" in run.out
+
+
 def test_a_marker_replaces_the_one_in_addopts_with_a_notice(suite):
     suite.configure(pytest="addopts = -m 'not arm_ci'").write({"test_a.py": MARKED + PASSING})
     assert [*suite.run().outcomes] == ["test_ok"]

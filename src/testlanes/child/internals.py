@@ -85,7 +85,8 @@ def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> 
 
 
 def is_only_implemented_by_pytest(config: pytest.Config, hook: str) -> bool:
-    modules = [str(it.function.__module__) for it in getattr(config.hook, hook).get_hookimpls()]
+    implementations = getattr(config.pluginmanager.hook, hook).get_hookimpls()
+    modules = [str(it.function.__module__) for it in implementations]
     return all(module.startswith(("_pytest.", "testlanes.child.")) for module in modules)
 
 

@@ -141,7 +141,9 @@ class Lister:
     def pytest_collection_modifyitems(self, session: pytest.Session) -> Generator[None, None, None]:
         config = session.config
         if self._failure:
-            pytest.exit(self._failure, returncode=pytest.ExitCode.INTERRUPTED)
+            message = self._failure.strip().rpartition("\n")[2].removeprefix("E").strip()
+            self._journal.write(Step.COLLECT_FAILED, message=message, detail=clip(self._failure))
+            internals.end_session(session)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
         self._options["sys_path"] = _import_path(config, self._files)
         self._journal.write(

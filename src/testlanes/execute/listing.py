@@ -36,6 +36,7 @@ def list_files(site: Site, paths: Sequence[str], settings: Settings, prepare_run
         is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = ending.log_tail[max(ending.log_tail.find("ERROR: "), 0) :]
+            complaint = journal.collection_error.detail if journal.collection_error else complaint
             raise UsageError(
                 f"pytest could not list the suite's files:\n{complaint or _why(journal, ending)}",
                 "Plain pytest fails the same way: check the paths, the arguments after --, "
@@ -61,6 +62,8 @@ def ask_pytest(
 
 
 def _why(journal: Journal, ending: Ending) -> str:
+    if journal.collection_error:
+        return journal.collection_error.message
     if journal.exit_code is not None:
         return ending.log_tail.rpartition("\n")[2].strip("!= ")
     fault = judge(journal, ending, Terms(runs_tests=False)).fault

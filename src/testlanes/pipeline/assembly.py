@@ -10,7 +10,7 @@ from datetime import datetime, timedelta, timezone
 from testlanes.execute.control import Level, Stopped
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
-from testlanes.model.errors import SIGNAL_BASE
+from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.plan import Plan
 from testlanes.model.results import FORMAT, FileResult, Problem, RunResult, WarningGroup
 from testlanes.model.wording import counted, signal_name
@@ -26,7 +26,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
     files = tuple(file for _, file in sorted(tally.files.items()))
     findings = [it for _, it in sorted(tally.findings.items())]
     coverage = _coverage(workspace, plan, files)
-    problems = [*tally.problems, *filter(None, [coverage.problem])]
+    problems = [*tally.problems, *_unlisted(workspace, plan), *filter(None, [coverage.problem])]
     try:
         _merge_pytest_files(workspace, plan, files)
     except OSError as error:
@@ -70,6 +70,17 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
         junit_prefix=plan.suite.junit_prefix,
         properties=tuple({k: v for it in findings for k, v in it.suite_properties.items()}.items()),
     )
+
+
+def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
+    """A hook that broke the listing may never fail for a single file, yet hide other files."""
+    causes = [it.broken[""] for it in workspace.listings.values() if "" in it.broken]
+    if causes and not any(job.settings.trust_exit_code for job in plan.jobs):
+        message = (
+            f"pytest could not list the suite with its conftests ({causes[0]}), so tests may be "
+            "missing. `pytest --collect-only` shows the error."
+        )
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
 def _coverage(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> Coverage:
