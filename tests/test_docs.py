@@ -115,5 +115,10 @@ def test_commands_use_real_options_and_links_lead_somewhere(page):
 
 
 def test_the_schema_is_current():
+    def names(text):
+        # The rest of the text depends on msgspec's version.
+        types = json.loads(text)["$defs"]
+        return {name: sorted(it.get("properties") or it["enum"]) for name, it in types.items()}
+
     printed = subprocess.check_output([sys.executable, REPOSITORY / "tools/schema.py"])
-    assert json.loads(printed) == json.loads((REPOSITORY / "docs/results.schema.json").read_text())
+    assert names(printed) == names((REPOSITORY / "docs/results.schema.json").read_text())
