@@ -114,6 +114,7 @@ def test_a_bad_variable_is_named(load):
         ("[[override]]\ntimeout = 1", ["override[1].files"]),
         ("[override]\nfiles = []", ["[[override]]"]),
         ("paths = 'tests'", ["paths", "Expected array, got str", '["tests"]']),
+        ("paths = ['a.py::test']", ["names a test"]),
         ("retries = '2'", ["retries", "Expected int"]),
         ("timeout = true", ["timeout", "got bool"]),
         ("timeout = 2026-01-01", ["timeout"]),

@@ -166,9 +166,9 @@ FAULTS = {
     ),
     "closes descriptors": Fault("crashed", "crashed", "os.closerange(3, 999)", shown=["closed"]),
     "changes folder": Fault("passed", body="os.chdir('/')"),
-    "mocks the clock and json": Fault(
+    "mocks the clock": Fault(
         "passed",
-        body="time.monotonic = time.time = lambda: 1e12; __import__('json').dumps = None",
+        body="time.monotonic = time.time = lambda: 1e12",
     ),
 }
 

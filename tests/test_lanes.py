@@ -130,10 +130,19 @@ def test_check_finds_what_no_test_shows_yet_and_no_lane_runs(lanes, config, said
     assert run.code == 1 and said in run.err and not lanes.has(".run-tests")
 
 
-@pytest.mark.parametrize("change", ['k = "x"', 'pytest-args = ["--deselect=x"]'])
+@pytest.mark.parametrize(
+    "change",
+    [
+        'k = "x"',
+        'pytest-args = ["--deselect=x"]',
+        'device-mask = "001"',
+        'env = { PYTEST_ADDOPTS = "-k x" }',
+    ],
+)
 def test_check_does_not_pass_on_a_guess(lanes, change):
     run = lanes.write({"run-tests.toml": CONFIG.replace("expect-tests = 1", change)}).run("check")
     assert run.code == 1 and "cannot be proved" in run.out
+    assert lanes.run("check", "--collect").code == 1
 
 
 def test_the_proof_takes_the_marker_in_addopts_into_account(suite):

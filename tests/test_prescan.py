@@ -46,6 +46,20 @@ WAYS = {
         "tools/far/lib.py": ALIAS,
         "test_a.py": "import sys\nsys.path.append('tools/far')\nimport lib\n@lib.arm" + TEST,
     },
+    "base class from outside the root": {
+        "../out/lib.py": BASE,
+        "test_a.py": "import sys\nsys.path.append('../out')\nimport lib\nclass TestA(lib.Base): 0",
+    },
+    "path set by an override": {
+        "../out/lib.py": ALIAS,
+        "run-tests.toml": '[[override]]\nfiles = ["test_*"]\nenv = { PYTHONPATH = "../out" }',
+        "test_a.py": "from lib import arm\n@arm" + TEST,
+    },
+    "executed helper": {
+        "lib.py": ALIAS + "@arm" + TEST,
+        "test_a.py": "exec(open('lib.py').read())",
+    },
+    "eval": {"test_a.py": "import pytest\n@eval('pytest.mark.arm_ci')" + TEST},
     "import by name": {
         "lib.py": ALIAS,
         "test_a.py": "import importlib\n@importlib.import_module('l' 'ib'[:]).arm" + TEST,
@@ -143,6 +157,7 @@ def scan(tmp_path, files, marker="arm_ci"):
         },
         {"test_a.py": "def test(request, name): request.node.add_marker(name)"},
         {"test_a.py": "def broken(:"},
+        {"test_a.py": "import native_build\nnative_build.boot()"},
         {"lib.py": ALIAS, "other/conftest.py": ALIAS},
         {"conftest.py": "def pytest_configure(c): c.addinivalue_line('markers', 'arm_ci: ARM')"},
         {

@@ -67,7 +67,7 @@ def test_node_ids_and_keywords_narrow_inside_a_file(suite):
     ]
     by_keyword = suite.run("-k", "ok")
     assert (by_keyword.code, by_keyword.statuses["test_b.py"]) == (0, "empty")
-    assert suite.run("test_a.py::test_typo").code == 1
+    assert suite.run("-m", "arm_ci", "test_a.py", "test_b.py::test_typo").code == 1
 
 
 def test_the_skip_list_wins_over_every_selection(suite):
@@ -122,6 +122,9 @@ def test_files_with_nothing_to_run_are_no_failure(suite):
         (["-k", "a b"], "malformed expression"),
         (["--include-files", "test_b.py"], "Did you mean 'test_a.py'?"),
         (["test_b.py"], "no such file or folder: test_b.py"),
+        (["--json", "test_a.py"], "over the source file"),
+        (["--json", "x", "--html", "x"], "two kinds of report"),
+        (["--", "--run-timeout=3"], "put it before the --"),
         (["lsit"], "Did you mean 'list'?"),
         (["-q", "list"], "A command comes before its options"),
         (["--", "--no-such-option"], "unrecognized arguments: --no-such-option"),

@@ -146,6 +146,18 @@ class TestMerge:
         run = suite.run("report", "a.json", "b1.json", "b2.json")
         assert run.code == 1 and "lacks" not in run.out and "took 2 tests" in run.out
 
+    def test_a_narrowed_lane_is_a_gap_and_a_filled_gap_is_forgotten(self, suite):
+        suite.configure(
+            '[lanes.a]\npaths = ["a"]\n[lanes.b]\npaths = ["b"]\n[partitions]\np = ["a", "b"]'
+        )
+        suite.write({"a/test_a.py": PASSING, "b/test_b.py": PASSING})
+        suite.run("--lane=a", "--json=a.json"), suite.run("--lane=b", "--json=b.json")
+        assert suite.run("report", "a.json", "--json=a.json").code == 1
+        assert suite.run("report", "a.json", "b.json").code == 0
+        suite.run("--lane=b", "-k", "ok", "--json=b.json")
+        run = suite.run("report", "a.json", "b.json")
+        assert run.code == 1 and "only a part of lane b" in run.out
+
     def test_saved_durations_balance_the_split(self, merging):
         merging.run("report", "1.json", "2.json", "3.json", "--json", "all.json")
         results = json.loads(merging.read("all.json"))

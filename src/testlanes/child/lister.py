@@ -24,6 +24,7 @@ _COLLECTOR_HOOKS = (
 )
 _UNSUPPORTED = {
     "usepdb": "--pdb",
+    "lf": "--lf",
     "trace": "--trace",
     "collectonly": "--collect-only",
     "stepwise": "--stepwise",

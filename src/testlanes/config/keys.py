@@ -38,6 +38,8 @@ class Key:
         if not self.is_path:
             return self.parse(typed)
         if isinstance(typed, list):
+            for path in (it for it in typed if "::" in it):
+                raise ValueError(f"{path!r} names a test. Name files or folders, and mark the test")
             return tuple(os.path.normpath(os.path.join(folder, path)) for path in typed)
         return typed and os.path.normpath(os.path.join(folder, os.path.expanduser(str(typed))))
 

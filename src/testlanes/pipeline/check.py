@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from testlanes.model.checks import CheckReport, Finding
+from testlanes.model.checks import CheckReport, Finding, PartitionReport
 from testlanes.model.errors import suggest
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Listing
@@ -41,14 +41,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
         if collect:
             collected, found = survey(workspace, suite, lanes, scan)
             findings += found
-            # Real collection has judged today's tests, so what cannot be proved is no guess.
-            partitions = [
-                replace(
-                    it,
-                    findings=tuple(replace(f, fails=f.kind != "unprovable") for f in it.findings),
-                )
-                for it in partitions
-            ]
+            partitions = [_after_collection(it, lanes) for it in partitions]
         every = [*findings, *(finding for it in partitions for finding in it.findings)]
         return CheckReport(
             ok=not any(finding.fails for finding in every),
@@ -57,6 +50,14 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
             notes=tuple(listing_notes(workspace)),
             collected=collected,
         )
+
+
+def _after_collection(report: PartitionReport, lanes: dict[str, LaneDefinition]) -> PartitionReport:
+    """Real collection has judged today's tests, so what cannot be proved is no longer a guess."""
+    if any(lanes[name].is_beyond_collection for name in report.lanes):
+        return report
+    findings = tuple(replace(it, fails=it.kind != "unprovable") for it in report.findings)
+    return replace(report, findings=findings)
 
 
 def _whole_suite(workspace: Workspace) -> Suite:

@@ -68,7 +68,10 @@ def prescan(workspace: Workspace, choices: list[Choice]) -> list[str]:
             notes += _require_known_markers(scan, choice)
             if not choice.scope.settings.no_prescan:
                 marker = choice.scope.marker(listing)
-                paths = choice.files.items()
+                # Only pytest can tell whether a node id exists.
+                ids = [it.partition("::") for it in choice.scope.arguments or ()]
+                named = {os.path.abspath(file) for file, separator, _ in ids if separator}
+                paths = [(it, path) for it, path in choice.files.items() if path not in named]
                 dropped = {it for it, path in paths if not scan.may_match(expression, path)}
                 reasons = dict.fromkeys(dropped, f"no test in it can match {marker!r}")
                 choice.drop("pre-scan", f"the pre-scan for {marker!r}", reasons.get)

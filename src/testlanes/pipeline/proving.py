@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from testlanes.mask import Mask
 from testlanes.model.checks import Finding, PartitionReport
 from testlanes.model.errors import CommandError
 from testlanes.model.plan import Listing, Plan
@@ -23,14 +24,14 @@ class LaneDefinition:
     shape: LaneShape
     marker: str
     keyword: str
+    is_beyond_collection: bool
 
 
 def definition_of(workspace: Workspace, lane: str, listing: Listing) -> LaneDefinition:
     layer = workspace.config.top | workspace.config.lanes[lane]
     marker = layer.get("marker", listing.options.marker)
     keyword = layer.get("k", listing.options.keyword)
-    # What every lane deselects is not part of the suite; what one lane does is beyond the proof.
-    own_narrowing = narrowing_argument(workspace.config.lanes[lane].get("pytest-args", ()))
+    unseen = _hidden_narrowing(workspace, lane)
     paths = layer.get("paths") or default_paths(listing)
     rules = [
         PathRule(kind, tuple(map(workspace.relative, it)) if kind == "exclude-paths" else it)
@@ -42,11 +43,20 @@ def definition_of(workspace: Workspace, lane: str, listing: Listing) -> LaneDefi
         expression=parse(marker, f"lane {lane}"),
         paths=tuple(map(workspace.relative, paths)),
         rules=tuple(rules),
-        opaque="selects by -k"
-        if keyword
-        else own_narrowing and f"passes {own_narrowing} to pytest",
+        opaque=unseen or (keyword and "selects by -k"),
     )
-    return LaneDefinition(shape, marker, keyword)
+    return LaneDefinition(shape, marker, keyword, is_beyond_collection=bool(unseen))
+
+
+def _hidden_narrowing(workspace: Workspace, lane: str) -> str:
+    """How the lane's own settings drop tests. What every lane drops is not part of the suite."""
+    own = workspace.config.lanes[lane]
+    if argument := narrowing_argument(own.get("pytest-args", ())):
+        return f"passes {argument} to pytest"
+    if "PYTEST_ADDOPTS" in own.get("env", {}):
+        return "sets PYTEST_ADDOPTS"
+    mask = (workspace.config.top | own).get("device-mask")
+    return "selects by a device mask" if mask and Mask(mask).is_shard else ""
 
 
 def report_on(
@@ -62,7 +72,7 @@ def report_on(
             message=f"cannot be proved: {why}",
             hint=f"Split it into partitions of up to {MAX_MARKERS} markers."
             if proof.too_large
-            else "Select by plain markers and paths, or let `check --collect` judge today's tests.",
+            else "Select by plain markers and paths. For -k, there is `check --collect`.",
         )
         for why in proof.unprovable
     ]

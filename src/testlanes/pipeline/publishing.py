@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from testlanes.model.errors import ExitCode
+from testlanes.model.errors import ExitCode, UsageError
 from testlanes.model.judgement import judged
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.results import Problem, RunResult
@@ -30,6 +30,12 @@ class Destinations:
             (settings.html, _html),
             (settings.json, json_chunks),
         ]
+        for path, render in wanted:
+            if path.endswith((".py", ".toml")):
+                hint = "Put a report's name right after its flag, as in --json results.json."
+                raise UsageError(f"will not write a report over the source file {path}", hint)
+            if path and any(it == path and other is not render for it, other in wanted):
+                raise UsageError(f"two kinds of report would go to {path}", "Give each its own.")
         keep = Path(settings.durations_from) if settings.durations_from else None
         return cls({Path(path): render for path, render in wanted if path}, keep)
 

@@ -4,10 +4,12 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from testlanes import system
+from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
 from testlanes.execute.control import Level, Stopped
 from testlanes.execute.environment import Recipe, as_argument
@@ -79,6 +81,9 @@ class Workspace:
             try:
                 listing = list_files(self.site, arguments, settings, self._runs_tests)
             except UsageError as error:
+                if 0 < settings.run_timeout < time.monotonic() - self.site.began:
+                    message = "the run-timeout passed while the files were being listed"
+                    raise CommandError(message, "Raise it.") from None
                 raise self._explained(error, arguments) from None
             self.listings[recipe] = listing
             self._root = self.site.root = self._root or listing.options.rootdir
@@ -98,6 +103,9 @@ class Workspace:
                 if os.path.islink(path):
                     hint = "It is a broken link: repair or remove it."
                 return UsageError(f"no such file or folder: {path}", hint)
+        unknown = error.message.partition("unrecognized arguments:")[2].partition("\n")[0].split()
+        for option in (it for it in unknown if it[2:].partition("=")[0] in KEYS):
+            return UsageError(error.message, f"{option} is ours: put it before the --.")
         return UsageError(error.message, other_environment(self.root) or error.hint)
 
 

@@ -22,7 +22,9 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
         Problem(exit_code=ExitCode.FAILED, message=it) for it in gaps + missing * (not partial)
     ]
     # An interruption shows as an unfinished run; the merge itself was not interrupted.
-    problems += [it for run in runs for it in run.problems if it.exit_code < SIGNAL_BASE]
+    # What an earlier merge missed is worked out afresh.
+    earlier = [it for run in runs for it in run.problems if not it.message.endswith(_ADD_IT)]
+    problems += [it for it in earlier if it.exit_code < SIGNAL_BASE]
     files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
     ran = {(file.lane, file.path) for file in files}
     left_out = (it for run in runs for it in run.left_out if (it.lane, it.path) not in ran)
@@ -46,7 +48,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
         devices=runs[0].devices if len(runs) == 1 else (),
         notes=_all(it for run in runs for it in run.notes),
         hints=(
-            *_all(it for run in runs for it in run.hints),
+            *_all(it for run in runs for it in run.hints if not it.startswith("partial: ")),
             *(f"partial: {it.removesuffix(' ' + _ADD_IT)}" for it in missing if partial),
         ),
         rerun="\n".join(_all(run.rerun for run in runs if run.rerun)),
@@ -142,10 +144,11 @@ def _missing_shards(named: Sequence[Named]) -> Iterator[str]:
         if absent:
             yield f"shard {', '.join(absent[:20])}{of_lane} is missing. {_ADD_IT}"
         elif files < shard.files:
-            yield f"the shards{of_lane} hold {files} of the plan's {shard.files} files"
+            yield f"the shards{of_lane} hold {files} of {shard.files} files. Was --lf given?"
 
 
 def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
+    narrowed = {lane.name for run in runs for lane in run.lanes if lane.narrowed}
     present = {lane.name for run in runs for lane in run.lanes}
     partitions = {name: members for run in runs for name, members in run.partitions.items()}
     whole = {it for members in partitions.values() if present.issuperset(members) for it in members}
@@ -154,3 +157,8 @@ def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
         is_called_for = present.intersection(members) - whole
         if is_called_for and (absent := [lane for lane in members if lane not in present]):
             yield f"partition {name} lacks lane {', '.join(absent)}. {_ADD_IT}"
+        elif present.issuperset(members):
+            cut = [lane for lane in members if lane in narrowed]
+            # If all its lanes were narrowed, that is the run's selection, and not a gap.
+            if 0 < len(cut) < len(members):
+                yield f"partition {name} has only a part of lane {', '.join(cut)}. {_ADD_IT}"

@@ -19,7 +19,7 @@ _NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["
 _PLUGIN_LIST = re.compile(r"pytest_plugins\b[^=\n]*=\s*(\[[^\]]*\]|\([^)]*\)|.*)")
 _LOADS_ANYTHING = re.compile(
     r"""(?:import_module|__import__)\((?!\s*["'][.\w]+["']\s*[,)])"""
-    r"|spec_from_file_location|SourceFileLoader|run_path"
+    r"|spec_from_file_location|SourceFileLoader|run_path|\bexec\("
 )
 _NOT_THE_PROJECT = ("__pycache__", "node_modules", "site-packages", "dist-packages")
 
@@ -45,7 +45,7 @@ def is_installed(path: str) -> bool:
 
 
 def loads_by_computed_name(text: str) -> bool:
-    hints = ("importlib", "__import__", "runpy")
+    hints = ("importlib", "__import__", "runpy", "exec(")
     return any(hint in text for hint in hints) and bool(_LOADS_ANYTHING.search(text))
 
 
@@ -78,6 +78,7 @@ class ModuleFinder:
     def __init__(self, root: str, sys_path: Sequence[str]) -> None:
         self._root = root
         self._sys_path = [entry for entry in dict.fromkeys(sys_path) if os.path.isdir(entry)]
+        self._findable: dict[str, bool] = {}
         self._submodules: dict[str, bool] = {}
         self._found: dict[str, frozenset[str]] = {}
 
@@ -105,6 +106,12 @@ class ModuleFinder:
         if name not in self._found:
             self._found[name] = frozenset(self._absolute(name.split(".")))
         return self._found[name]
+
+    def is_findable(self, package: str) -> bool:
+        if package not in self._findable:
+            is_known = package in sys.stdlib_module_names or package in self._folders_holding
+            self._findable[package] = is_known or bool(self._search_path(package))
+        return self._findable[package]
 
     def is_submodule(self, name: str) -> bool:
         if name not in self._submodules:

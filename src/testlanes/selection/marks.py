@@ -1,14 +1,16 @@
 """Reads, from one module's syntax tree, which markers it applies."""
 
 import ast
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 # Stands for a marker whose name is only known when the code runs.
 COMPUTED = "*"
 
+_MAY_HOLD_MARKS = re.compile(r"\*|pytestmark|[tT]est")
 _MARK_CLASSES = ("Mark", "MarkDecorator", "MarkGenerator")
 
 
@@ -47,6 +49,21 @@ class MarkReader:
     def tests(self) -> dict[str, set[str]]:
         """Each test that the file spells out, with the markers that are spelled on it."""
         return dict(self._tests_in(self._tree.body, "", set()))
+
+    def borrows_tests_from(self, packages: Collection[str]) -> int | None:
+        """The first line that takes a base class, a decorator, marks or tests from them."""
+        names = set()
+        for node in self._nodes:
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                if (getattr(node, "module", alias.name) or "").partition(".")[0] in packages:
+                    names.add(name := alias.asname or alias.name.partition(".")[0])
+                    if isinstance(node, ast.ImportFrom) and _MAY_HOLD_MARKS.match(name):
+                        return node.lineno
+        used = [it for node in self._nodes for it in getattr(node, "bases", ())]
+        used += [it for node in self._nodes for it in getattr(node, "decorator_list", ())]
+        used += filter(None, self._bindings.get("pytestmark", ()))
+        lines = [it.lineno for it in used if names.intersection(map(_last_name, ast.walk(it)))]
+        return min(lines, default=None)
 
     def _find_bindings(self) -> None:
         assigned = set()

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from testlanes.model.errors import UsageError
@@ -25,6 +26,7 @@ from testlanes.selection.marks import COMPUTED, MarkReader, Marks
 _MAX_FREE_NAMES = 16
 # A `mark` that is not the start of a plain `mark.NAME`.
 _BARE_MARK = re.compile(r"mark(?<!\wmark)(?!\w|\.[a-zA-Z])")
+_EVALUATES = re.compile(r"\b(?:exec|eval)\(")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 
 # For each marker that may reach a file: the path and line that apply it.
@@ -118,7 +120,10 @@ class Prescan:
                 self._sees_all_tests.add(path)
             if not installed and loads_by_computed_name(text):
                 loaders += [path] * (path in self._listing.files or "pytest" in text)
-            for name in imported_names(text, skip_functions=installed):
+            names = list(imported_names(text, skip_functions=installed))
+            if path in self._listing.files or (not installed and "sys.path" in text):
+                self._doubt_what_cannot_be_found(path, names)
+            for name in names:
                 for imported in self._finder.files_for(name, path):
                     self._importers[imported].add(path)
                     if imported not in seen:
@@ -128,6 +133,15 @@ class Prescan:
             if path not in self._listing.files and os.path.basename(path) != "conftest.py":
                 self._marks_if_readable(path)
                 self._importers[path].update(loaders)
+
+    def _doubt_what_cannot_be_found(self, path: str, imports: list[str]) -> None:
+        """The file itself, or an override, may put such a module on the path."""
+        packages = {name.partition(".")[0] for name in imports} - {""}
+        unseen = [it for it in packages if not self._finder.is_findable(it)]
+        tree = parse_file(path) if unseen else None
+        if line := tree and MarkReader(tree).borrows_tests_from(unseen):
+            marks = self._marks[path]
+            self._marks[path] = replace(marks, applied={COMPUTED: line} | marks.applied)
 
     def _scan(self, path: str, text: str) -> Marks:
         spelled = [it for it in self._names if it in text and _word(it).search(text)]
@@ -143,7 +157,9 @@ class Prescan:
             is_suspect = may_hide or path in self._listing.files
             return Marks(dict.fromkeys(spelled or [COMPUTED] * is_suspect, 1))
         marks = MarkReader(tree).marks()
-        in_generated_code = [it for it in spelled if "exec(" in text and f"mark.{it}" in text]
+        in_generated_code = [
+            it for it in spelled if _EVALUATES.search(text) and f"mark.{it}" in text
+        ]
         applied = dict.fromkeys(in_generated_code, 1) | marks.applied
         if not is_installed(path):
             applied = marks.suspected | applied
