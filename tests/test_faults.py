@@ -359,6 +359,19 @@ def test_file_and_run_deadlines(suite, option, other):
     assert option.lstrip("-") in run.tests["test_slow"]["message"]
 
 
+def test_a_test_that_comes_back_too_late_lets_no_other_run_twice(suite):
+    suite.configure('on-hang = ["sh", "-c", "touch hung; while kill -0 {pid}; do sleep 0.1; done"]')
+    source = f"""
+        import signal, pytest, events
+        {SHORT}
+        def test_late(): signal.setitimer(0, 0); events.wait_for("hung")
+        def test_next(): events.note("ran", "next")
+    """
+    run = suite.write({"test_a.py": source}).run(*GRACE)
+    assert run.outcomes == {"test_late": "timeout", "test_next": "passed"}
+    assert suite.lines("ran") == ["next"]
+
+
 def test_the_watchdog_works_without_pytest_timeout(suite):
     del suite.env["PYTEST_PLUGINS"]
     suite.write({"test_a.py": f"import time\ndef test_a(): {SLEEP}"})

@@ -116,8 +116,8 @@ def faults(root: Path, files: int, seed: int, start: str) -> tuple[Watched, list
     )
     expected = Counter([*outcomes.items(), *statuses.items()])
     wrong = [f"expected {it}" for it in expected - found] + [f"got {it}" for it in found - expected]
-    if Counter((root / "ledger").read_text().split()) != Counter(outcomes.keys()):
-        wrong.append("the tests' own ledger does not have each test exactly once")
+    runs = Counter((root / "ledger").read_text().split())
+    wrong += [f"{it} ran {runs[it]} times" for it in outcomes if runs[it] != 1]
     print(f"{files} files: {dict(Counter(outcomes.values()))}")
     return watched, wrong
 

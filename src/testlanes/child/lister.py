@@ -127,9 +127,7 @@ class Lister:
             found = _kind(collector), self._files.get(path, "module")
             self._files[path] = max(found, key=kinds.index)
             return empty_report(collector)
-        if isinstance(collector, pytest.Directory) and not os.access(
-            collector.path, os.R_OK | os.X_OK
-        ):
+        if isinstance(collector, pytest.Directory) and not _can_enter(collector.path):
             self._unreadable[str(collector.path)] = "permission denied"
             return empty_report(collector)
         return None
@@ -180,6 +178,10 @@ class Lister:
         for link in links:
             if any(fnmatch(link.name, it) for it in test_like) and not is_ignored(Path(link)):
                 self._unreadable[link.path] = f"it is a broken link to {os.readlink(link)}"
+        for closed in [it for it in entries if it.is_dir() and not _can_enter(it.path)]:
+            entries.remove(closed)
+            if not is_ignored(Path(closed)):
+                self._unreadable[closed.path] = "permission denied"
         if not _collects_by_name_alone(config):
             return entries
         left = []
@@ -196,6 +198,10 @@ class Lister:
         parts = path.split(os.sep)
         above = (os.sep.join(parts[:count]) for count in range(1, len(parts) + 1))
         return min((self._arguments[it] for it in above if it in self._arguments), default=0), parts
+
+
+def _can_enter(folder: str | Path) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK)
 
 
 def _collects_by_name_alone(config: pytest.Config) -> bool:

@@ -79,7 +79,6 @@ class Request:
     timeout_method: str | None = None
     startup_limit: float = 0
     maxfail: int = 0
-    may_be_stopped: bool = False
     stream: bool = False
     keep_passing_output: bool = False
     basetemp: str = ""

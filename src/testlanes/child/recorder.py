@@ -64,8 +64,8 @@ class Recorder:
             raise
         self._item = None
         self._finish(key, journal.clock() - began, item.user_properties)
-        if self._request.may_be_stopped and self._stop_file_exists(self._stop_file, os.F_OK):
-            item.session.shouldfail = "the run has reached its --maxfail"
+        if self._stop_file_exists(self._stop_file, os.F_OK):
+            item.session.shouldfail = "run-tests asked this process to stop"
         return result
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)

@@ -1,7 +1,9 @@
 """Asks pytest, in a supervised child, which files it would collect."""
 
+import errno
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +60,8 @@ def ask_pytest(
         ending = site.supervise(berth, process, watch)
         if site.control.level > Level.DRAIN:
             raise Stopped
+        if berth.evidence.journal.answer is None and shutil.disk_usage(site.scratch).free < 2**16:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(site.scratch))
         return berth.evidence.journal, ending
 
 

@@ -146,7 +146,6 @@ class _FileRunner:
             timeout_method=settings.timeout_method,
             startup_limit=settings.startup_limit(job.suite.timeout),
             maxfail=turn.failures_left - len(self._announced) if stops_early else 0,
-            may_be_stopped=bool(turn.failures_left),
             stream=job.stream,
             keep_passing_output=job.suite.junit_logs_passes,
             basetemp=basetemp and os.path.join(basetemp, name),

@@ -102,9 +102,8 @@ class Watchdog:
 
     def _stop(self) -> Fault | None:
         level, deadline = self._control.level, self._watch.file_deadline
-        if level is Level.DRAIN and not self._was_drained:
-            Path(self._evidence.folder, STOP).touch()
-            self._was_drained = True
+        if level is Level.DRAIN:
+            self._drain()
         if level >= Level.STOP:
             cause = Fault(status=Status.NOT_RUN, message="the run was stopped")
         elif level is Level.EXPIRE:
@@ -119,9 +118,20 @@ class Watchdog:
 
     def _overdue(self) -> Fault | None:
         limit, grace, message = self._current_phase()
-        if limit and time.monotonic() - self._phase_began > limit + grace:
-            return Fault(status=Status.TIMEOUT, message=message.format(limit_text(limit)))
-        return None
+        if not limit or time.monotonic() - self._phase_began <= limit + grace:
+            return None
+        if not self._was_drained:
+            # It may yet come back. It must then start no test, or a resume would run that twice.
+            self._drain()
+            self._evidence.read_journal()
+            return self._overdue()
+        return Fault(status=Status.TIMEOUT, message=message.format(limit_text(limit)))
+
+    def _drain(self) -> None:
+        """Have it stop after the test that it is in."""
+        self._was_drained = True
+        with contextlib.suppress(OSError):
+            Path(self._evidence.folder, STOP).touch()
 
     def _current_phase(self) -> tuple[float, float, str]:
         """The phase's limit, its grace, and what to say when both have passed."""

@@ -75,7 +75,7 @@ class CaseResult:
     line: int | None = None
     attempt: int | None = None
     properties: tuple[tuple[str, str], ...] = ()
-    earlier: tuple["CaseResult", ...] = ()
+    earlier: "tuple[CaseResult, ...]" = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
