@@ -30,7 +30,11 @@ def test_a_preload_comes_from_the_suites_own_path(suite):
     suite.write({"pytest.ini": "[pytest]", "pkg/__init__.py": "copy = 'own'"})
     suite.write({"../installed/pkg/__init__.py": "copy = 'installed'", "pkg/tests/__init__.py": ""})
     suite.write({"pkg/tests/test_a.py": "import pkg\ndef test_a(): assert pkg.copy == 'own'"})
+    suite.write({"requirements/test.txt": "pytest"})
     assert suite.run("--preload", "pkg", env={"PYTHONPATH": "../installed"}).code == 0
+    suite.write({"t/other.py": "", "t/test_b.py": PASSING, "../installed/other.py": ""})
+    run = suite.run("--preload", "other", "t", env={"PYTHONPATH": "../installed"})
+    assert run.code == 1 and "other was preloaded from" in run.out
 
 
 @pytest.mark.parametrize("source", ["raise RuntimeError('no driver')", "import os; os.abort()"])

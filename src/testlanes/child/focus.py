@@ -69,7 +69,12 @@ class Focus:
         for name in self._preloaded:
             spec = importlib.machinery.PathFinder.find_spec(name)
             loaded = getattr(sys.modules.get(name), "__file__", None)
-            if spec and spec.origin and loaded and not os.path.samefile(spec.origin, loaded):
+            if not (spec and spec.origin and loaded) or os.path.samefile(spec.origin, loaded):
+                continue
+            # If its folder is not on this file's path, other test files put it there, as they
+            # would in plain pytest. Only one that is there and is shadowed is the wrong copy.
+            home = Path(loaded).parents[Path(loaded).stem == "__init__"]
+            if str(home) in sys.path:
                 raise pytest.UsageError(
                     f"{name} was preloaded from {loaded}, but this file would import "
                     f"{spec.origin}. Take it out of `preload` for this file."
