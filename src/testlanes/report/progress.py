@@ -17,12 +17,10 @@ _RUNNING_SHOWN = 8
 
 @dataclass
 class _Running:
-    job: Job
     since: float
-    nodeid: str = ""
-
-    def name(self) -> str:
-        return one_line(self.nodeid or self.job.path)
+    # The test that it is in, or else the file.
+    name: str
+    name_since: float
 
 
 class Progress:
@@ -38,11 +36,11 @@ class Progress:
         self.now = 0.0
 
     def start(self, job: Job) -> None:
-        self._running[job.id] = _Running(job, self.now)
+        self._running[job.id] = _Running(self.now, one_line(job.path), self.now)
 
     def enter_test(self, job: int, nodeid: str) -> None:
         if job in self._running:
-            self._running[job].nodeid = nodeid
+            self._running[job] = _Running(self._running[job].since, one_line(nodeid), self.now)
 
     def pause(self, job: int) -> None:
         self._running.pop(job, None)
@@ -54,7 +52,7 @@ class Progress:
         self._seconds_spent += seconds
 
     def heartbeat(self) -> str:
-        running = [f"{it.name()} ({self.now - it.since:.0f}s)" for it in self._running.values()]
+        running = [f"{it.name} ({self.now - it.name_since:.0f}s)" for it in self._running.values()]
         doing = f"running {', '.join(running)}" if running else "waiting"
         return (
             f"after {duration_text(self.now)}, {self.done} of {self.total} files are done; {doing}"
@@ -67,7 +65,9 @@ class Progress:
         bar = Table.grid(padding=(0, 1))
         bar_width = max(min(40, width - len(caption) - 2), 1)
         bar.add_row(ProgressBar(sum(self._weights.values()), self._weight_done, bar_width), caption)
-        lines = [f"{_clock(self.now - it.since):>7} {it.name()}" for it in self._running.values()]
+        lines = [
+            f"{_clock(self.now - it.name_since):>7} {it.name}" for it in self._running.values()
+        ]
         if hidden := lines[_RUNNING_SHOWN:]:
             lines[_RUNNING_SHOWN:] = [f"        and {len(hidden)} more"]
         texts = [Text(line, "dim") for line in lines]
