@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import PASSING
+from harness import FAILING, PASSING
 from testlanes.child.protocol import KEPT_BYTES
 
 pytestmark = pytest.mark.e2e
@@ -387,6 +387,14 @@ def test_func_only_leaves_fixtures_their_time(suite):
         def test_a(simulator): pass
     """
     assert suite.write({"test_a.py": source}).run("--grace", "0.1").code == 0
+
+
+def test_the_shown_command_keeps_the_node_ids_that_were_asked_for(suite):
+    suite.write({"test_a.py": PASSING + FAILING})
+    for ids, code, said in [("ok typo", 4, "not found"), ("bad ok", 1, "1 failed in")]:
+        run = suite.run(*(f"test_a.py::test_{it}" for it in ids.split()))
+        again = suite.shell(next(it for it in run.listed if "to debug" in it).partition("gdb: ")[2])
+        assert again.code == code and said in again.text
 
 
 def test_the_shown_command_reproduces_the_failure(suite):

@@ -100,7 +100,7 @@ def child_command(first_on_path: str | None) -> list[str]:
 
 
 def plain_command(job: Job, lease: Lease, cwd_is_on_path: bool) -> str:
-    """The shell line that runs the file under plain pytest. The file is its last word."""
+    """The shell line that runs the file under plain pytest. It ends in the file or its ids."""
     tmp = "\0"
 
     def quote(text: str) -> str:
@@ -119,11 +119,8 @@ def plain_command(job: Job, lease: Lease, cwd_is_on_path: bool) -> str:
         words.append(f"--randomly-seed={job.suite.random_seed}")
     if words[-1] == "--cov":
         words[-1] = "--cov="
-    words.append(as_argument(job.target))
+    ids = [it for it in job.arguments if it.startswith(f"{job.target}::")]
+    words += ids if ids and job.target not in job.arguments else [job.target]
     assignments = [f"{name}={quote(value)}" for name, value in lease.env(values).items()]
     line = " ".join([*assignments, *map(quote, words)])
     return f"tmp=$(mktemp -d); {line}" if '"$tmp"' in line else line
-
-
-def as_argument(path: str) -> str:
-    return os.path.join(os.curdir, path) if path.startswith(("-", "@")) else path

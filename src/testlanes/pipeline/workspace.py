@@ -12,7 +12,7 @@ from testlanes import system
 from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
 from testlanes.execute.control import Level, Stopped
-from testlanes.execute.environment import Recipe, as_argument
+from testlanes.execute.environment import Recipe
 from testlanes.execute.listing import list_files
 from testlanes.execute.site import Site
 from testlanes.model.errors import CommandError, Interrupted, UsageError, suggest
@@ -67,7 +67,9 @@ class Workspace:
     def from_cwd(self, path: str) -> str:
         """An absolute path or node id as pytest is given it."""
         file, separator, rest = path.partition("::")
-        return as_argument(os.path.relpath(file, self.sources.cwd)) + separator + rest
+        file = os.path.relpath(file, self.sources.cwd)
+        looks_like_an_option = file.startswith(("-", "@"))
+        return (os.path.join(os.curdir, file) if looks_like_an_option else file) + separator + rest
 
     def start_early(self, arguments: Sequence[str], settings: Settings) -> None:
         self.site.launcher.start_early(Recipe.of(arguments, settings), settings)

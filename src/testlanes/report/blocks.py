@@ -1,5 +1,6 @@
 """The lines that tell of one file, and the block that tells of one failure."""
 
+import itertools
 import shlex
 from collections import Counter
 
@@ -43,8 +44,7 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
 def test_block(test: CaseResult, command: str) -> Text:
     name = test.nodeid.partition("::")[2]
     if command and name:
-        target = shlex.split(command)[-1]
-        command = command.removesuffix(shlex.quote(target)) + shlex.quote(f"{target}::{name}")
+        command = _narrowed(command, name)
     retries = [f"earlier try: {it.outcome.value}: {one_line(it.message)}" for it in test.earlier]
     # pytest's own traceback already ends in its message.
     is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
@@ -57,6 +57,15 @@ def fault_block(file: FileResult) -> Text:
     command = file.attempts[-1].command if file.attempts else ""
     body = [file.fault.message, file.fault.detail]
     return _block(file.fault.status.value, file_name(file), body, command)
+
+
+def _narrowed(command: str, name: str) -> str:
+    """The command, which ends in a file or in some of its node ids, for one test of the file."""
+    words = shlex.split(command)
+    file = words[-1].partition("::")[0]
+    ids = itertools.takewhile(lambda word: word.startswith(f"{file}::"), reversed(words))
+    targets = [*ids][::-1] or [file]
+    return command.removesuffix(shlex.join(targets)) + shlex.quote(f"{file}::{name}")
 
 
 def _block(word: str, subject: str, body: list[str], command: str) -> Text:
