@@ -116,6 +116,14 @@ SUITES = {
         "",
         PACKAGE | {"pkg/conftest.py": FIXTURE, "pkg/test_c.py": "def test(root): 0"},
     ),
+    "errors and skips outside tests, without the cache": (
+        "addopts = -p no:cacheprovider",
+        {
+            "test_a.py": "import pytest\npytest.importorskip('absent')",
+            "test_b.py": "import absent",
+            "test_c.py": PASSING,
+        },
+    ),
     "sub-module that another file imports": (
         "",
         {
@@ -141,14 +149,21 @@ def test_same_node_ids_and_outcomes(suite, ini, files):
 def test_the_comparison_can_fail(suite):
     poisons = "import os\ndef test_a(): os.environ['X'] = '1'"
     suite.write({"test_a.py": poisons, "test_b.py": "import os\ndef test_b(): os.environ['X']"})
+    assert compare(suite) == (1, "2 differences")
+
+
+def test_the_comparison_sees_a_file_that_has_no_tests_to_differ_in(suite):
+    suite.write({"test_a.py": "import os\nos.environ['X'] = '1'\n" + FAILING})
+    suite.write({"test_b.py": "import os\nos.environ['X']"})
     assert compare(suite) == (1, "1 differences")
 
 
 def test_the_known_differences(suite):
     hook = "def pytest_collection_modifyitems(items): items.clear()"
     suite.write({"a/test_x.py": PASSING, "b/test_x.py": PASSING, "c/conftest.py": hook})
-    run = suite.write({"test_broken.py": "def (:"}).run()
-    assert [*run.statuses.values()] == ["passed", "passed", "error"]
+    suite.write({"plug.py": FIXTURE, "test_gives.py": "pytest_plugins = ['plug']\n" + PASSING})
+    run = suite.write({"test_broken.py": "def (:", "test_takes.py": "def test(root): 0"}).run()
+    assert [*run.statuses.values()] == ["passed", "passed", "error", "passed", "failed"]
 
 
 def test_junit_has_pytests_own_names_and_results(suite):
@@ -200,6 +215,27 @@ def test_which_timeout_wins(suite, ini, config, options, env, expected):
     assert suite.run(*options, env=env).code == 0
     assert float(suite.read("test_marked")) == 99
     assert (float(suite.read("test_ok")) if suite.has("test_ok") else None) == expected
+
+
+def test_a_marker_of_0_turns_off_the_watchdog_too(suite):
+    source = "import time, pytest\n@pytest.mark.timeout(0)\ndef test_a(): time.sleep(1)"
+    run = suite.write({"test_a.py": source}).run("--timeout", "0.1", "--grace", "0")
+    assert run.outcomes == {"test_a": "passed"}
+
+
+@pytest.mark.parametrize("retention", ["policy = none", "count = 0"])
+def test_no_process_prunes_a_live_tmp_path(suite, retention):
+    holds = """
+        import events
+        def test_a(tmp_path):
+            events.signal("made"), events.wait_for("other process has ended")
+            assert tmp_path.exists()
+    """
+    ends = "import events\ndef test_b(tmp_path): events.wait_for('made')"
+    follows = "import events\ndef test_c(): events.signal('other process has ended')"
+    suite.configure(pytest=f"tmp_path_retention_{retention}")
+    suite.write({"test_a.py": holds, "test_b.py": ends, "test_c.py": follows})
+    assert suite.run("-j2").code == 0
 
 
 def test_log_file_basetemp_and_cache_clear_in_addopts(suite):

@@ -132,6 +132,14 @@ def test_a_marked_test_is_never_missed(suite, files):
     assert (run.code, [*run.outcomes.values()]) == (0, ["passed"])
 
 
+@pytest.mark.e2e
+@pytest.mark.skipif(pytest.version_tuple < (8, 3), reason="-m takes no arguments before pytest 8.3")
+def test_a_marker_expression_with_arguments(suite):
+    source = "import pytest\n@pytest.mark.arm_ci(kind={0!r})\ndef test_{0}(): pass"
+    suite.write({f"test_{it}.py": source.format(it) for it in ("gpu", "npu")})
+    assert suite.run("-m", 'arm_ci(kind="npu")').outcomes == {"test_npu": "passed"}
+
+
 def scan(tmp_path, files, marker="arm_ci"):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
