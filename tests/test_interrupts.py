@@ -145,9 +145,9 @@ def test_two_runs_in_one_checkout(suite):
 def test_an_unkillable_process_retires_its_device_and_fails_the_run(suite):
     # No test can wedge a driver, so here the runner's signals go nowhere.
     runner = """
-        import psutil, testlanes.execute.watchdog as watchdog
+        import psutil, testlanes.execute.reaper as reaper
         from testlanes.cli.main import main
-        watchdog.KILL_WAIT = 0.5
+        reaper.KILL_WAIT = 0.5
         psutil.Process.kill = psutil.Process.send_signal = lambda *_: None
         main()
     """

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import pytest
 
 from testlanes.child import internals
+from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
 from testlanes.child.coverage import CoverageMerger
 from testlanes.child.focus import Focus
 from testlanes.child.journal import JournalWriter
-from testlanes.child.lister import ConftestGuard, Lister
+from testlanes.child.lister import Lister
 from testlanes.child.options import OptionSetter
 from testlanes.child.protocol import CAPTURES, Request
 from testlanes.child.recorder import Recorder

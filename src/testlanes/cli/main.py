@@ -3,7 +3,6 @@
 import functools
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ import click
 from testlanes import __version__
 from testlanes.cli import options as opt
 from testlanes.cli.framework import DefaultGroup, invocation_of
-from testlanes.model.errors import SIGNAL_BASE, CommandError, ExitCode, Interrupted
+from testlanes.model.errors import SIGNAL_BASE, ExitCode, Interrupted, explained
 from testlanes.model.invocation import Invocation
 
 _PATHS = click.argument(
@@ -35,18 +34,12 @@ def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., N
     def command(**given: Any) -> NoReturn:
         try:
             code = body(invocation_of(click.get_current_context()), given)
-        except CommandError as error:
-            code = _complain(error.message, error.hint, error.exit_code)
+        except Exception as error:
+            known = explained(error)
+            code = _complain(known.message, known.hint, known.exit_code)
         except (Interrupted, KeyboardInterrupt) as error:
             number = getattr(error, "signal", signal.SIGINT)
             code = _complain("interrupted before any test ran", "", SIGNAL_BASE + number)
-        except OSError as error:
-            hint = "Check the free space and the permissions there, and in the temp folder."
-            code = _complain(str(error), hint, ExitCode.INTERNAL)
-        except Exception:
-            code = _complain(
-                f"a bug in run-tests:\n{traceback.format_exc()}", "", ExitCode.INTERNAL
-            )
         sys.exit(int(code))
 
     return command
@@ -103,9 +96,9 @@ def list_(invocation: Invocation, given: dict[str, Any]) -> int:
 
     with opened(invocation) as workspace:
         scopes = scopes_of_run(workspace)
-        from testlanes.pipeline.listing import list_files
+        from testlanes.pipeline.listing import show_selection
 
-        return list_files(workspace, scopes, given["why"], given["output_format"] == "json")
+        return show_selection(workspace, scopes, given["why"], given["output_format"] == "json")
 
 
 @main.command()

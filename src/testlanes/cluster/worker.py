@@ -12,10 +12,11 @@ from typing import Any
 
 from testlanes.cluster import snapshot
 from testlanes.config import values
+from testlanes.execute.attempts import part_prefix, run_turn
 from testlanes.execute.control import Level
 from testlanes.execute.devices import usable_pool
 from testlanes.execute.site import Site
-from testlanes.execute.turn import Turn, part_prefix, run_turn
+from testlanes.execute.turn import Turn
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
+from testlanes.execute.attempts import run_turn
 from testlanes.execute.control import Level
 from testlanes.execute.site import Site
-from testlanes.execute.turn import Turn, run_turn
+from testlanes.execute.turn import Turn
 from testlanes.model.events import Event
 from testlanes.model.plan import Worker
 

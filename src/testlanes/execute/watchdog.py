@@ -1,31 +1,22 @@
-"""Watches one process from outside, holds every phase to a deadline, and leaves nothing alive."""
+"""Watches one process from outside, and holds every phase to a deadline."""
 
 import contextlib
-import os
-import signal
-import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
 
-from testlanes import system
 from testlanes.child.protocol import STOP
 from testlanes.execute.control import TICK, Control, Level
 from testlanes.execute.evidence import Evidence
 from testlanes.execute.process import Process
+from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
 from testlanes.model.results import Fault, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
 from testlanes.model.wording import limit_text, size_text
-
-# How long a killed process may take to go before it counts as unkillable.
-KILL_WAIT = 30.0
-# Helpers such as multiprocessing's resource tracker leave by themselves, just after their parent.
-_LEAVES_BY_ITSELF_WITHIN = 0.5
-_STACKS_COME_WITHIN = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,19 +47,22 @@ class Watchdog:
 
     def run(self) -> Ending:
         """Returns when the process and all its descendants are gone, or cannot be made to go."""
+        reaper = Reaper(self._process, self._evidence, self._settings.grace, self._control)
         try:
             cause = self._watch_until_end()
             time_in_test = time.monotonic() - self._phase_began
-            leaked = () if cause else self._leftovers()
+            leaked = () if cause else reaper.leftovers()
             if cause and cause.status is Status.TIMEOUT:
-                cause = self._examine_hang(cause)
+                if report := self._watch.on_hang(self._process.pid):
+                    cause = replace(cause, detail=report + "\n\n")
+                reaper.take_stacks()
             elif cause and cause.status is Status.NOT_RUN:
-                self._interrupt()
+                reaper.interrupt()
             # A process that is eating memory gets no time to eat more.
             if leaked or (cause and cause.status is not Status.CRASHED):
-                self._terminate()
+                reaper.terminate()
         finally:
-            survivors = self._kill()
+            survivors = reaper.kill()
             self._process.release()
         if cause is None:
             # Otherwise it stays as it was when the cause arose, and the blame with it.
@@ -167,68 +161,6 @@ class Watchdog:
         message = f"killed for using {size_text(used)} of memory, over the memory-limit of "
         return Fault(status=Status.CRASHED, message=message + size_text(limit))
 
-    def _examine_hang(self, cause: Fault) -> Fault:
-        report = self._watch.on_hang(self._process.pid)
-        main = self._main_process()
-        if main and system.POSIX and self._evidence.can_dump_stacks:
-            _send(main, system.STACK_SIGNAL)
-            if not self._await_stacks():
-                # Native code has blocked the signal. It is pending, so it comes once unblocked.
-                unblock = threading.Thread(target=system.unblock_signals, args=(main.pid,))
-                unblock.start()
-                unblock.join()
-                self._await_stacks()
-        return Fault(status=cause.status, message=cause.message, detail=report and report + "\n\n")
-
-    def _await_stacks(self) -> bool:
-        deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, ""
-        while time.monotonic() < deadline and not self._process.wait(0.02):
-            previous, seen = seen, self._evidence.stacks(whole=True)
-            if seen and seen == previous:
-                break
-        return bool(seen)
-
-    def _interrupt(self) -> None:
-        """As Ctrl-C would, so that fixtures are torn down."""
-        if (main := self._main_process()) and system.POSIX and self._control.level < Level.KILL:
-            _send(main, signal.SIGINT)
-            self._allow_grace(self._process.wait)
-
-    def _terminate(self) -> None:
-        for member in self._process.tree():
-            _send(member, signal.SIGTERM)
-        self._allow_grace(self._process.wait_for_tree)
-
-    def _allow_grace(self, has_ended: Callable[[float], bool]) -> None:
-        deadline = time.monotonic() + self._settings.grace
-        while self._control.level < Level.KILL and time.monotonic() < deadline:
-            if has_ended(TICK):
-                return
-            self._evidence.cap_floods()
-
-    def _kill(self) -> tuple[str, ...]:
-        deadline = time.monotonic() + KILL_WAIT
-        is_gone = self._process.wait_for_tree(0)
-        while not is_gone and time.monotonic() < deadline:
-            for member in self._process.tree():
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
-            is_gone = self._process.wait_for_tree(TICK)
-        return () if is_gone else _describe(self._process.tree())
-
-    def _leftovers(self) -> tuple[str, ...]:
-        if self._process.wait_for_tree(_LEAVES_BY_ITSELF_WITHIN):
-            return ()
-        return _describe(self._process.tree())
-
-    def _main_process(self) -> psutil.Process | None:
-        return next((it for it in self._process.tree() if it.pid == self._process.pid), None)
-
-
-def _send(process: psutil.Process, number: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        process.send_signal(number)
-
 
 def _memory(tree: list[psutil.Process], exact: bool) -> int:
     total = 0
@@ -237,16 +169,3 @@ def _memory(tree: list[psutil.Process], exact: bool) -> int:
             usage = member.memory_full_info() if exact else member.memory_info()
             total += getattr(usage, "pss", usage.rss)
     return total
-
-
-def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
-    names = []
-    for member in tree:
-        name = "a process"
-        with contextlib.suppress(psutil.Error):
-            program, *arguments = member.cmdline() or [member.name()]
-            name = " ".join([os.path.basename(program), *arguments])
-        if "testlanes.child.main" in name:
-            name = "a fork of the test process"
-        names.append(f"{name[:100]} (pid {member.pid})")
-    return tuple(names)

@@ -1,6 +1,7 @@
 """Exit codes, and the errors that end a command with one."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -48,6 +49,16 @@ class Interrupted(BaseException):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def explained(error: BaseException) -> CommandError:
+    """Any error, as a message and an exit code. Only a bug of ours shows a traceback."""
+    if isinstance(error, CommandError):
+        return error
+    if isinstance(error, OSError):
+        hint = "Check the free space and the permissions there, and in the temp folder."
+        return RunnerError(str(error), hint)
+    return RunnerError("a bug in run-tests:\n" + "".join(traceback.format_exception(error)))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

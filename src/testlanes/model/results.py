@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
+from testlanes.model.errors import explained
 from testlanes.model.settings import Expectation
 
 FORMAT = 1
@@ -162,6 +163,9 @@ class Shard:
     total: int
     files: int = 0
 
+    def __str__(self) -> str:
+        return f"shard {self.index}/{self.total}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -169,6 +173,11 @@ class Problem:
 
     exit_code: int
     message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Problem":
+        known = explained(error)
+        return cls(exit_code=known.exit_code, message=f"{known.message}\n{known.hint}".strip())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Numbers as every message writes them."""
+"""Numbers and names as every message writes them."""
 
 import signal
 
@@ -25,6 +25,10 @@ def duration_text(seconds: float) -> str:
 
 def size_text(size: int) -> str:
     return f"{size / 2**30:.1f}G" if size >= 2**30 else f"{size / 2**20:.0f}M"
+
+
+def device_name(worker: str | None, device: str) -> str:
+    return f"{worker} {device}" if worker else device
 
 
 def signal_name(number: int) -> str:

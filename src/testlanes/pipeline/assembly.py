@@ -14,7 +14,7 @@ from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.plan import Plan
 from testlanes.model.results import FORMAT, FileResult, Problem, RunResult, WarningGroup
 from testlanes.model.wording import counted, signal_name
-from testlanes.pipeline.dispatcher import Tally, as_problem
+from testlanes.pipeline.dispatcher import Tally
 from testlanes.pipeline.hints import closing_hints
 from testlanes.pipeline.workspace import Workspace
 
@@ -30,7 +30,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
     try:
         _merge_pytest_files(workspace, plan, files)
     except OSError as error:
-        problems.append(as_problem(error))
+        problems.append(Problem.of(error))
     warnings: dict[tuple[str, str], WarningGroup] = {}
     for warning in (it for found in findings for it in found.warnings.values()):
         merge_warning(warnings, warning)

@@ -2,13 +2,10 @@
 
 import contextlib
 import queue
-import re
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from testlanes.execute.backend import (
     Backend,
@@ -22,7 +19,7 @@ from testlanes.execute.backend import (
 from testlanes.execute.control import Level
 from testlanes.execute.ledger import Ledger
 from testlanes.execute.turn import Findings, Turn
-from testlanes.model.errors import CommandError, ExitCode
+from testlanes.model.errors import ExitCode
 from testlanes.model.events import (
     CaseFailed,
     Event,
@@ -32,11 +29,12 @@ from testlanes.model.events import (
     Notice,
     Tick,
 )
-from testlanes.model.plan import Job, Placement, Plan
+from testlanes.model.plan import Placement, Plan, Worker
 from testlanes.model.results import Fault, FileResult, Problem, Status
-from testlanes.model.wording import counted, limit_text, signal_name
+from testlanes.model.wording import counted, device_name, limit_text, signal_name
+from testlanes.pipeline.demands import Demands
 from testlanes.pipeline.workspace import Workspace
-from testlanes.schedule.scheduler import Demand, Scheduler
+from testlanes.schedule.scheduler import Scheduler
 
 # How many workers may be lost while they run one file.
 WORKERS_PER_FILE = 3
@@ -62,11 +60,11 @@ class Dispatcher:
         self._jobs = {job.id: job for job in plan.jobs}
         # A SimpleQueue may be put to from a signal handler.
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._scheduler = Scheduler(_group_limits(plan), plan.settings.processes_per_device)
+        self._demands = Demands(plan)
+        self._scheduler = Scheduler(self._demands.group_limits, plan.settings.processes_per_device)
         self._turns: dict[int, Turn] = {}
         self._running: set[int] = set()
         self._is_submitted = False
-        self._pool_size = 0
         self._level = Level.RUN
         self._stopped_because = ""
         self._maxfail = plan.settings.maxfail or plan.suite.maxfail
@@ -137,8 +135,8 @@ class Dispatcher:
         self._turns[job.id] = replace(
             earlier,
             placement=placement,
-            pool_size=self._pool_size if self._uses_pool(job) else None,
-            devices_per_process=self._default_need(job),
+            pool_size=self._demands.pool_size if self._demands.uses_pool(job) else None,
+            devices_per_process=self._demands.default_need(job),
             failures_left=self._maxfail and self._maxfail - self._failures.total(),
             needs=None,
             busy=None,
@@ -151,12 +149,7 @@ class Dispatcher:
             case None:
                 pass
             case WorkersJoined(workers):
-                for worker in workers:
-                    self._scheduler.add_worker(worker)
-                    self._pool_size = max(self._pool_size, len(worker.devices))
-                    names = [" ".join(filter(None, [worker.name, it])) for it in worker.devices]
-                    self._tally.devices |= dict.fromkeys(names)
-                self._submit_all()
+                self._on_workers_joined(workers)
             case WorkerLost(name, why):
                 self._on_worker_lost(name, why)
             case TurnEnded(turn):
@@ -177,11 +170,16 @@ class Dispatcher:
                     self._failures[message.job] += 1
                 self._emit(message)
 
-    def _submit_all(self) -> None:
+    def _on_workers_joined(self, workers: tuple[Worker, ...]) -> None:
+        for worker in workers:
+            self._scheduler.add_worker(worker)
+            self._demands.pool_size = max(self._demands.pool_size, len(worker.devices))
+            names = (device_name(worker.name, device) for device in worker.devices)
+            self._tally.devices |= dict.fromkeys(names)
         if not self._is_submitted and self._level is Level.RUN:
             self._is_submitted = True
             for job in self._plan.jobs:
-                self._scheduler.submit(_demand(job, self._first_guess(job)))
+                self._scheduler.submit(self._demands.of(job))
             self._give_up_on_impossible()
 
     def _on_turn_ended(self, turn: Turn) -> None:
@@ -202,7 +200,7 @@ class Dispatcher:
         self._look_for_reasons_to_stop()
         if turn.ledger.next_order() and self._level is Level.RUN and not turn.left_survivors:
             need = len(turn.placement.devices) if turn.needs is None else turn.needs
-            self._scheduler.submit(_demand(turn.job, need), first=True)
+            self._scheduler.submit(self._demands.of(turn.job, need), first=True)
             self._emit(FilePaused(job))
         else:
             self._finish(job, self._stopped_because or "a process of it could not be killed")
@@ -220,7 +218,8 @@ class Dispatcher:
             if self._level > Level.RUN:
                 self._finish(job, self._stopped_because)
             elif self._lost_workers[job] < WORKERS_PER_FILE:
-                self._scheduler.submit(_demand(self._jobs[job], len(placement.devices)), first=True)
+                demand = self._demands.of(self._jobs[job], len(placement.devices))
+                self._scheduler.submit(demand, first=True)
                 self._emit(FilePaused(job))
             else:
                 message = f"{WORKERS_PER_FILE} workers were lost while they ran it"
@@ -252,7 +251,7 @@ class Dispatcher:
         self._emit(FileFinished(job, result))
 
     def _fail(self, error: BaseException) -> None:
-        problem = as_problem(error)
+        problem = Problem.of(error)
         if problem not in self._tally.problems:
             self._tally.problems.append(problem)
         self._stop(Level.STOP, problem.message.partition("\n")[0])
@@ -261,54 +260,3 @@ class Dispatcher:
         if text not in self._tally.notes:
             self._tally.notes.append(text)
             self._emit(Notice(text))
-
-    def _uses_pool(self, job: Job) -> bool:
-        return bool(job.settings.devices or self._settings.cluster) and job.survey is None
-
-    def _default_need(self, job: Job) -> int:
-        # Workers without devices still run what asks for none in particular.
-        need = job.settings.devices_per_process
-        return need if self._uses_pool(job) and (self._pool_size or need > 1) else 0
-
-    def _first_guess(self, job: Job) -> int:
-        """From the file's text. If collection disagrees, the file starts again."""
-        need = self._default_need(job)
-        if self._uses_pool(job) and self._pool_size:
-            with contextlib.suppress(OSError):
-                text = Path(job.target).read_bytes()
-                counts = [int(it) for it in re.findall(rb"device_count\((\d+)\)", text)]
-                is_for_all = re.search(rb"(?m)^pytestmark.*device_count\(\d+\)", text)
-                need = max(counts if is_for_all else [need, *counts])
-        return min(need, self._pool_size)
-
-
-def as_problem(error: BaseException) -> Problem:
-    if isinstance(error, CommandError):
-        message = "\n".join(filter(None, [error.message, error.hint]))
-        return Problem(exit_code=error.exit_code, message=message)
-    if isinstance(error, OSError):
-        message = f"{error}\nCheck the free space and the permissions there."
-    else:
-        message = "a bug in run-tests:\n" + "".join(traceback.format_exception(error))
-    return Problem(exit_code=ExitCode.INTERNAL, message=message)
-
-
-def _lane_limit(job: Job) -> int | None:
-    """A lane's own `jobs` holds like a group's limit, when other lanes give the run more."""
-    settings = job.settings
-    return settings.jobs or (None if settings.devices or settings.cluster else 1)
-
-
-def _group_limits(plan: Plan) -> dict[str, int]:
-    limits = {f"lane {job.lane}": _lane_limit(job) for job in plan.jobs}
-    return plan.groups | {name: limit for name, limit in limits.items() if limit}
-
-
-def _demand(job: Job, devices: int) -> Demand:
-    groups = [job.settings.group, f"lane {job.lane}" if _lane_limit(job) else ""]
-    return Demand(
-        job=job.id,
-        devices=devices,
-        exclusive=job.settings.exclusive,
-        groups=tuple(filter(None, groups)),
-    )

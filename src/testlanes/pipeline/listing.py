@@ -8,7 +8,7 @@ from testlanes.pipeline.workspace import Workspace
 from testlanes.report.overviews import show_plan
 
 
-def list_files(workspace: Workspace, scopes: list[Scope], why: bool, as_json: bool) -> int:
+def show_selection(workspace: Workspace, scopes: list[Scope], why: bool, as_json: bool) -> int:
     plan = make_plan(workspace, scopes)
     show_plan(plan, why, as_json)
     empty = [lane for lane in plan.lanes if lane.emptied_by and not lane.allow_empty]

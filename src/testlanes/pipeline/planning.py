@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from testlanes.model.errors import UsageError, suggest
-from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import SHARD, LaneResult, Shard
 from testlanes.pipeline.choosing import Choice, filtered, listing_notes, prescan
+from testlanes.pipeline.remarks import selections, surprises
 from testlanes.pipeline.scope import Scope
 from testlanes.pipeline.workspace import Workspace
 from testlanes.report.history import History
@@ -45,8 +45,8 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
             _lane_result(choice, sources.invocation.last_failed, jobs) for choice in choices
         ),
         left_out=tuple(left for choice in choices for left in choice.left_out),
-        selections=tuple(dict.fromkeys(_selections(workspace, choices))),
-        notes=tuple(dict.fromkeys([*notes, *history.notes, *_remarks(choices, jobs)])),
+        selections=tuple(dict.fromkeys(selections(workspace, choices))),
+        notes=tuple(dict.fromkeys([*notes, *history.notes, *surprises(choices, jobs)])),
         groups=workspace.config.groups,
         partitions={
             name: members
@@ -124,9 +124,8 @@ def _shard(workspace: Workspace, jobs: list[Job], durations_from: str) -> tuple[
     for key, job in sorted(by_key.items()):
         digest.update(ascii((key, split[key], job.marker, job.keyword)).encode())
         digest.update(Path(job.target).read_bytes().replace(b"\r\n", b"\n"))
-    return {job.id for key, job in by_key.items() if split[key] == shard[0]}, digest.hexdigest()[
-        :16
-    ]
+    mine = {job.id for key, job in by_key.items() if split[key] == shard[0]}
+    return mine, digest.hexdigest()[:16]
 
 
 def _leave_out(choices: list[Choice], jobs: Sequence[Job], step: str, reason: str) -> None:
@@ -177,54 +176,3 @@ def _lane_result(choice: Choice, last_failed: bool, jobs: list[Job]) -> LaneResu
         expect_tests=scope.settings.expect_tests,
         emptied_by=choice.emptied_by,
     )
-
-
-def _selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
-    sources, invocation = workspace.sources, workspace.sources.invocation
-    lanes, origin = sources.selected_lanes()
-    if lanes:
-        yield f"{'lanes' if lanes[1:] else 'lane'} {', '.join(lanes)} (from {origin})"
-    if invocation.paths:
-        yield f"paths {' '.join(invocation.paths)} (from the command line)"
-    for choice in choices:
-        scope, suite = choice.scope, choice.listing.options
-        own_paths = "paths" in sources.lane_layer(scope.lane)
-        if scope.settings.paths and (own_paths or not invocation.paths):
-            origin = f"lane {scope.lane}" if own_paths else sources.origin("paths")
-            yield f"paths {' '.join(map(workspace.relative, scope.settings.paths))} (from {origin})"
-        elif not invocation.paths and sources.cwd != workspace.root:
-            yield f"paths {workspace.relative(sources.cwd)} (from the current folder)"
-        for kind, stated, own in (
-            ("marker", scope.markers, suite.marker),
-            ("-k", scope.keywords, suite.keyword),
-        ):
-            for text, origin in stated or [(own, "pytest's addopts")]:
-                yield from [f"{kind} {text!r} (from {origin})"] if text else []
-        yield from map(str, scope.rules)
-        if mask := scope.settings.device_mask:
-            yield f"device mask {mask} (from {sources.origin('device-mask')})"
-    if invocation.shard:
-        yield "shard {}/{} (from --shard)".format(*invocation.shard)
-    if invocation.last_failed:
-        yield "what failed or did not run last time (from --last-failed)"
-
-
-def _remarks(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
-    """What the run does differently from what the user may expect."""
-    for choice in choices:
-        scope, suite = choice.scope, choice.listing.options
-        if scope.markers and suite.marker:
-            yield f"the marker replaces the -m {suite.marker!r} in pytest's addopts, as in pytest"
-        if scope.keywords and suite.keyword:
-            yield f"-k replaces the -k {suite.keyword!r} in pytest's addopts, as in pytest"
-        if suite.xdist:
-            yield "pytest-xdist's -n is turned off: use --jobs"
-    for job in {id(job.settings): job for job in jobs}.values():
-        settings = job.settings
-        if settings.preload and job.suite.coverage:
-            yield "nothing is preloaded, because coverage would miss what runs at import"
-        elif settings.preload and settings.start == "spawn":
-            yield "nothing is preloaded, because each process is spawned"
-        uses_devices = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
-        if uses_devices and not (settings.devices or settings.cluster):
-            yield "{devices} is empty, because there is no pool: pass --devices"

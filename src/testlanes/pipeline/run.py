@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from testlanes.execute.attempts import run_turn
 from testlanes.execute.control import Level
 from testlanes.execute.ledger import Ledger
-from testlanes.execute.turn import Turn, run_turn
+from testlanes.execute.turn import Turn
 from testlanes.model.errors import UsageError
 from testlanes.model.events import RunStarted
 from testlanes.model.judgement import holds_tests, judged

@@ -6,7 +6,12 @@ import os
 from collections.abc import Callable
 from typing import IO, TextIO, cast
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from testlanes.report.text import printable
 
 # Wide enough that nothing in a CI log is ever wrapped or cut.
 _LOG_WIDTH = 10_000
@@ -24,6 +29,23 @@ STYLES = {
     "xfailed": "yellow",
     "empty": "dim",
 }
+
+
+def note(text: str) -> Text:
+    return Text.assemble(("note: ", "yellow"), printable(text))
+
+
+def warning(text: str) -> Text:
+    return Text.assemble(("warning: ", "yellow"), printable(text))
+
+
+def error(text: str) -> Text:
+    return Text.assemble(("error: ", "bold red"), printable(text))
+
+
+def plain_table(is_tight: bool = False) -> Table:
+    padding = (0, 0 if is_tight else 1)
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
 
 
 class _Stream:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from testlanes.model.judgement import all_problems
-from testlanes.model.results import Outcome, RunResult
+from testlanes.model.results import RunResult
 from testlanes.model.wording import counted, duration_text
+from testlanes.report.blocks import counts_text
 from testlanes.report.text import one_line, printable
 
 # GitHub shows 10 errors of a step, and refuses a step's summary of more than 1 MiB.
@@ -101,8 +102,7 @@ def _annotation(run: RunResult, failure: _Failure) -> str:
 
 
 def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:
-    counts = run.counts
-    totals = ", ".join(f"{counts[it]:,} {it.value}" for it in Outcome if counts[it]) or "no tests"
+    totals = counts_text(run.counts).plain or "no tests"
     text = (
         f"## run-tests {'failed' if run.exit_code else 'passed'}\n\n{totals}, in "
         f"{counted(len(run.files), 'file')} and {duration_text(run.duration)}. "

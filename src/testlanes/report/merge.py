@@ -81,8 +81,7 @@ def _labelled(file: FileResult, run: RunResult, runs: int) -> FileResult:
 
 def _describe(run: RunResult) -> str:
     lanes = "+".join(lane.name for lane in run.lanes if lane.name)
-    shard = f"shard {run.shard.index}/{run.shard.total}" if run.shard else ""
-    return " ".join(filter(None, [lanes, shard])) or "the run"
+    return " ".join(str(it) for it in (lanes, run.shard) if it) or "the run"
 
 
 def _by_lane(named: Sequence[Named]) -> dict[str, list[Named]]:
@@ -123,9 +122,7 @@ def _doubles(named: Sequence[Named]) -> Iterator[str]:
     for of_lane, group in _by_lane(named).items():
         names = defaultdict(list)
         for name, run in group:
-            names[f"shard {run.shard.index}/{run.shard.total}" if run.shard else "the run"].append(
-                name
-            )
+            names[str(run.shard or "the run")].append(name)
         for part, sources in names.items():
             if sources[1:]:
                 yield f"{part}{of_lane} is doubled, in {' and '.join(sources)}. Give each once."

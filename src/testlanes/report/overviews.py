@@ -6,16 +6,14 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import msgspec
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from testlanes.model.checks import CheckReport, Finding, LaneEntry, PartitionReport
 from testlanes.model.plan import Plan
 from testlanes.model.results import SKIP_LIST
 from testlanes.model.wording import counted
-from testlanes.report.console import make_console
+from testlanes.report.console import error, make_console, note, plain_table, warning
 from testlanes.report.github import GitHub
 from testlanes.report.text import one_line, printable
 
@@ -83,7 +81,7 @@ def show_error(message: str, hint: str) -> None:
     err = make_console(sys.stderr)
     # The message may quote what a conftest printed.
     with GitHub.detect(err.out) or contextlib.nullcontext():
-        err.print(Text.assemble(("error: ", "bold red"), printable(message)))
+        err.print(error(message))
         if hint:
             err.print(Text(printable(hint)))
 
@@ -108,8 +106,7 @@ def _show_partition(out: Console, partition: PartitionReport) -> None:
 
 
 def _show_finding(out: Console, finding: Finding) -> None:
-    label = ("error: ", "bold red") if finding.fails else ("warning: ", "yellow")
-    out.print(Text.assemble(label, printable(finding.message)))
+    out.print(error(finding.message) if finding.fails else warning(finding.message))
     # A proof's defect can concern most of a suite; a collection's are each to be fixed.
     limit = None if finding.message.startswith("partition ") else _EXAMPLES_SHOWN
     lines = list(finding.examples[:limit])
@@ -122,12 +119,12 @@ def _show_finding(out: Console, finding: Finding) -> None:
 
 
 def _show_notes(console: Console, notes: Iterable[str]) -> None:
-    for note in notes:
-        console.print(Text.assemble(("note: ", "yellow"), printable(note)))
+    for text in notes:
+        console.print(note(text))
 
 
 def _print_table(out: Console, headers: list[str], rows: list[list[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table()
     for header in headers:
         table.add_column(Text(one_line(header)), overflow="fold")
     for row in rows:

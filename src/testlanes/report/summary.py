@@ -3,22 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from testlanes.model.judgement import all_problems
 from testlanes.model.results import SKIP_LIST, FileResult, Outcome, RunResult, Status
-from testlanes.model.wording import counted, duration_text, size_text
+from testlanes.model.wording import counted, device_name, duration_text, size_text
 from testlanes.report.blocks import counts_text, file_name
-from testlanes.report.console import STYLES
+from testlanes.report.console import STYLES, error, note, plain_table
 from testlanes.report.text import one_line, printable
 
 _SMALL_RUN = 20
 _FEW = 5
 # Below these widths the table gives up its memory column, and then its counts.
 _ROOM_FOR_MEMORY, _ROOM_FOR_COUNTS = 80, 64
+_SHORT = {"passed": "pass", "failed": "fail", "skipped": "skip", "memory": "mem", "devices": "dev"}
 
 
 def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableType]:
@@ -37,9 +37,9 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield from _section("did not run", list(_not_run(run)), few)
     yield from _totals(run)
     for hint in run.hints:
-        yield Text.assemble(("note: ", "yellow"), printable(hint))
+        yield note(hint)
     for problem in all_problems(run):
-        yield Text.assemble(("error: ", "bold red"), printable(problem.message))
+        yield error(problem.message)
     for command in run.rerun.splitlines():
         yield Text.assemble(("rerun: ", "bold"), one_line(command))
     verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
@@ -63,20 +63,12 @@ def _table(files: list[FileResult], width: int) -> Table:
     names = ["passed", "failed", "skipped"] * (width >= _ROOM_FOR_COUNTS) + ["exit", "time"]
     names += ["memory"] * (width >= _ROOM_FOR_MEMORY) + ["devices"] * has_devices
     is_tight = width < 120
-    table = Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(not is_tight))
-    )
+    table = plain_table(is_tight)
     table.add_column("status", no_wrap=True)
     table.add_column("file", overflow="fold")
-    short = {
-        "passed": "pass",
-        "failed": "fail",
-        "skipped": "skip",
-        "memory": "mem",
-        "devices": "dev",
-    }
     for name in names:
-        table.add_column(short.get(name, name) if is_tight else name, justify="right", no_wrap=True)
+        header = _SHORT.get(name, name) if is_tight else name
+        table.add_column(header, justify="right", no_wrap=True)
     for file, row in zip(files, cells, strict=True):
         status = Text(file.status.value, STYLES[file.status.value])
         table.add_row(status, Text(file_name(file)), *(Text(one_line(row[name])) for name in names))
@@ -85,21 +77,25 @@ def _table(files: list[FileResult], width: int) -> Table:
 
 def _cells(file: FileResult) -> dict[str, str]:
     counts, attempts = file.counts, file.attempts
-    # The process that explains the status: the first to end badly, else the last.
-    telling = [it for it in attempts if file.status.is_red and it.exit_code != 0] or attempts[-1:]
-    telling = [it for it in telling if it.signal] or telling
     memory = max((attempt.peak_memory for attempt in attempts), default=0)
     return {
         "passed": str(counts[Outcome.PASSED] + counts[Outcome.XPASSED] + counts[Outcome.FLAKY]),
         "failed": str(sum(count for outcome, count in counts.items() if outcome.is_failure)),
         "skipped": str(counts[Outcome.SKIPPED] + counts[Outcome.XFAILED]),
-        "exit": (telling[0].signal or str(telling[0].exit_code).replace("None", "-"))
-        if telling
-        else "-",
+        "exit": _exit_status(file),
         "time": duration_text(file.duration) if attempts else "-",
         "memory": size_text(memory) if memory else "-",
         "devices": ",".join(dict.fromkeys(it[:12] for a in attempts for it in a.devices)) or "-",
     }
+
+
+def _exit_status(file: FileResult) -> str:
+    """That of the process which explains the status: the first to end badly, else the last."""
+    bad = [it for it in file.attempts if file.status.is_red and it.exit_code != 0]
+    telling = next(iter([it for it in bad if it.signal] or bad or file.attempts[-1:]), None)
+    if telling is None:
+        return "-"
+    return telling.signal or ("-" if telling.exit_code is None else str(telling.exit_code))
 
 
 def _section(title: str, lines: list[str], limit: int | None) -> Iterator[Text]:
@@ -188,7 +184,7 @@ def _utilisation(run: RunResult) -> str:
     attempts = sorted((it for file in run.files for it in file.attempts), key=lambda it: it.started)
     for attempt in attempts:
         end = attempt.started + attempt.duration
-        for device in (" ".join(filter(None, [attempt.worker, it])) for it in attempt.devices):
+        for device in (device_name(attempt.worker, it) for it in attempt.devices):
             if device in busy:
                 busy[device] += max(end - max(attempt.started, busy_until[device]), 0)
                 busy_until[device] = max(busy_until[device], end)

@@ -15,7 +15,7 @@ from testlanes.model.results import CaseResult, FileResult, RunResult, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT
 from testlanes.model.wording import counted, limit_text
 from testlanes.report.blocks import fault_block, file_line, file_name, test_block
-from testlanes.report.console import make_console
+from testlanes.report.console import make_console, note, warning
 from testlanes.report.github import GitHub
 from testlanes.report.progress import Progress
 from testlanes.report.summary import summary
@@ -51,7 +51,7 @@ class Terminal:
             case events.RunStarted(plan, slots, logs):
                 self._open(plan, slots, logs)
             case events.Notice(text):
-                self._console.print(Text.assemble(("note: ", "yellow"), printable(text)))
+                self._console.print(note(text))
             case events.FileStarted(job, _):
                 self._progress.start(job)
             case events.FilePaused(job):
@@ -97,8 +97,8 @@ class Terminal:
         self._console.print(Text.assemble(("run-tests: ", "bold"), one_line(", ".join(facts))))
         for selection in plan.selections:
             self._console.print(Text(f"  {one_line(selection)}"))
-        for note in plan.notes:
-            self.handle(events.Notice(note))
+        for text in plan.notes:
+            self._console.print(note(text))
         if self._console.is_interactive and self._verbosity >= 0:
             self._live = Live(
                 console=self._console,
@@ -132,7 +132,7 @@ class Terminal:
             self._console.print(Text(f"    {test.outcome.value:<7} {one_line(test.nodeid)}"))
         for process in (it for attempt in file.attempts for it in attempt.leaked):
             text = f"{file_name(file)} left a process behind, which was killed: {one_line(process)}"
-            self._console.print(Text.assemble(("warning: ", "yellow"), text))
+            self._console.print(warning(text))
 
     def _show_failures(self, file: FileResult, shown: set[str]) -> None:
         for test in file.tests:

@@ -1,0 +1,89 @@
+"""What a suite's own config and plugins ask for, as the runner needs to know it."""
+
+import os
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from testlanes.child.options import ini, option_or_ini, suite_timeout
+
+UNSUPPORTED = {
+    "usepdb": "--pdb",
+    "lf": "--lf",
+    "trace": "--trace",
+    "collectonly": "--collect-only",
+    "stepwise": "--stepwise",
+    "stepwise_skip": "--stepwise-skip",
+    "setuponly": "--setup-only",
+    "setupplan": "--setup-plan",
+    "showfixtures": "--fixtures",
+    "looponfail": "--looponfail",
+}
+
+
+def marker_names(config: pytest.Config) -> list[str]:
+    return [line.split(":")[0].split("(")[0].strip() for line in config.getini("markers")]
+
+
+def options(config: pytest.Config) -> dict[str, object]:
+    option = config.option
+
+    def absolute(path: object) -> str:
+        return os.path.abspath(os.path.expanduser(os.path.expandvars(str(path)))) if path else ""
+
+    cache_dir = os.path.expanduser(os.path.expandvars(ini(config, "cache_dir") or ""))
+    return {
+        "rootdir": str(config.rootpath),
+        "marker": option.markexpr,
+        "keyword": option.keyword,
+        "maxfail": option.maxfail or 0,
+        "timeout": suite_timeout(config),
+        "testpaths": config.getini("testpaths"),
+        # Plugins have not added theirs yet.
+        "declared_markers": marker_names(config),
+        "junit_path": absolute(getattr(option, "xmlpath", None)),
+        "junit_prefix": getattr(option, "junitprefix", None) or "",
+        "junit_suite": ini(config, "junit_suite_name") or "pytest",
+        "junit_logs_passes": ini(config, "junit_logging") not in (None, "no")
+        and ini(config, "junit_log_passing_tests"),
+        "log_file": absolute(option_or_ini(config, "log_file")),
+        "log_file_appends": option_or_ini(config, "log_file_mode") == "a",
+        "basetemp": absolute(option.basetemp),
+        "cache_dir": cache_dir and str(config.rootpath / cache_dir),
+        "coverage": bool(getattr(option, "cov_source", None) and not option.no_cov),
+        "xdist": bool(getattr(option, "numprocesses", None)),
+        "hide_warnings": getattr(option, "disable_warnings", False),
+        "unsupported": [flag for name, flag in UNSUPPORTED.items() if vars(option).get(name)],
+    }
+
+
+def import_path(config: pytest.Config, files: dict[str, str]) -> list[str]:
+    """`sys.path` as test modules will see it: pytest adds the folder above each one's package."""
+    mode = config.getoption("importmode")
+    roots = []
+    for folder in dict.fromkeys(map(os.path.dirname, files) if mode != "importlib" else ()):
+        root = folder
+        while os.path.isfile(os.path.join(root, "__init__.py")) and root != os.path.dirname(root):
+            root = os.path.dirname(root)
+        if root != folder or config.rootpath == Path(folder):
+            roots.append(root)
+    return list(dict.fromkeys([*roots, *sys.path] if mode == "prepend" else [*sys.path, *roots]))
+
+
+def plugin_files(config: pytest.Config) -> list[str]:
+    """The source of each plugin that could mark a test."""
+    files = []
+    for plugin in config.pluginmanager.get_plugins():
+        is_module = isinstance(plugin, types.ModuleType)
+        name = getattr(plugin, "__name__" if is_module else "__module__", "")
+        package = str(name).partition(".")[0]
+        path = getattr(plugin if is_module else sys.modules.get(name), "__file__", None)
+        if not path or package in ("_pytest", "testlanes") or Path(path).name == "conftest.py":
+            continue
+        # It turns Django's test tags into markers, but only in a suite that uses Django.
+        if package == "pytest_django" and "django.conf" not in sys.modules:
+            continue
+        files.append(os.path.abspath(path))
+    return sorted(set(files))

@@ -1,0 +1,105 @@
+"""Ends a test process and all its descendants: stacks, then INT or TERM, then KILL."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from testlanes import system
+from testlanes.execute.control import TICK, Control, Level
+from testlanes.execute.evidence import Evidence
+from testlanes.execute.process import Process
+
+# How long a killed process may take to go before it counts as unkillable.
+KILL_WAIT = 30.0
+# Helpers such as multiprocessing's resource tracker leave by themselves, just after their parent.
+_LEAVES_BY_ITSELF_WITHIN = 0.5
+_STACKS_COME_WITHIN = 0.5
+
+
+class Reaper:
+    def __init__(
+        self, process: Process, evidence: Evidence, grace: float, control: Control
+    ) -> None:
+        self._process = process
+        self._evidence = evidence
+        self._grace = grace
+        self._control = control
+
+    def take_stacks(self) -> None:
+        main = self._main_process()
+        if main and system.POSIX and self._evidence.can_dump_stacks:
+            _send(main, system.STACK_SIGNAL)
+            if not self._await_stacks():
+                # Native code has blocked the signal. It is pending, so it comes once unblocked.
+                unblock = threading.Thread(target=system.unblock_signals, args=(main.pid,))
+                unblock.start()
+                unblock.join()
+                self._await_stacks()
+
+    def _await_stacks(self) -> bool:
+        deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, ""
+        while time.monotonic() < deadline and not self._process.wait(0.02):
+            previous, seen = seen, self._evidence.stacks(whole=True)
+            if seen and seen == previous:
+                break
+        return bool(seen)
+
+    def interrupt(self) -> None:
+        """As Ctrl-C would, so that fixtures are torn down."""
+        if (main := self._main_process()) and system.POSIX and self._control.level < Level.KILL:
+            _send(main, signal.SIGINT)
+            self._allow_grace(self._process.wait)
+
+    def terminate(self) -> None:
+        for member in self._process.tree():
+            _send(member, signal.SIGTERM)
+        self._allow_grace(self._process.wait_for_tree)
+
+    def _allow_grace(self, has_ended: Callable[[float], bool]) -> None:
+        deadline = time.monotonic() + self._grace
+        while self._control.level < Level.KILL and time.monotonic() < deadline:
+            if has_ended(TICK):
+                return
+            self._evidence.cap_floods()
+
+    def kill(self) -> tuple[str, ...]:
+        """Returns those that would not die."""
+        deadline = time.monotonic() + KILL_WAIT
+        is_gone = self._process.wait_for_tree(0)
+        while not is_gone and time.monotonic() < deadline:
+            for member in self._process.tree():
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            is_gone = self._process.wait_for_tree(TICK)
+        return () if is_gone else _describe(self._process.tree())
+
+    def leftovers(self) -> tuple[str, ...]:
+        if self._process.wait_for_tree(_LEAVES_BY_ITSELF_WITHIN):
+            return ()
+        return _describe(self._process.tree())
+
+    def _main_process(self) -> psutil.Process | None:
+        return next((it for it in self._process.tree() if it.pid == self._process.pid), None)
+
+
+def _send(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        process.send_signal(number)
+
+
+def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
+    names = []
+    for member in tree:
+        name = "a process"
+        with contextlib.suppress(psutil.Error):
+            program, *arguments = member.cmdline() or [member.name()]
+            name = " ".join([os.path.basename(program), *arguments])
+        if "testlanes.child.main" in name:
+            name = "a fork of the test process"
+        names.append(f"{name[:100]} (pid {member.pid})")
+    return tuple(names)
