@@ -49,7 +49,7 @@ def _run_spawned(folder: str) -> NoReturn:
 def _serve_forks(template: Template, args: list[str]) -> NoReturn:
     with template.importing():
         from testlanes.child.session import Work, run_pytest
-    forked: list[tuple[Work, set[str]]] = []
+    forked: list[Work] = []
     loading_plugins = template.importing()
 
     def fork_for_work() -> Work:
@@ -62,16 +62,15 @@ def _serve_forks(template: Template, args: list[str]) -> NoReturn:
         if template.torch_exit:
             template.torch_exit.begin()
         work = Work(request, *_begin(request), preloaded=template.preloaded)
-        forked.append((work, set(sys.modules)))
+        forked.append(work)
         return work
 
     loading_plugins.__enter__()
     code = run_pytest(args, fork_for_work)
     if not forked:
         sys.exit(code)
-    work, inherited_modules = forked[0]
-    _end(work.journal, work.stacks, code)
-    leave_forked_child(code, inherited_modules, template.torch_exit)
+    _end(forked[0].journal, forked[0].stacks, code)
+    leave_forked_child(code, template.torch_exit)
 
 
 def _redirect_output(log: str) -> None:

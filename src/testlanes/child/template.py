@@ -17,7 +17,7 @@ from typing import Any
 from testlanes import system
 from testlanes.child.keeper import keep
 from testlanes.child.protocol import Channel
-from testlanes.child.rebirth import has_native_code, namespaces_since
+from testlanes.child.rebirth import has_native_code, mark_imports, namespaces_since_mark
 from testlanes.child.torch_exit import TorchExit
 
 _KEEPERS_EXIT_WITHIN = 5
@@ -87,7 +87,7 @@ class Template:
     def _preload(self, modules: list[str], suite_path: list[str]) -> str:
         own_path = sys.path[:]
         sys.path[:] = suite_path = list(dict.fromkeys([*suite_path, *own_path]))
-        own_modules = set(sys.modules)
+        mark_imports()
         try:
             with self.importing():
                 for module in modules:
@@ -101,7 +101,7 @@ class Template:
             before = [entry for entry in sys.path[:1] if entry not in suite_path]
             after = [entry for entry in sys.path[1:] if entry not in suite_path]
             sys.path[:] = before + own_path + after
-        self._preloaded_native_code = has_native_code(namespaces_since(own_modules))
+        self._preloaded_native_code = has_native_code(namespaces_since_mark())
         self.torch_exit = TorchExit.for_template(modules)
         return ""
 
@@ -118,6 +118,7 @@ class Template:
     def _fork_keeper(self, descriptor: int) -> Channel | None:
         sys.stdout.flush()
         sys.stderr.flush()
+        mark_imports()
         # Frozen objects are never scanned, so a child's collections copy no shared pages.
         gc.freeze()
         with warnings.catch_warnings():

@@ -43,7 +43,8 @@ def warm_up(scratch: str) -> None:
             internals.remembering_builtin_fixtures(),
         ):
             Path(folder, "pytest.ini").write_text("[pytest]\n")
-            Path(folder, f"{_MODULE}.py").write_text(_SOURCE)
+            Path(folder, "tests").mkdir()
+            Path(folder, "tests", f"{_MODULE}.py").write_text(_SOURCE)
             pytest.main([folder, "--noconftest", "-m", "not absent"])
     finally:
         os.environ.clear()
