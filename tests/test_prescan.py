@@ -36,6 +36,16 @@ WAYS = {
         "lib.py": "from pytest import mark as m",
         "test_a.py": "from lib import m\n@m.arm_ci" + TEST,
     },
+    "generator passed through a helper": {
+        "base.py": "from pytest import mark as m",
+        "lib.py": "from base import m\narm = (m.  # why\n  arm_ci)",
+        "test_a.py": "from lib import arm\n@arm" + TEST,
+    },
+    "getattr on an imported generator": {
+        "base.py": "from pytest import mark as m",
+        "lib.py": "import base\narm = getattr(base.m, 'arm_ci')",
+        "test_a.py": "from lib import arm\n@arm" + TEST,
+    },
     "indirect and relative": {
         "pkg/__init__.py": "from .middle import (\n  arm,  # (see)\n)",
         "pkg/middle.py": "import pkg\ntry: from . import deep\nfinally: arm = deep.arm",

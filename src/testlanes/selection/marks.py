@@ -34,6 +34,7 @@ class MarkReader:
         # What each name is assigned. None stands for a binding that is not a plain assignment.
         self._bindings: dict[str, list[ast.expr | None]] = defaultdict(list)
         self._find_bindings()
+        self._generators = set(filter(self._is_surely_generator, self._nodes))
 
     def marks(self) -> Marks:
         applied: dict[str, int] = {}
@@ -42,8 +43,11 @@ class MarkReader:
             for name in self._applied_by(node):
                 line = getattr(node, "lineno", 1)
                 applied[name] = min(line, applied.get(name, line))
-            if isinstance(node, ast.Attribute) and _root_name(node) in self._imported:
-                suspected.setdefault(node.attr, node.lineno)
+            match node:
+                case ast.Attribute(owner, str(name)) | ast.Call(
+                    ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]
+                ) if _root_name(owner) in self._imported:
+                    suspected.setdefault(name, node.lineno)
         return Marks(applied, suspected, self._on_every_test(), frozenset(self._registered()))
 
     def tests(self) -> dict[str, set[str]]:
@@ -136,9 +140,8 @@ class MarkReader:
                 yield (arguments and _text(arguments[0])) or COMPUTED
         elif isinstance(node, ast.Assign) and all(isinstance(it, ast.Name) for it in node.targets):
             understood = [node.value]
-        if any(
-            self._is_surely_generator(it) and it not in understood
-            for it in ast.iter_child_nodes(node)
+        if self._generators and any(
+            it in self._generators and it not in understood for it in ast.iter_child_nodes(node)
         ):
             # `pytest.mark` is handed on, and anything may be taken from it.
             yield COMPUTED
@@ -170,9 +173,9 @@ class MarkReader:
         return None
 
     def _on_every_test(self) -> frozenset[str]:
-        mentions = sum(_last_name(node) == "pytestmark" for node in self._nodes)
-        is_only_binding = mentions == len(self._bindings.get("pytestmark", [])) == 1
-        if not is_only_binding or "*" in self._bindings:
+        if len(self._bindings.get("pytestmark", [])) != 1 or "*" in self._bindings:
+            return frozenset()
+        if sum(_last_name(node) == "pytestmark" for node in self._nodes) != 1:
             return frozenset()
         return frozenset(self._pytestmark(self._tree.body))
 

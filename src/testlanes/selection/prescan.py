@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import keyword
 import os
 import re
 import warnings
@@ -24,10 +25,13 @@ from testlanes.selection.imports import (
 from testlanes.selection.marks import COMPUTED, MarkReader, Marks
 
 _MAX_FREE_NAMES = 16
+# In code, only a keyword can follow a name and a space. "mark the node" is prose.
+_NOT_PROSE = rf"(?! (?!(?:{'|'.join(keyword.kwlist)})\b)[a-zA-Z])"
 # A `mark` that is not the start of a plain `mark.NAME`.
-_BARE_MARK = re.compile(r"mark(?<!\wmark)(?!\w|\.[a-zA-Z])")
+_BARE_MARK = re.compile(rf"mark(?<!\wmark)(?!\w|\.[a-zA-Z]){_NOT_PROSE}")
 _EVALUATES = re.compile(r"\b(?:exec|eval)\(")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
+_SPEAKS_OF_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
 
 # For each marker that may reach a file: the path and line that apply it.
 Reach = dict[str, tuple[str, int]]
@@ -145,6 +149,10 @@ class Prescan:
 
     def _scan(self, path: str, text: str) -> Marks:
         spelled = [it for it in self._names if it in text and _word(it).search(text)]
+        if spelled and path not in self._listing.files and not _SPEAKS_OF_MARKS.search(text):
+            # A word like "slow" is in many comments, and parsing is most of the scan's time.
+            # Here it counts only as an attribute of a `pytest.mark` under another name.
+            spelled = [it for it in spelled if not is_installed(path) and _attribute(it, text)]
         may_compute = "add_marker" in text or (
             ("pytest" in text or "getattr" in text)
             and (_BARE_MARK.search(text) or _MARK_CLASS.search(text))
@@ -210,6 +218,11 @@ def _can_hold(expression: Expression, possible: frozenset[str], certain: frozens
     return bool(
         truth_table(expression, lambda it: table_of.get(it, always * (it.name in certain)), always)
     )
+
+
+def _attribute(name: str, text: str) -> bool:
+    """Whether the name follows a dot or a quote, or starts a line, which may continue a dot's."""
+    return bool(re.search(rf"[.'\"\n][ \t\f]*{re.escape(name)}(?!\w)", text))
 
 
 @functools.cache
