@@ -267,7 +267,7 @@ def test_pytest_lf_works_after_a_run(suite):
 
 
 def test_warnings_are_merged(suite):
-    lib = "import warnings\ndef old(): warnings.warn('use new', DeprecationWarning)"
+    lib = "import os, warnings\ndef old(): warnings.warn(f'use new\\n{os.getpid()}', DeprecationWarning)"
     source = "import lib\ndef test_it(): lib.old()"
     run = suite.write({"lib.py": lib, "test_a.py": source, "test_b.py": source}).run()
     assert "  2x lib.py:2: DeprecationWarning: use new" in run.listed

@@ -19,6 +19,7 @@ import time
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import corpora
 from testlanes.selection.shards import split
@@ -37,6 +38,9 @@ OTHERS = {
     # A file with no selected test exits 5, and click has one that fails alone.
     "loop": "find {} -name 'test_*.py' | xargs -P2 -n1 pytest -q || true",
 }
+
+
+TORCH = "torch==2.13.0"
 
 
 def seconds(command: str, folder: Path) -> float:
@@ -95,7 +99,13 @@ def tiny(rounds: int) -> None:
 
 
 def heavy(rounds: int) -> None:
-    against_others("heavy", corpus("heavy"), "--preload torch", 1.0, rounds)
+    # Apart from the other cases: torch brings sympy, which networkx's conftest would import.
+    packages = WORK / TORCH.replace("==", "-")
+    folder = corpus("heavy")
+    if not packages.exists():
+        seconds(f"pip install --target {packages} {TORCH}", folder)
+    with mock.patch.dict(ENV, PYTHONPATH=str(packages)):
+        against_others("heavy", folder, "--preload torch", 1.0, rounds)
 
 
 def click(rounds: int) -> None:

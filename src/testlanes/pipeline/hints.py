@@ -14,6 +14,7 @@ from testlanes.model.wording import counted
 
 _LONG_SERIAL_RUN = 30
 _WORTH_SAVING = 1.0
+_SHARE_WORTH_SAVING = 0.25
 
 
 def other_environment(root: str) -> str:
@@ -49,14 +50,15 @@ def closing_hints(
     if any("ModuleNotFoundError" in it.message + it.detail for it in faults):
         yield from filter(None, [other_environment(plan.root)])
     total = sum(file.duration for file in files)
+    worth_telling = max(total * _SHARE_WORTH_SAVING, _WORTH_SAVING)
     seconds, name, times = _costliest(import_seconds)
-    if seconds > total / 2 and times > 1 and seconds > _WORTH_SAVING:
+    if seconds > worth_telling and times > 1:
         yield (
             f"imports took {seconds / total:.0%} of the files' time, most of all {name}, in "
             f"{counted(times, 'process')}. To import it once, pass --preload {name}."
         )
     seconds, name, times = _costliest(fixture_seconds)
-    if seconds > total / 2 and times > 1 and seconds > _WORTH_SAVING:
+    if seconds > worth_telling and times > 1:
         yield (
             f"session fixtures took {seconds / total:.0%} of the files' time, most of all {name}, "
             f"which ran in {counted(times, 'process')}. Cache its result on disk, or move its work "

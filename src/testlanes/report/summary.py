@@ -107,9 +107,11 @@ def _section(title: str, lines: list[str], limit: int | None) -> Iterator[Text]:
 
 
 def _warnings(run: RunResult) -> Iterator[str]:
-    for warning in sorted(run.warnings, key=lambda warning: -warning.count):
-        message = warning.message.partition("\n")[0]
-        yield f"{warning.count:,}x {warning.location.removeprefix(run.root + '/')}: {message}"
+    counts: Counter[str] = Counter()
+    for warning in run.warnings:
+        first_line = warning.message.partition("\n")[0]
+        counts[f"{warning.location.removeprefix(run.root + '/')}: {first_line}"] += warning.count
+    return (f"{count:,}x {line}" for line, count in counts.most_common())
 
 
 def _flaky(run: RunResult) -> Iterator[str]:
