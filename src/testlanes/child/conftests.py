@@ -17,7 +17,6 @@ class ConftestGuard:
     """Journals each conftest's import, and goes on without one that fails or is known to."""
 
     def __init__(self, config: pytest.Config, skip: Sequence[str], journal: JournalWriter) -> None:
-        self._config = config
         self._journal = journal
         self._skip_all = EVERY_CONFTEST in skip
         self._broken = [Path(path) for path in skip]

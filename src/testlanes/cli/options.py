@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import click
 
 from testlanes.model import variables
+from testlanes.model.invocation import MAX_SHARDS
 
 Decorated = TypeVar("Decorated", bound=Callable[..., object])
 Option = Callable[[Any], Any]
-
-MAX_SHARDS = 10_000
 
 
 class GroupedOption(click.Option):

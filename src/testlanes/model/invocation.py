@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+MAX_SHARDS = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:

@@ -1,5 +1,6 @@
 """The lines that tell of one file, and the block that tells of one failure."""
 
+import contextlib
 import itertools
 import shlex
 from collections import Counter
@@ -43,8 +44,9 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
 
 def test_block(test: CaseResult, command: str) -> Text:
     name = test.nodeid.partition("::")[2]
-    if command and name:
-        command = _narrowed(command, name)
+    # In saved results it may be any text.
+    with contextlib.suppress(ValueError, IndexError):
+        command = _narrowed(command, name) if name else command
     retries = [f"earlier try: {it.outcome.value}: {one_line(it.message)}" for it in test.earlier]
     # pytest's own traceback already ends in its message.
     is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail

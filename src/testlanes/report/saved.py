@@ -8,7 +8,10 @@ from pathlib import Path
 import msgspec
 
 from testlanes.model.errors import CommandError, UsageError
+from testlanes.model.invocation import MAX_SHARDS
 from testlanes.model.results import FORMAT, RunResult
+
+_LARGEST_NUMBER = 2**53
 
 
 def json_chunks(run: RunResult) -> Iterator[str]:
@@ -23,7 +26,12 @@ def json_chunks(run: RunResult) -> Iterator[str]:
 
 def read_results(path: str) -> RunResult:
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = json.loads(
+            Path(path).read_bytes(),
+            parse_int=lambda text: int(_in_range(text)),
+            parse_float=_in_range,
+            parse_constant=_in_range,
+        )
     except OSError as error:
         hint = "Give a file that `run-tests --json` wrote."
         raise UsageError(f"cannot read the results {path}: {error.strerror}", hint) from None
@@ -36,9 +44,26 @@ def read_results(path: str) -> RunResult:
             "Upgrade run-tests here to the version that wrote them.",
         )
     try:
-        return msgspec.convert(document, RunResult)
-    except msgspec.ValidationError as error:
+        run = msgspec.convert(document, RunResult)
+        _require_consistency(run)
+    except (msgspec.ValidationError, ValueError) as error:
         raise _refusal(path, f"it is not a run's results ({error})") from None
+    return run
+
+
+def _in_range(text: str) -> float:
+    if not abs(number := float(text)) <= _LARGEST_NUMBER:
+        raise ValueError(f"the number {text[:30]} is out of range")
+    return number
+
+
+def _require_consistency(run: RunResult) -> None:
+    if run.shard and not 1 <= run.shard.index <= run.shard.total <= MAX_SHARDS:
+        raise ValueError(f"there is no {run.shard}")
+    for file in run.files:
+        for test in file.tests:
+            if test.attempt is not None and test.attempt not in range(len(file.attempts)):
+                raise ValueError(f"{test.nodeid} names an attempt that its file lacks")
 
 
 def _refusal(path: str, why: str) -> CommandError:
