@@ -204,11 +204,11 @@ def test_fault(suite, start, fault):
 
 def test_no_file_sees_what_another_changed(suite, start):
     source = """
-        import json, os, random, sys, events
+        import gc, json, os, random, sys, events
         def test_it():
             assert "POISON" not in os.environ and not hasattr(json, "poison")
             assert "poison" not in sys.path and sys.argv == ["pytest"]
-            assert os.getsid(0) == os.getpid()
+            assert os.getsid(0) == os.getpid() and gc.isenabled()
             os.environ["POISON"] = json.poison = "yes"
             sys.path.append("poison")
             events.note("draws", random.random())

@@ -1,11 +1,14 @@
 """The entry point of every process that the runner starts."""
 
+import contextlib
 import faulthandler
+import gc
 import io
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import NoReturn
 
 from testlanes import system
@@ -39,7 +42,8 @@ def _run_spawned(folder: str) -> NoReturn:
     request = Request.load(folder)
     journal, stacks = _begin(request)
     # Only now, so that a hang or a crash in these imports has a stack.
-    from testlanes.child.session import Work, run_pytest
+    with _without_collections():
+        from testlanes.child.session import Work, run_pytest
 
     code = run_pytest(request.opening_args, lambda: Work(request, journal, stacks))
     _end(journal, stacks, code)
@@ -47,7 +51,7 @@ def _run_spawned(folder: str) -> NoReturn:
 
 
 def _serve_forks(template: Template, args: list[str]) -> NoReturn:
-    with template.importing():
+    with template.importing(), _without_collections():
         from testlanes.child.session import Work, run_pytest
     forked: list[Work] = []
     loading_plugins = template.importing()
@@ -71,6 +75,14 @@ def _serve_forks(template: Template, args: list[str]) -> NoReturn:
         sys.exit(code)
     _end(forked[0].journal, forked[0].stacks, code)
     leave_forked_child(code, template.torch_exit)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing pytest makes many objects and little garbage."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def _redirect_output(log: str) -> None:

@@ -1,6 +1,7 @@
 """The commands. They import late: `--help` is quick, and the template gets a head start."""
 
 import functools
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -40,6 +41,8 @@ def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., N
         except (Interrupted, KeyboardInterrupt) as error:
             number = getattr(error, "signal", signal.SIGINT)
             code = _complain("interrupted before any test ran", "", SIGNAL_BASE + number)
+        # Python's exit would otherwise scan every object, which is a tenth of a short run.
+        gc.freeze()
         sys.exit(int(code))
 
     return command
