@@ -6,14 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
-ROOT = Path(__file__).parents[1]
-WORKFLOW = ROOT / "docs/examples/github-workflow.yml"
-ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
+from harness import COMMAND, FAILING, REPOSITORY, needs
+
+WORKFLOW = REPOSITORY / "docs/examples/github-workflow.yml"
+ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
 (STEP,) = ACTION["runs"]["steps"]
 
 RECORDER = """
@@ -92,13 +92,20 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
-def on_path(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on PATH")
-
-
 def test_no_input_is_written_into_the_script():
     assert set(ACTION["inputs"]) == {"ci-marker", "lane", "shard", "args"}
     assert "${{" not in STEP["run"]
+
+
+@pytest.mark.e2e
+def test_the_step_drives_the_real_command(job):
+    marked = "import pytest\n@pytest.mark.arm_ci\ndef test_marked(): pass\n"
+    (job.folder / "test_a.py").write_text(marked + FAILING)
+    job.add_command("run-tests", f'exec {shlex.quote(COMMAND)} "$@"')
+    inputs = {"ci-marker": "arm_ci", "shard": "1/1", "args": "--json 'my results.json' -- -ra"}
+    assert job.run(inputs, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").returncode == 0
+    (file,) = json.loads((job.folder / "my results.json").read_text())["files"]
+    assert [test["nodeid"] for test in file["tests"]] == ["test_a.py::test_marked"]
 
 
 def test_no_inputs_make_a_bare_run(job):
@@ -197,13 +204,13 @@ def test_the_example_runs_every_shard_of_both_lanes():
         assert shards == list(range(1, part["shards"] + 1))
 
 
-@on_path("actionlint")
-@on_path("git")
+@needs("actionlint")
+@needs("git")
 def test_actionlint_accepts_the_example_and_the_action(tmp_path):
     # actionlint reads a local action only through a workflow of a git repository.
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     workflows, action = tmp_path / ".github/workflows", tmp_path / "tools/run-tests"
-    for source, folder in ((WORKFLOW, workflows), (ROOT / "action.yml", action)):
+    for source, folder in ((WORKFLOW, workflows), (REPOSITORY / "action.yml", action)):
         folder.mkdir(parents=True)
         shutil.copy(source, folder)
     done = subprocess.run(["actionlint"], cwd=tmp_path, capture_output=True, text=True)
@@ -215,7 +222,7 @@ def test_actionlint_accepts_the_example_and_the_action(tmp_path):
     assert 'input "arguments" is not defined' in done.stdout
 
 
-@on_path("shellcheck")
+@needs("shellcheck")
 def test_shellcheck_accepts_the_script():
     command = ["shellcheck", "--shell=bash", "-"]
     done = subprocess.run(command, input=STEP["run"], capture_output=True, text=True)
