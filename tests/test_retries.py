@@ -7,6 +7,9 @@ from harness import FAILING, PASSING
 pytestmark = pytest.mark.e2e
 
 POISONER = """
+    import pytest
+    @pytest.fixture(scope="module", autouse=True)
+    def shared(): yield
     state = []
     def test_poisons():
         state.append(1)
@@ -54,6 +57,31 @@ def test_a_retry_never_hides_a_fault_by_running_nothing(suite, source):
     head = "import atexit, os, pytest, events\nfirst = events.first_time('x')\n"
     run = suite.write({"test_a.py": head + source}).run("--retries=1")
     assert (run.code, run.statuses) == (1, {"test_a.py": "crashed"})
+
+
+@pytest.mark.parametrize(
+    ("teardown", "outcome"),
+    [
+        ("raise ValueError", "error"),
+        ("os.abort()", "crashed"),
+        ("assert not events.first_time('x')", "flaky"),
+    ],
+)
+def test_a_shared_fixtures_teardown_is_retried_with_the_tests_that_used_it(
+    suite, teardown, outcome
+):
+    source = f"""
+        import os, pytest, events
+        @pytest.fixture(scope="module")
+        def simulator():
+            yield
+            {teardown}
+        def test_user(simulator): pass
+        def test_last(): pass
+    """
+    run = suite.write({"test_a.py": source}).run("--retries=2")
+    assert run.outcomes == {"test_user": "passed", "test_last": outcome}
+    assert run.code == (outcome != "flaky")
 
 
 def test_isolate_test(suite, start):

@@ -40,6 +40,7 @@ class Step(str, Enum):
     PRINTED = "printed"
     REPORTED = "reported"
     TIMED_OUT = "timed_out"
+    SHARED_TEARDOWN = "shared_teardown"
     ABORTED = "aborted"
     FINISHED = "finished"
     WARNED = "warned"

@@ -68,6 +68,17 @@ class Recorder:
             item.session.shouldfail = "run-tests asked this process to stop"
         return result
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            if request.scope != "function":
+                # Added last, so it runs before the fixture's own teardown.
+                request.addfinalizer(self._shared_teardown_begins)
+
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self) -> None:
         if self._call_only:
@@ -143,6 +154,10 @@ class Recorder:
                 Step.WARNED, message=message, location=location, nodeid=nodeid, count=count
             )
         self._warnings.clear()
+
+    def _shared_teardown_begins(self) -> None:
+        if item := self._item:
+            self._journal.write(Step.SHARED_TEARDOWN, key=item.stash.get(KEY, item.nodeid))
 
     def _timed_out(self, item: pytest.Item, seconds: float) -> None:
         self._journal.write(Step.TIMED_OUT, key=item.stash.get(KEY, item.nodeid), limit=seconds)

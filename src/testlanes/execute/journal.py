@@ -36,6 +36,8 @@ class Trace:
     output: str = ""
     timed_out_after: float | None = None
     aborted: str = ""
+    # A fixture that outlives a test is torn down in whichever test comes last.
+    in_shared_teardown: bool = False
 
     @property
     def nodeid(self) -> str:
@@ -73,6 +75,7 @@ class Journal:
         self.collection: Collection | None = None
         self.open: dict[str, Trace] = {}
         self.results: dict[str, CaseResult] = {}
+        self.failed_in_shared_teardown: set[str] = set()
         self.exit_code: int | None = None
         # The running test's limit, and a count that changes whenever its clock restarts.
         self.limit = 0.0
@@ -144,6 +147,8 @@ class Journal:
             detail=self._budget.spend(detail),
             line=line,
         )
+        if trace.in_shared_teardown and report.outcome.is_failure:
+            self.failed_in_shared_teardown.add(key)
         if outcome == "rerun":
             trace.reruns.append(report)
             trace.timed_out_after = None
@@ -151,7 +156,13 @@ class Journal:
             trace.reports.append(report)
 
     def _on_timed_out(self, key: str, limit: float) -> None:
-        self._trace(key).timed_out_after = limit
+        trace = self._trace(key)
+        trace.timed_out_after = limit
+        if trace.in_shared_teardown:
+            self.failed_in_shared_teardown.add(key)
+
+    def _on_shared_teardown(self, key: str) -> None:
+        self._trace(key).in_shared_teardown = True
 
     def _on_aborted(self, key: str, message: str) -> None:
         self._trace(key).aborted = message

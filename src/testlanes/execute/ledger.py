@@ -73,6 +73,7 @@ class Ledger:
         self._file_retries = 0
         self._test_retries: Counter[str] = Counter()
         self._to_retry: list[str] = []
+        self._stand_ins: set[str] = set()
         self._fault_was_cleared = False
         self.attempts: list[Attempt] = []
 
@@ -91,6 +92,7 @@ class Ledger:
         self.attempts.append(attempt)
         tests = {key: replace(test, attempt=index) for key, test in verdict.tests.items()}
         verdict = replace(verdict, tests=tests)
+        self._stand_ins |= verdict.stand_ins
         if self._sweep is None:
             self._settle_retry(self._to_retry.pop(0), verdict)
         elif self._sweep.add(verdict, self._settings.max_restarts):
@@ -138,10 +140,13 @@ class Ledger:
         ran_something = any(test.outcome is not Outcome.SKIPPED for test in new.tests.values())
         passed_by_exit_code = new.first is not None and new.first.bare_status is Status.PASSED
         if not new.fault and ran_all_again and (ran_something or passed_by_exit_code):
-            self._fault_was_cleared, old.fault, old.gave_up_because = True, None, ""
+            self._fault_was_cleared |= old.fault is not None
+            old.fault, old.gave_up_because = None, ""
             old.first = new.first
         elif not old.selected and new.selected:
             old.first = new.first
+        # A pass counts only from a sweep that was sound to its end.
+        old.fault = old.fault or new.fault
         for key, test in new.tests.items():
             old.tests[key] = _after_retry(old.tests[key], test) if key in old.tests else test
 
@@ -155,7 +160,8 @@ class Ledger:
     def _plan_retries(self) -> None:
         assert self._settled is not None
         retries = self._settings.retries
-        if self._settled.fault:
+        # Alone, a stand-in would pass without the fixture that failed.
+        if self._settled.fault or self._stand_ins.intersection(self._failed_keys()):
             if self._file_retries < retries:
                 self._file_retries += 1
                 self._sweep = _Sweep()

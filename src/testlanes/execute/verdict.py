@@ -49,6 +49,8 @@ class Terms:
 class Verdict:
     selected: tuple[str, ...] | None
     tests: dict[str, CaseResult] = field(default_factory=dict)
+    # Tests that took the blame for a fixture which other tests set up or used.
+    stand_ins: frozenset[str] = frozenset()
     fault: Fault | None = None
     # The file's status if it has neither tests nor a fault.
     bare_status: Status = Status.EMPTY
@@ -79,10 +81,12 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     for key, need in collection.unmet.items() if collection else ():
         message = f"it needs {counted(need, 'device')}, more than the pool has: widen --devices"
         tests[key] = CaseResult(nodeid=nodeid_of(key), outcome=Outcome.ERROR, message=message)
+    cut_off = [culprit.key] if culprit and culprit.in_shared_teardown else []
     was_skipped = journal.skip_reason is not None and not (collection and collection.deselected)
     return Verdict(
         selected=tuple(collection.tests) if collection and terms.runs_tests else None,
         tests=tests,
+        stand_ins=frozenset([*journal.failed_in_shared_teardown, *cut_off]),
         fault=_with_survivors(fault, ending),
         bare_status=Status.SKIPPED if was_skipped else Status.EMPTY,
         message=journal.skip_reason or "",
