@@ -1,5 +1,6 @@
 """What happens to the runner itself: signals, a closed output, a full disk, a dead template."""
 
+import functools
 import os
 import resource
 import signal
@@ -8,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from harness import PASSING, wait_until
+from harness import COMMAND, PASSING, wait_until
 
 pytestmark = pytest.mark.e2e
 
@@ -30,7 +31,9 @@ HANGS = """
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_the_run_with_complete_reports(suite, start, number):
     suite.write({"test_a.py": HANGS, "test_b.py": PASSING})
-    process = suite.start(start, "--junit-xml", "junit.xml")
+    # These tests may themselves be under nohup.
+    heeding = functools.partial(signal.signal, number, signal.SIG_DFL)
+    process = suite.start(start, "--junit-xml", "junit.xml", preexec_fn=heeding)
     suite.wait_for("running")
     process.send_signal(number)
     run = suite.finish(process)
@@ -109,6 +112,27 @@ def test_a_closed_output_stops_the_run(suite):
     assert process.wait() == 141
     assert process.stderr.read() == ""
     assert not suite.processes()
+
+
+@pytest.mark.parametrize("command", ["", "list", "check", "--help"])
+def test_a_full_output_is_exit_3_and_a_closed_one_is_discarded(suite, command):
+    run = suite.write({"test_a.py": PASSING}).shell(f"run-tests {command} >/dev/full")
+    assert run.code == 3 and "cannot write the output: No space left" in run.err
+    assert suite.shell(f"run-tests {command} >&- 2>&-").code == 0
+
+
+def test_a_deleted_current_folder(suite):
+    run = suite.shell("mkdir gone; cd gone; rmdir ../gone; run-tests")
+    assert run.code == 2 and "the current folder has been deleted" in run.err
+
+
+def test_under_nohup_a_hang_up_is_ignored(suite):
+    waits = "import events\ndef test_a(): events.signal('running'); events.wait_for('go')"
+    process = suite.write({"test_a.py": waits}).start(command=["nohup", COMMAND])
+    suite.wait_for("running")
+    process.send_signal(signal.SIGHUP)
+    suite.write({"go": ""})
+    assert suite.finish(process).code == 0
 
 
 def test_a_report_that_cannot_be_written_is_exit_3(suite):

@@ -76,6 +76,11 @@ def test_a_bare_run_takes_every_test_once_and_shows_each_lane(lanes):
     assert "lane sweep: 2 tests in 2 files, 2 passed" in run.out
 
 
+def test_a_lanes_missing_path_is_traced_to_the_config(suite):
+    run = suite.configure('[lanes.a]\npaths = ["nope"]').run("--lane", "a")
+    assert run.code == 2 and "run-tests.toml names it. Correct it there." in run.err
+
+
 def test_a_marker_and_a_path_narrow_a_lane(lanes):
     assert taken(lanes.run("-m", "slow or sdma", env={"RUN_TESTS_LANE": "sweep"})) == [
         ("sweep", "test_slow")

@@ -273,9 +273,31 @@ def test_warnings_are_merged(suite):
     assert "  2x lib.py:2: DeprecationWarning: use new" in run.listed
 
 
-def test_what_cannot_be_honoured_in_addopts_is_refused(suite):
-    run = suite.configure(pytest="addopts = --collect-only").write({"test_a.py": PASSING}).run()
-    assert run.code == 2 and "--collect-only" in run.err
+@pytest.mark.skipif(not hasattr(pytest.ExitCode, "MAX_WARNINGS_ERROR"), reason="a newer pytest's")
+@pytest.mark.parametrize(("limit", "code"), [(2, 1), (3, 0)])
+def test_max_warnings_counts_over_the_whole_run(suite, limit, code):
+    source = "import warnings\ndef test_it(): warnings.warn('in a test')"
+    suite.write({"conftest.py": "import warnings\nwarnings.warn('in each process')"})
+    suite.configure(pytest=f"max_warnings = {limit}").write(
+        {"test_a.py": source, "test_b.py": source}
+    )
+    assert (suite.run().code, bool(suite.pytest().code)) == (code, bool(code))
+
+
+@pytest.mark.parametrize("option", ["--collect-only", "--markers"])
+def test_what_cannot_be_honoured_in_addopts_is_refused(suite, option):
+    run = suite.configure(pytest=f"addopts = {option}").write({"test_a.py": PASSING}).run()
+    assert run.code == 2 and f"has {option}, which" in run.err
+
+
+def test_a_config_that_breaks_pytest_is_shown_without_its_traceback(suite):
+    run = suite.write({"pytest.ini": b"[pytest]\n#\xe9\n"}).run()
+    assert run.code == 2 and "UnicodeDecodeError" in run.err
+
+
+def test_a_skips_reason_is_shown_with_vv(suite):
+    suite.write({"test_a.py": "import pytest\ndef test_a(): pytest.skip('no GPU')"})
+    assert "    skipped test_a.py::test_a  (no GPU)" in suite.run("-vv").listed
 
 
 LIBRARY = {
@@ -311,6 +333,23 @@ def test_a_killed_process_is_said_to_have_lost_its_coverage(suite):
         LIBRARY | {"test_c.py": "import os\ndef test(): os.abort()"}
     )
     assert "lost its data: test_c.py" in suite.run("--", "--cov=lib").out
+
+
+@pytest.mark.parametrize(
+    ("option", "code", "said"),
+    [
+        ("--cov-config=absent", 2, "Couldn't read 'absent' as a config file"),
+        ("--cov-report=xml:lib", 3, "IsADirectoryError"),
+    ],
+)
+def test_a_mistake_in_coverages_options_is_named_once(suite, option, code, said):
+    run = suite.use_installed_plugins().write(LIBRARY).run("--", "--cov=lib", option)
+    assert (run.code, run.text.count(said)) == (code, 1) and "Traceback" not in run.text
+
+
+def test_coverage_of_nothing_is_not_silent(suite):
+    run = suite.use_installed_plugins().write(LIBRARY).run("--", "--cov=typo")
+    assert run.code == 0 and "coverage has no data" in run.out
 
 
 def test_xdist_in_addopts_is_turned_off(suite):

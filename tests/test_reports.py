@@ -196,6 +196,8 @@ def test_help_and_version(suite):
     ("arguments", "said"),
     [
         (["--tb=short"], "run-tests -- --tb=short"),
+        (["--cov=x"], "no option --cov. An option for pytest"),
+        (["--makrer", "x"], "Did you mean --marker?"),
         (["-n", "4"], "Did you mean -j?"),
         (["--pdb"], "pytest command that a failure shows"),
         (["--", "-m", "slow"], "--marker EXPR"),

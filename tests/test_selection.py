@@ -31,6 +31,14 @@ def test_only_marked_tests_run_and_other_files_are_never_imported(suite, how):
     ]
 
 
+def test_strict_markers_still_catch_a_misspelt_one(suite):
+    suite.write({"test_a.py": MARKED, "test_b.py": MARKED.replace("arm_ci", "arm_cl")})
+    suite.write({"test_c.py": "# @pytest.mark.arm_cl\n" + BOOTS})
+    assert suite.run("-m", "arm_ci").statuses == {"test_a.py": "passed"}
+    run = suite.configure(pytest="addopts = --strict-markers").run("-m", "arm_ci")
+    assert run.statuses == {"test_a.py": "passed", "test_b.py": "error"}
+
+
 def test_no_prescan_starts_every_file(suite):
     run = suite.write({"test_a.py": MARKED, "test_b.py": BOOTS}).run("-m", "arm_ci", "--no-prescan")
     assert (run.code, run.statuses["test_b.py"]) == (0, "empty")
@@ -123,6 +131,9 @@ def test_files_with_nothing_to_run_are_no_failure(suite):
         (["--include-files", "test_b.py"], "Did you mean 'test_a.py'?"),
         (["test_b.py"], "no such file or folder: test_b.py"),
         (["--json", "test_a.py"], "over the source file"),
+        (["--json", "."], "which is a folder"),
+        (["--", "--log-file=."], "which is a folder"),
+        (["nothing-like-it"], "Check the PATH arguments"),
         (["--json", "x", "--html", "x"], "two kinds of report"),
         (["--", "--run-timeout=3"], "put it before the --"),
         (["lsit"], "Did you mean 'list'?"),

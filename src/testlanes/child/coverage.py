@@ -10,6 +10,17 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Request, Step
 
 
+def require_valid_config(config: pytest.Config) -> None:
+    """Or every test process would crash on it."""
+    from coverage import Coverage
+    from coverage.exceptions import CoverageException
+
+    try:
+        Coverage(config_file=config.option.cov_config)
+    except CoverageException as error:
+        raise pytest.UsageError(f"coverage's config is wrong: {error}") from None
+
+
 class CoverageMerger:
     def __init__(self, request: Request, journal: JournalWriter) -> None:
         self._request = request
@@ -33,6 +44,7 @@ class CoverageMerger:
             total=plugin.cov_total,
             required=plugin.options.cov_fail_under if session.testsfailed > failures else None,
             lost=lost,
+            is_empty=not plugin.cov_controller.cov.get_data().measured_files(),
         )
         return result
 

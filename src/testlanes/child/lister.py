@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import internals, suite
+from testlanes.child import coverage, internals, suite
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
@@ -37,6 +37,8 @@ class Lister:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         # Registered after the option setter, so this sees the suite's own values.
         self._options = suite.options(config)
+        if self._options["coverage"]:
+            coverage.require_valid_config(config)
         self._initial_conftests = self._guard.seen
         for name in suite.UNSUPPORTED:
             setattr(config.option, name, False)

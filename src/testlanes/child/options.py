@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -77,7 +78,8 @@ class OptionSetter:
         option.timeout = next(limit for limit in limits if limit is not None)
         if request.timeout_method:
             option.timeout_method = request.timeout_method
-        # Coverage is reported and judged once, over all processes.
+        # Warnings and coverage are judged once, over all processes.
+        option.max_warnings = sys.maxsize
         self._early.cov_report, self._early.cov_fail_under = {}, None
 
     @pytest.hookimpl(tryfirst=True)

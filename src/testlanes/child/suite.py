@@ -19,6 +19,8 @@ UNSUPPORTED = {
     "setuponly": "--setup-only",
     "setupplan": "--setup-plan",
     "showfixtures": "--fixtures",
+    "markers": "--markers",
+    "cacheshow": "--cache-show",
     "looponfail": "--looponfail",
 }
 
@@ -34,6 +36,8 @@ def options(config: pytest.Config) -> dict[str, object]:
         return os.path.abspath(os.path.expanduser(os.path.expandvars(str(path)))) if path else ""
 
     cache_dir = os.path.expanduser(os.path.expandvars(ini(config, "cache_dir") or ""))
+    max_warnings = option_or_ini(config, "max_warnings")
+    strict = getattr(option, "strict_markers", None) or ini(config, "strict_markers")
     return {
         "rootdir": str(config.rootpath),
         "marker": option.markexpr,
@@ -54,6 +58,8 @@ def options(config: pytest.Config) -> dict[str, object]:
         "cache_dir": cache_dir and str(config.rootpath / cache_dir),
         "coverage": bool(getattr(option, "cov_source", None) and not option.no_cov),
         "xdist": bool(getattr(option, "numprocesses", None)),
+        "max_warnings": None if max_warnings is None else int(max_warnings),
+        "strict_markers": bool(ini(config, "strict") if strict is None else strict),
         "hide_warnings": getattr(option, "disable_warnings", False),
         "unsupported": [flag for name, flag in UNSUPPORTED.items() if vars(option).get(name)],
     }

@@ -1,11 +1,14 @@
 """How the commands parse and explain themselves: a default command, `--`, and grouped help."""
 
+import os
+import sys
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from testlanes.cli.options import GENERAL, GroupedOption
+from testlanes.model.errors import ExitCode, lookalike
 from testlanes.model.invocation import Invocation
 
 if TYPE_CHECKING:
@@ -59,7 +62,8 @@ class Command(click.Command):
         message = f"run-tests has no option {option}."
         if way := way_to_do(option):
             return f"{message} Nor can it pass it to pytest after --: {way}."
-        if similar := _OUR_NAME_FOR.get(option) or next(iter(error.possibilities or ()), None):
+        alike = lookalike(option.lstrip("-"), (it.lstrip("-") for it in error.possibilities or ()))
+        if similar := _OUR_NAME_FOR.get(option) or (alike and f"--{alike}"):
             message += f" Did you mean {similar}?"
         return f"{message} An option for pytest goes after --, as in: run-tests -- {typed}"
 
@@ -68,6 +72,17 @@ class DefaultGroup(click.Group):
     """Without a command's name, the arguments are those of `run`."""
 
     command_class = Command
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # Closed, as by >&-. The next file that we opened would take its place.
+        sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+        sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            # From click's own output, such as the help. The commands explain theirs.
+            click.echo(f"error: cannot write the output: {error.strerror}", err=True)
+            os._exit(ExitCode.INTERNAL)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_completing_first_word = ctx.resilient_parsing and not args

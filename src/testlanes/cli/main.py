@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import click
 from testlanes import __version__
 from testlanes.cli import options as opt
 from testlanes.cli.framework import DefaultGroup, invocation_of
-from testlanes.model.errors import SIGNAL_BASE, ExitCode, Interrupted, explained
+from testlanes.model.errors import SIGNAL_BASE, ExitCode, Interrupted, UsageError, explained
 from testlanes.model.invocation import Invocation
 
 _PATHS = click.argument(
@@ -34,6 +35,7 @@ def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., N
     @functools.wraps(body)
     def command(**given: Any) -> NoReturn:
         try:
+            _require_current_folder()
             code = body(invocation_of(click.get_current_context()), given)
         except Exception as error:
             known = explained(error)
@@ -46,6 +48,13 @@ def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., N
         sys.exit(int(code))
 
     return command
+
+
+def _require_current_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder has been deleted", "Change to the suite's.") from None
 
 
 def _complain(message: str, hint: str, code: int) -> int:

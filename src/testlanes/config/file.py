@@ -42,6 +42,11 @@ class Config:
     default_lanes: tuple[str, ...] = ()
     # Equal for two checkouts whose settings are the same.
     digest: str = ""
+    is_under_tool: bool = True
+
+    def heading(self, table: str) -> str:
+        """As this config's file writes it."""
+        return f"[tool.run-tests.{table}]" if self.is_under_tool else f"[{table}]"
 
     def skip_reason(self, path: str) -> str | None:
         return next((reason for patterns, reason in self.skip if patterns.match(path)), None)
@@ -53,7 +58,7 @@ class Config:
             if name not in known:
                 raise UsageError(
                     f"{origin} names {name!r}, which is neither a lane nor a partition",
-                    suggest(name, known) or "Define lanes under [tool.run-tests.lanes].",
+                    suggest(name, known) or f"Define lanes under {self.heading('lanes')}.",
                 )
         return list(dict.fromkeys(it for name in names for it in self.partitions.get(name, [name])))
 
@@ -124,6 +129,7 @@ class _Reader:
         skip = section("skip", dict[str, str], '"tests/test_a.py" = "the reason"', {})
         config = Config(
             path=self._path,
+            is_under_tool="tool.run-tests" in _text(self._path),
             top=self._layer("", table, "top", SECTIONS),
             lanes={name: self._layer(f"lanes.{name}.", it, "lane") for name, it in lanes.items()},
             overrides=tuple(self._override(n, it) for n, it in enumerate(overrides, 1)),
@@ -157,10 +163,11 @@ class _Reader:
             elif name not in others:
                 homes = KEYS[name].tables if name in KEYS else ("top",) * (name in SECTIONS)
                 hint = f"It belongs in {' or '.join(_TABLE_NAMES[it] for it in homes)}."
-                raise UsageError(
-                    f"{self._path}: unknown key {prefix + name!r}",
-                    hint if homes else suggest(name, [*known, *others]),
-                )
+                if prefix + name == "tool":
+                    hint = "Write every table with the tool.run-tests prefix, or every one without."
+                elif not homes:
+                    hint = suggest(name, [*known, *others])
+                raise UsageError(f"{self._path}: unknown key {prefix + name!r}", hint)
         if "watch" in layer:
             self._patterns(prefix + "watch", layer["watch"])
         return layer
@@ -196,5 +203,5 @@ class _Reader:
             if (group := layer.get("group")) and group not in config.groups:
                 raise UsageError(
                     f"{self._path}: the group {group!r} has no limit",
-                    suggest(group, config.groups) or "Set one under [tool.run-tests.groups].",
+                    suggest(group, config.groups) or f"Set one under {config.heading('groups')}.",
                 )

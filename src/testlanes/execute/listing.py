@@ -1,6 +1,7 @@
 """Asks pytest, in a supervised child, which files it would collect."""
 
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -37,12 +38,14 @@ def list_files(site: Site, paths: Sequence[str], settings: Settings, prepare_run
             return _listing(journal.answer, broken)
         is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
-            complaint = ending.log_tail[max(ending.log_tail.find("ERROR: "), 0) :]
+            complaint = complaint_in(ending.log_tail)
             complaint = journal.collection_error.detail if journal.collection_error else complaint
+            if "(at line 1, column 1)" in complaint:
+                complaint += "\nIf the file starts with a byte order mark, save it without one."
             raise UsageError(
                 f"pytest could not list the suite's files:\n{complaint or _why(journal, ending)}",
                 "Plain pytest fails the same way: check the paths, the arguments after --, "
-                "pytest-args and pytest's own config.",
+                "pytest-args, PYTEST_ADDOPTS and pytest's own config.",
             )
         broken[journal.conftest_loading or EVERY_CONFTEST] = _why(journal, ending)
 
@@ -63,6 +66,16 @@ def ask_pytest(
         if berth.evidence.journal.answer is None and shutil.disk_usage(site.scratch).free < 2**16:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(site.scratch))
         return berth.evidence.journal, ending
+
+
+def complaint_in(log: str) -> str:
+    """What pytest said was wrong. Of a traceback, that is the exception and where it arose."""
+    lines = [it.removeprefix("INTERNALERROR> ") for it in log.splitlines()]
+    frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
+    if not frames:
+        return log[max(log.find("ERROR: "), 0) :]
+    said = itertools.dropwhile(lambda line: line.startswith(" "), lines[frames[-1] :])
+    return "\n".join([*itertools.takewhile(bool, said), lines[frames[-1]]])
 
 
 def _why(journal: Journal, ending: Ending) -> str:

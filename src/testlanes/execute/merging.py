@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testlanes.child.protocol import COVERAGE_SUFFIX, EVERY_CONFTEST, LOG_FILE_SUFFIX
-from testlanes.execute.listing import ask_pytest
+from testlanes.execute.listing import ask_pytest, complaint_in
 from testlanes.execute.site import Site
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, SuiteOptions
@@ -23,6 +23,7 @@ class Coverage:
     report: str = ""
     problem: Problem | None = None
     unreadable_parts: int = 0
+    is_empty: bool = False
 
 
 def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
@@ -42,7 +43,10 @@ def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
         run_failed=run_failed,
     )
     if (answer := journal.answer) is None:
-        message = f"pytest-cov could not write the coverage report:\n{ending.log_tail}"
+        message = (
+            f"pytest-cov could not write the coverage report: {complaint_in(ending.log_tail)}\n"
+            "Check --cov-report and coverage's config."
+        )
         return Coverage(problem=Problem(exit_code=ExitCode.INTERNAL, message=message))
     problem = None
     if answer["required"] is not None:
@@ -50,7 +54,7 @@ def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
             f"coverage is {answer['total']:.2f}%, below the fail-under of {answer['required']:g}%"
         )
         problem = Problem(exit_code=ExitCode.FAILED, message=message)
-    return Coverage(answer["report"].strip(), problem, answer["lost"])
+    return Coverage(answer["report"].strip(), problem, answer["lost"], answer["is_empty"])
 
 
 def merge_log_files(site: Site, suite: SuiteOptions) -> None:

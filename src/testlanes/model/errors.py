@@ -15,6 +15,7 @@ class ExitCode(IntEnum):
 
 
 SIGNAL_BASE = 128
+_NAMES_OFFERED = 5
 
 
 class CommandError(Exception):
@@ -37,6 +38,10 @@ class UsageError(CommandError):
 
 class RunnerError(CommandError):
     exit_code = ExitCode.INTERNAL
+
+
+class OutputError(RunnerError):
+    """It stops a run as a signal would, but must still be told as an error."""
 
 
 class EmptySelection(CommandError):
@@ -62,6 +67,14 @@ def explained(error: BaseException) -> CommandError:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known name, or nothing if there is none."""
-    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0)
-    return f"Did you mean {nearest[0]!r}?" if nearest else ""
+    """A sentence with the name that was probably meant, or else the nearest few, if any."""
+    known = sorted(set(known))
+    if meant := lookalike(name, known):
+        return f"Did you mean {meant!r}?"
+    nearest = difflib.get_close_matches(name, known, n=_NAMES_OFFERED, cutoff=0)
+    label = "Known" if len(nearest) == len(known) else "The nearest"
+    return f"{label}: {', '.join(map(repr, nearest))}." if nearest else ""
+
+
+def lookalike(name: str, known: Iterable[str]) -> str:
+    return next(iter(difflib.get_close_matches(name, sorted(known), n=1)), "")

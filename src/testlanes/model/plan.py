@@ -30,6 +30,8 @@ class SuiteOptions:
     xdist: bool = False
     random_seed: int | None = None
     hide_warnings: bool = False
+    max_warnings: int | None = None
+    strict_markers: bool = False
     unsupported: tuple[str, ...] = ()
     sys_path: tuple[str, ...] = ()
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.control import Level, Stopped
@@ -34,6 +34,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
     warnings: dict[tuple[str, str], WarningGroup] = {}
     for warning in (it for found in findings for it in found.warnings.values()):
         merge_warning(warnings, warning)
+    problems += _too_many_warnings(plan.suite.max_warnings, warnings.values())
     for signal in workspace.signals[:1]:
         message = f"interrupted by {signal_name(signal)}"
         problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
@@ -83,6 +84,14 @@ def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
         yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
+def _too_many_warnings(limit: int | None, warnings: Iterable[WarningGroup]) -> Iterator[Problem]:
+    # One from outside any test, as from a conftest, comes again in every process.
+    count = sum(it.count if it.nodeid else 1 for it in warnings)
+    if limit is not None and count > limit:
+        message = f"{counted(count, 'warning')}, over pytest's max_warnings of {limit}"
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+
+
 def _coverage(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> Coverage:
     measured = next((job for job in plan.jobs if job.suite.coverage), None)
     if measured and not workspace.signals and any(file.attempts for file in files):
@@ -98,6 +107,8 @@ def _lost_coverage(tally: Tally, coverage: Coverage) -> Iterator[str]:
     if lost:
         names = ", ".join(lost[:_FILES_NAMED]) + ", ..." * (len(lost) > _FILES_NAMED)
         yield f"coverage is incomplete: a process that was killed or crashed lost its data: {names}"
+    elif coverage.is_empty:
+        yield "coverage has no data: check the module or folder that --cov names"
     elif coverage.unreadable_parts:
         yield f"coverage is incomplete: {counted(coverage.unreadable_parts, 'process')} lost data"
 

@@ -139,7 +139,7 @@ def _unregistered_markers(
                 yield Finding(
                     kind="unregistered-marker",
                     message=f"lane {lane} uses the marker {name!r}, which nothing registers",
-                    hint=f"{suggest(name, listing.markers)} If not, add it to pytest's `markers`.",
+                    hint=f"{suggest(name, listing.markers)} If new, add it to pytest's `markers`.",
                     lanes=(lane,),
                 )
 

@@ -20,7 +20,7 @@ def lanes(invocation: Invocation, changed_since: str | None) -> tuple[list[LaneE
     names = sources.selected_lanes()[0] if invocation.lanes else list(config.lanes)
     default = config.lanes_named(config.default_lanes, "default-lanes")
     reasons: dict[str, str | None] = dict.fromkeys(names, "")
-    notes = [] if config.lanes else ["no lanes: define them under [tool.run-tests.lanes]"]
+    notes = [] if config.lanes else [f"no lanes: define them under {config.heading('lanes')}"]
     if changed_since is not None:
         try:
             changed = _changed_files(root, changed_since)

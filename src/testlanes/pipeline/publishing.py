@@ -1,6 +1,7 @@
 """Writes a result's report files."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +31,8 @@ class Destinations:
             (settings.html, _html),
             (settings.json, json_chunks),
         ]
+        for path in filter(os.path.isdir, [suite.log_file, *(path for path, _ in wanted)]):
+            raise UsageError(f"cannot write a report to {path}, which is a folder", "Name a file.")
         for path, render in wanted:
             if path.endswith((".py", ".toml")):
                 hint = "Put a report's name right after its flag, as in --json results.json."

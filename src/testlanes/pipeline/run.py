@@ -50,7 +50,7 @@ def _require_supported_options(plan: Plan) -> None:
     for flag in plan.suite.unsupported:
         raise UsageError(
             f"pytest's addopts or PYTEST_ADDOPTS has {flag}, which run-tests cannot honour",
-            "Remove it there, or replace addopts for this run: -- -o addopts=",
+            "Remove it there. For one run, unset the variable, or pass: -- -o addopts=",
         )
 
 

@@ -15,7 +15,7 @@ from testlanes.execute.control import Level, Stopped
 from testlanes.execute.environment import Recipe
 from testlanes.execute.listing import list_files
 from testlanes.execute.site import Site
-from testlanes.model.errors import CommandError, Interrupted, UsageError, suggest
+from testlanes.model.errors import CommandError, Interrupted, OutputError, UsageError, lookalike
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Listing
 from testlanes.model.settings import Settings
@@ -95,12 +95,15 @@ class Workspace:
         for argument in arguments:
             path = argument.partition("::")[0]
             if "file or directory not found" in error.message and not os.path.exists(path):
-                siblings = [*_COMMANDS] if os.sep not in path else []
+                siblings = [*_COMMANDS] if path in self.sources.invocation.paths else []
                 with contextlib.suppress(OSError):
                     folder = os.path.dirname(path)
                     siblings += [os.path.join(folder, it) for it in os.listdir(folder or ".")]
-                hint = suggest(path, siblings) or "Check the PATH arguments and the config's paths."
-                if path in _COMMANDS:
+                hint = f"Did you mean {meant!r}?" if (meant := lookalike(path, siblings)) else ""
+                if not self.sources.invocation.paths:
+                    hint = f"`paths` in {self.config.path} names it. {hint or 'Correct it there.'}"
+                hint = hint or "Check the PATH arguments: they start from the current folder."
+                if path in _COMMANDS and self.sources.invocation.paths:
                     hint = f"A command comes before its options: run-tests {path} [OPTIONS]."
                 if os.path.islink(path):
                     hint = "It is a broken link: repair or remove it."
@@ -122,6 +125,8 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
         with _catching_signals(workspace.interrupt):
             try:
                 yield workspace
+            except OutputError:
+                raise
             except (Stopped, CommandError):
                 if workspace.signals:
                     raise Interrupted(workspace.signals[0]) from None

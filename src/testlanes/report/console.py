@@ -1,6 +1,7 @@
 """A rich console that prints text as text, and outlives its reader."""
 
 import contextlib
+import errno
 import io
 import os
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from testlanes.model.errors import OutputError
 from testlanes.report.text import printable
 
 # Wide enough that nothing in a CI log is ever wrapped or cut.
@@ -48,14 +50,21 @@ def plain_table(is_tight: bool = False) -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
 
 
-class _Stream:
-    """Tells of the first write that fails, as under `| head`, and then discards the rest."""
+def fail_unless_reader_left(cause: OSError) -> None:
+    """A reader may go, as under `| head` or with its terminal. A full disk is an error."""
+    if cause.errno not in (errno.EPIPE, errno.EIO):
+        message = f"cannot write the output: {cause.strerror}"
+        raise OutputError(message, "Free some space where it is redirected to.")
 
-    def __init__(self, stream: TextIO, on_closed: Callable[[], None]) -> None:
+
+class _Stream:
+    """Tells of the first write that fails, and then discards the rest."""
+
+    def __init__(self, stream: TextIO, on_failure: Callable[[OSError], None]) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
         self._stream = stream
-        self._on_closed = on_closed
+        self._on_failure = on_failure
         self.encoding = stream.encoding
         self.isatty, self.fileno = stream.isatty, stream.fileno
 
@@ -63,24 +72,26 @@ class _Stream:
         try:
             self._stream.write(text)
             self._stream.flush()
-        except OSError:
+        except OSError as cause:
             with contextlib.suppress(OSError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-            self._on_closed()
+            self._on_failure(cause)
 
     def flush(self) -> None:
         """Every write is flushed."""
 
 
 def make_console(
-    stream: TextIO, color: str = "auto", on_closed: Callable[[], None] = lambda: None
+    stream: TextIO,
+    color: str = "auto",
+    on_failure: Callable[[OSError], None] = fail_unless_reader_left,
 ) -> Console:
     is_screen = stream.isatty() and os.environ.get("TERM") != "dumb"
     is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
     wanted = not os.environ.get("NO_COLOR") and (is_screen or is_forced)
     has_color = color == "always" or (color == "auto" and wanted)
     return Console(
-        file=cast(IO[str], _Stream(stream, on_closed)),
+        file=cast(IO[str], _Stream(stream, on_failure)),
         force_terminal=is_screen or has_color,
         force_interactive=is_screen,
         color_system="standard" if has_color else None,

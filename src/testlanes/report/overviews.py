@@ -78,7 +78,7 @@ def show_check(report: CheckReport, as_json: bool, color: str) -> None:
 
 
 def show_error(message: str, hint: str) -> None:
-    err = make_console(sys.stderr)
+    err = make_console(sys.stderr, on_failure=lambda cause: None)
     # The message may quote what a conftest printed.
     with GitHub.detect(err.out) or contextlib.nullcontext():
         err.print(error(message))

@@ -15,7 +15,7 @@ from testlanes.model.results import CaseResult, FileResult, RunResult, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT
 from testlanes.model.wording import counted, limit_text
 from testlanes.report.blocks import fault_block, file_line, file_name, test_block
-from testlanes.report.console import make_console, note, warning
+from testlanes.report.console import fail_unless_reader_left, make_console, note, warning
 from testlanes.report.github import GitHub
 from testlanes.report.progress import Progress
 from testlanes.report.summary import summary
@@ -28,11 +28,13 @@ class Terminal:
     def __init__(
         self, color: str, verbosity: int, interrupt: Callable[[int], None] = lambda signal: None
     ) -> None:
-        self._console = make_console(sys.stdout, color, lambda: interrupt(system.SIGPIPE))
+        self._console = make_console(sys.stdout, color, self._on_write_failure)
+        self._interrupt = interrupt
         self._verbosity = verbosity
         self._github = GitHub.detect(self._console.out)
         self._exits = contextlib.ExitStack()
         self._live: Live | None = None
+        self._write_failure: OSError | None = None
         self._last_heartbeat = 0.0
         self._shown: dict[int, set[str]] = defaultdict(set)
         self._prefixes: dict[int, str] = {}
@@ -45,6 +47,8 @@ class Terminal:
     def __exit__(self, *_: object) -> None:
         self._stop_live()
         self._exits.close()
+        if self._write_failure:
+            fail_unless_reader_left(self._write_failure)
 
     def handle(self, event: events.Event) -> None:
         match event:
@@ -80,6 +84,11 @@ class Terminal:
             self._console.print(part, soft_wrap=isinstance(part, Text))
         if self._github:
             self._github.conclude(run)
+
+    def _on_write_failure(self, cause: OSError) -> None:
+        # The run stops in good order and writes its reports. Only then is this an error.
+        self._interrupt(system.SIGPIPE)
+        self._write_failure = cause
 
     def _open(self, plan: Plan, slots: int, logs: str) -> None:
         self._progress = Progress(plan)
@@ -129,7 +138,10 @@ class Terminal:
         if not is_quiet and (file.attempts or file.status is not Status.NOT_RUN):
             self._console.print(file_line(file, self._progress.done, self._progress.total))
         for test in file.tests if self._verbosity > 1 else ():
-            self._console.print(Text(f"    {test.outcome.value:<7} {one_line(test.nodeid)}"))
+            reason = f"  ({test.message})" if test.message and not test.outcome.is_failure else ""
+            self._console.print(
+                Text(one_line(f"    {test.outcome.value:<7} {test.nodeid}{reason}"))
+            )
         for process in (it for attempt in file.attempts for it in attempt.leaked):
             text = f"{file_name(file)} left a process behind, which was killed: {one_line(process)}"
             self._console.print(warning(text))

@@ -29,6 +29,7 @@ _MAX_FREE_NAMES = 16
 _NOT_PROSE = rf"(?! (?!(?:{'|'.join(keyword.kwlist)})\b)[a-zA-Z])"
 # A `mark` that is not the start of a plain `mark.NAME`.
 _BARE_MARK = re.compile(rf"mark(?<!\wmark)(?!\w|\.[a-zA-Z]){_NOT_PROSE}")
+_PLAIN_MARK = re.compile(r"(?:@|pytest\.)mark\.(\w+)")
 _EVALUATES = re.compile(r"\b(?:exec|eval)\(")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 _SPEAKS_OF_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
@@ -59,6 +60,7 @@ class Prescan:
         self._importers: dict[str, set[str]] = defaultdict(set)
         self._reach: dict[str, Reach] = defaultdict(dict)
         self._sees_all_tests: set[str] = set(listing.plugins)
+        self._misspelt: set[str] = set()
         self.notes: list[str] = []
         python_files = [path for path in files if listing.files[path] != "other"]
         self._follow_imports([*python_files, *listing.conftests, *listing.plugins])
@@ -67,7 +69,7 @@ class Prescan:
 
     def may_match(self, expression: Expression, path: str) -> bool:
         kind = self._listing.files[path]
-        if kind == "other":
+        if kind == "other" or path in self._misspelt:
             return True
         certain = self._marks[path].on_every_test if kind == "module" else frozenset()
         possible = set(self._reach.get(path, ()))
@@ -119,6 +121,8 @@ class Prescan:
             path = waiting.pop()
             text = read_source(path) if path.endswith(".py") or path in self._listing.files else ""
             self._marks[path] = self._scan(path, text)
+            if path in self._listing.files and self._breaks_strict_markers(path, text):
+                self._misspelt.add(path)
             installed = is_installed(path) and path not in self._listing.files
             if path in self._listing.initial_conftests and "pytest_collection_modifyitems" in text:
                 self._sees_all_tests.add(path)
@@ -137,6 +141,16 @@ class Prescan:
             if path not in self._listing.files and os.path.basename(path) != "conftest.py":
                 self._marks_if_readable(path)
                 self._importers[path].update(loaders)
+
+    def _breaks_strict_markers(self, path: str, text: str) -> bool:
+        """Such a file is kept for pytest to refuse: the wanted marker may be what was meant."""
+        listing = self._listing
+        # A conftest that could not be loaded has not registered its markers.
+        if not listing.options.strict_markers or listing.broken:
+            return False
+        unknown = set(_PLAIN_MARK.findall(text)).difference(listing.markers)
+        tree = parse_file(path) if unknown else None
+        return tree is not None and not unknown.isdisjoint(MarkReader(tree).marks().applied)
 
     def _doubt_what_cannot_be_found(self, path: str, imports: list[str]) -> None:
         """The file itself, or an override, may put such a module on the path."""
