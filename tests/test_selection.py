@@ -126,6 +126,7 @@ def test_files_with_nothing_to_run_are_no_failure(suite):
     [
         (["-m", "arm_cl"], "Did you mean 'arm_ci'?"),
         (["-m", "not slwo"], "Did you mean 'slow'?"),
+        (["-m", "zzz"], "Known: 'slow', 'arm_ci'."),
         (["-m", "arm_ci and"], "at column 11"),
         (["-k", "a b"], "malformed expression"),
         (["--include-files", "test_b.py"], "Did you mean 'test_a.py'?"),

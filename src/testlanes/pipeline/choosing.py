@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from testlanes.model.errors import UsageError, suggest
+from testlanes.model.errors import UsageError, lookalike, suggest
 from testlanes.model.plan import Listing
 from testlanes.model.results import SKIP_LIST, LeftOut
 from testlanes.model.wording import counted
@@ -111,8 +111,11 @@ def _require_known_markers(scan: Prescan, choice: Choice) -> list[str]:
             if name in choice.listing.markers or scan.is_known(name):
                 continue
             message = f"{origin}: the marker {name!r} is neither registered nor applied"
-            nearest = suggest(name, {*choice.listing.markers, *scan.spelled_names()})
+            own = {*choice.listing.options.declared_markers, *scan.spelled_names()}
+            # Those of pytest and its plugins are offered only if one is close.
+            nearest = suggest(name, filter(None, {*own, lookalike(name, choice.listing.markers)}))
             if not (place := scan.computed_somewhere()):
-                raise UsageError(message, f"{nearest} A new marker goes in pytest's `markers`.")
+                hint = f"{nearest} A new marker goes in pytest's `markers`."
+                raise UsageError(message, hint.strip())
             notes.append(f"{message}, unless {place} computes it. {nearest}")
     return notes
