@@ -52,13 +52,13 @@ def seconds(command: str, folder: Path) -> float:
 
 
 def race(runs: dict[str, tuple[str, Path]], rounds: int, warm_up: str = "") -> dict[str, float]:
-    """Medians, after one untimed run in each folder. The shell loop is slow, so it runs once."""
+    """Medians, after one untimed run in each folder. What no target rests on runs once."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for folder in {folder for _, folder in runs.values()}:
         seconds(warm_up or next(command for command, it in runs.values() if it == folder), folder)
     for round_ in range(rounds):
         for name, run in runs.items():
-            if name != "loop" or not round_:
+            if name not in ("pytest", "loop") or not round_:
                 times[name].append(seconds(*run))
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -112,13 +112,14 @@ def click(rounds: int) -> None:
     against_others("click", release("click"), "", 0.9, rounds)
 
 
-def networkx(_: int) -> None:
-    against_others("networkx", release("networkx"), "--preload networkx,numpy,scipy", 0.9, 1)
+def networkx(rounds: int) -> None:
+    options = "--preload networkx,numpy,scipy"
+    against_others("networkx", release("networkx"), options, 0.9, min(rounds, 3))
 
 
-def flat(_: int) -> None:
+def flat(rounds: int) -> None:
     runs = {f"{size} files": ("run-tests -j2", corpus("flat", size)) for size in (2000, 200)}
-    show("flat", race(runs, 1, COMPILE), "200 files", 12)
+    show("flat", race(runs, min(rounds, 3), COMPILE), "200 files", 12)
 
 
 def sparse(rounds: int) -> None:
