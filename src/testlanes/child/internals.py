@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import _pytest.capture
+import _pytest.config
 import _pytest.fixtures
 import _pytest.junitxml
 import _pytest.main
@@ -81,6 +82,20 @@ def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_pytest.main, "scandir", scan)
         patch.setattr(_pytest.python, "scandir", scan)
+        yield
+
+
+@contextlib.contextmanager
+def globbing_only_folders() -> Iterator[None]:
+    """pytest looks for its first conftests in `test*` folders, and stats each `test*` file too."""
+    glob = Path.glob
+
+    def glob_folders(folder: Path, pattern: str, **options: Any) -> Iterator[Path]:
+        is_that_search = pattern == "test*" and sys._getframe(1).f_globals is vars(_pytest.config)
+        return glob(folder, "test*/" if is_that_search else pattern, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "glob", glob_folders)
         yield
 
 

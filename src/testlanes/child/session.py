@@ -64,7 +64,8 @@ class _Bootstrap:
             )
         for plugin in plugins:
             early_config.pluginmanager.register(plugin, f"run-tests-{type(plugin).__name__}")
-        with internals.capturing_to([os.path.join(request.folder, name) for name in CAPTURES]):
+        captures = [os.path.join(request.folder, name) for name in CAPTURES]
+        with internals.capturing_to(captures), internals.globbing_only_folders():
             result = yield
         if guard:
             guard.drop_unknown_arguments(parser, args, request.args[: request.path_count])
