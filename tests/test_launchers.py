@@ -152,6 +152,13 @@ def test_the_summary_names_what_took_most_of_the_run(suite, files, advice):
     assert advice in run.out
 
 
+def test_an_import_inside_a_test_is_named_too(suite):
+    source = "import pytest\ndef test_it(): pytest.importorskip('heavy')"
+    suite.write({"heavy.py": "import time; time.sleep(2)"})
+    run = suite.write({"test_a.py": source, "test_b.py": source}).run("-j2")
+    assert "--preload heavy" in run.out
+
+
 @pytest.mark.parametrize(
     ("preload", "body", "status"),
     [

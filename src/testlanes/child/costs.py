@@ -25,11 +25,6 @@ class Costs:
         self._finder = _ImportTimer(journal, self._imports)
         sys.meta_path.insert(0, self._finder)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self) -> None:
-        if self._finder in sys.meta_path:
-            sys.meta_path.remove(self._finder)
-
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         began = self._journal.clock()
@@ -40,9 +35,12 @@ class Costs:
                 self._fixtures[fixturedef.argname] += self._journal.clock() - began
 
     def pytest_unconfigure(self) -> None:
+        if self._finder in sys.meta_path:
+            sys.meta_path.remove(self._finder)
         imports, fixtures = (
             {name: seconds for name, seconds in costs.items() if seconds > _WORTH_TELLING}
-            for costs in (self._imports, self._fixtures)
+            # A copy, since a thread that a test left may still be importing.
+            for costs in (dict(self._imports), self._fixtures)
         )
         if imports or fixtures:
             self._journal.write(Step.COSTS, imports=imports, fixtures=fixtures)
@@ -65,7 +63,7 @@ class _ImportTimer:
             began = self._clock()
 
             def imported(_: object) -> None:
-                del self._watching[name]
+                self._watching.pop(name, None)
                 self._seconds[name] += self._clock() - began
 
             self._watching[name] = weakref.ref(lock, imported)
