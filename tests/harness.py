@@ -31,6 +31,9 @@ _NOT_INHERITED = (
     *("RUN_TESTS_", "PYTEST_", "GITHUB_", "COVERAGE_", "COV_CORE_", "CUDA_", "DJANGO_"),
     *("NO_COLOR", "FORCE_COLOR", "COLUMNS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"),
 )
+_OPTIONAL_PLUGINS = {
+    *("randomly", "django", "asyncio", "rerunfailures", "hypothesispytest", "benchmark", "syrupy")
+}
 # For generated tests, which wait on each other's files and never on the clock.
 EVENTS = """
 import os, pathlib, time
@@ -102,6 +105,14 @@ class Run:
         return {name: test["outcome"] for name, test in self.tests.items()}
 
     @property
+    def launchers(self):
+        return {it["launcher"] for file in self.results["files"] for it in file["attempts"]}
+
+    @property
+    def debug_log(self):
+        return (max(self.suite.root.glob(".run-tests/runs/*")) / "debug.log").read_text()
+
+    @property
     def listed(self):
         return self.out.splitlines()
 
@@ -139,7 +150,7 @@ class Suite:
 
     def use_installed_plugins(self, *names):
         del self.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], self.env["PYTEST_PLUGINS"]
-        others = {"randomly", "django", "asyncio", "rerunfailures", "hypothesispytest"} - {*names}
+        others = _OPTIONAL_PLUGINS - {*names}
         self.env["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in others)
         return self
 

@@ -1,12 +1,15 @@
 """Settings: what is valid, what wins, and what an error says."""
 
+import contextlib
 import os
+import random
 import textwrap
 
 import pytest
 
 import testlanes
 from testlanes import system
+from testlanes.config.patterns import PatternIndex, Patterns
 from testlanes.config.sources import Sources
 from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
@@ -198,3 +201,39 @@ def test_auto_jobs_obey_the_cgroups_quota(tmp_path, monkeypatch):
     for quota, cpus in (("max", 8), ("250000", 3), ("9900000", 8)):
         (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
         assert system.usable_cpus(tmp_path) == cpus
+
+
+def test_all_of_a_files_errors_come_at_once_each_with_its_key(load):
+    text = """
+        timeuot = 3
+        env = { OMP_NUM_THREADS = 1, FINE = "1", DEBUG = true }
+        default-lanes = ["b"]
+        [lanes.a]
+        retries = "2"
+        [skip]
+        jobs = 2
+    """
+    with pytest.raises(UsageError, match="has 5 errors") as caught:
+        load(text)
+    keys = ["'timeuot'", "OMP_NUM_THREADS: Expected str", "DEBUG:", "lanes.a.retries", "skip.jobs"]
+    assert [key for key in [*keys, "default-lanes"] if key not in caught.value.message] == []
+    assert "[...]" not in caught.value.message and "FINE" not in caught.value.message
+
+
+def test_the_index_finds_exactly_the_patterns_that_match():
+    rng = random.Random(0)
+    words = ["tests", "test_gpu", "a", "test_[ab]", "x y", ".py", "**", "*", "?", "/", "/", "\\["]
+
+    def text(parts):
+        return "".join(rng.choices(parts, k=rng.randint(1, 5)))
+
+    sets = []
+    while len(sets) < 200:
+        with contextlib.suppress(ValueError):
+            sets.append(Patterns([text(words), rng.choice(["", "!", "./"]) + text(words)]))
+    index, matches = PatternIndex(sets), 0
+    for path in (text([*words[:6], "/", "test_a", "["]) for _ in range(300)):
+        expected = [number for number, patterns in enumerate(sets) if patterns.match(path)]
+        assert index.matching(path) == expected
+        matches += len(expected)
+    assert matches > 300

@@ -174,3 +174,25 @@ def test_a_device_that_stays_bad_is_retired_and_the_file_moves_on(suite, check):
         "not-run",
     )
     assert "device 0 was retired: it failed its check after test_a.py held it" in run.out
+
+
+@pytest.mark.parametrize("pool", ["auto", "3-5", "1-3"])
+def test_a_mask_counts_the_devices_as_the_process_sees_them(suite, pool):
+    source = OVER_DEVICES.format("testlanes.active_devices(4)")
+    suite.write({f"test_{name}.py": source for name in "abc"})
+    run = suite.run("--device-mask=00X", "--devices", pool, env={"CUDA_VISIBLE_DEVICES": "2,3,4,5"})
+    assert run.code == 0 and list(devices_of(run).values()) == [[["3"]], [["4"]], [["5"]]]
+    assert sorted(suite.lines("ran")) == [f"['cuda:{n}', '2,3,4,5']" for n in (1, 2, 3)]
+
+
+def test_a_mask_refuses_a_pool_that_the_process_cannot_see(suite):
+    suite.write({"test_a.py": PASSING})
+    run = suite.run("--device-mask=00X", "--devices=6,7", env={"CUDA_VISIBLE_DEVICES": "2,3"})
+    assert run.code == 2 and "--devices auto" in run.err
+
+
+def test_a_spread_file_cannot_lose_a_test_that_the_mask_selects(suite):
+    source = OVER_DEVICES.format('["cuda:1"]')
+    suite.write({"test_a.py": source, "test_b.py": source})
+    run = suite.run("--device-mask=00X", "--devices=1,2")
+    assert run.code == 1 and sorted(run.statuses.values()) == ["error", "passed"]

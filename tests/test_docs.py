@@ -11,8 +11,9 @@ import pytest
 
 from harness import REPOSITORY
 from testlanes.cli.main import main
-from testlanes.config.file import SECTIONS, load_config
+from testlanes.config.file import load_config
 from testlanes.config.keys import KEYS
+from testlanes.config.tables import SECTIONS
 from testlanes.model import variables
 from testlanes.model.settings import Settings
 

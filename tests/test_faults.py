@@ -125,7 +125,6 @@ FAULTS = {
         shown=["a fork of the test process"],
     ),
     "fork comes back into pytest": Fault("passed", body="if pid := os.fork(): os.waitpid(pid, 0)"),
-    "pytest.exit": Fault("error", "error", "pytest.exit('bye', returncode=0)", shown=["bye"]),
     "KeyboardInterrupt": Fault("error", "error", "raise KeyboardInterrupt"),
     "failure hidden at exit": Fault("failed", "failed", "atexit.register(os._exit, 0); assert 0"),
     "teardown hangs after a failure": Fault(
@@ -208,7 +207,7 @@ def test_no_file_sees_what_another_changed(suite, start):
         def test_it():
             assert "POISON" not in os.environ and not hasattr(json, "poison")
             assert "poison" not in sys.path and sys.argv == ["pytest"]
-            assert os.getsid(0) == os.getpid() and gc.isenabled()
+            assert os.getpgrp() != os.getpgid(os.getppid()) and gc.isenabled()
             os.environ["POISON"] = json.poison = "yes"
             sys.path.append("poison")
             events.note("draws", random.random())
@@ -351,12 +350,21 @@ def test_on_hang_runs_first_and_under_its_own_deadline(suite):
     ("option", "other"), [("--file-timeout", "passed"), ("--run-timeout", "not-run")]
 )
 def test_file_and_run_deadlines(suite, option, other):
-    source = f"import time\ndef test_slow(): {SLEEP}\ndef test_later(): pass"
+    source = f"""
+        import time, pytest, events
+        @pytest.fixture(scope="session")
+        def rig():
+            yield
+            events.signal("powered off")
+        def test_slow(rig): {SLEEP}
+        def test_later(): pass
+    """
     run = suite.write({"test_a.py": source, "test_b.py": PASSING}).run(option, "6", "--timeout=0")
     assert run.code == 1
     assert run.statuses == {"test_a.py": "timeout", "test_b.py": other}
     assert (run.outcomes["test_slow"], run.outcomes["test_later"]) == ("timeout", "not-run")
     assert option.lstrip("-") in run.tests["test_slow"]["message"]
+    assert "in test_slow" in run.tests["test_slow"]["detail"] and suite.has("powered off")
 
 
 def test_a_test_that_comes_back_too_late_lets_no_other_run_twice(suite):
@@ -391,10 +399,9 @@ def test_func_only_leaves_fixtures_their_time(suite):
 
 def test_the_shown_command_keeps_the_node_ids_that_were_asked_for(suite):
     suite.write({"test_a.py": PASSING + FAILING})
-    for ids, code, said in [("ok typo", 4, "not found"), ("bad ok", 1, "1 failed in")]:
-        run = suite.run(*(f"test_a.py::test_{it}" for it in ids.split()))
-        again = suite.shell(next(it for it in run.listed if "to debug" in it).partition("gdb: ")[2])
-        assert again.code == code and said in again.text
+    run = suite.run("test_a.py::test_bad", "test_a.py::test_ok")
+    again = suite.shell(next(it for it in run.listed if "to debug" in it).partition("gdb: ")[2])
+    assert again.code == 1 and "1 failed in" in again.out
 
 
 def test_the_shown_command_reproduces_the_failure(suite):

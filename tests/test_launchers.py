@@ -1,18 +1,15 @@
-"""Forking must never be seen to differ from a new interpreter. In doubt, the runner spawns."""
+"""How a process starts, under either launcher, and what is said when it cannot."""
 
+import re
 import sys
 
 import pytest
 
-from harness import PASSING
+from harness import FAILING, PASSING
 
 pytestmark = pytest.mark.e2e
 
 COUNTS_IMPORTS = "import os, events\nevents.note('imports', os.getpid())\n"
-
-
-def launchers(run):
-    return {it["launcher"] for file in run.files.values() for it in file["attempts"]}
 
 
 def test_a_preload_is_imported_once_and_the_template_runs_no_conftest(suite):
@@ -21,7 +18,7 @@ def test_a_preload_is_imported_once_and_the_template_runs_no_conftest(suite):
     conftest = "import os, events\nevents.note('conftests', os.getpid())"
     suite.write({"heavy.py": COUNTS_IMPORTS + "state = []", "conftest.py": conftest})
     run = suite.write({f"test_{n}.py": source for n in "abc"}).run()
-    assert run.code == 0 and launchers(run) == {"fork"}
+    assert run.code == 0 and run.launchers == {"fork"}
     (template,) = suite.lines("imports")
     assert template not in suite.lines("conftests") and len(suite.lines("conftests")) == 4
 
@@ -41,28 +38,6 @@ def test_a_preload_comes_from_the_suites_own_path(suite):
 def test_a_preload_that_fails_is_a_usage_error(suite, source):
     run = suite.write({"heavy.py": source, "test_a.py": PASSING}).run("--preload", "heavy")
     assert run.code == 2 and "cannot preload heavy" in run.text
-
-
-@pytest.mark.parametrize(
-    ("preload", "env", "why"),
-    [
-        (
-            "import threading, time\n"
-            "threading.Thread(target=time.sleep, args=(999,), daemon=True, name='pump').start()",
-            "",
-            "started the thread pump",
-        ),
-        ("device = open('/dev/full')", "", "opened /dev/full"),
-        ("import os\nos.environ.get('SLOT')", 'SLOT = "{slot}"', "SLOT differs"),
-        ("import psutil", 'OMP_NUM_THREADS = "1{slot}"', "OMP_NUM_THREADS differs"),
-        ("", 'LD_LIBRARY_PATH = "{tmp}"', "LD_LIBRARY_PATH differs"),
-    ],
-)
-def test_auto_spawns_in_doubt_and_says_why(suite, preload, env, why):
-    suite.configure(f'preload = ["heavy"]\nenv = {{ {env} }}')
-    run = suite.write({"heavy.py": preload, "test_a.py": PASSING, "test_b.py": PASSING}).run()
-    assert run.code == 0 and launchers(run) == {"spawn"}
-    assert run.out.count(why) == 1
 
 
 def test_an_overrides_environment_is_in_place_before_the_interpreter_starts(suite):
@@ -159,19 +134,94 @@ def test_an_import_inside_a_test_is_named_too(suite):
     assert "--preload heavy" in run.out
 
 
-@pytest.mark.parametrize(
-    ("preload", "body", "status"),
-    [
-        ("torch", "pass", "passed"),
-        ("torch", "libc.on_exit(libc.abort, None)", "crashed"),
-        ("torch", "ctypes.CDLL('libresolv.so.2')", "crashed"),
-        ("torch,json", "pass", "crashed"),
-    ],
-)
-def test_only_what_a_preloaded_torch_registered_at_import_is_skipped_at_exit(
-    suite, preload, body, status
-):
-    stand_in = "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.on_exit(libc.abort, None)"
-    source = f"from torch import ctypes, libc\ndef test_it(): {body}"
-    run = suite.write({"torch.py": stand_in, "test_a.py": source}).run("--preload", preload)
-    assert run.statuses == {"test_a.py": status}
+@pytest.mark.parametrize("flags", [["-bb"], ["-X", "utf8", "-Werror::UserWarning", "-O"], ["-IB"]])
+def test_interpreter_flags_reach_the_tests(suite, start, flags):
+    source = """
+        import sys
+        def test_it():
+            with open("flags", "a") as file:
+                print(sys.flags, sys.warnoptions, sys._xoptions, sys.path[1], file=file)
+    """
+    suite.write({"pytest.ini": "[pytest]", "t/test_a.py": source})
+    suite.run(command=[sys.executable, *flags, "-m", "pytest"])
+    run = suite.run(start, command=[sys.executable, *flags, "-m", "testlanes"])
+    theirs, ours = suite.lines("flags")
+    assert ours == theirs and flags[0][:2] in run.files["t/test_a.py"]["attempts"][0]["command"]
+
+
+@pytest.mark.parametrize("call", ["os.setpgrp()", "os.setsid()"])
+def test_a_test_may_lead_a_group_or_a_session(suite, start, call):
+    source = f"import os, subprocess\ndef test_it(): {call}; subprocess.Popen(['sleep', '999'])"
+    run = suite.write({"test_a.py": source, "test_b.py": source}).run(start)
+    assert run.code == 0 and run.out.count("left a process behind") == 2
+
+
+FORK_FAILS = """
+    import errno, os, sys, time, events
+    real = os.fork
+    def fork():
+        is_due = sys._getframe(3).f_code.co_name == {caller!r} and os.path.exists("listed")
+        if is_due and ({always} or events.first_time("failed")):
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        return real()
+    os.fork = fork
+    time.sleep = lambda _: None
+"""
+
+
+@pytest.mark.parametrize("caller", ["_fork_keeper", "fork_test_process"])
+@pytest.mark.parametrize("always", [False, True])
+def test_a_failed_fork_is_tried_again_or_is_exit_3(suite, caller, always):
+    suite.write({"short.py": FORK_FAILS.format(caller=caller, always=always)})
+    suite.write({"conftest.py": "open('listed', 'w').close()"})
+    suite.write({"test_a.py": PASSING, "test_b.py": PASSING})
+    run = suite.run("--", "-p", "short", env={"PYTHONPATH": "."})
+    if always:
+        assert run.code == 3 and "no room for another process" in run.out
+        assert set(run.statuses.values()) == {"not-run"}
+    else:
+        assert run.code == 0 and suite.has("failed") and run.launchers == {"fork"}
+
+
+@pytest.mark.parametrize("option", ["--start=auto", "--start=fork"])
+def test_a_template_that_dies_is_named_with_its_cause(suite, option):
+    plugin = "import sys\nif 'template' in sys.orig_argv: sys.exit('no room in a template')"
+    suite.write({"picky.py": plugin, "test_a.py": PASSING})
+    run = suite.run(option, "--", "-p", "picky", env={"PYTHONPATH": "."})
+    assert run.code == 0 and run.launchers == {"spawn"}
+    assert "exited with code 1, after it printed: no room in a template" in run.out
+    assert "printed:\n    no room in a template" in run.debug_log
+
+
+def test_the_debug_log_has_launches_and_signals(suite):
+    hangs = "import signal, time\ndef test_a(): signal.setitimer(0, 0); time.sleep(999)"
+    log = suite.write({"test_a.py": hangs}).run("--timeout=0.5", "--grace=0.5").debug_log
+    pid = re.search(r"pid (\d+) forked: test test_a.py", log)[1]
+    assert f"SIGTERM to pid {pid}" in log and f"pid {pid} ended with -15: timed out" in log
+
+
+def test_installed_plugins_leave_the_template_forkable(suite):
+    suite.use_installed_plugins("benchmark", "syrupy", "django", "randomly", "hypothesispytest")
+    run = suite.write({"test_a.py": PASSING}).run("--devices=0")
+    assert run.code == 0 and run.launchers == {"fork"}
+
+
+def test_the_temp_folder_may_lie_in_the_checkout(suite):
+    suite.write({"tmp/run-tests-of-another-run/test_warm_up.py": FAILING, "test_a.py": PASSING})
+    assert suite.run(env={"TMPDIR": str(suite.root / "tmp")}).statuses == {"test_a.py": "passed"}
+
+
+def test_patches_for_speed_are_off_on_an_untested_pytest(suite, start):
+    source = """
+        import _pytest.main, _pytest.terminal, events
+        events.note("patched", _pytest.main.scandir.__module__)
+        events.note("patched", _pytest.terminal._plugin_nameversions.__module__)
+        def test_it(): pass
+    """
+    suite.write({"future.py": "import pytest\npytest.version_tuple = (99, 0, 0)"})
+    suite.write({"a/test_a.py": source, "a/test_b.py": PASSING, "b/test_c.py": PASSING})
+    run = suite.run(start, "--", "-p", "future", env={"PYTHONPATH": "."})
+    assert [len(file["tests"]) for file in run.files.values()] == [1, 1, 1] and run.code == 0
+    assert suite.lines("patched") == ["_pytest.pathlib", "_pytest.terminal"]
+    suite.run(start)
+    assert set(suite.lines("patched")[2:]) == {"testlanes.child.internals"}

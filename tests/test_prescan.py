@@ -198,7 +198,8 @@ def test_what_cannot_be_parsed_is_kept(tmp_path, source):
 
 
 def test_a_conftest_keeps_the_files_beneath_it_and_the_line_is_named(tmp_path):
-    files = {"gpu/conftest.py": HOOK.format("item.add_marker(item.name)"), "gpu/test_a.py": TEST}
+    hook = "import pytest\n\ndef pytest_itemcollected(item):\n  item.add_marker(item.name)"
+    files = {"gpu/conftest.py": hook, "gpu/test_a.py": TEST}
     kept, (note,) = scan(tmp_path, files | {"gpu2/test_b.py": TEST})
     assert kept == ["gpu/test_a.py"]
     assert note.startswith("gpu/conftest.py:4 applies a marker whose name is computed")

@@ -75,7 +75,7 @@ def test_node_ids_and_keywords_narrow_inside_a_file(suite):
     ]
     by_keyword = suite.run("-k", "ok")
     assert (by_keyword.code, by_keyword.statuses["test_b.py"]) == (0, "empty")
-    assert suite.run("-m", "arm_ci", "test_a.py", "test_b.py::test_typo").code == 1
+    assert suite.run("-m", "arm_ci", "test_a.py", "test_b.py::test_typo").code == 2
 
 
 def test_the_skip_list_wins_over_every_selection(suite):

@@ -175,3 +175,82 @@ class TestMerge:
         assert suite.run("--shard=3/3").code == 0
         assert suite.run("--shard=2/2", "-k", "ok").code == 0
         assert suite.run("--shard=2/2", "-k", "typo").code == 5
+
+
+HOOKS = """
+    import os
+    QUICK = os.environ.get("QUICK")
+    def pytest_addoption(parser): parser.addoption("--runslow", action="store_true")
+    def pytest_collection_modifyitems(items): items[:] = items[: 1 if QUICK else None]
+    def pytest_configure(): os.environ.get("NODE")
+"""
+# What the merge names, and the second shard's arguments, variables and files.
+OTHER_SELECTIONS = [
+    ("--deselect", ["--", "--deselect", "test_b.py::test_more"], {}, {}),
+    ("--deselect", [], {"PYTEST_ADDOPTS": "--deselect=test_b.py::test_more"}, {}),
+    ("-k", [], {"PYTEST_ADDOPTS": "-k ok"}, {}),
+    ("--override-ini", ["--", "-o", "python_functions=test_ok"], {}, {}),
+    ("--runslow", ["--", "--runslow"], {}, {}),
+    ("--device-mask", ["--device-mask=100"], {}, {}),
+    ("$QUICK", [], {"QUICK": "1"}, {}),
+    ("conftest.py", [], {}, {"conftest.py": HOOKS + "    QUICK = 1"}),
+    ("pytest.ini", [], {}, {"pytest.ini": "[pytest]\npython_functions = test_ok"}),
+]
+
+
+@pytest.mark.e2e
+class TestProof:
+    @pytest.fixture
+    def first(self, suite):
+        source = PASSING + "def test_more(): pass"
+        suite.write(
+            {"conftest.py": HOOKS.rstrip() + "\n", "test_a.py": source, "test_b.py": source}
+        )
+        assert suite.run("--shard=1/2", "--json=1.json").code == 0
+        return suite
+
+    @pytest.mark.parametrize(("name", "arguments", "env", "files"), OTHER_SELECTIONS)
+    def test_whatever_selects_tests_is_in_it(self, first, name, arguments, env, files):
+        assert first.write(files).run("--shard=2/2", "--json=2.json", *arguments, env=env).code == 0
+        run = first.run("report", "1.json", "2.json")
+        assert run.code == 1 and f"they differ in {name}." in run.out
+
+    def test_what_only_reports_may_differ(self, first):
+        reports = ["--junitxml=2.xml", "-v", "--tb=short", "--basetemp=base", "--log-level=INFO"]
+        reports += ["-o", "junit_suite_name=2", "--timeout=99", "-x", "-s"]
+        first.run("--shard=2/2", "--json=2.json", "-j2", "--", *reports, env={"NODE": "2"})
+        assert first.run("report", "1.json", "2.json").code == 0
+
+    @pytest.mark.parametrize(
+        ("one", "other", "env", "code"),
+        [
+            ([], [], {"PYTEST_ADDOPTS": "--deselect b/test_b.py::test_more"}, 1),
+            (["-k", "ok"], ["-k", "more"], {}, 1),
+            (["-k", "ok"], ["-k", "ok"], {}, 0),
+        ],
+    )
+    def test_a_partitions_lanes_must_be_narrowed_alike(self, suite, one, other, env, code):
+        suite.configure(
+            '[lanes.a]\npaths = ["a"]\n[lanes.b]\npaths = ["b"]\n[partitions]\np = ["a", "b"]'
+        )
+        suite.write({"a/test_a.py": PASSING, "b/test_b.py": PASSING + "def test_more(): pass"})
+        suite.run("--lane=a", "--json=a.json", *one)
+        suite.run("--lane=b", "--json=b.json", *other, env=env)
+        assert suite.run("report", "a.json", "b.json").code == code
+
+    @pytest.mark.parametrize(("required", "code"), [(85, 0), (86, 1)])
+    def test_fail_under_is_judged_once_on_all_shards(self, suite, tmp_path, required, code):
+        library = "def a(x):\n  if x:\n    return 1\n  return 2\ndef b():\n  return 3\n"
+        library += "def c(x):\n  if x:\n    return 4\n"
+        calls = {"a": "lib.a(0)", "b": "lib.a(1), lib.c(0)", "c": "lib.b()"}
+        suite.write({f"test_{n}.py": f"import lib\ndef test(): {it}" for n, it in calls.items()})
+        suite.configure(pytest=f"addopts = --cov=lib --cov-branch --cov-fail-under={required}")
+        plain = suite.use_installed_plugins().write({"lib.py": library}).pytest()
+        assert plain.code == code and "84.62%" in plain.out
+        results = [tmp_path / f"{index}.json" for index in (1, 2, 3)]
+        for index, path in enumerate(results, 1):
+            assert suite.run(f"--shard={index}/3", "--json", path).code == 0
+        run = suite.run("report", *results, "--json=all.json", cwd="..")
+        assert run.code == code and "84.62% over all shards" in run.out
+        assert suite.run("report", "all.json", cwd="..").code == code
+        assert suite.run("report", "--partial", results[0]).code == 0

@@ -38,7 +38,7 @@ FAULTS = [
     ("os.closerange(3, 999)", "crashed", "crashed"),
     ("time.sleep(999)", "timeout", "timeout"),
     (BLOCK, "timeout", "timeout"),
-    ("pytest.exit('bye', returncode=0)", "error", "error"),
+    ("raise KeyboardInterrupt", "error", "error"),
     ("subprocess.Popen(['sleep', '999'], start_new_session=True)", "passed", "passed"),
     ("os.write(1, os.urandom(8 << 20)); assert False", "failed", "failed"),
     ("os.chdir('/')", "passed", "passed"),

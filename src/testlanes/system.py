@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import functools
 import math
@@ -9,12 +10,12 @@ import os
 import select
 import signal
 import socket
-import stat
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TypeVar
 
 if sys.platform == "win32":
     import msvcrt
@@ -33,67 +34,70 @@ STACK_SIGNAL: int = getattr(signal, "SIGRTMIN", 0) + 9 if LINUX else getattr(sig
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT, _PTRACE_SETSIGMASK = 17, 0x4206, 0x4207, 0x420B
 _PUNCH_HOLE_KEEP_SIZE = 3
-_HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
+_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
+# What fork and its kin raise at a limit on processes or memory, which other processes may lift.
+SHORTAGES = (errno.EAGAIN, errno.ENOMEM)
+_SHORTAGE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 4)
+
+_Started = TypeVar("_Started")
 
 
 @functools.cache
-def _libc() -> ctypes.PyDLL:
-    # PyDLL keeps the GIL, so no Python thread runs while `exit` destroys native state.
-    return ctypes.PyDLL("msvcrt" if sys.platform == "win32" else None)
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
 
 
 def _call(function: str, *arguments: int) -> int:
     return int(getattr(_libc(), function)(*map(ctypes.c_long, arguments)))
 
 
+def outlasting_shortage(start_process: Callable[[], _Started]) -> _Started:
+    """Try for ten seconds, while the system has no room for another process."""
+    for pause in _SHORTAGE_PAUSES:
+        try:
+            return start_process()
+        except OSError as error:
+            if error.errno not in SHORTAGES:
+                raise
+        time.sleep(pause)
+    return start_process()
+
+
 def fork() -> int:
     if sys.platform == "win32":
         raise OSError("this platform cannot fork")
-    return os.fork()
+    with warnings.catch_warnings():
+        # Python 3.12 warns of any other thread. The template has looked at its own.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return outlasting_shortage(os.fork)
 
 
-def become_test_process() -> None:
-    """Lead a new session, and die with the parent."""
-    if sys.platform != "win32":
-        os.setsid()
-    if LINUX:
-        _call("prctl", _PR_SET_PDEATHSIG, 9, 0, 0, 0)
+def fork_test_process() -> int:
+    """The child dies with this process, and is alone in a process group that it does not lead.
+
+    Alone, its `killpg(0, ...)` reaches nothing of ours. A leader could not call `setsid`.
+    """
+    if sys.platform == "win32":
+        raise OSError("this platform cannot fork")
+    home = os.getpgrp()
+    os.setpgid(0, 0)
+    pid = None
+    try:
+        pid = fork()
+    finally:
+        if pid != 0:
+            # The group is gone if the template is.
+            with contextlib.suppress(PermissionError):
+                os.setpgid(0, home)
+    if pid == 0 and LINUX:
+        _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    return pid
 
 
 def adopt_orphans() -> None:
     """Make this process the parent of any descendant whose own parent dies."""
     if LINUX:
         _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def exit_natively(code: int) -> NoReturn:
-    """Run the C library's exit handlers and destructors, but not Python's finalization."""
-    _call("exit", code)
-    raise AssertionError("exit returned")
-
-
-class ExitBarrier:
-    """Once `code` is set, `exit` runs only the native handlers that were registered after this."""
-
-    def __init__(self) -> None:
-        self.code: int | None = None
-        self._handler = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._stop)
-        self._address = ctypes.cast(self._handler, ctypes.c_void_p).value or 0
-        _call("__cxa_atexit", self._address, 0, self._address)
-
-    def remove(self) -> None:
-        """It is Python code, so it must go before the interpreter does."""
-        _call("__cxa_finalize", self._address)
-
-    def _stop(self, _: object) -> None:
-        if self.code is not None:
-            _call("fflush", 0)
-            _call("_exit", self.code)
-
-
-def loaded_libraries() -> set[bytes]:
-    lines = Path("/proc/self/maps").read_bytes().splitlines()
-    return {line.rpartition(b" ")[2] for line in lines if b" r-xp " in line}
 
 
 def readable(descriptors: list[int], seconds: float | None) -> list[int]:
@@ -162,7 +166,11 @@ def kill_children(known: Collection[int] = (), spare: Collection[int] = ()) -> N
     """
     if sys.platform == "win32":
         return
-    victims = {*known, *_children()}.difference(spare)
+    if os.getpgrp() != os.getpid():
+        # The group that `fork_test_process` made.
+        with contextlib.suppress(OSError):
+            os.killpg(os.getpid(), signal.SIGKILL)
+    victims = {*known, *children()}.difference(spare)
     while victims:
         for pid in victims:
             with contextlib.suppress(OSError):
@@ -172,10 +180,10 @@ def kill_children(known: Collection[int] = (), spare: Collection[int] = ()) -> N
         for pid in victims:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
-        victims = set(_children()).difference(spare)
+        victims = set(children()).difference(spare)
 
 
-def _children() -> Iterator[int]:
+def children() -> Iterator[int]:
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
             if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
@@ -259,15 +267,60 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
-def open_connections() -> set[str]:
-    """The devices and sockets that this process holds, which forked children would share."""
+def has_children() -> bool:
+    """Without a walk through every process of the machine."""
+    if sys.platform != "linux":
+        return False
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def open_descriptors() -> set[tuple[str, str]]:
+    """The number and target of each descriptor whose state a fork would share."""
     found = set()
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
-            mode, target = link.stat().st_mode, os.readlink(link)
-            if stat.S_ISSOCK(mode) or (stat.S_ISCHR(mode) and target not in _HARMLESS_DEVICES):
-                found.add(target)
-    return found
+            found.add((link.name, os.readlink(link)))
+    return {(number, target) for number, target in found if target not in _STATELESS_DEVICES}
+
+
+def shared_memory() -> set[str]:
+    """The mappings that a fork would share, and could write to."""
+    mappings = _own_proc_lines("maps")
+    return {line for line in mappings if line.split()[1] in ("rw-s", "rwxs")}
+
+
+def thread_names() -> dict[str, str]:
+    """Each thread's name by its id, native ones included."""
+    names = {}
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            names[task.name] = os.fsdecode((task / "comm").read_bytes()).strip()
+    return names
+
+
+def handled_signals() -> set[int]:
+    """Those with a handler, whether Python or native code installed it."""
+    masks = [line.split()[1] for line in _own_proc_lines("status") if line.startswith("SigCgt")]
+    return {bit + 1 for mask in masks for bit in range(64) if int(mask, 16) >> bit & 1}
+
+
+def has_timer() -> bool:
+    """A fork starts with none of its parent's timers."""
+    if sys.platform == "win32":
+        return False
+    kinds = signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF
+    return any(signal.getitimer(kind)[0] for kind in kinds) or bool(_own_proc_lines("timers"))
+
+
+def _own_proc_lines(name: str) -> list[str]:
+    try:
+        return os.fsdecode(Path("/proc/self", name).read_bytes()).splitlines()
+    except OSError:
+        return []
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,7 +1,9 @@
 """Hands every process's coverage data to the suite's own pytest-cov, to report and judge once."""
 
+import json
+import os
 from collections.abc import Generator
-from typing import Any
+from pathlib import Path
 
 import pytest
 
@@ -32,29 +34,60 @@ class CoverageMerger:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        plugin = internals.coverage_plugin(session.config)
+        plugin = internals.CoveragePlugin(session.config)
         lost = sum(not self._add(plugin, path) for path in self._request.coverage_files)
+        fail_under = plugin.options.cov_fail_under
+        if self._request.is_shard:
+            plugin.options.cov_fail_under = None
         # --no-cov-on-fail reads this count, and a missed fail_under raises it.
         failures = session.testsfailed = int(self._request.run_failed)
         session.config.option.continue_on_collection_errors = True
         result = yield
+        gate = None
+        if self._request.is_shard and fail_under:
+            files = self._misses(plugin, session.config.rootpath)
+            precision = getattr(plugin.options, "cov_precision", None)
+            precision = plugin.coverage.config.precision if precision is None else precision
+            gate = {"fail_under": fail_under, "precision": precision, "files": files}
         self._journal.write(
             Step.ANSWERED,
-            report=plugin.cov_report.getvalue(),
-            total=plugin.cov_total,
-            required=plugin.options.cov_fail_under if session.testsfailed > failures else None,
+            report=plugin.report,
+            total=plugin.total,
+            required=fail_under if session.testsfailed > failures else None,
+            gate=gate,
             lost=lost,
-            is_empty=not plugin.cov_controller.cov.get_data().measured_files(),
+            is_empty=not plugin.coverage.get_data().measured_files(),
         )
         return result
 
-    def _add(self, plugin: Any, path: str) -> bool:
+    def _misses(self, plugin: internals.CoveragePlugin, rootdir: Path) -> dict[str, object]:
+        from coverage.exceptions import NoDataError
+
+        report = Path(self._request.folder, "coverage.json")
+        try:
+            plugin.coverage.json_report(outfile=str(report), ignore_errors=True)
+        except NoDataError:
+            return {}
+        files = {}
+        for path, found in json.loads(report.read_bytes())["files"].items():
+            counts = found["summary"]
+            missed = [str(line) for line in found["missing_lines"]]
+            missed += [f"{start}>{end}" for start, end in found.get("missing_branches", ())]
+            # The same name on every machine.
+            name = os.path.relpath(path, rootdir).replace(os.sep, "/").rpartition("-packages/")[2]
+            files[name] = {
+                "size": counts["num_statements"] + counts.get("num_branches", 0),
+                "missed": missed,
+            }
+        return dict(files)
+
+    def _add(self, plugin: internals.CoveragePlugin, path: str) -> bool:
         from coverage import CoverageData
         from coverage.exceptions import CoverageException
 
         part = CoverageData(path)
         # pytest-cov combines whatever lies beside its data file under a longer name.
-        copy = CoverageData(plugin.cov_controller.cov.config.data_file, suffix=True)
+        copy = CoverageData(plugin.coverage.config.data_file, suffix=True)
         try:
             part.read()
             copy.update(part, map_path=self._local_path)

@@ -25,9 +25,12 @@ class Focus:
     def __init__(self, request: Request, journal: JournalWriter, preloaded: Sequence[str]) -> None:
         self._target = Path(os.path.abspath(request.target))
         self._borrowed_imports = request.borrowed_imports
-        self._way = {self._target, *self._target.parents}
+        # pytest loads a folder's conftest as it passes through.
+        ends = [self._target, *(Path(os.path.abspath(it)).parent for it in request.other_conftests)]
+        self._way = {step for end in ends for step in (end, *end.parents)}
         self._journal = journal
         self._preloaded = {name.partition(".")[0] for name in preloaded}
+        self._names: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -37,13 +40,19 @@ class Focus:
             it for it in arguments if internals.argument_path(config, it) in self._way
         ]
         try:
-            with internals.scanning_only(self._target):
+            with internals.scanning_only(self._way):
                 result = yield
+        except pytest.UsageError:
+            self._report_unknown_node_ids(session)
+            raise
         finally:
             config.args[:] = arguments
         self._check_preloads()
         self._import_what_other_files_would()
         return result
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._names.append(item.nodeid.partition("::")[2])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(
@@ -56,6 +65,21 @@ class Focus:
         # A custom directory collector does not use pytest's scan, and may yield anything.
         in_a_file = any(isinstance(it, pytest.File) for it in collector.listchain()[:-1])
         return None if in_a_file or collector.path in self._way else empty_report(collector)
+
+    def _report_unknown_node_ids(self, session: pytest.Session) -> None:
+        asked = [argument for argument in session.config.args if "::" in argument]
+        if not asked or self._names:
+            return
+        file = asked[0].partition("::")[0]
+        with internals.scanning_only(self._way):
+            session.perform_collect([file])
+        for argument in asked:
+            name = argument.partition("::")[2]
+            parts = f"{name}::", f"{name}["
+            if not any(known == name or known.startswith(parts) for known in self._names):
+                known_ids = [f"{file}::{known}" for known in self._names]
+                self._journal.write(Step.NOT_FOUND, node_id=argument, known=known_ids)
+                return
 
     def _import_what_other_files_would(self) -> None:
         for name in self._borrowed_imports:

@@ -1,5 +1,6 @@
 """Every use of the private API of pytest and its plugins."""
 
+import argparse
 import contextlib
 import copy
 import dataclasses
@@ -8,7 +9,7 @@ import io
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ import _pytest.main
 import _pytest.mark
 import _pytest.python
 import _pytest.terminal
+import _pytest.warnings
 import pluggy
 import pytest
 
@@ -29,8 +31,29 @@ __tracebackhide__ = True
 
 Entries = list[Any]
 
+# A patch that only buys speed is off outside these versions, since it may no longer be harmless.
+_OLDEST_TESTED, _NEWEST_TESTED = (8, 0), (9, 2)
 _RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
 _builtin_fixtures: dict[object, list[str]] = {}
+
+
+def is_tested_version() -> bool:
+    return _OLDEST_TESTED <= pytest.version_tuple[:2] <= _NEWEST_TESTED
+
+
+def early_options(config: pytest.Config) -> argparse.Namespace:
+    """Capture and pytest-cov start from these, before the options proper exist."""
+    return config.known_args_namespace
+
+
+def changed_options(config: pytest.Config) -> Iterator[tuple[str, str, object]]:
+    """The group, flag and value of each option that is not at its default."""
+    defaults = config._parser.parse_known_args([])
+    for group in (*config._parser._groups, config._parser._anonymous):
+        for option in group.options:
+            value = getattr(config.option, option.dest, None)
+            if value != getattr(defaults, option.dest, None):
+                yield group.name, max(option.names(), key=len), value
 
 
 def replace_arguments(config: pytest.Config, args: list[str], own: Sequence[str]) -> None:
@@ -63,12 +86,25 @@ class _Entry:
         self.is_dir, self.is_file = path.is_dir, path.is_file
 
 
-def scanning_only(target: Path) -> contextlib.AbstractContextManager[None]:
-    """Make each folder above `target` seem to hold only the next step towards it."""
-    next_steps = {step.parent: step for step in (target, *target.parents) if step.name}
-    return scanning_with(
-        lambda folder, scan: [_Entry(next_steps[folder])] if folder in next_steps else scan()
-    )
+def scanning_only(way: Collection[Path]) -> contextlib.AbstractContextManager[None]:
+    """For speed: make each folder on the way seem to hold only the next steps of it."""
+    if not is_tested_version():
+        return contextlib.nullcontext()
+    steps: dict[Path, Entries] = {path: [] for path in way}
+    for path in sorted(way):
+        if path.name:
+            steps[path.parent].append(_Entry(path))
+
+    def scan_way(folder: Path, scan: Callable[[], Entries]) -> Entries:
+        if folder not in steps:
+            return scan()
+        # Among several, only pytest knows its order.
+        names = {entry.name for entry in steps[folder]}
+        return (
+            [entry for entry in scan() if entry.name in names] if len(names) > 1 else steps[folder]
+        )
+
+    return scanning_with(scan_way)
 
 
 @contextlib.contextmanager
@@ -87,7 +123,7 @@ def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> 
 
 @contextlib.contextmanager
 def globbing_only_folders() -> Iterator[None]:
-    """pytest looks for its first conftests in `test*` folders, and stats each `test*` file too."""
+    """For speed: pytest seeks its first conftests in `test*` folders, and stats each file too."""
     glob = Path.glob
 
     def glob_folders(folder: Path, pattern: str, **options: Any) -> Iterator[Path]:
@@ -95,7 +131,8 @@ def globbing_only_folders() -> Iterator[None]:
         return glob(folder, "test*/" if is_that_search else pattern, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Path, "glob", glob_folders)
+        if is_tested_version():
+            patch.setattr(Path, "glob", glob_folders)
         yield
 
 
@@ -159,6 +196,11 @@ def leave_run_history_alone(config: pytest.Config) -> None:
         return cache
 
     patch.setattr(pytest.Cache, "for_config", staticmethod(create_private))
+
+
+def warnings_of_collection(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    """The suite's own filters apply. Plugins that are registered later still hear each warning."""
+    return _pytest.warnings.catch_warnings_for_item(config, config.hook, "collect", None)
 
 
 def around_conftest_imports(
@@ -226,12 +268,85 @@ def on_suite_property(config: pytest.Config, record: Callable[[str, object], Non
     config.pluginmanager.register(writer)
 
 
-def coverage_plugin(config: pytest.Config) -> Any:
-    return config.pluginmanager.get_plugin("_cov")
+class CoveragePlugin:
+    """pytest-cov, in a session that only reports."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._plugin: Any = config.pluginmanager.get_plugin("_cov")
+
+    @property
+    def coverage(self) -> Any:
+        """Its `coverage.Coverage`, which once the run loop has ended holds the combined data."""
+        return self._plugin.cov_controller.cov
+
+    @property
+    def report(self) -> str:
+        return str(self._plugin.cov_report.getvalue())
+
+    @property
+    def total(self) -> float | None:
+        total: float | None = self._plugin.cov_total
+        return total
+
+    @property
+    def options(self) -> argparse.Namespace:
+        options: argparse.Namespace = self._plugin.options
+        return options
+
+
+def is_subtest(report: pytest.TestReport) -> bool:
+    # pytest 9 has SubtestReport, and pytest-subtests SubTestReport.
+    return type(report).__name__.lower() == "subtestreport"
+
+
+def is_doctest_module(collector: pytest.Collector) -> bool:
+    return type(collector).__name__ == "DoctestModule"
+
+
+def crash_message(report: pytest.TestReport | pytest.CollectReport) -> str | None:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else None
+
+
+def traceback_places(report: pytest.TestReport) -> list[tuple[str, int]]:
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
+    places = [getattr(entry, "reprfileloc", None) for entry in entries]
+    return [(place.path, int(place.lineno)) for place in places if place]
+
+
+def parameter(item: pytest.Item, name: str) -> object:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get(name, "") if callspec else ""
+
+
+def is_named_in_arguments(session: pytest.Session, path: Path) -> bool:
+    return session.isinitpath(path)
+
+
+def ignore_test(session: pytest.Session, folder: Path) -> Callable[[Path], bool]:
+    """Whether the hooks that govern `folder` keep pytest away from a path in it."""
+    hooks, config = session.gethookproxy(folder), session.config
+    return lambda path: bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
+
+
+def look_as_if_given(config: pytest.Config, node_ids: Sequence[str], path_count: int) -> None:
+    """Make the command line name these tests.
+
+    Plugins read it to tell a part of a file from the whole. syrupy deletes snapshots by that.
+    """
+    config.args[:] = node_ids
+    config.args_source = pytest.Config.ArgsSource.ARGS
+    for options in (config.option, config.known_args_namespace):
+        options.file_or_dir = list(node_ids)
+        options.pyargs = False
+    given = (*node_ids, *config.invocation_params.args[path_count:])
+    config.invocation_params = dataclasses.replace(config.invocation_params, args=given)
 
 
 def remember_plugin_names(config: pytest.Config) -> None:
-    """The header names each plugin's version, for which pytest parses its metadata every time."""
+    """For speed: the header names each plugin's version, which pytest parses anew every time."""
+    if not is_tested_version():
+        return
     names = _pytest.terminal._plugin_nameversions(config.pluginmanager.list_plugin_distinfo())
     vars(_pytest.terminal)["_plugin_nameversions"] = lambda _: names
     vars(pluggy)["__version__"] = pluggy.__version__
@@ -239,7 +354,7 @@ def remember_plugin_names(config: pytest.Config) -> None:
 
 @contextlib.contextmanager
 def remembering_builtin_fixtures() -> Iterator[None]:
-    """Search each of pytest's own plugins for fixtures once, in the template.
+    """For speed: search each of pytest's own plugins for fixtures once, in the template.
 
     A session otherwise inspects their 2,500 attributes, which is a third of a short file's time.
     """
@@ -262,7 +377,8 @@ def remembering_builtin_fixtures() -> Iterator[None]:
         return _builtin_fixtures[owner]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(_pytest.fixtures), "dir", fixture_candidates)
+        if is_tested_version():
+            patch.setitem(vars(_pytest.fixtures), "dir", fixture_candidates)
         yield
 
 

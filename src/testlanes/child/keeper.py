@@ -25,11 +25,16 @@ def keep(channel: Channel) -> str:
                 _report_exits(channel, running, locks)
             for message in channel.receive() if has_mail else ():
                 locks += channel.take_descriptors()
-                if pid := system.fork():
+                try:
+                    pid = system.fork_test_process()
+                except OSError as error:
+                    _close_all(locks)
+                    channel.send(cannot_fork=error.errno)
+                    continue
+                if pid:
                     running.append(pid)
                     channel.send(pid=pid)
                     continue
-                system.become_test_process()
                 watch.close()
                 channel.close()
                 _close_all(locks)

@@ -12,7 +12,7 @@ from testlanes.child import coverage, internals, suite
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Step, clip
+from testlanes.child.protocol import SCRATCH_PREFIX, Request, Step, clip
 
 _COLLECTOR_HOOKS = (
     "pytest_collect_file",
@@ -22,7 +22,9 @@ _COLLECTOR_HOOKS = (
 
 
 class Lister:
-    def __init__(self, journal: JournalWriter, guard: ConftestGuard) -> None:
+    def __init__(self, request: Request, journal: JournalWriter, guard: ConftestGuard) -> None:
+        self._temp_folder = Path(request.folder).parents[1]
+        self._options_only = request.options_only
         self._journal = journal
         self._guard = guard
         self._files: dict[str, str] = {}
@@ -32,6 +34,7 @@ class Lister:
         # The position of each path argument.
         self._arguments: dict[str, int] = {}
         self._failure = ""
+        self._first_environment = dict(os.environ)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -49,7 +52,8 @@ class Lister:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         config = session.config
-        config.args[:] = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+        files = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+        config.args[:] = [] if self._options_only else files
         paths = [str(internals.argument_path(config, it)) for it in config.args]
         self._arguments = {path: index for index, path in enumerate(paths)}
         with internals.scanning_with(functools.partial(self._scan, session)):
@@ -83,6 +87,8 @@ class Lister:
             internals.end_session(session)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
         self._options["sys_path"] = suite.import_path(config, self._files)
+        changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
+        self._options["variables_set"] = [(name, os.environ.get(name)) for name in sorted(changed)]
         self._journal.write(
             Step.ANSWERED,
             files={path: self._files[path] for path in sorted(self._files, key=self._position)},
@@ -102,13 +108,12 @@ class Lister:
     ) -> internals.Entries:
         """The entries that pytest must look at. Plain test modules are listed here, for speed."""
         entries, config = scan(), session.config
+        if folder == self._temp_folder:
+            # It lies in the checkout. Runs keep their warm-up and each tmp_path there.
+            entries = [entry for entry in entries if not entry.name.startswith(SCRATCH_PREFIX)]
         if not any(str(it) in self._arguments for it in (folder, *folder.parents)):
             return entries
-        patterns, hooks = config.getini("python_files"), session.gethookproxy(folder)
-
-        def is_ignored(path: Path) -> bool:
-            return bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
-
+        patterns, is_ignored = config.getini("python_files"), internals.ignore_test(session, folder)
         test_like = [*(pattern.rpartition("/")[2] for pattern in patterns), "conftest.py", "tests"]
         # pytest passes over a broken link in silence, and the tests that it stands for never run.
         with os.scandir(folder) as everything:
@@ -120,12 +125,13 @@ class Lister:
             entries.remove(closed)
             if not is_ignored(Path(closed)):
                 self._unreadable[closed.path] = "permission denied"
-        if not _collects_by_name_alone(config):
+        if not (internals.is_tested_version() and _collects_by_name_alone(config)):
             return entries
         left = []
         for entry in entries:
             is_test = entry.name.endswith(".py") and any(fnmatch(entry.name, it) for it in patterns)
-            if not (is_test and entry.is_file()) or session.isinitpath(path := folder / entry.name):
+            path = folder / entry.name
+            if not (is_test and entry.is_file()) or internals.is_named_in_arguments(session, path):
                 left.append(entry)
             elif not is_ignored(path):
                 self._files.setdefault(entry.path, "module")
@@ -152,4 +158,4 @@ def _collects_by_name_alone(config: pytest.Config) -> bool:
 def _kind(collector: pytest.File) -> str:
     if type(collector) is pytest.Module and collector.path.suffix == ".py":
         return "module"
-    return "doctest" if type(collector).__name__ == "DoctestModule" else "other"
+    return "doctest" if internals.is_doctest_module(collector) else "other"

@@ -1,5 +1,6 @@
 """The entry point of every process that the runner starts."""
 
+import atexit
 import contextlib
 import faulthandler
 import gc
@@ -8,34 +9,32 @@ import json
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from testlanes import system
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import STACKS, Request, Step
-from testlanes.child.rebirth import leave_forked_child, reseed
-from testlanes.child.template import Template
+from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 
 
 def main() -> NoReturn:
-    """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [PYTEST_ARGS_AS_JSON]`."""
+    """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
     role, *arguments = sys.argv[1:]
-    # Simulators parse the command line when they are imported.
-    sys.argv[:] = ["pytest"]
+    own_command = sys.orig_argv[: -len(sys.argv) + 1]
     if role == "run":
         _run_spawned(arguments[0])
-    template = Template(int(arguments[0]), arguments[1])
     if arguments[2:]:
-        _serve_forks(template, json.loads(arguments[2]))
-    _spawn(template.serve())
+        _serve_forks(int(arguments[0]), arguments[1], *json.loads(arguments[2]))
+    _serve_spawns(int(arguments[0]), arguments[1], own_command)
 
 
-def _spawn(folder: str) -> NoReturn:
-    request = Request.load(folder)
+def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoReturn:
+    from testlanes.child.template import Template
+
+    request = Request.load(Template(descriptor, scratch).serve(Inheritance()))
     _redirect_output(request.log)
-    own_command = sys.orig_argv[: sys.orig_argv.index("template")]
-    os.execve(sys.executable, [*own_command, "run", folder], os.environ | request.env)
+    os.execve(sys.executable, [*own_command, "run", request.folder], os.environ | request.env)
 
 
 def _run_spawned(folder: str) -> NoReturn:
@@ -45,36 +44,42 @@ def _run_spawned(folder: str) -> NoReturn:
     with _without_collections():
         from testlanes.child.session import Work, run_pytest
 
-    code = run_pytest(request.opening_args, lambda: Work(request, journal, stacks))
-    _end(journal, stacks, code)
-    sys.exit(code)
+    code = run_pytest(request.opening_args, lambda config: Work(request, journal, stacks))
+    _end(request, journal, stacks, code)
 
 
-def _serve_forks(template: Template, args: list[str]) -> NoReturn:
-    with template.importing(), _without_collections():
+def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]) -> NoReturn:
+    from testlanes.child import randomness
+    from testlanes.child.inheritance import ImportWatch
+    from testlanes.child.template import Template
+
+    sys.argv[:] = argv
+    template = Template(descriptor, scratch)
+    with template.busy(), _without_collections():
+        from testlanes.child import internals
         from testlanes.child.session import Work, run_pytest
+    plugin_watch = ImportWatch(is_preload=False)
+    loading = contextlib.ExitStack()
     forked: list[Work] = []
-    loading_plugins = template.importing()
 
-    def fork_for_work() -> Work:
-        loading_plugins.__exit__(None, None, None)
-        request = Request.load(template.serve())
+    def fork_for_work(config: Any) -> Work:
+        plugins = plugin_watch.finish()
+        loading.close()
+        folder = template.serve(plugins, lambda: internals.warnings_of_collection(config))
+        request = Request.load(folder)
         os.environ.update(request.env)
         _redirect_output(request.log)
         tempfile.tempdir = None
-        reseed()
-        if template.torch_exit:
-            template.torch_exit.begin()
-        work = Work(request, *_begin(request), preloaded=template.preloaded)
-        forked.append(work)
-        return work
+        randomness.reseed()
+        forked.append(Work(request, *_begin(request), preloaded=template.preloaded))
+        return forked[0]
 
-    loading_plugins.__enter__()
-    code = run_pytest(args, fork_for_work)
+    with loading:
+        loading.enter_context(template.busy())
+        code = run_pytest(args, fork_for_work)
     if not forked:
         sys.exit(code)
-    _end(forked[0].journal, forked[0].stacks, code)
-    leave_forked_child(code, template.torch_exit)
+    _end(forked[0].request, forked[0].journal, forked[0].stacks, code)
 
 
 @contextlib.contextmanager
@@ -93,6 +98,7 @@ def _redirect_output(log: str) -> None:
 
 
 def _begin(request: Request) -> tuple[JournalWriter, int]:
+    sys.argv[:] = request.argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)
@@ -103,7 +109,18 @@ def _begin(request: Request) -> tuple[JournalWriter, int]:
     return journal, stacks
 
 
-def _end(journal: JournalWriter, stacks: int, code: int) -> None:
+def _end(request: Request, journal: JournalWriter, stacks: int, code: int) -> NoReturn:
     journal.write(Step.ENDED, exit_code=code)
     # pytest has pointed it back at standard error.
     faulthandler.enable(stacks)
+    if request.skip_shutdown:
+        # The first two steps of Python's own shutdown, which has no public way to stop there.
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(code)
+    # Or finalization would pass over the template's objects, and over all that they hold.
+    gc.unfreeze()
+    sys.exit(code)

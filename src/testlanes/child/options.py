@@ -39,8 +39,7 @@ def suite_timeout(config: pytest.Config) -> float | None:
 class OptionSetter:
     def __init__(self, request: Request, early_config: pytest.Config) -> None:
         self._request = request
-        # Capture and pytest-cov start from these, before the options proper exist.
-        early = self._early = early_config.known_args_namespace
+        early = self._early = internals.early_options(early_config)
         _turn_off_xdist(early)
         if request.stream:
             early.capture = "no"

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from testlanes import system
 
+# Each run has a folder of this name in the temp folder, and each process one inside that.
+SCRATCH_PREFIX = "run-tests-"
 # Files in a process's private folder.
 REQUEST, JOURNAL, STACKS, STOP, TMP = "request", "journal", "stacks", "stop", "tmp"
 CAPTURES = ("stdout", "stderr")
@@ -34,6 +36,7 @@ class Step(str, Enum):
     REACHED = "reached"
     COLLECT_FAILED = "collect_failed"
     COLLECT_SKIPPED = "collect_skipped"
+    NOT_FOUND = "not_found"
     COLLECTED = "collected"
     STARTED = "started"
     LIMIT = "limit"
@@ -43,6 +46,7 @@ class Step(str, Enum):
     SHARED_TEARDOWN = "shared_teardown"
     ABORTED = "aborted"
     FINISHED = "finished"
+    STOP_ASKED = "stop_asked"
     WARNED = "warned"
     SUITE_PROPERTY = "suite_property"
     COSTS = "costs"
@@ -63,6 +67,8 @@ class Request:
     opening_args: Sequence[str]
     args: Sequence[str]
     path_count: int
+    argv: Sequence[str]
+    skip_shutdown: bool
     env: dict[str, str]
     # The start of the names of the files that the runner merges.
     part: str
@@ -73,6 +79,7 @@ class Request:
     only: Sequence[str] | None = None
     last_failed: Sequence[str] = ()
     borrowed_imports: Sequence[str] = ()
+    other_conftests: Sequence[str] = ()
     first_only: bool = False
     survey: Sequence[Sequence[str]] | None = None
     timeout: float | None = None
@@ -84,17 +91,21 @@ class Request:
     keep_passing_output: bool = False
     basetemp: str = ""
     random_seed: int | None = None
+    # The process's own, and the one that was spread over the pool to give it.
     mask: str = ""
+    run_mask: str = ""
     pool_size: int | None = None
     devices_per_process: int = 1
     devices_granted: int | None = None
 
     skipped_conftests: Sequence[str] = ()
     prepare_run: bool = False
+    options_only: bool = False
 
     coverage_files: Sequence[str] = ()
     path_aliases: dict[str, str] = field(default_factory=dict)
     run_failed: bool = False
+    is_shard: bool = False
 
     def save(self) -> None:
         Path(self.folder, REQUEST).write_bytes(json.dumps(vars(self)).encode())
@@ -102,6 +113,20 @@ class Request:
     @classmethod
     def load(cls, folder: str) -> "Request":
         return cls(**json.loads(Path(folder, REQUEST).read_bytes()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inheritance:
+    """What a template's plugins, or its preloads, did when they were imported."""
+
+    # Each ends the sentence "a plugin or a preloaded module ...".
+    doubts: Sequence[str] = ()
+    variables_used: Sequence[str] = ()
+    # They went through the whole environment, as a copy does.
+    walked_variables: bool = False
+    has_native_code: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+    error: str = ""
 
 
 class Channel:

@@ -16,6 +16,7 @@ from testlanes.child.selector import KEY
 __tracebackhide__ = True
 
 _MESSAGE_CHARACTERS = 1000
+_ASKED_BY_THE_RUNNER = "run-tests asked this process to stop"
 
 
 class Recorder:
@@ -64,9 +65,26 @@ class Recorder:
             raise
         self._item = None
         self._finish(key, journal.clock() - began, item.user_properties)
+        self._report_stop_flags(item.session)
         if self._stop_file_exists(self._stop_file, os.F_OK):
-            item.session.shouldfail = "run-tests asked this process to stop"
+            item.session.shouldfail = _ASKED_BY_THE_RUNNER
         return result
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
+        # At import, pytest takes it for a collection error, which there ends the run too.
+        raised = call.excinfo.value if call.excinfo and call.when == "collect" else None
+        for error in (raised, raised and raised.__cause__):
+            if isinstance(error, pytest.exit.Exception):
+                self._ask_to_stop(f"pytest.exit({error.msg!r})")
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if isinstance(excinfo.value, pytest.exit.Exception):
+            self._ask_to_stop(f"pytest.exit({excinfo.value.msg!r})")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._report_stop_flags(session)
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -98,7 +116,7 @@ class Recorder:
         key = item.stash.get(KEY, item.nodeid) if item else report.nodeid
         if item and item.nodeid != report.nodeid:
             key = report.nodeid
-        is_subtest = type(report).__name__.lower() == "subtestreport"
+        is_subtest = internals.is_subtest(report)
         if report.when == "call" and not is_subtest:
             self._called.add(key)
         outcome = _outcome(report)
@@ -115,6 +133,18 @@ class Recorder:
     def pytest_unconfigure(self) -> None:
         self._flush_warnings()
 
+    def _report_stop_flags(self, session: pytest.Session) -> None:
+        if session.shouldstop:
+            self._ask_to_stop(f"session.shouldstop = {session.shouldstop!r}")
+        # The runner counts failures over the whole run, and decides on those itself.
+        reason = session.shouldfail
+        is_maxfail = self._request.maxfail and str(reason).startswith("stopping after ")
+        if reason and reason != _ASKED_BY_THE_RUNNER and not is_maxfail:
+            self._ask_to_stop(f"session.shouldfail = {reason!r}")
+
+    def _ask_to_stop(self, how: str) -> None:
+        self._journal.write(Step.STOP_ASKED, how=clip(how, _MESSAGE_CHARACTERS))
+
     def _limit_outside_call(self) -> float:
         if not self._call_only or not self._limit:
             return self._limit
@@ -124,7 +154,7 @@ class Recorder:
     def _record(self, key: str, outcome: str, report: pytest.TestReport) -> None:
         is_failure = outcome in ("failed", "error", "rerun")
         detail = report.longreprtext if is_failure else ""
-        if type(report).__name__.lower() == "subtestreport":
+        if internals.is_subtest(report):
             detail = f"{report.head_line}\n{detail}\n{_output(report)}"
         self._journal.write(
             Step.REPORTED,
@@ -134,6 +164,7 @@ class Recorder:
             message=_message(report),
             detail=clip(detail),
             line=_line(report) if is_failure else None,
+            is_subtest=internals.is_subtest(report),
         )
 
     def _finish(self, key: str, duration: float, properties: list[tuple[str, object]]) -> None:
@@ -181,8 +212,8 @@ def _message(report: Any) -> str:
         text = str(report.wasxfail).removeprefix("reason: ")
     elif isinstance(report.longrepr, tuple):
         text = str(report.longrepr[2]).removeprefix("Skipped: ")
-    elif crash := getattr(report.longrepr, "reprcrash", None):
-        text = crash.message
+    elif (crash := internals.crash_message(report)) is not None:
+        text = crash
     else:
         text = report.longreprtext.strip().rpartition("\n")[2]
     return clip(text, _MESSAGE_CHARACTERS)
@@ -190,14 +221,12 @@ def _message(report: Any) -> str:
 
 def _line(report: pytest.TestReport) -> int | None:
     """The last line of the test's own file in the traceback, or else the test's first."""
-    path = report.nodeid.partition("::")[0]
-    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
-    places = [getattr(entry, "reprfileloc", None) for entry in entries]
-    lines = [
-        it.lineno for it in places if it and os.path.basename(it.path) == os.path.basename(path)
-    ]
+    name = os.path.basename(report.nodeid.partition("::")[0])
+    places = internals.traceback_places(report)
+    if lines := [line for path, line in places if os.path.basename(path) == name]:
+        return lines[-1]
     first = report.location[1]
-    return int(lines[-1]) if lines else None if first is None else first + 1
+    return None if first is None else first + 1
 
 
 def _output(report: pytest.TestReport) -> str:

@@ -30,12 +30,12 @@ class Work:
     preloaded: Sequence[str] = ()
 
 
-def run_pytest(args: Sequence[str], get_work: Callable[[], Work]) -> int:
+def run_pytest(args: Sequence[str], get_work: Callable[[pytest.Config], Work]) -> int:
     return int(pytest.main(list(args), plugins=[_Bootstrap(get_work)]))
 
 
 class _Bootstrap:
-    def __init__(self, get_work: Callable[[], Work]) -> None:
+    def __init__(self, get_work: Callable[[pytest.Config], Work]) -> None:
         self._get_work = get_work
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -45,7 +45,7 @@ class _Bootstrap:
         # A template forks here: the config is read and the plugins are imported, but nothing is
         # captured or measured yet, and no conftest has run.
         internals.remember_plugin_names(early_config)
-        work = self._work = self._get_work()
+        work = self._work = self._get_work(early_config)
         request, journal = work.request, work.journal
         if request.args != request.opening_args:
             internals.replace_arguments(early_config, args, request.args)
@@ -60,7 +60,7 @@ class _Bootstrap:
             guard = ConftestGuard(early_config, request.skipped_conftests, journal)
             is_listing = request.role == "list"
             plugins.append(
-                Lister(journal, guard) if is_listing else CoverageMerger(request, journal)
+                Lister(request, journal, guard) if is_listing else CoverageMerger(request, journal)
             )
         for plugin in plugins:
             early_config.pluginmanager.register(plugin, f"run-tests-{type(plugin).__name__}")

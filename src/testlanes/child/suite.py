@@ -1,12 +1,15 @@
 """What a suite's own config and plugins ask for, as the runner needs to know it."""
 
 import os
+import re
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
+from testlanes.child import internals
 from testlanes.child.options import ini, option_or_ini, suite_timeout
 
 UNSUPPORTED = {
@@ -23,6 +26,17 @@ UNSUPPORTED = {
     "cacheshow": "--cache-show",
     "looponfail": "--looponfail",
 }
+_GROUPS_NOT_SELECTING = re.compile("report|logg|^cov$|timeout|xdist|re-?run|randomly|metadata")
+# -m and -k count as the runner passes them on.
+_NOT_SELECTING = {
+    *("-m", "-k", "-s", "--capture", "--exitfirst", "--maxfail", "--cache-clear", "--failed-first"),
+    *("--new-first", "--basetemp", "--rootdir", "--config-file", "--debug", "--assert"),
+    *("--pythonwarnings", "--max-warnings", "--strict", "--strict-markers", "--strict-config"),
+}
+_INI_NOT_SELECTING = (
+    *("junit_", "log_", "cache_dir", "tmp_path_", "console_", "faulthandler_", "verbosity_"),
+    *("timeout", "strict", "filterwarnings"),
+)
 
 
 def marker_names(config: pytest.Config) -> list[str]:
@@ -57,12 +71,24 @@ def options(config: pytest.Config) -> dict[str, object]:
         "basetemp": absolute(option.basetemp),
         "cache_dir": cache_dir and str(config.rootpath / cache_dir),
         "coverage": bool(getattr(option, "cov_source", None) and not option.no_cov),
+        "coverage_options": repr({k: v for k, v in vars(option).items() if k.startswith("cov_")}),
+        "selectors": sorted(_selectors(config)),
+        "ini_file": str(config.inipath or ""),
         "xdist": bool(getattr(option, "numprocesses", None)),
         "max_warnings": None if max_warnings is None else int(max_warnings),
         "strict_markers": bool(ini(config, "strict") if strict is None else strict),
         "hide_warnings": getattr(option, "disable_warnings", False),
         "unsupported": [flag for name, flag in UNSUPPORTED.items() if vars(option).get(name)],
     }
+
+
+def _selectors(config: pytest.Config) -> Iterator[tuple[str, str]]:
+    """Any option may select tests, through a hook, unless it is known not to."""
+    for group, flag, value in internals.changed_options(config):
+        if flag == "--override-ini" and isinstance(value, list):
+            value = [setting for setting in value if not setting.startswith(_INI_NOT_SELECTING)]
+        if value != [] and flag not in _NOT_SELECTING and not _GROUPS_NOT_SELECTING.search(group):
+            yield flag, str(value).replace(str(config.rootpath), "")
 
 
 def import_path(config: pytest.Config, files: dict[str, str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The template imports what every test process needs, once, and forks the keepers."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -7,20 +8,20 @@ import os
 import shutil
 import socket
 import sys
-import threading
 import time
 import traceback
-import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import NoReturn
 
 from testlanes import system
+from testlanes.child.inheritance import ImportWatch
 from testlanes.child.keeper import keep
-from testlanes.child.protocol import Channel
-from testlanes.child.rebirth import has_native_code, mark_imports, namespaces_since_mark
-from testlanes.child.torch_exit import TorchExit
+from testlanes.child.protocol import Channel, Inheritance
 
 _KEEPERS_EXIT_WITHIN = 5
+
+Context = contextlib.AbstractContextManager[object]
 
 
 class Template:
@@ -28,43 +29,29 @@ class Template:
         self._channel = Channel(socket.socket(fileno=descriptor))
         self._channel.socket.set_inheritable(False)
         self._scratch = scratch
-        self._own_connections = system.open_connections()
-        self._variables_read: set[str] = set()
         self._keepers: set[int] = set()
-        self._preloaded_native_code = False
         self.preloaded: list[str] = []
-        self.torch_exit: TorchExit | None = None
-
-    @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
-        """Note which variables the imports read: a child cannot be given its own value of one."""
-        read, plain = self._variables_read, type(os.environ)
-
-        class WatchedEnviron(plain):  # type: ignore[valid-type,misc]
-            def __getitem__(self, name: str) -> Any:
-                read.add(name)
-                return super().__getitem__(name)
-
-            def copy(self) -> dict[str, str]:
-                return {name: plain.__getitem__(self, name) for name in self}
-
-        os.environ.__class__ = WatchedEnviron
-        try:
-            with system.dying_on_hangup(self._channel.socket):
-                yield
-        finally:
-            os.environ.__class__ = plain
-
-    def serve(self) -> str:
-        """Obey the runner until it goes. Returns only in a test process, with its folder."""
+        # From the start, so that a daemon which a plugin starts is seen too.
         system.adopt_orphans()
-        with contextlib.suppress(EOFError, OSError):
-            self._report_state()
+
+    def busy(self) -> Context:
+        """While it imports, it cannot notice by itself that the runner has gone."""
+        return system.dying_on_hangup(self._channel.socket)
+
+    def serve(
+        self, plugins: Inheritance, suite_warnings: Callable[[], Context] = contextlib.nullcontext
+    ) -> str:
+        """Obey the runner until it goes. Returns only in a test process, with its folder."""
+        self._suite_warnings = suite_warnings
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._channel.send(**asdict(plugins))
             while (keeper_channel := self._serve_until_forked()) is None:
                 pass
             self._channel.close()
             return keep(keeper_channel)
-        self._clean_up()
+        self._end_children()
+        # The runner may have been killed.
+        shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(0)
 
     def _serve_until_forked(self) -> Channel | None:
@@ -79,57 +66,54 @@ class Template:
 
                 warm_up(self._scratch)
             elif "preload" in message:
-                self._report_state(self._preload(message["preload"], message["sys_path"]))
+                self._channel.send(**asdict(self._preload(message["preload"], message["sys_path"])))
+            elif "retire" in message:
+                self._retire()
             elif channel := self._fork_keeper(*self._channel.take_descriptors()):
                 return channel
         return None
 
-    def _preload(self, modules: list[str], suite_path: list[str]) -> str:
-        own_path = sys.path[:]
-        sys.path[:] = suite_path = list(dict.fromkeys([*suite_path, *own_path]))
-        mark_imports()
-        try:
-            with self.importing():
+    def _preload(self, modules: list[str], suite_path: list[str]) -> Inheritance:
+        error = None
+        with self.busy(), _with_path(suite_path), self._suite_warnings():
+            watch = ImportWatch(is_preload=True)
+            try:
                 for module in modules:
                     importlib.import_module(module)
                     self.preloaded.append(module)
-        except BaseException as error:
-            cause = "".join(traceback.format_exception_only(error)).strip()
-            return f"importing {module} raised {cause}"
-        finally:
-            # What a module added to the path stays, as it would after a test's own import.
-            before = [entry for entry in sys.path[:1] if entry not in suite_path]
-            after = [entry for entry in sys.path[1:] if entry not in suite_path]
-            sys.path[:] = before + own_path + after
-        self._preloaded_native_code = has_native_code(namespaces_since_mark())
-        self.torch_exit = TorchExit.for_template(modules)
-        return ""
-
-    def _report_state(self, error: str = "") -> None:
-        doubts = [f"started the thread {thread.name}" for thread in threading.enumerate()[1:]]
-        doubts += [f"opened {name}" for name in system.open_connections() - self._own_connections]
-        self._channel.send(
-            doubts=doubts,
-            variables_read=sorted(self._variables_read),
-            native=self._preloaded_native_code,
-            error=error,
-        )
+            except BaseException as raised:
+                traceback.print_exc()
+                error = raised
+            found = watch.finish()
+        if error is None:
+            return found
+        cause = "".join(traceback.format_exception_only(error)).strip()
+        if isinstance(error, Warning):
+            # The suite may import it where that warning is allowed.
+            return replace(found, doubts=[f"raised {cause}", *found.doubts])
+        return replace(found, error=f"importing {module} raised {cause}")
 
     def _fork_keeper(self, descriptor: int) -> Channel | None:
+        channel = Channel(socket.socket(fileno=descriptor))
         sys.stdout.flush()
         sys.stderr.flush()
-        mark_imports()
         # Frozen objects are never scanned, so a child's collections copy no shared pages.
         gc.freeze()
-        with warnings.catch_warnings():
-            # Native pools such as OpenBLAS's prepare for a fork; Python threads are a doubt above.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            pid = system.fork()
-        if pid == 0:
-            return Channel(socket.socket(fileno=descriptor))
-        self._keepers.add(pid)
-        os.close(descriptor)
+        with contextlib.suppress(ConnectionError):
+            try:
+                if (pid := system.fork()) == 0:
+                    return channel
+                self._keepers.add(pid)
+            except OSError as error:
+                channel.send(cannot_fork=error.errno)
+        channel.close()
         return None
+
+    def _retire(self) -> NoReturn:
+        """No child will run the imports' exit handlers, which end helpers and remove files."""
+        atexit._run_exitfuncs()
+        self._end_children()
+        os._exit(0)
 
     def _reap(self) -> None:
         for pid, returncode, _ in system.reap()[0]:
@@ -138,7 +122,7 @@ class Template:
                 if returncode:
                     system.kill_children(spare=self._keepers)
 
-    def _clean_up(self) -> None:
+    def _end_children(self) -> None:
         watch = system.ChildWatch()
         deadline = time.monotonic() + _KEEPERS_EXIT_WITHIN
         self._reap()
@@ -146,4 +130,16 @@ class Template:
             self._reap()
         if system.reap()[1]:
             system.kill_children()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _with_path(suite_path: list[str]) -> Iterator[None]:
+    own_path = sys.path[:]
+    sys.path[:] = suite_path = list(dict.fromkeys([*suite_path, *own_path]))
+    try:
+        yield
+    finally:
+        # What a module added to the path stays, as it would after a test's own import.
+        before = [entry for entry in sys.path[:1] if entry not in suite_path]
+        after = [entry for entry in sys.path[1:] if entry not in suite_path]
+        sys.path[:] = before + own_path + after

@@ -1,5 +1,6 @@
 """How the commands parse and explain themselves: a default command, `--`, and grouped help."""
 
+import contextlib
 import os
 import sys
 from collections import defaultdict
@@ -14,7 +15,7 @@ from testlanes.model.invocation import Invocation
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-_PYTEST_ARGS = "testlanes.pytest_args"
+_PYTEST_ARGS, _WORDS = "testlanes.pytest_args", "testlanes.words"
 _OUR_NAME_FOR = {
     "-n": "-j",
     "--numprocesses": "-j",
@@ -29,6 +30,14 @@ class Command(click.Command):
         self._takes_pytest_args = takes_pytest_args
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_WORDS] = tuple(args)
+        try:
+            return self._parse_own_args(ctx, args)
+        except click.UsageError:
+            discard_stale_reports(ctx)
+            raise
+
+    def _parse_own_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if self._takes_pytest_args and "--" in args:
             args, ctx.meta[_PYTEST_ARGS] = args[: args.index("--")], args[args.index("--") + 1 :]
         typed = args[:]
@@ -98,6 +107,16 @@ class DefaultGroup(click.Group):
         return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
 
 
+def discard_stale_reports(ctx: click.Context) -> None:
+    """For a command that was to write reports, and ends without them."""
+    if ctx.command.name in ("run", "report") and not ctx.resilient_parsing:
+        from testlanes.pipeline import stale
+
+        # The current folder may be gone.
+        with contextlib.suppress(OSError):
+            stale.discard(ctx.meta[_WORDS], is_run=ctx.command.name == "run")
+
+
 def invocation_of(ctx: click.Context) -> Invocation:
     given = ctx.params
     flags = {
@@ -110,6 +129,7 @@ def invocation_of(ctx: click.Context) -> Invocation:
         flags["maxfail"] = "1"
     return Invocation(
         flags=flags,
+        words=ctx.meta[_WORDS],
         paths=given.get("paths", ()),
         pytest_args=tuple(ctx.meta.get(_PYTEST_ARGS, ())),
         lanes=given.get("lanes", ()),

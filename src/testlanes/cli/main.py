@@ -12,8 +12,15 @@ import click
 
 from testlanes import __version__
 from testlanes.cli import options as opt
-from testlanes.cli.framework import DefaultGroup, invocation_of
-from testlanes.model.errors import SIGNAL_BASE, ExitCode, Interrupted, UsageError, explained
+from testlanes.cli.framework import DefaultGroup, discard_stale_reports, invocation_of
+from testlanes.model.errors import (
+    SIGNAL_BASE,
+    ExitCode,
+    Interrupted,
+    OutputError,
+    UsageError,
+    explained,
+)
 from testlanes.model.invocation import Invocation
 
 _PATHS = click.argument(
@@ -34,13 +41,18 @@ def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., N
 
     @functools.wraps(body)
     def command(**given: Any) -> NoReturn:
+        context = click.get_current_context()
         try:
             _require_current_folder()
-            code = body(invocation_of(click.get_current_context()), given)
+            code = body(invocation_of(context), given)
         except Exception as error:
             known = explained(error)
+            # That one comes after the reports are written.
+            if not isinstance(error, OutputError):
+                discard_stale_reports(context)
             code = _complain(known.message, known.hint, known.exit_code)
         except (Interrupted, KeyboardInterrupt) as error:
+            discard_stale_reports(context)
             number = getattr(error, "signal", signal.SIGINT)
             code = _complain("interrupted before any test ran", "", SIGNAL_BASE + number)
         # Python's exit would otherwise scan every object, which is a tenth of a short run.

@@ -120,6 +120,10 @@ RUNNING = [
         _RUN, "--isolate", "file|test", "A process for each file (the default), or each test."
     ),
     _setting(
+        _RUN, "--skip-shutdown", "", "Exit after atexit handlers. A later crash or hang is unseen."
+    ),
+    _setting(_RUN, "--pass-argv", "", "Put pytest's arguments in the tests' sys.argv."),
+    _setting(
         _LIMITS,
         "--timeout",
         "T",

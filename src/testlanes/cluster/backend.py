@@ -33,10 +33,10 @@ class ClusterBackend:
         self._site, self._plan, self._settings = site, plan, plan.settings
         self._briefing = Briefing(
             run="",
-            base=os.path.commonpath([plan.root, plan.suite.rootdir, site.cwd]),
+            base=os.path.commonpath([plan.root, site.cwd, *(it.rootdir for it in plan.suites)]),
             root=plan.root,
             cwd=site.cwd,
-            cwd_is_on_path=site.cwd_is_on_path,
+            interpreter=site.interpreter,
             settings=plan.settings,
             patience=max(min(plan.settings.cluster_timeout or PATIENCE, PATIENCE), 3),
         )

@@ -132,6 +132,7 @@ class Link:
         for folder, files in ((site.logs, delivery.logs), (site.parts, delivery.parts)):
             for name, content in files.items():
                 Path(folder, Path(name).name).write_bytes(content)
+        site.control.log.extend([f"{self.address} {line}" for line in delivery.debug_lines])
         ledger.attempts = [
             replace(it, log=os.path.join(site.logs, Path(it.log).name)) for it in ledger.attempts
         ]

@@ -39,7 +39,9 @@ def pack(base: str, always: Iterable[str]) -> bytes:
 
 def unpack(snapshot: bytes, folder: str) -> None:
     with tarfile.open(fileobj=io.BytesIO(snapshot)) as archive:
-        archive.extractall(folder, filter="tar")
+        # `extractall(filter=...)` came in 3.10.12 and 3.11.4, and Debian 12 has 3.11.2.
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)
+        archive.extractall(folder)
 
 
 def _files(folder: str) -> Iterator[str]:

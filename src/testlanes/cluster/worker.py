@@ -15,6 +15,7 @@ from testlanes.config import values
 from testlanes.execute.attempts import part_prefix, run_turn
 from testlanes.execute.control import Level
 from testlanes.execute.devices import usable_pool
+from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.site import Site
 from testlanes.execute.turn import Turn
 from testlanes.model import variables
@@ -32,7 +33,7 @@ class Briefing:
     base: str
     root: str
     cwd: str
-    cwd_is_on_path: bool
+    interpreter: Interpreter
     settings: Settings
     # The worker ends the run's processes if it hears nothing for this long.
     patience: float
@@ -46,6 +47,7 @@ class Delivery:
     events: list[Event]
     logs: dict[str, bytes]
     parts: dict[str, bytes]
+    debug_lines: list[str]
 
 
 class RunIsGone(Exception):
@@ -66,7 +68,7 @@ class _Visit:
         self._turns = 0
         self._is_over = threading.Event()
         self.last_heard = time.monotonic()
-        self.site = Site(self.here(briefing.cwd), self._keep_event, briefing.cwd_is_on_path, name)
+        self.site = Site(self.here(briefing.cwd), self._keep_event, briefing.interpreter, name)
         self.site.root = self.here(briefing.root)
 
     def here(self, text: str) -> str:
@@ -93,7 +95,8 @@ class _Visit:
             logs, parts = (_take_files(it, turn.job) for it in (self.site.logs, self.site.parts))
             if self._is_over.is_set():
                 raise RunIsGone
-            return Delivery(replace(done, job=turn.job), self.take_events(turn.job.id), logs, parts)
+            events, debug_lines = self.take_events(turn.job.id), self.site.control.log.take()
+            return Delivery(replace(done, job=turn.job), events, logs, parts, debug_lines)
         finally:
             with self._changed:
                 self._turns -= 1

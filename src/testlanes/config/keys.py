@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -48,8 +48,24 @@ def checked(value: object, type_: Any, example: str, strict: bool = True) -> Any
     try:
         return msgspec.convert(value, type_, strict=strict)
     except msgspec.ValidationError as error:
-        problem = str(error).replace("`", "").replace("object", "table").replace(" - at $", " at ")
-        raise ValueError(f"{problem}. Write it like {example}") from None
+        problem = _plain_words(error)
+    if isinstance(value, dict) and get_origin(type_) is dict:
+        # msgspec stops at the first wrong entry of a table, and does not name it.
+        entries = {name: _problem_with(entry, get_args(type_)[1]) for name, entry in value.items()}
+        problem = "; ".join(f"{name}: {wrong}" for name, wrong in entries.items() if wrong)
+    raise ValueError(f"{problem}. Write it like {example}")
+
+
+def _problem_with(value: object, type_: Any) -> str:
+    try:
+        msgspec.convert(value, type_)
+    except msgspec.ValidationError as error:
+        return _plain_words(error)
+    return ""
+
+
+def _plain_words(error: msgspec.ValidationError) -> str:
+    return str(error).replace("`", "").replace("object", "table").replace(" - at $", " at ")
 
 
 def _switch(tables: tuple[Table, ...]) -> Key:
@@ -95,6 +111,8 @@ KEYS: dict[str, Key] = {
     "group": Key(_FILE, str, '"renderer"'),
     "exclusive": _switch(_FILE),
     "trust-exit-code": _switch(_FILE),
+    "skip-shutdown": _switch(_FILE),
+    "pass-argv": _switch(_FILE),
     "timeout": _time(),
     "timeout-method": _choice(_FILE, "signal", "thread"),
     "startup-timeout": _time(),

@@ -1,6 +1,10 @@
 """gitignore-style patterns, for paths relative to the config file."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+_PIECE = 4
 
 
 class Patterns:
@@ -16,7 +20,40 @@ class Patterns:
         # A plain path matches itself, even if its name has brackets.
         return path in self.lines or self._spec.match_file(path)
 
-    def idle_lines(self, paths: Sequence[str]) -> list[str]:
-        """The patterns that match none of the paths."""
-        each = {line: Patterns([line.removeprefix("!")]) for line in self.lines}
-        return [line for line, pattern in each.items() if not any(map(pattern.match, paths))]
+
+class PatternIndex:
+    """Finds which of many sets of patterns match a path, without trying each.
+
+    A path can match a pattern only if it holds every piece of that pattern's plain text.
+    """
+
+    def __init__(self, sets: Sequence[Patterns]) -> None:
+        self._sets = sets
+        lines = [(number, _pieces(line)) for number, it in enumerate(sets) for line in it.lines]
+        counts = Counter(piece for _, pieces in lines for piece in pieces)
+        # Each set under the rarest piece of each line, or under "" for a line that has none.
+        self._by_piece: dict[str, list[int]] = {}
+        for number, pieces in lines:
+            rarest = min(pieces, key=counts.__getitem__, default="")
+            self._by_piece.setdefault(rarest, []).append(number)
+
+    def matching(self, path: str) -> list[int]:
+        """The positions of the sets, in order."""
+        if not self._sets:
+            return []
+        pieces = ["", *(path[start : start + _PIECE] for start in range(len(path)))]
+        candidates = {number for piece in pieces for number in self._by_piece.get(piece, ())}
+        return [number for number in sorted(candidates) if self._sets[number].match(path)]
+
+
+def idle_lines(lines: Sequence[str], paths: Iterable[str]) -> list[str]:
+    """The patterns that match none of the paths."""
+    index = PatternIndex([Patterns([line.removeprefix("!")]) for line in lines])
+    used = {number for path in paths for number in index.matching(path)} if lines else set()
+    return [line for number, line in enumerate(lines) if number not in used]
+
+
+def _pieces(line: str) -> list[str]:
+    plain = re.split(r"[\[\\]", line)[0].lstrip("!")
+    runs = re.split(r"[*?/\s]", plain)
+    return [run[start : start + _PIECE] for run in runs for start in range(len(run) - _PIECE + 1)]

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from testlanes.config import values
-from testlanes.config.file import Config, Layer, load_config
+from testlanes.config.file import load_config
 from testlanes.config.keys import KEYS, TIMEOUT_KEYS
+from testlanes.config.tables import Config, Layer
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
@@ -54,7 +55,7 @@ class Sources:
 
     def settings(self, lane: str | None = None, path: str | None = None) -> Settings:
         overrides = self.config.overrides
-        matches = tuple(at for at, it in enumerate(overrides) if path and it.files.match(path))
+        matches = self.config.overrides_for(path) if path else ()
         if (lane, matches) not in self._cache:
             specific = [overrides[at].layer for at in matches]
             timeouts = [{k: v for k, v in it.items() if k in TIMEOUT_KEYS} for it in specific]

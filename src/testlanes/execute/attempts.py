@@ -17,7 +17,8 @@ from testlanes.execute.site import Berth, Site
 from testlanes.execute.turn import Turn
 from testlanes.execute.verdict import Ending, Terms, Verdict, judge
 from testlanes.execute.watchdog import Watch
-from testlanes.model.events import CaseFailed, CaseStarted, Notice, Output
+from testlanes.model.errors import UsageError, suggest
+from testlanes.model.events import CaseFailed, CaseStarted, Notice, Output, StopAsked
 from testlanes.model.plan import Job
 from testlanes.model.results import Attempt, CaseResult, Outcome, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT
@@ -49,11 +50,12 @@ class _FileRunner:
         self._job, self._settings = turn.job, turn.job.settings
         devices = turn.placement.devices if turn.pool_size else None
         self._lease = Lease(self._settings, turn.placement.slot, devices)
-        self._command = plain_command(self._job, self._lease, site.cwd_is_on_path)
+        self._command = plain_command(self._job, self._lease, site.interpreter)
         self._file_deadline: float | None = None
         self._announced: set[str] = set()
         self._seen_results = 0
         self._current_test: str | None = None
+        self._asked_to_stop = False
 
     def run(self) -> None:
         turn, site = self._turn, self._site
@@ -61,6 +63,7 @@ class _FileRunner:
             turn.retired = site.health.retired_among(turn.placement.devices)
             order = turn.ledger.next_order()
             is_cut_off = turn.retired or turn.left_survivors or turn.needs is not None
+            is_cut_off = is_cut_off or self._asked_to_stop
             has_failed_enough = 0 < turn.failures_left <= len(self._announced)
             if not order or is_cut_off or has_failed_enough or site.control.level > Level.RUN:
                 return
@@ -72,9 +75,7 @@ class _FileRunner:
         with self._berth(order) as berth:
             preload = () if job.suite.coverage else settings.preload
             recipe = replace(berth.recipe, preload=preload)
-            process = site.launcher.launch(
-                berth.request, recipe, settings, job.suite.sys_path, self._locks
-            )
+            process = site.launcher.launch(berth.request, recipe, settings, job.suite, self._locks)
             began = time.monotonic()
             if settings.file_timeout and (order.reason == "retry" or not self._file_deadline):
                 self._file_deadline = began + settings.file_timeout
@@ -108,6 +109,7 @@ class _FileRunner:
             first_only=order.first_only,
             last_failed=job.last_failed,
             borrowed_imports=job.borrowed_imports,
+            other_conftests=job.other_conftests,
             survey=job.survey,
             timeout=settings.timeout,
             default_timeout=DEFAULT_TIMEOUT,
@@ -119,6 +121,7 @@ class _FileRunner:
             basetemp=basetemp and os.path.join(basetemp, name),
             random_seed=job.suite.random_seed,
             mask=self._lease.mask,
+            run_mask=settings.device_mask,
             pool_size=turn.pool_size,
             devices_per_process=turn.devices_per_process,
             devices_granted=len(turn.placement.devices) if may_haggle else None,
@@ -128,6 +131,9 @@ class _FileRunner:
         self, berth: Berth, process: Process, ending: Ending, order: Order, began: float
     ) -> Verdict:
         turn, journal = self._turn, berth.evidence.journal
+        if journal.not_found:
+            node_id, known = journal.not_found
+            raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
         duration = time.monotonic() - began
         collection = journal.collection
         needs = collection.needs if collection else None
@@ -182,6 +188,12 @@ class _FileRunner:
         if (running := journal.running) and running.key != self._current_test:
             self._current_test = running.key
             emit(CaseStarted(job, running.nodeid))
+        # A conftest that runs the tests its own way ends each file with pytest.exit.
+        is_own_loop = self._settings.trust_exit_code and not (journal.results or journal.open)
+        is_meant = not is_own_loop and self._job.survey is None
+        if journal.stop_request and is_meant and not self._asked_to_stop:
+            self._asked_to_stop = True
+            emit(StopAsked(job, journal.stop_request))
 
     def _announce(self, key: str, test: CaseResult) -> None:
         if test.outcome.is_failure and not self._settings.retries and key not in self._announced:

@@ -14,19 +14,13 @@ from urllib.parse import quote
 from testlanes import system
 from testlanes.execute.commands import CommandResult, run_command
 from testlanes.execute.control import Control, Level
-from testlanes.execute.environment import Lease, inherited_environment
+from testlanes.execute.environment import Lease, inherited_environment, ordinal, visible_devices
 from testlanes.mask import Mask
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import fill
 from testlanes.model.settings import Settings
 
-_VISIBILITY_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ASCEND_RT_VISIBLE_DEVICES",
-)
 _VENDOR_TOOLS = {
     ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader"): r"(?m)^\s*(\d+)\s*$",
     ("rocm-smi", "--showid"): r"GPU\[(\d+)\]",
@@ -41,11 +35,8 @@ def usable_pool(settings: Settings, control: Control) -> tuple[str, ...]:
     if not pool or not Lease(settings, devices=pool).is_spread:
         return pool
     mask = Mask(settings.device_mask)
-    if not all(device.isdecimal() for device in pool):
-        raise UsageError(
-            f"the device mask {mask.text} goes by index, but the pool has UUIDs", _NAME_THEM
-        )
-    if not (active := tuple(device for device in pool if mask.allows(f"cuda:{device}"))):
+    pool = _as_visible(pool, settings)
+    if not (active := tuple(it for it in pool if mask.allows(f"cuda:{ordinal(it, settings)}"))):
         raise UsageError(
             f"the device mask {mask.text} makes none of the devices {', '.join(pool)} active",
             "Position 0 of a mask is cpu, and position k is cuda:(k-1). Change one of the two.",
@@ -53,16 +44,35 @@ def usable_pool(settings: Settings, control: Control) -> tuple[str, ...]:
     return active
 
 
+def _as_visible(pool: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
+    """A mask hides no device, so each must be one that the process sees anyway."""
+    are_numbers = all(device.isdecimal() for device in pool)
+    if (visible := visible_devices(settings)) is None:
+        if not are_numbers:
+            message = (
+                f"the device mask {settings.device_mask} goes by index, but the pool has UUIDs"
+            )
+            raise UsageError(message, _NAME_THEM)
+        return pool
+    name, ids = visible
+    if set(pool) <= set(ids):
+        return pool
+    if are_numbers and max(map(int, pool)) < len(ids):
+        return tuple(ids[int(position)] for position in pool)
+    raise UsageError(
+        f"under the device mask {settings.device_mask}, tests see only {name}={','.join(ids)}, "
+        f"but the pool is {','.join(pool)}",
+        f"Pass --devices auto, or unset {name}.",
+    )
+
+
 def _discover(settings: Settings, control: Control) -> tuple[str, ...]:
-    for name in (*settings.device_env, *_VISIBILITY_VARIABLES):
-        if name in os.environ:
-            listed = [device.strip() for device in os.environ[name].split(",")]
-            if not (devices := tuple(dict.fromkeys(it for it in listed if it not in ("", "-1")))):
-                raise UsageError(
-                    f"--devices auto found none, because {name}={os.environ[name]!r} hides them",
-                    f"Unset {name}, or leave out --devices.",
-                )
-            return devices
+    if visible := visible_devices(settings):
+        name, ids = visible
+        if not ids:
+            message = f"--devices auto found none, because {name} hides them"
+            raise UsageError(message, f"Unset {name}, or leave out --devices.")
+        return ids
     for command, pattern in _VENDOR_TOOLS.items():
         if shutil.which(command[0]):
             result = run_command(command, limit=settings.command_timeout, control=control)

@@ -1,17 +1,24 @@
 """A test process's arguments and environment, and the plain command that gives the same."""
 
+import itertools
 import os
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from testlanes.execute.interpreter import Interpreter
 from testlanes.mask import MASK_VARIABLES, Mask
 from testlanes.model import variables
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.settings import Settings
 
+_VISIBILITY_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ASCEND_RT_VISIBLE_DEVICES",
+)
 # What pytest sees for each placeholder until the process has its own value.
 _SAMPLES = {"devices": "0", "device_count": "1", "mask": "110", "slot": "0", "tmp": "{tmp}"}
 
@@ -22,6 +29,7 @@ class Recipe:
 
     args: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
+    pass_argv: bool = False
     preload: tuple[str, ...] = ()
 
     @classmethod
@@ -30,7 +38,12 @@ class Recipe:
         return cls(
             args=(*paths, *(fill(argument, _SAMPLES) for argument in settings.pytest_args)),
             env=tuple(sorted((name, fill(value, {})) for name, value in fixed.items())),
+            pass_argv=settings.pass_argv,
         )
+
+    def argv(self, args: Sequence[str]) -> list[str]:
+        # Simulators parse the command line when they are imported, and reject pytest's.
+        return ["pytest", *args] if self.pass_argv else ["pytest"]
 
 
 @dataclass(frozen=True)
@@ -43,14 +56,14 @@ class Lease:
 
     @property
     def is_spread(self) -> bool:
-        """Whether a shard mask is being spread over the pool, under the devices' own indexes."""
+        """Whether a shard mask is being spread over the pool, with no device hidden."""
         mask = self.settings.device_mask
         return self.devices is not None and bool(mask) and Mask(mask).is_shard
 
     @property
     def mask(self) -> str:
         if self.is_spread and self.devices:
-            return Mask.of_gpus([int(device) for device in self.devices]).text
+            return Mask.of_gpus([ordinal(device, self.settings) for device in self.devices]).text
         return self.settings.device_mask
 
     def values(self, tmp: str) -> dict[str, str]:
@@ -74,6 +87,24 @@ class Lease:
         return [fill(argument, values) for argument in self.settings.pytest_args]
 
 
+def visible_devices(settings: Settings) -> tuple[str, tuple[str, ...]] | None:
+    """The variable that limits which devices a process sees, and those devices in its order."""
+    fixed = {name: value for name, value in settings.env.items() if not placeholders_in(value)}
+    environment = os.environ | fixed
+    for name in (*settings.device_env, *_VISIBILITY_VARIABLES):
+        if name in environment:
+            listed = filter(None, map(str.strip, environment[name].split(",")))
+            # CUDA ignores everything from the first invalid index on.
+            return name, tuple(dict.fromkeys(itertools.takewhile("-1".__ne__, listed)))
+    return None
+
+
+def ordinal(device: str, settings: Settings) -> int:
+    """The N of `cuda:N`, for a process that inherits our view of the devices."""
+    visible = visible_devices(settings)
+    return visible[1].index(device) if visible else int(device)
+
+
 def sample_values(tmp: str) -> dict[str, str]:
     return _SAMPLES | {"tmp": tmp}
 
@@ -88,18 +119,7 @@ def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
     return {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
 
 
-def child_command(first_on_path: str | None) -> list[str]:
-    # With -c, `__main__` has no file for multiprocessing to run again. The '' that -c puts on
-    # the path goes, since `pytest` has none.
-    own = [first_on_path] if first_on_path else []
-    code = (
-        f"import sys; sys.path[:] = {own!a} + [*filter(None, sys.path)]; "
-        "from testlanes.child.main import main; main()"
-    )
-    return [sys.executable, "-c", code]
-
-
-def plain_command(job: Job, lease: Lease, cwd_is_on_path: bool) -> str:
+def plain_command(job: Job, lease: Lease, interpreter: Interpreter) -> str:
     """The shell line that runs the file under plain pytest. It ends in the file or its ids."""
     tmp = "\0"
 
@@ -107,7 +127,7 @@ def plain_command(job: Job, lease: Lease, cwd_is_on_path: bool) -> str:
         return '"$tmp"'.join(part and shlex.quote(part) for part in text.split(tmp)) or "''"
 
     values = lease.values(tmp)
-    words = ["python", "-m", "pytest"] if cwd_is_on_path else ["pytest"]
+    words = interpreter.pytest_command()
     words += lease.args(values)
     if job.marker != job.suite.marker:
         words += ["-m", job.marker]

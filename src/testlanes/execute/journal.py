@@ -32,6 +32,8 @@ class Trace:
 
     key: str
     reports: list[CaseResult] = field(default_factory=list)
+    # Those of the reports that are failed subtests.
+    subtests: list[CaseResult] = field(default_factory=list)
     reruns: list[CaseResult] = field(default_factory=list)
     output: str = ""
     timed_out_after: float | None = None
@@ -54,7 +56,8 @@ class Collection:
     to_run: int
     deselected: int = 0
     masked: int = 0
-    unmet: dict[str, int] = field(default_factory=dict)
+    # Why each of these cannot run on the devices that there are.
+    unmet: dict[str, str] = field(default_factory=dict)
     needs: int | None = None
     survey: list[list[str]] = field(default_factory=list)
     at: float = 0
@@ -73,6 +76,9 @@ class Journal:
         self.collection_error: Fault | None = None
         self.skip_reason: str | None = None
         self.collection: Collection | None = None
+        # A node id that the file lacks, and those that it has.
+        self.not_found: tuple[str, list[str]] | None = None
+        self.stop_request = ""
         self.open: dict[str, Trace] = {}
         self.results: dict[str, CaseResult] = {}
         self.failed_in_shared_teardown: set[str] = set()
@@ -120,6 +126,14 @@ class Journal:
     def _on_collect_skipped(self, message: str) -> None:
         self.skip_reason = message
 
+    def _on_not_found(self, node_id: str, known: list[str]) -> None:
+        # A file that fails or skips at import has no test to find.
+        if not self.collection_error and self.skip_reason is None:
+            self.not_found = node_id, known
+
+    def _on_stop_asked(self, how: str) -> None:
+        self.stop_request = self.stop_request or how
+
     def _on_collected(self, **fields: Any) -> None:
         self.collection = Collection(**fields)
         self.restarts_of_clock += 1
@@ -136,7 +150,14 @@ class Journal:
         self._trace(key).output = output
 
     def _on_reported(
-        self, key: str, outcome: str, phase: Phase, message: str, detail: str, line: int | None
+        self,
+        key: str,
+        outcome: str,
+        phase: Phase,
+        message: str,
+        detail: str,
+        line: int | None,
+        is_subtest: bool = False,
     ) -> None:
         trace = self._trace(key)
         report = CaseResult(
@@ -150,10 +171,14 @@ class Journal:
         if trace.in_shared_teardown and report.outcome.is_failure:
             self.failed_in_shared_teardown.add(key)
         if outcome == "rerun":
-            trace.reruns.append(report)
+            # Subtests are reported as they end, before anyone knows that their try will not count.
+            trace.reruns += trace.subtests or [report]
+            trace.reports = [kept for kept in trace.reports if kept not in trace.subtests]
+            trace.subtests = []
             trace.timed_out_after = None
         elif len(trace.failures) < _REPORTS_KEPT:
             trace.reports.append(report)
+            trace.subtests += [report] if is_subtest else []
 
     def _on_timed_out(self, key: str, limit: float) -> None:
         trace = self._trace(key)

@@ -1,7 +1,5 @@
 """Starts a test process: by forking a template where that is safe, else as a new interpreter."""
 
-import contextlib
-import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,20 +7,22 @@ from dataclasses import replace
 
 from testlanes import system
 from testlanes.child.protocol import Request
+from testlanes.execute import forkability
 from testlanes.execute.control import Control
 from testlanes.execute.environment import Recipe, inherited_environment
 from testlanes.execute.process import DirectProcess, Process
 from testlanes.execute.template import Template, TemplateLost
-from testlanes.mask import MASK_VARIABLES
 from testlanes.model.errors import RunnerError, UsageError
+from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
 
 MAX_TEMPLATES = 8
 _STARTS_PER_TEMPLATE = 3
-_READ_AT_START = re.compile(
-    r"(LD_|DYLD_|PYTHON|PYTEST_|MALLOC_|LC_).*|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS"
-)
-_NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|XDG_.*|HOME|TMPDIR")
+_BARE_TEMPLATE_STARTS_WITHIN = 60
+
+
+class _CannotFork(Exception):
+    """Its text ends the sentence "spawning instead of forking, because ..."."""
 
 
 class Launcher:
@@ -37,10 +37,11 @@ class Launcher:
         self._cwd, self._command, self._scratch, self._control = cwd, command, scratch, control
         self._notify = notify
         self._lock = threading.Lock()
+        # Under None is the bare template, whose children each exec a new interpreter.
         self._current: dict[Recipe | None, Template] = {}
         self._all: list[Template] = []
         self._losses: Counter[Recipe | None] = Counter()
-        self._refusals: dict[Recipe, str] = {}
+        self._refusals: dict[Recipe | None, str] = {}
         self.uses_keepers = system.POSIX
 
     def start_early(self, recipe: Recipe, settings: Settings) -> None:
@@ -57,38 +58,22 @@ class Launcher:
         request: Request,
         recipe: Recipe,
         settings: Settings,
-        sys_path: Sequence[str] = (),
+        suite: SuiteOptions,
         locks: Sequence[int] = (),
     ) -> Process:
         request.save()
-        if not self.uses_keepers:
-            env = inherited_environment() | request.env
-            return DirectProcess(request, [*self._command, "run", request.folder], self._cwd, env)
-        limit = settings.startup_limit()
-        while _wants_fork(settings) and (template := self._template(recipe)):
-            try:
-                if request.role == "test":
-                    template.prepare(recipe.preload, sys_path, limit)
-                if not (doubt := self._doubt(template, request, recipe, settings)):
-                    return template.launch(request, locks, limit)
-                if request.role == "test":
-                    self._notify(f"spawning instead of forking, because {doubt}")
-                break
-            except TemplateLost:
-                self._forget(recipe, template)
-        if recipe in self._refusals and request.role == "test" and _wants_fork(settings):
-            self._notify(f"spawning instead of forking, because {self._refusals[recipe]}")
-        while template := self._template(None):
-            try:
-                template.state(max(limit, 60))
-                return template.launch(request, locks, max(limit, 60))
-            except TemplateLost:
-                self._forget(None, template)
-        raise RunnerError(
-            "cannot start a test process: the helper process dies each time",
-            "Check the free memory, the limit on processes (ulimit -u), and that "
-            "`python -c 'import testlanes'` works in this folder.",
-        )
+        try:
+            if not _wants_fork(settings):
+                raise _CannotFork(f"start is {settings.start}")
+            process = self._fork(request, recipe, settings, suite, locks)
+            how = "forked"
+        except _CannotFork as why:
+            if request.role == "test" and _wants_fork(settings):
+                self._notify(f"spawning instead of forking, because {why}")
+            process = self._spawn(request, settings, locks)
+            how = f"spawned, because {why}"
+        self._control.log.write(f"pid {process.pid} {how}: {request.role} {request.target}")
+        return process
 
     def close(self) -> None:
         for template in self._all:
@@ -96,11 +81,46 @@ class Launcher:
         for template in self._all:
             template.wait()
 
+    def _fork(
+        self,
+        request: Request,
+        recipe: Recipe,
+        settings: Settings,
+        suite: SuiteOptions,
+        locks: Sequence[int],
+    ) -> Process:
+        limit = settings.startup_limit()
+        while template := self._template(recipe):
+            try:
+                if request.role == "test":
+                    template.prepare(recipe.preload, suite.sys_path, limit)
+                self._require_forkable(template, request, recipe, settings, suite)
+                return template.launch(request, locks, limit)
+            except TemplateLost as lost:
+                self._forget(recipe, template, lost)
+        raise _CannotFork(self._refusals[recipe])
+
+    def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
+        if not self.uses_keepers:
+            env = inherited_environment() | request.env
+            return DirectProcess(request, [*self._command, "run", request.folder], self._cwd, env)
+        limit = max(settings.startup_limit(), _BARE_TEMPLATE_STARTS_WITHIN)
+        while template := self._template(None):
+            try:
+                template.plugins(limit)
+                return template.launch(request, locks, limit)
+            except TemplateLost as lost:
+                self._forget(None, template, lost)
+        raise RunnerError(
+            f"cannot start a test process: {self._refusals[None]}",
+            "Check the free memory, and that `python -c 'import testlanes'` works in this folder.",
+        )
+
     def _template(self, recipe: Recipe | None) -> Template | None:
         with self._lock:
             if recipe in self._current:
                 return self._current[recipe]
-            if recipe in self._refusals or self._losses[recipe] >= _STARTS_PER_TEMPLATE:
+            if recipe in self._refusals:
                 return None
             plain = recipe and replace(recipe, preload=())
             if plain and plain in self._current and not self._current[plain].runs_tests:
@@ -118,44 +138,55 @@ class Launcher:
                 self._all.append(self._current[recipe])
             return self._current[recipe]
 
-    def _forget(self, recipe: Recipe | None, template: Template) -> None:
+    def _forget(self, recipe: Recipe | None, template: Template, lost: TemplateLost) -> None:
         with self._lock:
             if self._current.get(recipe) is template:
                 del self._current[recipe]
                 self._losses[recipe] += 1
-                gave_up = not template.has_started or self._losses[recipe] >= _STARTS_PER_TEMPLATE
-                if recipe and gave_up:
-                    self._refusals[recipe] = "the fork template died, or did not start in time"
+                # Spawning is a way out for any template but the bare one.
+                is_hopeless = recipe is not None and not template.has_started
+                if is_hopeless or self._losses[recipe] >= _STARTS_PER_TEMPLATE:
+                    self._refusals[recipe] = f"the template {lost}"
 
-    def _doubt(
-        self, template: Template, request: Request, recipe: Recipe, settings: Settings
-    ) -> str:
-        state = template.state(settings.startup_limit())
-        if state["error"]:
+    def _require_forkable(
+        self,
+        template: Template,
+        request: Request,
+        recipe: Recipe,
+        settings: Settings,
+        suite: SuiteOptions,
+    ) -> None:
+        plugins, preloads = template.plugins(settings.startup_limit()), template.preloads
+        if preloads.error:
+            self._retire(recipe, template)
             raise UsageError(
-                f"cannot preload {', '.join(recipe.preload)}: {state['error']}",
+                f"cannot preload {', '.join(recipe.preload)}: {preloads.error}",
                 "Preload only modules that import in this environment, or drop the preload.",
             )
-        if state["doubts"]:
-            doubt = f"a plugin or a preloaded module {state['doubts'][0]}"
-            if settings.start == "auto":
-                # It may hold a device that the tests need.
-                with self._lock, contextlib.suppress(KeyError):
-                    self._refusals[recipe] = doubt
-                    self._current.pop(recipe).kill()
-                return doubt
-            if request.role == "test":
-                self._notify(f"forking as asked, although {doubt}")
-        for name, value in request.env.items():
-            is_ours = name in (*MASK_VARIABLES, *settings.device_env)
-            native_code_may_read = state["native"] and not (
-                is_ours or _NOT_READ_BY_LIBRARIES_AT_LOAD.fullmatch(name)
-            )
-            is_early = _READ_AT_START.fullmatch(name) or name in state["variables_read"]
-            if (is_early or native_code_may_read) and template.env.get(name) != value:
-                return f"{name} differs by process, and must be set before the template's imports"
-        return ""
+        doubt = forkability.shared_state(plugins, preloads)
+        doubt = doubt or forkability.conftest_values_come_late(
+            dict(suite.variables_set), settings, preloads
+        )
+        if doubt and settings.start == "auto":
+            self._retire(recipe, template, doubt)
+            raise _CannotFork(doubt)
+        if doubt and request.role == "test":
+            self._notify(f"forking as asked, although {doubt}")
+        if late := forkability.own_values_come_late(
+            request, settings, template.env, plugins, preloads
+        ):
+            raise _CannotFork(late)
+
+    def _retire(self, recipe: Recipe, template: Template, why: str = "") -> None:
+        # Under the lock, so that no slot spawns while the template still holds a device.
+        with self._lock:
+            if self._current.get(recipe) is template and not template.has_forked_tests:
+                del self._current[recipe]
+                self._refusals[recipe] = why or "a preload failed"
+                template.retire()
 
 
 def _wants_fork(settings: Settings) -> bool:
+    if not system.POSIX:
+        return False
     return settings.start == "fork" or (settings.start == "auto" and system.LINUX)

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from testlanes.child.protocol import EVERY_CONFTEST
 from testlanes.execute.control import Level, Stopped
 from testlanes.execute.environment import Lease
@@ -26,12 +28,20 @@ _EXITS_WITHIN = 10.0
 _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
 
-def list_files(site: Site, paths: Sequence[str], settings: Settings, prepare_run: bool) -> Listing:
+def list_files(
+    site: Site, paths: Sequence[str], settings: Settings, *, prepare_run: bool, options_only: bool
+) -> Listing:
     """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
     broken: dict[str, str] = {}
     while True:
         journal, ending = ask_pytest(
-            site, paths, settings, role="list", skipped_conftests=[*broken], prepare_run=prepare_run
+            site,
+            paths,
+            settings,
+            role="list",
+            skipped_conftests=[*broken],
+            prepare_run=prepare_run,
+            options_only=options_only,
         )
         broken |= journal.failed_conftests
         if journal.answer is not None:
@@ -44,8 +54,8 @@ def list_files(site: Site, paths: Sequence[str], settings: Settings, prepare_run
                 complaint += "\nIf the file starts with a byte order mark, save it without one."
             raise UsageError(
                 f"pytest could not list the suite's files:\n{complaint or _why(journal, ending)}",
-                "Plain pytest fails the same way: check the paths, the arguments after --, "
-                "pytest-args, PYTEST_ADDOPTS and pytest's own config.",
+                "Check the paths, the arguments after --, pytest-args, PYTEST_ADDOPTS and "
+                "pytest's own config. `pytest --collect-only` tells whether plain pytest can.",
             )
         broken[journal.conftest_loading or EVERY_CONFTEST] = _why(journal, ending)
 
@@ -56,7 +66,7 @@ def ask_pytest(
     """Run a pytest that answers a question, and no test."""
     settings = replace(settings, exit_timeout=min(settings.exit_timeout or 1e9, _EXITS_WITHIN))
     with site.berth("pytest", paths, Lease(settings), **request) as berth:
-        process = site.launcher.launch(berth.request, berth.recipe, settings)
+        process = site.launcher.launch(berth.request, berth.recipe, settings, SuiteOptions())
         if request.get("prepare_run"):
             site.launcher.warm_up(berth.recipe)
         watch = Watch(settings=settings, startup_limit=settings.startup_limit())
@@ -96,12 +106,9 @@ def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
             files[conftest] = "other"
         elif conftest in broken and not any(path.startswith(folder) for path in files):
             files[conftest] = "module"
-    options: dict[str, Any] = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in answer["options"].items()
-    }
     return Listing(
         files=files,
-        options=SuiteOptions(**options),
+        options=msgspec.convert(answer["options"], SuiteOptions),
         markers=tuple(answer["markers"]),
         conftests=tuple(answer["conftests"]),
         initial_conftests=tuple(answer["initial_conftests"]),

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from testlanes.child.protocol import COVERAGE_SUFFIX, EVERY_CONFTEST, LOG_FILE_SUFFIX
+from testlanes.execute.attempts import part_prefix
 from testlanes.execute.listing import ask_pytest, complaint_in
 from testlanes.execute.site import Site
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, SuiteOptions
-from testlanes.model.results import FileResult, Outcome, Problem
+from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
 from testlanes.model.storage import write_atomically
 
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
@@ -24,9 +27,10 @@ class Coverage:
     problem: Problem | None = None
     unreadable_parts: int = 0
     is_empty: bool = False
+    gate: CoverageGate | None = None
 
 
-def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
+def merge_coverage(site: Site, job: Job, run_failed: bool, is_shard: bool) -> Coverage:
     parts = [
         str(path)
         for path in sorted(Path(site.parts).glob(f"*{COVERAGE_SUFFIX}*"))
@@ -41,6 +45,7 @@ def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
         coverage_files=parts,
         path_aliases=site.path_aliases,
         run_failed=run_failed,
+        is_shard=is_shard,
     )
     if (answer := journal.answer) is None:
         message = (
@@ -54,15 +59,20 @@ def merge_coverage(site: Site, job: Job, run_failed: bool) -> Coverage:
             f"coverage is {answer['total']:.2f}%, below the fail-under of {answer['required']:g}%"
         )
         problem = Problem(exit_code=ExitCode.FAILED, message=message)
-    return Coverage(answer["report"].strip(), problem, answer["lost"], answer["is_empty"])
+    gate = answer["gate"] and msgspec.convert(answer["gate"], CoverageGate)
+    return Coverage(answer["report"].strip(), problem, answer["lost"], answer["is_empty"], gate)
 
 
-def merge_log_files(site: Site, suite: SuiteOptions) -> None:
+def merge_log_files(site: Site, suite: SuiteOptions, jobs: Sequence[Job]) -> None:
+    """`jobs` are those that log to this suite's file."""
+    prefixes = {part_prefix(job) for job in jobs}
     Path(suite.log_file).parent.mkdir(parents=True, exist_ok=True)
     with open(suite.log_file, "ab" if suite.log_file_appends else "wb") as merged:
         for path in sorted(Path(site.parts).glob(f"*{LOG_FILE_SUFFIX}")):
-            with path.open("rb") as part:
-                shutil.copyfileobj(part, merged)
+            # Between the prefix and the suffix is the attempt's number.
+            if path.name.removesuffix(LOG_FILE_SUFFIX).rstrip("0123456789") in prefixes:
+                with path.open("rb") as part:
+                    shutil.copyfileobj(part, merged)
 
 
 def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) -> None:

@@ -1,11 +1,12 @@
 """A running test process with its descendants, behind one interface for every launcher."""
 
 import contextlib
+import os
 import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 
@@ -85,6 +86,7 @@ class KeptProcess(Process):
                 self.returncode = -9 if self.returncode is None else self.returncode
                 return True
             for message in messages:
+                raise_if_fork_failed(message)
                 self.pid = message.get("pid", self.pid)
                 self.returncode = message.get("returncode", self.returncode)
                 self.peak_memory = message.get("peak_memory", self.peak_memory)
@@ -96,6 +98,11 @@ class Keeper:
     def __init__(self, channel: Channel, pid: int) -> None:
         self.channel = channel
         self.process = psutil.Process(pid)
+
+
+def raise_if_fork_failed(message: dict[str, Any]) -> None:
+    if (number := message.get("cannot_fork")) is not None:
+        raise OSError(number, os.strerror(number))
 
 
 class DirectProcess(Process):

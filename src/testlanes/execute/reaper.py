@@ -13,6 +13,7 @@ from testlanes import system
 from testlanes.execute.control import TICK, Control, Level
 from testlanes.execute.evidence import Evidence
 from testlanes.execute.process import Process
+from testlanes.model.wording import signal_name
 
 # How long a killed process may take to go before it counts as unkillable.
 KILL_WAIT = 30.0
@@ -33,7 +34,7 @@ class Reaper:
     def take_stacks(self) -> None:
         main = self._main_process()
         if main and system.POSIX and self._evidence.can_dump_stacks:
-            _send(main, system.STACK_SIGNAL)
+            self._send(main, system.STACK_SIGNAL)
             if not self._await_stacks():
                 # Native code has blocked the signal. It is pending, so it comes once unblocked.
                 unblock = threading.Thread(target=system.unblock_signals, args=(main.pid,))
@@ -52,12 +53,12 @@ class Reaper:
     def interrupt(self) -> None:
         """As Ctrl-C would, so that fixtures are torn down."""
         if (main := self._main_process()) and system.POSIX and self._control.level < Level.KILL:
-            _send(main, signal.SIGINT)
+            self._send(main, signal.SIGINT)
             self._allow_grace(self._process.wait)
 
     def terminate(self) -> None:
         for member in self._process.tree():
-            _send(member, signal.SIGTERM)
+            self._send(member, signal.SIGTERM)
         self._allow_grace(self._process.wait_for_tree)
 
     def _allow_grace(self, has_ended: Callable[[float], bool]) -> None:
@@ -73,6 +74,7 @@ class Reaper:
         is_gone = self._process.wait_for_tree(0)
         while not is_gone and time.monotonic() < deadline:
             for member in self._process.tree():
+                self._control.log.write(f"SIGKILL to pid {member.pid}")
                 with contextlib.suppress(psutil.Error):
                     member.kill()
             is_gone = self._process.wait_for_tree(TICK)
@@ -86,10 +88,10 @@ class Reaper:
     def _main_process(self) -> psutil.Process | None:
         return next((it for it in self._process.tree() if it.pid == self._process.pid), None)
 
-
-def _send(process: psutil.Process, number: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        process.send_signal(number)
+    def _send(self, process: psutil.Process, number: int) -> None:
+        self._control.log.write(f"{signal_name(number)} to pid {process.pid}")
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from testlanes.child.protocol import TMP, Request
+from testlanes.child.protocol import SCRATCH_PREFIX, TMP, Request
 from testlanes.execute.commands import run_command
 from testlanes.execute.control import Control
 from testlanes.execute.devices import DeviceHealth, DeviceLocks
@@ -18,11 +18,11 @@ from testlanes.execute.environment import (
     Lease,
     Recipe,
     bookkeeping,
-    child_command,
     inherited_environment,
     sample_values,
 )
 from testlanes.execute.evidence import Evidence
+from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
 from testlanes.execute.process import Process
@@ -48,15 +48,17 @@ class Site:
         self,
         cwd: str,
         emit: Callable[[Event], None],
-        cwd_is_on_path: bool = False,
+        interpreter: Interpreter,
         worker: str | None = None,
     ) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="run-tests-", ignore_cleanup_errors=True)
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True
+        )
         self._numbers = itertools.count()
         self._said: set[str] = set()
         self._budget = DetailBudget()
         self.cwd = self.root = cwd
-        self.cwd_is_on_path = cwd_is_on_path
+        self.interpreter = interpreter
         self.worker = worker
         self.emit = emit
         self.began = time.monotonic()
@@ -71,7 +73,7 @@ class Site:
         os.mkdir(self.logs)
         self.launcher = Launcher(
             cwd,
-            child_command(cwd if cwd_is_on_path else None),
+            interpreter.child_command(cwd),
             self.scratch,
             self.control,
             self.say_once,
@@ -87,6 +89,7 @@ class Site:
     def say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
+            self.control.log.write(text)
             self.emit(Notice(text))
 
     @contextlib.contextmanager
@@ -105,12 +108,15 @@ class Site:
         values = lease.values(tmp) if is_test else sample_values(tmp)
         recipe = Recipe.of(paths, settings)
         env = lease.env(values)
+        args = [*paths, *lease.args(values)]
         request = Request(
             folder=folder,
             log=os.path.join(self.logs if is_test else folder, f"{name}.log"),
             part=os.path.join(self.parts if is_test else folder, name),
             opening_args=list(recipe.args),
-            args=[*paths, *lease.args(values)],
+            args=args,
+            argv=recipe.argv(args),
+            skip_shutdown=settings.skip_shutdown,
             path_count=len(paths),
             env=env | bookkeeping(env, folder),
             **fields,

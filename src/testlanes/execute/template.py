@@ -2,24 +2,27 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from testlanes import system
-from testlanes.child.protocol import Channel, Request
+from testlanes.child.protocol import KEPT_CHARACTERS, Channel, Inheritance, Request, head_and_tail
 from testlanes.execute.control import TICK, Control, Level, Stopped
 from testlanes.execute.environment import Recipe, inherited_environment
-from testlanes.execute.process import Keeper, KeptProcess
+from testlanes.execute.process import Keeper, KeptProcess, raise_if_fork_failed
+from testlanes.model.wording import limit_text, signal_name
 
 _CLOSES_WITHIN = 10
 
 
 class TemplateLost(Exception):
-    """The template or a keeper died, or did not answer in time."""
+    """The template or a keeper died, or did not answer in time. Its text says which."""
 
 
 class Template:
@@ -31,39 +34,48 @@ class Template:
         self._control = control
         self._lock = threading.Lock()
         self._idle: list[Keeper] = []
-        self._state: dict[str, Any] | None = None
+        self._plugins: Inheritance | None = None
         self._is_warm = False
         self._forks = recipe is not None
         self.env = inherited_environment() | dict(recipe.env if recipe else ())
+        self.preloads = Inheritance()
         self.runs_tests = False
+        self.has_forked_tests = False
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
-        arguments = [str(theirs.fileno()), scratch, *([json.dumps(recipe.args)] if recipe else [])]
-        with theirs:
-            self._popen = subprocess.Popen(
-                [*command, "template", *arguments],
-                cwd=cwd,
-                env=self.env,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                # If it cannot start, a spawned process fails the same way and says why.
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # it must outlive a killed runner, to clean up
+        arguments = [str(theirs.fileno()), scratch]
+        arguments += [json.dumps([recipe.args, recipe.argv(recipe.args)])] if recipe else []
+        with theirs, tempfile.NamedTemporaryFile("ab", dir=scratch, delete=False) as output:
+            self._output = output.name
+            self._popen = system.outlasting_shortage(
+                lambda: subprocess.Popen(
+                    [*command, "template", *arguments],
+                    cwd=cwd,
+                    env=self.env,
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # it must outlive a killed runner, to clean up
+                )
             )
+        self._name = f"template {self._popen.pid}"
+        purpose = f"to fork pytest {' '.join(recipe.args)}" if recipe else "to spawn"
+        control.log.write(f"{self._name} started, {purpose}")
 
     @property
     def has_started(self) -> bool:
-        return self._state is not None
+        return self._plugins is not None
 
-    def state(self, limit: float) -> dict[str, Any]:
+    def plugins(self, limit: float) -> Inheritance:
         """What the template says of itself, once it is ready to fork."""
         with self._lock:
             if self._control.level > Level.DRAIN:
                 raise Stopped
-            if self._state is None:
-                self._state = self._await(self._channel, limit)
-            return self._state
+            if self._plugins is None:
+                self._plugins = Inheritance(**self._await(self._channel, limit))
+                self._take_output()
+            return self._plugins
 
     def warm_up(self) -> None:
         """Have it do its dry run now, in the background."""
@@ -72,19 +84,18 @@ class Template:
 
     def prepare(self, preload: Sequence[str], sys_path: Sequence[str], limit: float) -> None:
         """Make it ready for test processes, once."""
-        self.state(limit)
+        self.plugins(limit)
         with self._lock:
             if self.runs_tests:
                 return
             self.runs_tests = True
             self._close_idle_keepers()
             if preload:
-                self._state = {"error": "the template ended or hung while importing them"}
-                with contextlib.suppress(TemplateLost, OSError):
-                    self._channel.send(preload=preload, sys_path=sys_path)
-                    self._state = self._await(self._channel, limit)
+                self.preloads = Inheritance(error="the run was stopped")
+                self.preloads = self._preload(preload, sys_path, limit)
 
     def launch(self, request: Request, locks: Sequence[int], limit: float) -> KeptProcess:
+        self.has_forked_tests |= self.runs_tests
         while True:
             keeper, is_new = self._take_keeper(limit)
             process = self._start(keeper, request, locks)
@@ -93,15 +104,25 @@ class Template:
                 return process
             keeper.channel.close()
             if is_new:
-                raise TemplateLost
+                raise TemplateLost("lost a keeper before its first process")
+
+    def retire(self) -> None:
+        """Have it give up what its imports hold, which may be a device that the tests need."""
+        self._close_idle_keepers()
+        with contextlib.suppress(OSError):
+            self._channel.send(retire=True)
+        self.wait()
 
     def kill(self) -> None:
         if self._popen.poll() is None:
+            self._control.log.write(f"SIGKILL to {self._name}")
             system.kill_group(self._popen.pid)
 
     def hang_up(self) -> None:
         if not self.has_started:
             self.kill()
+        # It removes the scratch folder as it goes.
+        self._take_output()
         self._close_idle_keepers()
         self._channel.close()
 
@@ -111,6 +132,19 @@ class Template:
         timer.start()
         self._popen.wait()
         timer.cancel()
+
+    def _preload(
+        self, modules: Sequence[str], sys_path: Sequence[str], limit: float
+    ) -> Inheritance:
+        self._control.log.write(f"{self._name} preloads {', '.join(modules)}")
+        with contextlib.suppress(OSError):
+            self._channel.send(preload=modules, sys_path=sys_path)
+        try:
+            return Inheritance(**self._await(self._channel, limit))
+        except TemplateLost as lost:
+            return Inheritance(error=f"the template {lost}")
+        finally:
+            self._take_output()
 
     def _warm_up(self) -> None:
         if self._forks and not self._is_warm:
@@ -122,7 +156,7 @@ class Template:
         is_reusable = self.runs_tests or not self._forks
         give_back = (lambda: self._idle.append(keeper)) if is_reusable else keeper.channel.close
         process = KeptProcess(keeper, request.folder, give_back)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(ConnectionError):
             keeper.channel.send(locks, folder=request.folder)
             process.wait_for_start(_CLOSES_WITHIN * 6)
         return process
@@ -150,11 +184,35 @@ class Template:
                 raise Stopped
             try:
                 if channel.has_mail(TICK) and (messages := channel.receive()):
+                    raise_if_fork_failed(messages[0])
                     return messages[0]
             except EOFError:
-                break
+                raise self._lost(self._how_it_ended()) from None
+        raise self._lost(f"did not answer within {limit_text(limit)}")
+
+    def _how_it_ended(self) -> str:
+        try:
+            code = self._popen.wait(1)
+        except subprocess.TimeoutExpired:
+            return "hung up"
+        return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+
+    def _lost(self, how: str) -> TemplateLost:
         self.kill()
-        raise TemplateLost
+        last_line = self._take_output().rpartition("\n")[2]
+        self._control.log.write(f"{self._name} {how}")
+        return TemplateLost(f"{how}, after it printed: {last_line}" if last_line else how)
+
+    def _take_output(self) -> str:
+        """Move what it has printed to the debug log."""
+        try:
+            text = head_and_tail(self._output, KEPT_CHARACTERS).decode(errors="replace").strip()
+            os.truncate(self._output, 0)
+        except OSError:
+            return ""
+        if text:
+            self._control.log.write(f"{self._name} printed:\n{text}")
+        return text
 
     def _close_idle_keepers(self) -> None:
         while self._idle:

@@ -78,8 +78,7 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         fault = mishap if ending.is_final else None
     else:
         fault = mishap or journal.collection_error or _disagreement(journal, ending, terms)
-    for key, need in collection.unmet.items() if collection else ():
-        message = f"it needs {counted(need, 'device')}, more than the pool has: widen --devices"
+    for key, message in collection.unmet.items() if collection else ():
         tests[key] = CaseResult(nodeid=nodeid_of(key), outcome=Outcome.ERROR, message=message)
     cut_off = [culprit.key] if culprit and culprit.in_shared_teardown else []
     was_skipped = journal.skip_reason is not None and not (collection and collection.deselected)
@@ -93,7 +92,7 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         deselected=collection.deselected if collection else 0,
         masked=collection.masked if collection else 0,
         ended_abruptly=bool(mishap or fault),
-        is_final=ending.is_final or bool(ending.survivors),
+        is_final=ending.is_final or bool(ending.survivors or journal.stop_request),
     )
 
 
@@ -159,7 +158,8 @@ def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | Non
     failed = any(test.outcome.is_failure for test in journal.results.values())
     to_run = collection.to_run if collection and terms.runs_tests else 0
     missing = to_run - sum(key in journal.results for key in collection.tests) if collection else 0
-    was_stopped = ending.was_drained or (terms.stops_at_failures and failed)
+    was_stopped = ending.was_drained or bool(journal.stop_request)
+    was_stopped = was_stopped or (terms.stops_at_failures and failed)
     if journal.is_damaged:
         problem = "something else wrote into the process's journal"
     elif collection is None:

@@ -56,7 +56,8 @@ class Watchdog:
                 if report := self._watch.on_hang(self._process.pid):
                     cause = replace(cause, detail=report + "\n\n")
                 reaper.take_stacks()
-            elif cause and cause.status is Status.NOT_RUN:
+            # The run's or the file's end is no sign that the test hangs, so it may tear down.
+            if self._is_final:
                 reaper.interrupt()
             # A process that is eating memory gets no time to eat more.
             if leaked or (cause and cause.status is not Status.CRASHED):
@@ -64,6 +65,8 @@ class Watchdog:
         finally:
             survivors = reaper.kill()
             self._process.release()
+        ended = f"pid {self._process.pid} ended with {self._process.returncode}"
+        self._control.log.write(f"{ended}: {cause.message}" if cause else ended)
         if cause is None:
             # Otherwise it stays as it was when the cause arose, and the blame with it.
             self._evidence.read_journal()

@@ -1,6 +1,7 @@
 """Exit codes, and the errors that end a command with one."""
 
 import difflib
+import errno
 import traceback
 from collections.abc import Iterable
 from enum import IntEnum
@@ -60,6 +61,11 @@ def explained(error: BaseException) -> CommandError:
     """Any error, as a message and an exit code. Only a bug of ours shows a traceback."""
     if isinstance(error, CommandError):
         return error
+    is_shortage = isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.ENOMEM)
+    # Python has no error number for a thread that it cannot start.
+    if is_shortage or (isinstance(error, RuntimeError) and "start new thread" in str(error)):
+        hint = "Lower --jobs, or check the free memory, `ulimit -u` and the container's pids limit."
+        return RunnerError(f"the system has no room for another process or thread: {error}", hint)
     if isinstance(error, OSError):
         hint = "Check the free space and the permissions there, and in the temp folder."
         return RunnerError(str(error), hint)

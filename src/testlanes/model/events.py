@@ -47,6 +47,14 @@ class CaseFailed:
 
 
 @dataclass(frozen=True)
+class StopAsked:
+    """The suite itself wants the run to end. `how` is the call or the assignment."""
+
+    job: int
+    how: str
+
+
+@dataclass(frozen=True)
 class Output:
     job: int
     text: str
@@ -70,6 +78,7 @@ Event = (
     | FilePaused
     | CaseStarted
     | CaseFailed
+    | StopAsked
     | Output
     | FileFinished
     | Tick

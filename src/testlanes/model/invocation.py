@@ -10,6 +10,8 @@ class Invocation:
     """`flags` holds the options that are also config keys, by key, as they were typed."""
 
     flags: dict[str, str | bool | tuple[str, ...]] = field(default_factory=dict)
+    # The whole command line, after the command's name.
+    words: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     pytest_args: tuple[str, ...] = ()
     lanes: tuple[str, ...] = ()

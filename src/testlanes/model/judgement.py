@@ -1,6 +1,6 @@
 """From a run's results to its exit code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
@@ -23,11 +23,20 @@ def judged(run: RunResult) -> RunResult:
 def all_problems(run: RunResult) -> list[Problem]:
     """The problems met on the way, and those that follow from each lane's results."""
     problems = list(run.problems)
+    is_whole = run.shard is None or run.shard.total == 1
+    empty = {}
     for lane in run.lanes:
         files = [file for file in run.files if file.lane == lane.name]
-        is_whole = run.shard is None or run.shard.total == 1
         problems += _lane_problems(lane, files, is_whole)
-    return problems
+        if not any(map(holds_tests, files)) and (is_whole or lane.emptied_by):
+            empty[lane.name] = lane.emptied_by or _why_empty(files)
+    messages = emptiness_messages(run.lanes, empty)
+    return problems + [Problem(exit_code=ExitCode.EMPTY, message=text) for text in messages]
+
+
+def is_refused(problems: Sequence[Problem]) -> bool:
+    """Such a run says nothing of the tests, so it must not change what --last-failed runs."""
+    return any(problem.exit_code == ExitCode.USAGE for problem in problems)
 
 
 def holds_tests(file: FileResult) -> bool:
@@ -35,8 +44,15 @@ def holds_tests(file: FileResult) -> bool:
     return file.status not in (Status.EMPTY, Status.SKIPPED)
 
 
-def emptiness_message(lane: LaneResult, why: str) -> str:
-    return f"{_subject(lane)} selected no test: {why}. Widen the selection, or pass --allow-empty."
+def emptiness_messages(lanes: Sequence[LaneResult], empty: Mapping[str | None, str]) -> list[str]:
+    """`empty` has the reason for each lane that selected no test."""
+    is_all_empty = len(empty) == len(lanes)
+    return [
+        f"{_subject(lane)} selected no test: {empty[lane.name]}. Widen the selection, or pass "
+        "--allow-empty."
+        for lane in lanes
+        if lane.name in empty and not lane.allow_empty and (is_all_empty or not lane.is_optional)
+    ]
 
 
 def _subject(lane: LaneResult) -> str:
@@ -63,10 +79,6 @@ def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) ->
             "Fix the tests' markers, or the expectation."
         )
         yield Problem(exit_code=ExitCode.FAILED, message=message)
-    is_empty = not any(map(holds_tests, files)) and (is_whole or lane.emptied_by)
-    if is_empty and not lane.allow_empty:
-        message = emptiness_message(lane, lane.emptied_by or _why_empty(files))
-        yield Problem(exit_code=ExitCode.EMPTY, message=message)
 
 
 def _why_empty(files: list[FileResult]) -> str:

@@ -27,6 +27,8 @@ class SuiteOptions:
     basetemp: str = ""
     cache_dir: str = ""
     coverage: bool = False
+    # Equal where pytest-cov is to report and judge in the same way.
+    coverage_options: str = ""
     xdist: bool = False
     random_seed: int | None = None
     hide_warnings: bool = False
@@ -34,6 +36,11 @@ class SuiteOptions:
     strict_markers: bool = False
     unsupported: tuple[str, ...] = ()
     sys_path: tuple[str, ...] = ()
+    # The value of each option that may change which tests there are, by its flag.
+    selectors: tuple[tuple[str, str], ...] = ()
+    ini_file: str = ""
+    # What conftests and plugins put in the environment. None is a variable that they remove.
+    variables_set: tuple[tuple[str, str | None], ...] = ()
 
 
 # "module": only pytest's own Python collector. "doctest": its doctests too. "other": anything else.
@@ -70,6 +77,8 @@ class Job:
     suite: SuiteOptions = SuiteOptions()
     last_failed: tuple[str, ...] = ()
     borrowed_imports: tuple[str, ...] = ()
+    # Those of other folders, whose hooks may mark this file's tests.
+    other_conftests: tuple[str, ...] = ()
     expected_duration: float | None = None
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
@@ -91,8 +100,12 @@ class Plan:
     shard: Shard | None = None
     other_shards: tuple[Job, ...] = ()
     digest: str = ""
+    selected_by: dict[str, str] = field(default_factory=dict)
     config_digest: str = ""
-    suite: SuiteOptions = SuiteOptions()
+    # Settings that do not do what they seem to.
+    cautions: tuple[str, ...] = ()
+    # Lanes and overrides may each give pytest other options.
+    suites: tuple[SuiteOptions, ...] = (SuiteOptions(),)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -151,6 +151,10 @@ class LaneResult:
     allow_empty: bool = False
     fail_on_flaky: bool = False
     narrowed: bool = False
+    # A digest of what narrowed it. The lanes of a partition are whole only if theirs are equal.
+    narrowed_by: str = ""
+    # One of several default lanes that the user narrowed: it may be empty if another is not.
+    is_optional: bool = False
     expect_tests: Expectation | None = None
     emptied_by: str = ""
 
@@ -173,6 +177,8 @@ class Problem:
 
     exit_code: int
     message: str
+    # "missing" and "coverage" are a merge's own findings, which a later merge works out afresh.
+    kind: Literal["", "missing", "coverage"] = ""
 
     @classmethod
     def of(cls, error: BaseException) -> "Problem":
@@ -191,6 +197,23 @@ class WarningGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FileCoverage:
+    """How many statements and branches it has, and those that did not run: `7`, or `7>9`."""
+
+    size: int
+    missed: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoverageGate:
+    """A shard's part of the data on which `report` judges coverage's `fail_under`."""
+
+    fail_under: float
+    precision: int
+    files: dict[str, FileCoverage]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunResult:
     """The results of a run, or of several that were merged."""
 
@@ -206,6 +229,8 @@ class RunResult:
     root: str = ""
     selections: tuple[str, ...] = ()
     plan: str = ""
+    # A digest of each input of `plan`, so that a merge can name the one that differs.
+    selected_by: dict[str, str] = field(default_factory=dict)
     config: str = ""
     partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     devices: tuple[str, ...] = ()
@@ -214,9 +239,12 @@ class RunResult:
     rerun: str = ""
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
+    coverage_gates: tuple[CoverageGate, ...] = ()
     junit_suite: str = "pytest"
     junit_prefix: str = ""
     properties: tuple[tuple[str, str], ...] = ()
+    # Some processes ended after their atexit handlers, so a later crash went unseen.
+    skip_shutdown: bool = False
 
     @property
     def counts(self) -> Counter[Outcome]:

@@ -48,6 +48,8 @@ class Settings:
     group: str = ""
     exclusive: bool = False
     trust_exit_code: bool = False
+    skip_shutdown: bool = False
+    pass_argv: bool = False
 
     timeout: float | None = None
     timeout_method: Literal["signal", "thread"] | None = None

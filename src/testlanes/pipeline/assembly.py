@@ -4,14 +4,16 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.control import Level, Stopped
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
-from testlanes.model.plan import Plan
+from testlanes.model.judgement import is_refused
+from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FORMAT, FileResult, Problem, RunResult, WarningGroup
 from testlanes.model.wording import counted, signal_name
 from testlanes.pipeline.dispatcher import Tally
@@ -25,16 +27,16 @@ _NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "c
 def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunResult:
     files = tuple(file for _, file in sorted(tally.files.items()))
     findings = [it for _, it in sorted(tally.findings.items())]
-    coverage = _coverage(workspace, plan, files)
-    problems = [*tally.problems, *_unlisted(workspace, plan), *filter(None, [coverage.problem])]
+    coverages = list(_coverages(workspace, plan, files))
+    problems = [*tally.problems, *_unlisted(workspace, plan)]
+    problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
     try:
-        _merge_pytest_files(workspace, plan, files)
+        _merge_log_files(workspace, plan)
+        if not is_refused(problems):
+            _merge_pytest_caches(plan, tally)
     except OSError as error:
         problems.append(Problem.of(error))
-    warnings: dict[tuple[str, str], WarningGroup] = {}
-    for warning in (it for found in findings for it in found.warnings.values()):
-        merge_warning(warnings, warning)
-    problems += _too_many_warnings(plan.suite.max_warnings, warnings.values())
+    problems += _too_many_warnings(plan, tally)
     for signal in workspace.signals[:1]:
         message = f"interrupted by {signal_name(signal)}"
         problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
@@ -42,6 +44,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
     imports = [costs for it in findings for costs in it.import_seconds]
     fixtures = [costs for it in findings for costs in it.fixture_seconds]
+    junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
     return RunResult(
         format=FORMAT,
         exit_code=0,
@@ -55,20 +58,23 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
         root=plan.root,
         selections=plan.selections,
         plan=plan.digest,
+        selected_by=plan.selected_by,
         config=plan.config_digest,
         partitions=plan.partitions,
         devices=tuple(tally.devices),
-        notes=(*plan.notes, *tally.notes),
+        notes=(*plan.notes, *plan.cautions, *tally.notes),
         hints=(
             *(story.partition("\n")[0] for story in tally.retirements),
-            *_lost_coverage(tally, coverage),
+            *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
             *closing_hints(plan, files, imports, fixtures, slots),
         ),
         rerun=_rerun_command(workspace, plan, files),
-        warnings=() if plan.suite.hide_warnings else tuple(warnings.values()),
-        coverage=coverage.report,
-        junit_suite=plan.suite.junit_suite,
-        junit_prefix=plan.suite.junit_prefix,
+        warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
+        coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
+        coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
+        junit_suite=junit.junit_suite,
+        junit_prefix=junit.junit_prefix,
+        skip_shutdown=any(job.settings.skip_shutdown for job in plan.jobs),
         properties=tuple({k: v for it in findings for k, v in it.suite_properties.items()}.items()),
     )
 
@@ -79,30 +85,45 @@ def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
     if causes and not any(job.settings.trust_exit_code for job in plan.jobs):
         message = (
             f"pytest could not list the suite with its conftests ({causes[0]}), so tests may be "
-            "missing. `pytest --collect-only` shows the error."
+            "missing. Try `pytest --collect-only`."
         )
         yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
-def _too_many_warnings(limit: int | None, warnings: Iterable[WarningGroup]) -> Iterator[Problem]:
-    # One from outside any test, as from a conftest, comes again in every process.
-    count = sum(it.count if it.nodeid else 1 for it in warnings)
-    if limit is not None and count > limit:
-        message = f"{counted(count, 'warning')}, over pytest's max_warnings of {limit}"
-        yield Problem(exit_code=ExitCode.FAILED, message=message)
+def _warnings(tally: Tally, jobs: Iterable[Job]) -> list[WarningGroup]:
+    groups: dict[tuple[str, str], WarningGroup] = {}
+    for job in sorted(jobs, key=lambda job: job.id):
+        for warning in tally.findings[job.id].warnings.values():
+            merge_warning(groups, warning)
+    return list(groups.values())
 
 
-def _coverage(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> Coverage:
-    measured = next((job for job in plan.jobs if job.suite.coverage), None)
-    if measured and not workspace.signals and any(file.attempts for file in files):
-        site = workspace.site
-        site.control.level = Level.RUN
-        with contextlib.suppress(Stopped):
-            return merge_coverage(site, measured, any(file.status.is_red for file in files))
-    return Coverage()
+def _too_many_warnings(plan: Plan, tally: Tally) -> Iterator[Problem]:
+    """Each limit holds for all the files that run under it, together."""
+    limits = {suite.max_warnings for suite in plan.suites}
+    for limit in sorted(limit for limit in limits if limit is not None):
+        warnings = _warnings(tally, [job for job in plan.jobs if job.suite.max_warnings == limit])
+        # One from outside any test, as from a conftest, comes again in every process.
+        count = sum(warning.count if warning.nodeid else 1 for warning in warnings)
+        if count > limit:
+            message = f"{counted(count, 'warning')}, over pytest's max_warnings of {limit}"
+            yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
-def _lost_coverage(tally: Tally, coverage: Coverage) -> Iterator[str]:
+def _coverages(workspace: Workspace, plan: Plan, files: Sequence[FileResult]) -> Iterator[Coverage]:
+    """All the data, reported and judged once for each set of pytest-cov's options."""
+    if workspace.signals or not any(file.attempts for file in files):
+        return
+    measured = {job.suite.coverage_options: job for job in plan.jobs if job.suite.coverage}
+    run_failed = any(file.status.is_red for file in files)
+    is_shard = plan.shard is not None and plan.shard.total > 1
+    workspace.site.control.level = Level.RUN
+    with contextlib.suppress(Stopped):
+        for job in measured.values():
+            yield merge_coverage(workspace.site, job, run_failed, is_shard)
+
+
+def _coverage_hints(tally: Tally, coverage: Coverage) -> Iterator[str]:
     lost = [tally.files[job].path for job, it in sorted(tally.findings.items()) if it.lost_coverage]
     if lost:
         names = ", ".join(lost[:_FILES_NAMED]) + ", ..." * (len(lost) > _FILES_NAMED)
@@ -111,16 +132,27 @@ def _lost_coverage(tally: Tally, coverage: Coverage) -> Iterator[str]:
         yield "coverage has no data: check the module or folder that --cov names"
     elif coverage.unreadable_parts:
         yield f"coverage is incomplete: {counted(coverage.unreadable_parts, 'process')} lost data"
+    if coverage.gate:
+        limit = coverage.gate.fail_under
+        yield f"coverage's fail-under of {limit:g}% is judged by `report`, over all shards"
 
 
-def _merge_pytest_files(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> None:
-    if plan.suite.cache_dir:
-        rootdir = plan.suite.rootdir
-        paths = [os.path.relpath(os.path.join(plan.root, file.path), rootdir) for file in files]
-        ids = [path.replace(os.sep, "/") for path in paths]
-        merge_pytest_cache(plan.suite.cache_dir, list(zip(ids, files, strict=True)))
-    if plan.suite.log_file:
-        merge_log_files(workspace.site, plan.suite)
+def _merge_pytest_caches(plan: Plan, tally: Tally) -> None:
+    by_cache: dict[str, list[tuple[str, FileResult]]] = defaultdict(list)
+    for job in sorted(plan.jobs, key=lambda job: job.id):
+        if job.suite.cache_dir:
+            file_id = os.path.relpath(os.path.join(plan.root, job.path), job.suite.rootdir)
+            by_cache[job.suite.cache_dir].append(
+                (file_id.replace(os.sep, "/"), tally.files[job.id])
+            )
+    for cache_dir, files in by_cache.items():
+        merge_pytest_cache(cache_dir, files)
+
+
+def _merge_log_files(workspace: Workspace, plan: Plan) -> None:
+    for path, suite in {suite.log_file: suite for suite in plan.suites if suite.log_file}.items():
+        jobs = [job for job in plan.jobs if job.suite.log_file == path]
+        merge_log_files(workspace.site, suite, jobs)
 
 
 def _rerun_command(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+from testlanes.config.patterns import idle_lines
 from testlanes.model.checks import CheckReport, Finding, PartitionReport
 from testlanes.model.errors import suggest
 from testlanes.model.invocation import Invocation
@@ -30,6 +31,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
         live = [path for path in suite.files if config.skip_reason(path) is None]
         partitions = [report_on(workspace, name, listing, live) for name in config.partitions]
         findings = [
+            *(Finding(kind="caution", message=it, fails=False) for it in config.cautions),
             *_unreadable(workspace, listing),
             *_missing_paths(workspace),
             *_marked_but_skipped(workspace, suite, scan),
@@ -75,9 +77,9 @@ def _whole_suite(workspace: Workspace) -> Suite:
     first = add(list(workspace.sources.settings().paths), None)
     for lane, layer in workspace.config.lanes.items():
         if "paths" in layer or "pytest-args" in layer:
-            add(list(workspace.sources.settings(lane).paths) or default_paths(first), lane)
+            add(list(workspace.sources.settings(lane).paths) or default_paths(first.options), lane)
     if workspace.config.top.get("paths") or workspace.sources.cwd != workspace.root:
-        add(default_paths(first), None)
+        add(default_paths(first.options), None)
     listing = replace(
         first,
         files={path: kind for it in listings for path, kind in it.files.items()},
@@ -117,12 +119,9 @@ def _marked_but_skipped(workspace: Workspace, suite: Suite, scan: Prescan) -> It
 
 
 def _idle_patterns(workspace: Workspace, suite: Suite) -> Iterator[Finding]:
-    config = workspace.config
-    owners = [("skip", patterns) for patterns, _ in config.skip]
-    owners += [("override", override.files) for override in config.overrides]
     paths = [*suite.files, *map(workspace.relative, suite.listing.unreadable)]
-    for owner, patterns in owners:
-        for line in patterns.idle_lines(paths):
+    for owner, lines in workspace.config.pattern_lines.items():
+        for line in idle_lines(lines, paths):
             yield Finding(
                 kind="idle-pattern",
                 message=f"the {owner} pattern {line!r} matches no test file",

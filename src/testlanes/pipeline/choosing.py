@@ -11,8 +11,8 @@ from testlanes.model.wording import counted
 from testlanes.pipeline.scope import Scope
 from testlanes.pipeline.workspace import Workspace
 from testlanes.selection.expression import names_in, parse
-from testlanes.selection.imports import unreadable
-from testlanes.selection.prescan import Prescan
+from testlanes.selection.prescan import Prescan, conftests_marking_any_test
+from testlanes.selection.source import unreadable
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Choice:
     files: dict[str, str]
     left_out: list[LeftOut] = field(default_factory=list)
     emptied_by: str = ""
+    # Conftests that pytest loads only on its way through their folder, but that mark any test.
+    marking_conftests: list[str] = field(default_factory=list)
 
     def drop(self, step: str, what: str, reason_to_drop: Callable[[str], str | None]) -> None:
         before = len(self.files)
@@ -56,6 +58,8 @@ def filtered(workspace: Workspace, scope: Scope) -> Choice:
 def prescan(workspace: Workspace, choices: list[Choice]) -> list[str]:
     """Drop what certainly has no matching test. Returns what the user should be told."""
     notes = []
+    for choice in choices:
+        choice.marking_conftests = _marking_conftests(workspace, choice)
     for listing in {id(choice.listing): choice.listing for choice in choices}.values():
         sharing = [it for it in choices if it.listing is listing and it.scope.marker(listing)]
         expressions = [parse(it.scope.marker(listing), "the -m in addopts") for it in sharing]
@@ -77,6 +81,20 @@ def prescan(workspace: Workspace, choices: list[Choice]) -> list[str]:
                 choice.drop("pre-scan", f"the pre-scan for {marker!r}", reasons.get)
         notes += scan.notes
     return notes
+
+
+def _marking_conftests(workspace: Workspace, choice: Choice) -> list[str]:
+    scope, listing = choice.scope, choice.listing
+    names = {it.name for it in names_in(parse(scope.marker(listing), "the -m in addopts"))}
+    for word in (it.name for it in names_in(parse(scope.keyword(listing), "the -k in addopts"))):
+        # -k matches a part of a marker's name, in any case.
+        names.update([word], (name for name in listing.markers if word.lower() in name.lower()))
+    excluded = [rule for rule in scope.rules if rule.kind == "exclude-paths"]
+    return [
+        conftest
+        for conftest in conftests_marking_any_test(workspace.root, listing, names)
+        if all(rule.keeps(workspace.relative(conftest)) for rule in excluded)
+    ]
 
 
 def listing_notes(workspace: Workspace) -> list[str]:

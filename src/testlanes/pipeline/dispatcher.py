@@ -27,6 +27,7 @@ from testlanes.model.events import (
     FilePaused,
     FileStarted,
     Notice,
+    StopAsked,
     Tick,
 )
 from testlanes.model.plan import Placement, Plan, Worker
@@ -67,7 +68,8 @@ class Dispatcher:
         self._is_submitted = False
         self._level = Level.RUN
         self._stopped_because = ""
-        self._maxfail = plan.settings.maxfail or plan.suite.maxfail
+        limits = [suite.maxfail for suite in plan.suites if suite.maxfail]
+        self._maxfail = plan.settings.maxfail or min(limits, default=0)
         self._failures: Counter[int] = Counter()
         self._lost_workers: Counter[int] = Counter()
         self._tally = Tally()
@@ -114,6 +116,7 @@ class Dispatcher:
         if level <= self._level:
             return
         self._level = level
+        self._workspace.site.control.log.write(f"stopping ({level.name}): {why}")
         self._stopped_because = self._stopped_because or why
         self._backend.set_level(level)
         if level is Level.STOP and self._running and self._workspace.signals:
@@ -163,6 +166,10 @@ class Dispatcher:
                 self._fail(error)
                 for job in self._jobs.keys() - self._tally.files.keys():
                     self._finish(job, self._stopped_because)
+            case StopAsked(job, how):
+                why = f"{self._jobs[job].path} stopped the run with {how}"
+                self._tally.problems.append(Problem(exit_code=ExitCode.FAILED, message=why))
+                self._stop(Level.DRAIN, why)
             case Notice(text):
                 self._note(text)
             case _:

@@ -21,6 +21,7 @@ def lanes(invocation: Invocation, changed_since: str | None) -> tuple[list[LaneE
     default = config.lanes_named(config.default_lanes, "default-lanes")
     reasons: dict[str, str | None] = dict.fromkeys(names, "")
     notes = [] if config.lanes else [f"no lanes: define them under {config.heading('lanes')}"]
+    notes += config.cautions
     if changed_since is not None:
         try:
             changed = _changed_files(root, changed_since)

@@ -1,7 +1,7 @@
 """`run-tests list`: the plan, without the run."""
 
 from testlanes.model.errors import EmptySelection, ExitCode
-from testlanes.model.judgement import emptiness_message
+from testlanes.model.judgement import emptiness_messages
 from testlanes.pipeline.planning import make_plan
 from testlanes.pipeline.scope import Scope
 from testlanes.pipeline.workspace import Workspace
@@ -11,7 +11,7 @@ from testlanes.report.overviews import show_plan
 def show_selection(workspace: Workspace, scopes: list[Scope], why: bool, as_json: bool) -> int:
     plan = make_plan(workspace, scopes)
     show_plan(plan, why, as_json)
-    empty = [lane for lane in plan.lanes if lane.emptied_by and not lane.allow_empty]
-    if empty:
-        raise EmptySelection("\n".join(emptiness_message(it, it.emptied_by) for it in empty))
+    empty = {lane.name: lane.emptied_by for lane in plan.lanes if lane.emptied_by}
+    if messages := emptiness_messages(plan.lanes, empty):
+        raise EmptySelection("\n".join(messages))
     return ExitCode.OK

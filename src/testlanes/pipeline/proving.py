@@ -8,13 +8,13 @@ from testlanes.mask import Mask
 from testlanes.model.checks import Finding, PartitionReport
 from testlanes.model.errors import CommandError
 from testlanes.model.plan import Listing, Plan
-from testlanes.pipeline.scope import default_paths, narrowing_argument
+from testlanes.pipeline.scope import default_paths, narrowing_arguments
 from testlanes.pipeline.workspace import Workspace
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule
 from testlanes.selection.marks import MarkReader
 from testlanes.selection.partition import MAX_MARKERS, Defect, LaneShape, prove
-from testlanes.selection.prescan import parse_file
+from testlanes.selection.source import parse_file
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def definition_of(workspace: Workspace, lane: str, listing: Listing) -> LaneDefi
     marker = layer.get("marker", listing.options.marker)
     keyword = layer.get("k", listing.options.keyword)
     unseen = _hidden_narrowing(workspace, lane)
-    paths = layer.get("paths") or default_paths(listing)
+    paths = layer.get("paths") or default_paths(listing.options)
     rules = [
         PathRule(kind, tuple(map(workspace.relative, it)) if kind == "exclude-paths" else it)
         for kind in RULE_KINDS
@@ -51,8 +51,8 @@ def definition_of(workspace: Workspace, lane: str, listing: Listing) -> LaneDefi
 def _hidden_narrowing(workspace: Workspace, lane: str) -> str:
     """How the lane's own settings drop tests. What every lane drops is not part of the suite."""
     own = workspace.config.lanes[lane]
-    if argument := narrowing_argument(own.get("pytest-args", ())):
-        return f"passes {argument} to pytest"
+    if arguments := narrowing_arguments(own.get("pytest-args", ())):
+        return f"passes {arguments[0]} to pytest"
     if "PYTEST_ADDOPTS" in own.get("env", {}):
         return "sets PYTEST_ADDOPTS"
     mask = (workspace.config.top | own).get("device-mask")

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from testlanes.model.storage import write_atomically
 from testlanes.report.saved import json_chunks
 
 Renderer = Callable[[RunResult], Iterable[str]]
+SOURCE_SUFFIXES = (".py", ".toml")
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,18 @@ class Destinations:
     keep: Path | None = None
 
     @classmethod
-    def of(cls, settings: Settings, suite: SuiteOptions) -> "Destinations":
+    def of(cls, settings: Settings, suites: Sequence[SuiteOptions] = ()) -> "Destinations":
         wanted = [
-            (suite.junit_path, _junit),
+            *((suite.junit_path, _junit) for suite in suites),
             (settings.junit_xml, _junit),
             (settings.html, _html),
             (settings.json, json_chunks),
         ]
-        for path in filter(os.path.isdir, [suite.log_file, *(path for path, _ in wanted)]):
+        log_files = [suite.log_file for suite in suites]
+        for path in filter(os.path.isdir, [*log_files, *(path for path, _ in wanted)]):
             raise UsageError(f"cannot write a report to {path}, which is a folder", "Name a file.")
         for path, render in wanted:
-            if path.endswith((".py", ".toml")):
+            if path.endswith(SOURCE_SUFFIXES):
                 hint = "Put a report's name right after its flag, as in --json results.json."
                 raise UsageError(f"will not write a report over the source file {path}", hint)
             if path and any(it == path and other is not render for it, other in wanted):
@@ -48,9 +50,15 @@ class Destinations:
     def clear(self) -> None:
         """If this run is killed, an earlier run's report must not pass for its own."""
         for path in self.files.keys() - {self.keep}:
-            with contextlib.suppress(OSError):
-                if path.is_file() and not path.is_symlink():
-                    path.unlink()
+            remove_report(path)
+
+
+def remove_report(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        # As when a report is written, a link is followed, and a device is left alone.
+        real = Path(os.path.realpath(path))
+        if real.is_file() and not str(path).startswith(("/dev/", "/proc/")):
+            real.unlink()
 
 
 def publish(result: RunResult, destinations: Destinations) -> RunResult:

@@ -21,7 +21,7 @@ def selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
         if scope.settings.paths and (own_paths or not invocation.paths):
             origin = f"lane {scope.lane}" if own_paths else sources.origin("paths")
             yield f"paths {' '.join(map(workspace.relative, scope.settings.paths))} (from {origin})"
-        elif not invocation.paths and sources.cwd != workspace.root:
+        elif not (invocation.paths or scope.lane) and sources.cwd != workspace.root:
             yield f"paths {workspace.relative(sources.cwd)} (from the current folder)"
         for kind, stated, own in (
             ("marker", scope.markers, suite.marker),

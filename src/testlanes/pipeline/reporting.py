@@ -5,7 +5,6 @@ from pathlib import Path
 
 from testlanes.config.sources import flag_settings
 from testlanes.model.invocation import Invocation
-from testlanes.model.plan import SuiteOptions
 from testlanes.pipeline.publishing import Destinations, publish
 from testlanes.report.merge import merge
 from testlanes.report.saved import read_results
@@ -21,7 +20,7 @@ def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
     else:
         start = Path(invocation.config).resolve().parent if invocation.config else Path.cwd()
         result = read_results(str(last_results(start)))
-    result = publish(result, Destinations.of(settings, SuiteOptions()))
+    result = publish(result, Destinations.of(settings))
     with Terminal(settings.color, invocation.verbosity) as terminal:
         terminal.show_failures(result)
         terminal.summarize(result)

@@ -8,12 +8,13 @@ from testlanes.execute.ledger import Ledger
 from testlanes.execute.turn import Turn
 from testlanes.model.errors import UsageError
 from testlanes.model.events import RunStarted
-from testlanes.model.judgement import holds_tests, judged
+from testlanes.model.judgement import holds_tests, is_refused, judged
 from testlanes.model.plan import Job, Placement, Plan
 from testlanes.model.results import LaneResult
+from testlanes.pipeline import stale
 from testlanes.pipeline.assembly import assemble
 from testlanes.pipeline.dispatcher import Dispatcher, Tally
-from testlanes.pipeline.planning import make_plan
+from testlanes.pipeline.planning import make_plan, with_options_of_overrides
 from testlanes.pipeline.proving import require_sound_partitions
 from testlanes.pipeline.publishing import Destinations, publish
 from testlanes.pipeline.resources import backend_for
@@ -25,29 +26,35 @@ from testlanes.report.terminal import Terminal
 
 
 def run(workspace: Workspace, scopes: list[Scope]) -> int:
-    plan = make_plan(workspace, scopes)
+    lanes = [scope.lane for scope in scopes if scope.lane]
+    Destinations.of(workspace.sources.run_settings(lanes)).clear()
+    plan = with_options_of_overrides(workspace, make_plan(workspace, scopes))
     _require_supported_options(plan)
     plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
     backend, slots = backend_for(workspace, plan)
-    destinations = Destinations.of(plan.settings, plan.suite)
+    destinations = Destinations.of(plan.settings, plan.suites)
     destinations.clear()
     folder = RunFolder.create(plan.root)
     workspace.site.logs = str(folder.logs)
+    workspace.site.control.log.keep_in(folder.debug_log)
     plan = replace(plan, notes=plan.notes + folder.notes)
     verbosity = workspace.sources.invocation.verbosity
     with Terminal(plan.settings.color, verbosity, workspace.interrupt) as terminal:
         terminal.handle(RunStarted(plan, slots, workspace.from_cwd(str(folder.logs))))
         tally = Dispatcher(workspace, plan, backend, terminal.handle).run()
-        lanes = tuple(_checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
-        result = judged(assemble(workspace, replace(plan, lanes=lanes), tally, slots))
-        History.update(plan, result)
+        checked = tuple(_checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
+        result = judged(assemble(workspace, replace(plan, lanes=checked), tally, slots))
+        if not is_refused(result.problems):
+            History.update(plan, result)
         result = publish(result, destinations.including(folder.results))
+        written = destinations.files.keys() - {destinations.keep}
+        stale.remember(plan.root, workspace.sources.invocation.words, written)
         terminal.summarize(result)
     return result.exit_code
 
 
 def _require_supported_options(plan: Plan) -> None:
-    for flag in plan.suite.unsupported:
+    for flag in (flag for suite in plan.suites for flag in suite.unsupported):
         raise UsageError(
             f"pytest's addopts or PYTEST_ADDOPTS has {flag}, which run-tests cannot honour",
             "Remove it there. For one run, unset the variable, or pass: -- -o addopts=",

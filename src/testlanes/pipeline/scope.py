@@ -2,18 +2,19 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from testlanes.mask import Mask
-from testlanes.model.plan import Listing
+from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.pipeline.workspace import Workspace
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule, RuleKind, narrowed_paths
 
 _NARROWING_KEYS = ("marker", "k", "filter", "exclude", "include-files")
-_NARROWING_PYTEST_ARGS = ("--deselect", "--ignore")
+_NARROWING_PYTEST_ARGS = ("--deselect", "--ignore", "-k", "-m")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class Scope:
     keywords: tuple[tuple[str, str], ...]
     rules: tuple[PathRule, ...]
     narrowed: bool
+    # All that the user did to narrow it, the same for each lane that was narrowed alike.
+    narrowing: tuple[object, ...]
 
     def marker(self, listing: Listing) -> str:
         return _joined(self.markers) if self.markers else listing.options.marker
@@ -51,7 +54,12 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
     expressions = {key: tuple(_stated(workspace, lane, key)) for key in ("marker", "k")}
     for text, origin in (*expressions["marker"], *expressions["k"]):
         parse(text, origin)
-    is_in_a_folder = not settings.paths and sources.cwd != workspace.root
+    is_in_a_folder = not (lane or settings.paths) and sources.cwd != workspace.root
+    by_keys = [(key, sources.given[key]) for key in _NARROWING_KEYS if sources.given.get(key)]
+    by_paths = [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
+    by_arguments = narrowing_arguments(invocation.pytest_args)
+    typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
+    has_shard_mask = bool(settings.device_mask) and Mask(settings.device_mask).is_shard
     return Scope(
         lane=lane,
         settings=settings,
@@ -64,23 +72,25 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
             for values, origin in _stated(workspace, lane, kind)
             if values
         ),
-        narrowed=bool(
-            any(sources.given.get(key) for key in _NARROWING_KEYS)
-            or (invocation.paths or invocation.last_failed or is_in_a_folder)
-            or (settings.device_mask and Mask(settings.device_mask).is_shard)
-            or narrowing_argument(invocation.pytest_args)
-        ),
+        narrowed=bool(typed) or is_in_a_folder or has_shard_mask,
+        narrowing=(*typed, *narrowing_arguments(os.environ.get("PYTEST_ADDOPTS", "").split())),
     )
 
 
-def narrowing_argument(pytest_args: tuple[str, ...]) -> str:
-    return next((it for it in pytest_args if it.startswith(_NARROWING_PYTEST_ARGS)), "")
+def narrowing_arguments(pytest_args: Sequence[str]) -> list[str]:
+    """Each of pytest's own options that drops tests, with its value."""
+    found = []
+    for argument, following in zip(pytest_args, [*pytest_args[1:], ""], strict=False):
+        if argument.startswith(_NARROWING_PYTEST_ARGS):
+            has_value = "=" in argument or (argument[1] != "-" and len(argument) > 2)
+            found.append(argument if has_value else f"{argument}={following}")
+    return found
 
 
-def default_paths(listing: Listing) -> list[str]:
+def default_paths(suite: SuiteOptions) -> list[str]:
     """What pytest walks when it is started in its rootdir with no path."""
-    rootdir = listing.options.rootdir
-    patterns = [os.path.join(glob.escape(rootdir), it) for it in listing.options.testpaths]
+    rootdir = suite.rootdir
+    patterns = [os.path.join(glob.escape(rootdir), it) for it in suite.testpaths]
     found = [os.path.normpath(it) for p in patterns for it in sorted(glob.glob(p, recursive=True))]
     return found or [rootdir]
 
@@ -114,7 +124,13 @@ def _arguments(workspace: Workspace, lane: str | None) -> tuple[str, ...] | None
     sources = workspace.sources
     asked = sources.invocation.paths
     if not asked:
-        return tuple(map(workspace.from_cwd, sources.settings(lane).paths))
+        settings = sources.settings(lane)
+        paths: Sequence[str] = settings.paths
+        if lane and not paths and sources.cwd != workspace.root:
+            # pytest would walk only the current folder.
+            suite = workspace.options([workspace.from_cwd(workspace.root)], settings)
+            paths = default_paths(suite) if suite.rootdir == workspace.root else [workspace.root]
+        return tuple(map(workspace.from_cwd, paths))
     own = sources.lane_layer(lane).get("paths")
     if not own or not all(os.path.exists(it.partition("::")[0]) for it in asked):
         # What is not a path may be a module for --pyargs. pytest will say.

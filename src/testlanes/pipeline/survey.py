@@ -13,8 +13,8 @@ from testlanes.model.wording import counted
 from testlanes.pipeline.dispatcher import Dispatcher, Tally
 from testlanes.pipeline.proving import LaneDefinition
 from testlanes.pipeline.workspace import Workspace
-from testlanes.selection.expression import parse
-from testlanes.selection.prescan import Prescan
+from testlanes.selection.expression import names_in, parse
+from testlanes.selection.prescan import Prescan, conftests_marking_any_test
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ def survey(
     markers = [it for it in suite.listing.markers if it.isidentifier()]
     selections = [(lane.marker, lane.keyword) for lane in lanes.values()]
     selections += [(marker, "") for marker in markers]
-    jobs = _jobs(workspace, suite, tuple(selections))
+    names = {it.name for marker, _ in selections for it in names_in(parse(marker))}
+    conftests = conftests_marking_any_test(workspace.root, suite.listing, names)
+    jobs = _jobs(workspace, suite, tuple(selections), tuple(map(workspace.from_cwd, conftests)))
     tally = _collect(workspace, jobs)
     findings = [Finding(kind="uncollectable", message=it.message) for it in tally.problems]
     marker_scan = Prescan(workspace.root, suite.listing, markers, suite.files.values())
@@ -77,7 +79,12 @@ def survey(
     return sum(len(found.collected) for found in tally.findings.values()), findings
 
 
-def _jobs(workspace: Workspace, suite: Suite, selections: tuple[tuple[str, str], ...]) -> list[Job]:
+def _jobs(
+    workspace: Workspace,
+    suite: Suite,
+    selections: tuple[tuple[str, str], ...],
+    conftests: tuple[str, ...],
+) -> list[Job]:
     live = [it for it in suite.files.items() if workspace.config.skip_reason(it[0]) is None]
     return [
         Job(
@@ -91,6 +98,7 @@ def _jobs(workspace: Workspace, suite: Suite, selections: tuple[tuple[str, str],
                 device_mask="",
             ),
             suite=replace(suite.listing.options, basetemp=""),
+            other_conftests=conftests,
             survey=selections,
         )
         for number, (path, absolute) in enumerate(live)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,11 +12,12 @@ from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
 from testlanes.execute.control import Level, Stopped
 from testlanes.execute.environment import Recipe
+from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.listing import list_files
 from testlanes.execute.site import Site
 from testlanes.model.errors import CommandError, Interrupted, OutputError, UsageError, lookalike
 from testlanes.model.invocation import Invocation
-from testlanes.model.plan import Listing
+from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.pipeline.hints import other_environment
 
@@ -32,6 +32,7 @@ class Workspace:
         self.signals: list[int] = []
         self.on_signal: Callable[[], None] = lambda: None
         self.listings: dict[Recipe, Listing] = {}
+        self._options: dict[Recipe, SuiteOptions] = {}
         self._runs_tests = runs_tests
         self._root = sources.root
 
@@ -77,19 +78,38 @@ class Workspace:
     def listing(self, arguments: Sequence[str], settings: Settings) -> Listing:
         recipe = Recipe.of(arguments, settings)
         if recipe not in self.listings:
-            if settings.run_timeout:
-                limit = min(settings.startup_limit() or settings.run_timeout, settings.run_timeout)
-                settings = replace(settings, startup_timeout=limit)
-            try:
-                listing = list_files(self.site, arguments, settings, self._runs_tests)
-            except UsageError as error:
-                if 0 < settings.run_timeout < time.monotonic() - self.site.began:
-                    message = "the run-timeout passed while the files were being listed"
-                    raise CommandError(message, "Raise it.") from None
-                raise self._explained(error, arguments) from None
-            self.listings[recipe] = listing
-            self._root = self.site.root = self._root or listing.options.rootdir
+            self.listings[recipe] = self._ask_pytest(arguments, settings, options_only=False)
         return self.listings[recipe]
+
+    def options(self, arguments: Sequence[str], settings: Settings) -> SuiteOptions:
+        """As a listing would give them, without the walk."""
+        recipe = Recipe.of(arguments, settings)
+        if recipe not in self._options:
+            listing = self._ask_pytest(arguments, settings, options_only=True)
+            self._options[recipe] = listing.options
+        return self._options[recipe]
+
+    def _ask_pytest(
+        self, arguments: Sequence[str], settings: Settings, options_only: bool
+    ) -> Listing:
+        if settings.run_timeout:
+            limit = min(settings.startup_limit() or settings.run_timeout, settings.run_timeout)
+            settings = replace(settings, startup_timeout=limit)
+        try:
+            listing = list_files(
+                self.site,
+                arguments,
+                settings,
+                prepare_run=self._runs_tests,
+                options_only=options_only,
+            )
+        except UsageError as error:
+            if 0 < settings.run_timeout < time.monotonic() - self.site.began:
+                message = "the run-timeout passed while the files were being listed"
+                raise CommandError(message, "Raise it.") from None
+            raise self._explained(error, arguments) from None
+        self._root = self.site.root = self._root or listing.options.rootdir
+        return listing
 
     def _explained(self, error: UsageError, arguments: Sequence[str]) -> UsageError:
         for argument in arguments:
@@ -117,9 +137,7 @@ class Workspace:
 @contextlib.contextmanager
 def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Workspace]:
     sources = Sources(invocation, os.environ, os.getcwd())
-    # `python -m testlanes` puts the current folder on the path, as `python -m pytest` does.
-    main = getattr(sys.modules["__main__"].__spec__, "name", None)
-    site = Site(sources.cwd, lambda event: None, cwd_is_on_path=main == "testlanes.__main__")
+    site = Site(sources.cwd, lambda event: None, Interpreter.of_this_process())
     with contextlib.closing(site):
         workspace = Workspace(sources, site, runs_tests)
         with _catching_signals(workspace.interrupt):

@@ -135,6 +135,7 @@ def _facts(run: RunResult) -> list[tuple[str, str]]:
         ("Shard", f"{run.shard.index} of {run.shard.total}" if run.shard else ""),
         ("Lanes", ", ".join(lane.name for lane in run.lanes if lane.name)),
         ("Devices", ", ".join(run.devices)),
+        ("Shutdown", "skipped (skip-shutdown)" if run.skip_shutdown else ""),
         ("Root", run.root),
         *(("Selection", selection) for selection in run.selections),
         *run.properties,

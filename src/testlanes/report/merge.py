@@ -6,8 +6,17 @@ from dataclasses import replace
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.judgement import judged
-from testlanes.model.results import SHARD, FileResult, LaneResult, Problem, RunResult, Status
+from testlanes.model.results import (
+    SHARD,
+    CoverageGate,
+    FileResult,
+    LaneResult,
+    Problem,
+    RunResult,
+    Status,
+)
 from testlanes.model.wording import counted
+from testlanes.report import coverage
 
 # A result, with the name of the file that it came from.
 Named = tuple[str, RunResult]
@@ -18,12 +27,18 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
     runs = [run for _, run in named]
     gaps = [*_unfinished(named), *_mismatches(named), *_doubles(named)]
     missing = [*_missing_shards(named), *_missing_lanes(runs)]
-    problems = [
-        Problem(exit_code=ExitCode.FAILED, message=it) for it in gaps + missing * (not partial)
-    ]
+    problems = [Problem(exit_code=ExitCode.FAILED, message=it) for it in gaps]
+    if not partial:
+        problems += [
+            Problem(exit_code=ExitCode.FAILED, message=it, kind="missing") for it in missing
+        ]
+    gates = tuple(coverage.combined(gate for run in runs for gate in run.coverage_gates))
+    problems += [] if missing else _coverage_problems(gates)
     # An interruption shows as an unfinished run; the merge itself was not interrupted.
     # What an earlier merge missed is worked out afresh.
-    earlier = [it for run in runs for it in run.problems if not it.message.endswith(_ADD_IT)]
+    earlier = [
+        it for run in runs for it in run.problems if not (it.kind or it.message.endswith(_ADD_IT))
+    ]
     problems += [it for it in earlier if it.exit_code < SIGNAL_BASE]
     files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
     ran = {(file.lane, file.path) for file in files}
@@ -53,10 +68,33 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
         ),
         rerun="\n".join(_all(run.rerun for run in runs if run.rerun)),
         warnings=tuple(it for run in runs for it in run.warnings),
-        coverage=runs[0].coverage if len(runs) == 1 else "",
+        skip_shutdown=any(run.skip_shutdown for run in runs),
+        coverage=runs[0].coverage if len(runs) == 1 else _coverage_report(gates, bool(missing)),
+        coverage_gates=gates,
         properties=tuple(dict(it for run in runs for it in run.properties).items()),
     )
     return judged(merged)
+
+
+def _coverage_problems(gates: Sequence[CoverageGate]) -> list[Problem]:
+    return [
+        Problem(
+            exit_code=ExitCode.FAILED,
+            message=f"coverage is {coverage.percentage(gate):.2f}% over all shards, below the "
+            f"fail-under of {gate.fail_under:g}%",
+            kind="coverage",
+        )
+        for gate in gates
+        if not coverage.is_met(gate)
+    ]
+
+
+def _coverage_report(gates: Sequence[CoverageGate], is_partial: bool) -> str:
+    scope = "a part of the run, so not judged" if is_partial else "all shards"
+    return "\n".join(
+        f"coverage: {coverage.percentage(gate):.2f}% over {scope}; fail-under {gate.fail_under:g}%"
+        for gate in gates
+    )
 
 
 def _all(texts: Iterator[str]) -> tuple[str, ...]:
@@ -112,8 +150,10 @@ def _mismatches(named: Sequence[Named]) -> Iterator[str]:
         first_name, first = group[0]
         for name, run in group:
             if run.plan != first.plan:
+                inputs = {key for key, _ in run.selected_by.items() ^ first.selected_by.items()}
+                differ = f": they differ in {', '.join(sorted(inputs)[:5])}" if inputs else ""
                 yield (
-                    f"{name} is from another plan than {first_name}. Shards need the same "
+                    f"{name} is from another plan than {first_name}{differ}. Shards need the same "
                     "checkout, selection, shard count and --durations-from."
                 )
 
@@ -145,7 +185,7 @@ def _missing_shards(named: Sequence[Named]) -> Iterator[str]:
 
 
 def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
-    narrowed = {lane.name for run in runs for lane in run.lanes if lane.narrowed}
+    narrowing = {lane.name: (lane.narrowed, lane.narrowed_by) for run in runs for lane in run.lanes}
     present = {lane.name for run in runs for lane in run.lanes}
     partitions = {name: members for run in runs for name, members in run.partitions.items()}
     whole = {it for members in partitions.values() if present.issuperset(members) for it in members}
@@ -155,7 +195,7 @@ def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
         if is_called_for and (absent := [lane for lane in members if lane not in present]):
             yield f"partition {name} lacks lane {', '.join(absent)}. {_ADD_IT}"
         elif present.issuperset(members):
-            cut = [lane for lane in members if lane in narrowed]
-            # If all its lanes were narrowed, that is the run's selection, and not a gap.
-            if 0 < len(cut) < len(members):
+            cut = [lane for lane in members if any(narrowing[lane])]
+            # If all its lanes were narrowed alike, that is the run's selection, and not a gap.
+            if len({narrowing[lane] for lane in members}) > 1:
                 yield f"partition {name} has only a part of lane {', '.join(cut)}. {_ADD_IT}"

@@ -38,6 +38,8 @@ def show_plan(plan: Plan, why: bool, as_json: bool) -> None:
             lines.append(f"left out: {left.path}{lane}: {left.step}: {left.reason}")
     err.out("\n".join(map(one_line, lines)))
     _show_notes(err, plan.notes)
+    for text in plan.cautions:
+        err.print(warning(text))
 
 
 def show_lanes(lanes: Sequence[LaneEntry], notes: Sequence[str], as_json: bool, color: str) -> None:

@@ -26,6 +26,10 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def debug_log(self) -> Path:
+        return self.path / "debug.log"
+
+    @property
     def results(self) -> Path:
         return self.path / _RESULTS
 

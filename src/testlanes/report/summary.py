@@ -36,6 +36,8 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
     yield from _section("did not run", list(_not_run(run)), few)
     yield from _totals(run)
+    if run.skip_shutdown:
+        yield note("skip-shutdown is on: a crash or a hang after the atexit handlers goes unseen")
     for hint in run.hints:
         yield note(hint)
     for problem in all_problems(run):

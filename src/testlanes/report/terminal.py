@@ -95,19 +95,24 @@ class Terminal:
         if slots != 1:
             self._prefixes = {job.id: f"{one_line(job.path)} | " for job in plan.jobs if job.stream}
         settings = plan.settings
-        timeouts = settings.timeout, plan.suite.timeout, DEFAULT_TIMEOUT
+        timeouts = settings.timeout, plan.suites[0].timeout, DEFAULT_TIMEOUT
         timeout = next(it for it in timeouts if it is not None)
         facts = [
             f"{len({job.path for job in plan.jobs}):,} of {counted(plan.found, 'file')}",
             f"on {settings.cluster}" if settings.cluster else counted(slots, "job"),
             f"timeout {limit_text(timeout)}" if timeout else "no timeout",
-            f"logs in {logs}",
         ]
+        if skipping := sum(job.settings.skip_shutdown for job in plan.jobs):
+            some = "" if skipping == len(plan.jobs) else f" for {counted(skipping, 'file')}"
+            facts.append(f"skip-shutdown{some}")
+        facts.append(f"logs in {logs}")
         self._console.print(Text.assemble(("run-tests: ", "bold"), one_line(", ".join(facts))))
         for selection in plan.selections:
             self._console.print(Text(f"  {one_line(selection)}"))
         for text in plan.notes:
             self._console.print(note(text))
+        for text in plan.cautions:
+            self._console.print(warning(text))
         if self._console.is_interactive and self._verbosity >= 0:
             self._live = Live(
                 console=self._console,

@@ -4,15 +4,15 @@ After `import pkg`, `pkg.sub` works only if something has imported it. In one pr
 module will do, so suites come to depend on that without knowing.
 """
 
+import ast
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Listing
-from testlanes.selection.imports import ModuleFinder, imported_names, read_source
-
-_PLAIN_IMPORT = re.compile(r"import (\w+)(?: as (\w+))?")
+from testlanes.selection.imports import ModuleFinder
+from testlanes.selection.source import code_only, import_statements, imported_names, read_source
 
 
 def borrowed_imports(root: str, listing: Listing, files: Iterable[str]) -> dict[str, list[str]]:
@@ -30,15 +30,24 @@ def borrowed_imports(root: str, listing: Listing, files: Iterable[str]) -> dict[
 
 
 def _used_but_not_imported(text: str, finder: ModuleFinder) -> set[str]:
+    code = code_only(text)
+    packages = {
+        alias.asname or alias.name.partition(".")[0]: (
+            alias.name if alias.asname else alias.name.partition(".")[0]
+        )
+        for statement in import_statements(code)
+        if isinstance(statement, ast.Import)
+        for alias in statement.names
+    }
     reached = {
         name
-        for package, alias in set(_PLAIN_IMPORT.findall(text))
-        for attributes in set(re.findall(rf"{alias or package}((?:\.\w+)+)", text))
+        for local, package in packages.items()
+        for attributes in set(re.findall(rf"{local}(?<![\w.]{local})((?:\.\w+)+)", code))
         for name in _with_parents(package + attributes)
         if finder.is_submodule(name)
     }
     # One that the file imports anywhere, even in a test, is its own business.
-    own = (package for name in imported_names(text) for package in _with_parents(name))
+    own = (package for name in imported_names(code) for package in _with_parents(name))
     return reached and reached.difference(own)
 
 

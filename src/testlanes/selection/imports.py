@@ -1,6 +1,5 @@
-"""Finds the files that a module imports, by reading text: nothing is imported or parsed."""
+"""Finds the files that an import may run, without importing anything."""
 
-import bisect
 import contextlib
 import functools
 import importlib.util
@@ -10,34 +9,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from testlanes.model.errors import UsageError
-
-_IMPORT = re.compile(r"import\b[ \t]*(\((?:#.*|[^)#])*\)|[^#;\n]*)")
-_BEFORE_IMPORT = re.compile(r"(?:^|[;:])\s*(?:from\s*([.\w]+)\s*)?$")
-_BLOCK = re.compile(r"\n(?:(def|class|async)|try|if|elif|else|except|with|for)\b")
-_NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["']([.\w]+)["']""")
-_PLUGIN_LIST = re.compile(r"pytest_plugins\b[^=\n]*=\s*(\[[^\]]*\]|\([^)]*\)|.*)")
 _LOADS_ANYTHING = re.compile(
     r"""(?:import_module|__import__)\((?!\s*["'][.\w]+["']\s*[,)])"""
     r"|spec_from_file_location|SourceFileLoader|run_path|\bexec\("
 )
 _NOT_THE_PROJECT = ("__pycache__", "node_modules", "site-packages", "dist-packages")
-
-
-def unreadable(path: str, why: str) -> UsageError:
-    return UsageError(
-        f"cannot read {path}: {why}",
-        "Its tests would be missed. Repair or remove it, or put it on the skip list.",
-    )
-
-
-def read_source(path: str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            text = file.read().decode("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise unreadable(path, error.strerror or "") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def is_installed(path: str) -> bool:
@@ -47,31 +23,6 @@ def is_installed(path: str) -> bool:
 def loads_by_computed_name(text: str) -> bool:
     hints = ("importlib", "__import__", "runpy", "exec(")
     return any(hint in text for hint in hints) and bool(_LOADS_ANYTHING.search(text))
-
-
-def imported_names(text: str, skip_functions: bool = False) -> Iterator[str]:
-    """Dotted names, relative ones with their dots. `from a import b` gives `a` and `a.b`."""
-    text = text.replace("\\\n", " ")
-    blocks = list(_BLOCK.finditer("\n" + text)) if skip_functions else []
-    starts = [block.start() for block in blocks]
-    for match in _IMPORT.finditer(text):
-        prefix = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
-        if not (before := _BEFORE_IMPORT.search(prefix[-500:])):
-            continue
-        enclosing = bisect.bisect(starts, match.start())
-        if prefix[:1].isspace() and enclosing and blocks[enclosing - 1][1]:
-            continue
-        listed = re.sub(r"#.*|[()]", "", match[1]).split(",")
-        names = [words[0] for item in listed if (words := item.split())]
-        if package := before[1]:
-            yield package
-            names = [package + "." * (not package.endswith(".")) + name for name in names]
-        yield from names
-    if not skip_functions:
-        if "import_" in text or "importorskip" in text:
-            yield from _NAMED_IN_CALL.findall(text)
-        for plugins in _PLUGIN_LIST.findall(text):
-            yield from re.findall(r"[\w.]+", plugins)
 
 
 class ModuleFinder:

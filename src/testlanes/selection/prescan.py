@@ -1,28 +1,24 @@
 """Drops a file only if the marker expression is certainly false for all of it."""
 
-import ast
 import contextlib
 import functools
 import keyword
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from pathlib import Path
 
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Listing
 from testlanes.selection.expression import Expression, Name, columns, names_in, truth_table
 from testlanes.selection.imports import (
     ModuleFinder,
-    imported_names,
     is_installed,
     loads_by_computed_name,
-    read_source,
 )
 from testlanes.selection.marks import COMPUTED, MarkReader, Marks
+from testlanes.selection.source import imported_names, names_loaded_by_text, parse_file, read_source
 
 _MAX_FREE_NAMES = 16
 # In code, only a keyword can follow a name and a space. "mark the node" is prose.
@@ -33,18 +29,25 @@ _PLAIN_MARK = re.compile(r"(?:@|pytest\.)mark\.(\w+)")
 _EVALUATES = re.compile(r"\b(?:exec|eval)\(")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 _SPEAKS_OF_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
+# A conftest's other hooks serve its own folder. This one, and a plugin's, serve the session.
+_MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|import \*")
 
 # For each marker that may reach a file: the path and line that apply it.
 Reach = dict[str, tuple[str, int]]
 
 
-def parse_file(path: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(Path(path).read_bytes())
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+def conftests_marking_any_test(root: str, listing: Listing, names: Collection[str]) -> list[str]:
+    """Those that a process for another folder's file would not load, but must."""
+    late = [
+        path
+        for path in listing.conftests
+        if names and path not in listing.initial_conftests and path not in listing.broken
+        if _MAY_SEE_ALL_TESTS.search(read_source(path))
+    ]
+    if not late:
+        return []
+    scan = Prescan(root, replace(listing, conftests=tuple(late), plugins=()), names, ())
+    return [path for path in late if scan.may_apply_any(path)]
 
 
 class Prescan:
@@ -82,6 +85,9 @@ class Prescan:
         for hook in hooks:
             self._note(hook, {COMPUTED, *(it.name for it in names_in(expression))})
         return True
+
+    def may_apply_any(self, path: str) -> bool:
+        return bool(self._reach.get(path))
 
     def spelled_in(self, path: str) -> set[str]:
         """The markers that the file itself applies, of those that were asked for."""
@@ -124,11 +130,14 @@ class Prescan:
             if path in self._listing.files and self._breaks_strict_markers(path, text):
                 self._misspelt.add(path)
             installed = is_installed(path) and path not in self._listing.files
-            if path in self._listing.initial_conftests and "pytest_collection_modifyitems" in text:
+            if path in self._listing.conftests and _MAY_SEE_ALL_TESTS.search(text):
                 self._sees_all_tests.add(path)
             if not installed and loads_by_computed_name(text):
                 loaders += [path] * (path in self._listing.files or "pytest" in text)
             names = list(imported_names(text, skip_functions=installed))
+            if not installed:
+                names += names_loaded_by_text(text)
+                names += _imports_in_strings(text) if _EVALUATES.search(text) else []
             if path in self._listing.files or (not installed and "sys.path" in text):
                 self._doubt_what_cannot_be_found(path, names)
             for name in names:
@@ -232,6 +241,12 @@ def _can_hold(expression: Expression, possible: frozenset[str], certain: frozens
     return bool(
         truth_table(expression, lambda it: table_of.get(it, always * (it.name in certain)), always)
     )
+
+
+def _imports_in_strings(text: str) -> list[str]:
+    """For code that is handed to `exec`."""
+    unquoted = re.sub(r"""\\n|["']""", "\n", text)
+    return list(imported_names(unquoted))
 
 
 def _attribute(name: str, text: str) -> bool:

@@ -1,0 +1,242 @@
+"""Watches the template's imports for whatever would make a fork differ from a new interpreter.
+
+A fork shares its parent's descriptors, helpers, files and shared memory. It loses its parent's
+threads and timers. And it repeats what the imports read from the environment, or drew by chance.
+"""
+
+import contextlib
+import importlib.machinery
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from testlanes import system
+from testlanes.child.protocol import Inheritance
+from testlanes.child.randomness import SeedWatch
+
+# Each test process installs handlers for these, and so would replace an import's.
+_SIGNALS_OF_OURS = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL", "SIGCHLD")
+_THREADS_END_WITHIN = 0.5
+
+
+@dataclass(frozen=True)
+class _Holdings:
+    """What the process has at one moment."""
+
+    descriptors: set[tuple[str, str]] = field(default_factory=system.open_descriptors)
+    shared_memory: set[str] = field(default_factory=system.shared_memory)
+    threads: dict[str, str] = field(default_factory=system.thread_names)
+    signals: set[int] = field(default_factory=system.handled_signals)
+    children: set[int] = field(
+        default_factory=lambda: set(system.children() if system.has_children() else ())
+    )
+    modules: set[str] = field(default_factory=lambda: set(sys.modules))
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    folder: str = field(default_factory=os.getcwd)
+    streams: tuple[object, ...] = field(default_factory=lambda: (sys.stdout, sys.stderr))
+
+
+class ImportWatch:
+    """Watches from when it is made until `finish`.
+
+    Plugins load at the same point in plain pytest. Preloads come earlier than they would, so for
+    them it also matters what they change about the process.
+    """
+
+    def __init__(self, is_preload: bool) -> None:
+        self._is_preload = is_preload
+        self._before = _Holdings()
+        self._variables: set[str] = set()
+        self._walked_variables = False
+        # Answers that should differ from one process to the next, and the modules that asked.
+        self._pids: list[tuple[str, object]] = []
+        self._random_bytes: list[tuple[str, object]] = []
+        self._seeds = SeedWatch()
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(self._watching_variables())
+        self._undo.enter_context(self._seeds.watching())
+        self._written = self._undo.enter_context(_FILES.watching())
+        if is_preload:
+            self._undo.enter_context(_noting_answers("getpid", self._pids, _Pid))
+            self._undo.enter_context(_noting_answers("urandom", self._random_bytes, bytes))
+
+    def finish(self) -> Inheritance:
+        self._undo.close()
+        before, after = self._before, _Holdings()
+        changed = before.environment.items() ^ after.environment.items()
+        return Inheritance(
+            doubts=list(self._doubts(before, after)),
+            variables_used=sorted(self._variables.union(name for name, _ in changed)),
+            walked_variables=self._walked_variables,
+            has_native_code=any(map(_is_native, after.modules - before.modules)),
+            environment=after.environment,
+        )
+
+    def _doubts(self, before: _Holdings, after: _Holdings) -> Iterator[str]:
+        python_threads = threading.enumerate()[1:]
+        for thread in python_threads:
+            yield f"started the thread {thread.name}"
+        for pid in after.children - before.children:
+            yield f"started a process (pid {pid})"
+        for _, target in sorted(after.descriptors - before.descriptors):
+            yield f"opened {target}"
+        if after.shared_memory - before.shared_memory:
+            yield "mapped shared memory"
+        for path in filter(os.path.lexists, self._written):
+            yield f"made or rewrote {path}"
+        for name in self._seeds.used():
+            yield f"seeded or drew from the generator of {name}"
+        for name in _SIGNALS_OF_OURS:
+            if getattr(signal, name, None) in after.signals - before.signals:
+                yield f"installed a handler for {name}"
+        if system.has_timer():
+            yield "set a timer"
+        for module, answer in self._pids:
+            # The list's tuple, this loop and the call each hold one reference.
+            if sys.getrefcount(answer) > 3:
+                yield f"kept its process id, in {module}"
+        for module, _drawn in self._random_bytes:
+            yield f"drew random bytes, in {module}"
+        if self._is_preload and after.folder != before.folder:
+            yield "changed the current folder"
+        if self._is_preload and after.streams != before.streams:
+            yield "replaced sys.stdout or sys.stderr"
+        if not python_threads and len(after.threads) > 1 and (names := _threads_lost_in_a_fork()):
+            yield f"started a native thread ({names[0]}), as OpenMP does for a parallel operation"
+
+    @contextlib.contextmanager
+    def _watching_variables(self) -> Iterator[None]:
+        watch, plain = self, type(os.environ)
+
+        class Watched(plain):  # type: ignore[valid-type,misc]
+            def __getitem__(self, name: Any) -> Any:
+                # `os.get_exec_path` asks by a str and by a bytes name, and expects one to raise.
+                if isinstance(name, str | bytes):
+                    watch._variables.add(os.fsdecode(name))
+                return super().__getitem__(name)
+
+            def __iter__(self) -> Any:
+                watch._walked_variables = True
+                return super().__iter__()
+
+        views = [os.environ, getattr(os, "environb", os.environ)]
+        for view in views:
+            view.__class__ = Watched
+        try:
+            yield
+        finally:
+            for view in views:
+                view.__class__ = plain
+
+
+class _Pid(int):
+    """Unlike a small `int`, it is an object of its own, whose references can be counted."""
+
+
+@contextlib.contextmanager
+def _noting_answers(
+    name: str, answers: list[tuple[str, object]], kind: Callable[[Any], object]
+) -> Iterator[None]:
+    function: Callable[..., object] = getattr(os, name)
+
+    def watched(*arguments: object) -> object:
+        answer = function(*arguments)
+        # A module may have kept this stand-in, and call it in a test.
+        if getattr(os, name) is watched and (module := _module_that_wants_it()):
+            answer = kind(answer)
+            answers.append((module, answer))
+        return answer
+
+    setattr(os, name, watched)
+    try:
+        yield
+    finally:
+        setattr(os, name, function)
+
+
+class _FileWatch:
+    """An audit hook cannot be removed, so there is one, which otherwise does nothing."""
+
+    def __init__(self) -> None:
+        self._written: list[str] | None = None
+        self._is_installed = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[str]]:
+        if not self._is_installed:
+            self._is_installed = True
+            sys.addaudithook(self._audit)
+        written: list[str] = []
+        self._written = written
+        try:
+            yield written
+        finally:
+            self._written = None
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._written is None:
+            return
+        match event, arguments:
+            case "open", (path, _, flags) if flags & (os.O_WRONLY | os.O_RDWR):
+                # Appending, as to a log, leaves the same file however often it is done.
+                is_change = not flags & os.O_APPEND
+            case ("os.mkdir", (path, *_)) | ("os.symlink" | "os.link", (_, path, *_)):
+                is_change = not os.path.lexists(path)
+            case "os.rename", (_, path, *_):
+                is_change = True
+            case _:
+                return
+        if is_change and not isinstance(path, int):
+            path = os.path.abspath(os.fsdecode(path))
+            if not _is_bytecode(path) and not path.startswith(("/dev/null", "/dev/tty")):
+                self._written.append(path)
+
+
+_FILES = _FileWatch()
+
+
+def _is_bytecode(path: str) -> bool:
+    prefix = sys.pycache_prefix
+    return "__pycache__" in path or bool(prefix and path.startswith(os.path.abspath(prefix)))
+
+
+def _is_native(name: str) -> bool:
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    try:
+        # Not `getattr`, which would wake a lazy module.
+        path = object.__getattribute__(sys.modules[name], "__file__")
+    except AttributeError:
+        return False
+    return str(path).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+
+
+def _module_that_wants_it() -> str:
+    """The module whose import called the caller, unless the standard library serves itself.
+
+    That keeps its own values right across a fork.
+    """
+    frame: Any = sys._getframe(2)
+    if frame.f_globals.get("__name__") in ("logging", "tempfile", "_pytest.assertion.rewrite"):
+        return ""
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    name = str(frame.f_globals.get("__name__")) if frame else "__main__"
+    return "" if name.partition(".")[0] in sys.stdlib_module_names else name
+
+
+def _threads_lost_in_a_fork() -> list[str]:
+    """A pool that is ready for forks, as OpenBLAS's is, ends its threads before each one."""
+    if (pid := system.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    # A thread stays listed for a moment after it was joined.
+    deadline = time.monotonic() + _THREADS_END_WITHIN
+    while len(threads := system.thread_names()) > 1 and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return [name for number, name in threads.items() if number != str(os.getpid())]

@@ -1,0 +1,180 @@
+"""Validates all of a config file, and reports every error at once."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from testlanes.config.keys import KEYS, Positive, Table, checked, keys_of
+from testlanes.config.patterns import Patterns
+from testlanes.config.tables import SECTIONS, Config, Layer, Override
+from testlanes.model.errors import UsageError, suggest
+
+_TABLE_NAMES = {"top": "the top of the config", "lane": "a lane", "override": "an override"}
+_ERRORS_SHOWN = 50
+
+
+def read_config(path: Path, table: Any, is_under_tool: bool) -> Config:
+    reader = _Reader(path)
+    config = reader.read(table, is_under_tool)
+    if errors := reader.errors:
+        if len(errors) == 1:
+            raise UsageError(f"{path}: {errors[0]}")
+        raise UsageError(
+            "\n  ".join([f"{path} has {len(errors)} errors:", *errors[:_ERRORS_SHOWN]])
+        )
+    return config
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._cautions: list[str] = []
+        self.errors: list[str] = []
+
+    def read(self, table: Any, is_under_tool: bool) -> Config:
+        table = self._typed("tool.run-tests", table, dict[str, Any], "a [tool.run-tests] table", {})
+
+        def section(name: str, type_: Any, example: str, empty: object) -> Any:
+            return self._typed(name, table.get(name, empty), type_, example, empty)
+
+        def entries(name: str, type_: Any, example: str) -> dict[str, Any]:
+            given = section(name, dict[str, Any], example, {})
+            typed = {key: self._typed(f"{name}.{key}", given[key], type_, example) for key in given}
+            self._look_for_settings(name, given)
+            return {key: value for key, value in typed.items() if value is not None}
+
+        top = self._layer("", table, "top", SECTIONS)
+        lanes = entries("lanes", dict[str, Any], "a [lanes.NAME] table")
+        overrides = section("override", list[dict[str, Any]], "an [[override]] table", [])
+        partitions = entries("partitions", list[str], 'NAME = ["lane", "lane"]')
+        skip = entries("skip", str, '"tests/test_a.py" = "the reason"')
+        config = Config(
+            path=self._path,
+            is_under_tool=is_under_tool,
+            top=top,
+            lanes={name: self._layer(f"lanes.{name}.", it, "lane") for name, it in lanes.items()},
+            overrides=tuple(self._override(n, it) for n, it in enumerate(overrides, 1)),
+            skip=tuple((self._patterns("skip", [it]), reason) for it, reason in skip.items()),
+            groups=entries("groups", Positive, "renderer = 1"),
+            partitions={name: tuple(members) for name, members in partitions.items()},
+            default_lanes=tuple(section("default-lanes", list[str], '["lane"]', [])),
+            digest=_digest(table),
+            cautions=tuple(self._cautions),
+        )
+        self._check_lane_names(config)
+        self._check_groups(config)
+        return config
+
+    @contextlib.contextmanager
+    def _at(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.errors.append(f"{where}: {error}")
+
+    def _typed(
+        self, where: str, value: object, type_: Any, example: str, otherwise: object = None
+    ) -> Any:
+        with self._at(where):
+            return checked(value, type_, example)
+        return otherwise
+
+    def _layer(self, prefix: str, table: Layer, kind: Table, others: Sequence[str] = ()) -> Layer:
+        layer: Layer = {}
+        known = keys_of(kind)
+        for name, value in table.items():
+            if name in known:
+                with self._at(prefix + name):
+                    layer[name] = KEYS[name].read(value, str(self._path.parent))
+            elif name not in others:
+                hint = _where_it_belongs(prefix + name, name) or suggest(name, [*known, *others])
+                self.errors.append(f"unknown key {prefix + name!r}. {hint}")
+        if "watch" in layer:
+            self._patterns(prefix + "watch", layer["watch"])
+        if "exclude-paths" in layer:
+            layer["exclude-paths"] = self._expanded(layer["exclude-paths"])
+        self._look_for_settings(prefix + "env", layer.get("env", {}))
+        return layer
+
+    def _override(self, number: int, table: Layer) -> Override:
+        where = f"override[{number}]."
+        layer = self._layer(where, table, "override", ("files",))
+        example = '["**/test_gpu*.py"]'
+        files = self._typed(where + "files", table.get("files"), list[str], example, [])
+        return Override(self._patterns(where + "files", files), layer)
+
+    def _patterns(self, where: str, lines: Sequence[str]) -> Patterns:
+        with self._at(where):
+            for line in lines:
+                if "::" in line:
+                    raise ValueError(f"{line!r} names a test. Name files here, and mark the test")
+            return Patterns(lines)
+        return Patterns([])
+
+    def _expanded(self, paths: Sequence[str]) -> tuple[str, ...]:
+        """Each pattern as the paths that it matches. What matches nothing stays, to be reported."""
+        folder = self._path.parent
+        expanded = []
+        for path in paths:
+            pattern = os.path.relpath(path, folder)
+            matches = (
+                [] if os.path.lexists(path) else glob.glob(pattern, root_dir=folder, recursive=True)
+            )
+            expanded += sorted(os.path.normpath(folder / match) for match in matches) or [path]
+        return tuple(expanded)
+
+    def _look_for_settings(self, where: str, table: Layer) -> None:
+        """In TOML, a key that is typed below a table's heading belongs to that table."""
+        if where in ("lanes", "partitions"):
+            return
+        for name in table:
+            if name in (*KEYS, *SECTIONS) and not (self._path.parent / name).exists():
+                self._cautions.append(
+                    f"{self._path.name}: {name} stands below the heading of {where}, so it is an "
+                    "entry of that table, and sets nothing. Move it above the heading."
+                )
+
+    def _check_lane_names(self, config: Config) -> None:
+        for name in dict.fromkeys([*config.lanes, *config.partitions]):
+            with self._at(repr(name)):
+                if not re.fullmatch(r"\w[\w.+-]*", name):
+                    raise ValueError("a name may hold letters, digits, '_', '.', '+' and '-'")
+                if name in config.lanes and name in config.partitions:
+                    raise ValueError("it names both a lane and a partition. Rename one")
+        for name, members in config.partitions.items():
+            if not members or len(set(members)) < len(members):
+                self.errors.append(f"partitions.{name}: list one or more lanes, each once")
+            for member in members:
+                if member not in config.lanes:
+                    hint = suggest(member, config.lanes)
+                    self.errors.append(f"partitions.{name}: {member!r} is not a lane. {hint}")
+        for name in config.default_lanes:
+            try:
+                config.lanes_named([name], "default-lanes")
+            except UsageError as error:
+                self.errors.append(f"{error.message}. {error.hint}")
+
+    def _check_groups(self, config: Config) -> None:
+        layers = [config.top, *config.lanes.values(), *(it.layer for it in config.overrides)]
+        for group in dict.fromkeys(layer.get("group") for layer in layers):
+            if group and group not in config.groups:
+                hint = suggest(group, config.groups) or f"Set one under {config.heading('groups')}."
+                self.errors.append(f"the group {group!r} has no limit. {hint}")
+
+
+def _where_it_belongs(full_name: str, name: str) -> str:
+    if full_name == "tool":
+        return "Write every table with the tool.run-tests prefix, or every one without."
+    homes = KEYS[name].tables if name in KEYS else ("top",) * (name in SECTIONS)
+    return f"It belongs in {' or '.join(_TABLE_NAMES[home] for home in homes)}." if homes else ""
+
+
+def _digest(table: Layer) -> str:
+    # A date is valid TOML, and an error that has yet to be reported.
+    return hashlib.sha256(json.dumps(table, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,72 @@
+"""What a config file holds."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from testlanes.config.patterns import PatternIndex, Patterns
+from testlanes.model.errors import UsageError, suggest
+
+Layer = dict[str, Any]
+SECTIONS = ("default-lanes", "skip", "groups", "override", "lanes", "partitions")
+
+
+@dataclass(frozen=True)
+class Override:
+    files: Patterns
+    layer: Layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    path: Path | None = None
+    top: Layer = field(default_factory=dict)
+    lanes: dict[str, Layer] = field(default_factory=dict)
+    overrides: tuple[Override, ...] = ()
+    skip: tuple[tuple[Patterns, str], ...] = ()
+    groups: dict[str, int] = field(default_factory=dict)
+    partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    default_lanes: tuple[str, ...] = ()
+    # Equal for two checkouts whose settings are the same.
+    digest: str = ""
+    is_under_tool: bool = True
+    # What is valid, but does not do what it seems to.
+    cautions: tuple[str, ...] = ()
+
+    def heading(self, table: str) -> str:
+        """As this config's file writes it."""
+        return f"[tool.run-tests.{table}]" if self.is_under_tool else f"[{table}]"
+
+    def skip_reason(self, path: str) -> str | None:
+        return next((self.skip[number][1] for number in self._skip_index.matching(path)), None)
+
+    def overrides_for(self, path: str) -> tuple[int, ...]:
+        return tuple(self._override_index.matching(path))
+
+    @property
+    def pattern_lines(self) -> dict[str, list[str]]:
+        return {
+            "skip": [line for patterns, _ in self.skip for line in patterns.lines],
+            "override": [line for override in self.overrides for line in override.files.lines],
+        }
+
+    def lanes_named(self, names: Sequence[str], origin: str) -> list[str]:
+        """The lanes that these lanes and partitions stand for."""
+        known = [*self.lanes, *self.partitions]
+        for name in names:
+            if name not in known:
+                raise UsageError(
+                    f"{origin} names {name!r}, which is neither a lane nor a partition",
+                    suggest(name, known) or f"Define lanes under {self.heading('lanes')}.",
+                )
+        return list(dict.fromkeys(it for name in names for it in self.partitions.get(name, [name])))
+
+    @functools.cached_property
+    def _skip_index(self) -> PatternIndex:
+        return PatternIndex([patterns for patterns, _ in self.skip])
+
+    @functools.cached_property
+    def _override_index(self) -> PatternIndex:
+        return PatternIndex([override.files for override in self.overrides])

@@ -1,0 +1,66 @@
+"""Whether a process forked from a template could differ from a new interpreter, and why."""
+
+import re
+from collections.abc import Mapping
+
+from testlanes.child.protocol import Inheritance, Request
+from testlanes.mask import MASK_VARIABLES
+from testlanes.model import variables
+from testlanes.model.settings import Settings
+
+_READ_AT_START = re.compile(
+    r"(LD_|DYLD_|PYTHON|PYTEST_|MALLOC_|LC_).*|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS"
+)
+_NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|XDG_.*|HOME|TMPDIR")
+
+
+def shared_state(plugins: Inheritance, preloads: Inheritance) -> str:
+    """What rules out every fork of this template."""
+    if plugins.doubts:
+        return f"a plugin {plugins.doubts[0]}"
+    return f"a preloaded module {preloads.doubts[0]}" if preloads.doubts else ""
+
+
+def own_values_come_late(
+    request: Request,
+    settings: Settings,
+    template_env: Mapping[str, str],
+    plugins: Inheritance,
+    preloads: Inheritance,
+) -> str:
+    """What rules out this fork: a value of its own that the imports should have seen."""
+    if settings.pass_argv and request.args != request.opening_args:
+        return "sys.argv differs by process, and must be set before the template's imports"
+    for name, value in request.env.items():
+        is_early = _READ_AT_START.fullmatch(name) or _may_use(preloads, name, settings)
+        is_early = is_early or _python_code_may_use(plugins, name)
+        if is_early and template_env.get(name) != value:
+            return f"{name} differs by process, and must be set before the template's imports"
+    return ""
+
+
+def conftest_values_come_late(
+    set_by_conftests: Mapping[str, str | None], settings: Settings, preloads: Inheritance
+) -> str:
+    """In plain pytest, a conftest sets its variables before a test module's imports."""
+    for name, value in set_by_conftests.items():
+        if _may_use(preloads, name, settings) and preloads.environment.get(name) != value:
+            return (
+                f"a conftest or a plugin sets {name}, which a preloaded module may read before "
+                "that. Set it in `env` too"
+            )
+    return ""
+
+
+def _may_use(imports: Inheritance, name: str, settings: Settings) -> bool:
+    # Drivers read the device variables when they first open a device, and that is a doubt.
+    is_read_later = name in (*MASK_VARIABLES, *settings.device_env)
+    is_read_later = is_read_later or bool(_NOT_READ_BY_LIBRARIES_AT_LOAD.fullmatch(name))
+    return _python_code_may_use(imports, name) or (imports.has_native_code and not is_read_later)
+
+
+def _python_code_may_use(imports: Inheritance, name: str) -> bool:
+    if imports.walked_variables:
+        # Only the runner has a use for these two in a copy.
+        return name not in (variables.PROCESS, variables.GIVEN)
+    return name in imports.variables_used

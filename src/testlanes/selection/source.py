@@ -1,0 +1,104 @@
+"""Reads Python source without running it: its text, its syntax tree, and what it imports."""
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from testlanes.model.errors import UsageError
+
+_NOT_CODE = re.compile(
+    r"""\#.*
+    |\"\"\"[^"\\]*(?:(?:\\[\s\S]|"(?!""))[^"\\]*)*\"\"\"
+    |\'\'\'[^'\\]*(?:(?:\\[\s\S]|'(?!''))[^'\\]*)*\'\'\'
+    |"[^"\\\n]*(?:\\[\s\S][^"\\\n]*)*"
+    |'[^'\\\n]*(?:\\[\s\S][^'\\\n]*)*'""",
+    re.VERBOSE,
+)
+_IMPORT = re.compile(r"import\b(?<!\wimport)[ \t]*(?:\([^)]*\)|[^;\n]*)")
+_FROM = re.compile(r"\bfrom\b[\w. \t]*$")
+_BLOCK = re.compile(r"\n(?:(def|class|async)|[A-Za-z_])")
+_NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["']([.\w]+)["']""")
+_PLUGIN_LIST = re.compile(r"pytest_plugins\b[^=\n]*=\s*(\[[^\]]*\]|\([^)]*\)|.*)")
+
+
+def unreadable(path: str, why: str) -> UsageError:
+    return UsageError(
+        f"cannot read {path}: {why}",
+        "Its tests would be missed. Repair or remove it, or put it on the skip list.",
+    )
+
+
+def read_source(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            text = file.read().decode("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise unreadable(path, error.strerror or "") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def parse_file(path: str) -> ast.Module | None:
+    return _parse(Path(path).read_bytes())
+
+
+def code_only(text: str) -> str:
+    """The text without its comments and strings."""
+    return _NOT_CODE.sub("", text)
+
+
+def import_statements(
+    text: str, skip_functions: bool = False
+) -> Iterator[ast.Import | ast.ImportFrom]:
+    """Only the statements themselves are parsed: whole modules take twenty times as long."""
+    code = code_only(text).replace("\\\n", " ")
+    checked_up_to, is_in_definition = 0, False
+    for match in _IMPORT.finditer(code):
+        line_start = code.rfind("\n", 0, match.start()) + 1
+        before = code[line_start : match.start()]
+        if skip_functions:
+            # The last line that starts at the margin is what this one lies in.
+            for block in _BLOCK.finditer("\n" + code[checked_up_to : match.end()]):
+                is_in_definition = bool(block[1])
+            checked_up_to = line_start
+            if is_in_definition:
+                continue
+        source = _FROM.search(before[-500:])
+        yield from _parse_import((source[0] if source else "") + match[0])
+
+
+def imported_names(text: str, skip_functions: bool = False) -> Iterator[str]:
+    """Dotted names, relative ones with their dots. `from a import b` gives `a` and `a.b`."""
+    for statement in import_statements(text, skip_functions):
+        prefix = ""
+        if isinstance(statement, ast.ImportFrom):
+            package = "." * statement.level + (statement.module or "")
+            prefix = f"{package}." if statement.module else package
+            yield package
+        yield from (prefix + alias.name for alias in statement.names)
+
+
+def names_loaded_by_text(text: str) -> Iterator[str]:
+    """Modules that calls and `pytest_plugins` name. It may find more than the code loads."""
+    if "import_" in text or "importorskip" in text:
+        yield from _NAMED_IN_CALL.findall(text)
+    for plugins in _PLUGIN_LIST.findall(text):
+        yield from re.findall(r"[\w.]+", plugins)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_import(statement: str) -> list[ast.Import | ast.ImportFrom]:
+    tree = _parse(statement)
+    body = tree.body if tree else []
+    return [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def _parse(source: str | bytes) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
