@@ -12,7 +12,7 @@ import pytest
 
 from harness import FAILING, PASSING, REPOSITORY
 from testlanes import __version__
-from testlanes.report.store import RUNS_KEPT
+from testlanes.store.runs import RUNS_KEPT
 
 pytestmark = pytest.mark.e2e
 

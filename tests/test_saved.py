@@ -3,9 +3,9 @@
 import json
 
 from harness import REPOSITORY
+from testlanes.commands.report import report
 from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
-from testlanes.pipeline.reporting import report
 
 SAMPLE = REPOSITORY / "tests/data/results-format-1.json"
 ODD = {

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from testlanes.model.plan import Worker
-from testlanes.schedule.scheduler import Demand, Scheduler
+from testlanes.runner.scheduler import Need, Scheduler
 
 LIMITS = {"g": 1, "h": 2}
 
@@ -30,8 +30,8 @@ def test_it_never_breaks_a_rule_and_always_finishes(seed):
             )
             for name in "xyz"[: rng.randint(1, 3)]
         }
-        demands = [
-            Demand(
+        needs = [
+            Need(
                 job=job,
                 devices=rng.choice([0, 1, 1, 2, 4]),
                 exclusive=rng.random() < 0.1,
@@ -41,14 +41,14 @@ def test_it_never_breaks_a_rule_and_always_finishes(seed):
         ]
         for worker in workers.values():
             scheduler.add_worker(worker)
-        for demand in demands:
-            scheduler.submit(demand)
+        for need in needs:
+            scheduler.submit(need)
         running, ended, retired = {}, [], set()
         while True:
             ended += [it.job for it in scheduler.withdraw_impossible()]
             for placement in drain(scheduler):
                 worker = workers[placement.worker]
-                assert len(set(placement.devices)) == demands[placement.job].devices
+                assert len(set(placement.devices)) == needs[placement.job].devices
                 assert (
                     set(placement.devices) <= set(worker.devices) and placement.slot < worker.slots
                 )
@@ -57,12 +57,12 @@ def test_it_never_breaks_a_rule_and_always_finishes(seed):
             assert len({(it.worker, it.slot) for it in running.values()}) == len(running)
             for host in "AB":
                 here = [it for it in running.values() if workers[it.worker].host == host]
-                groups = Counter(group for it in here for group in demands[it.job].groups)
+                groups = Counter(group for it in here for group in needs[it.job].groups)
                 assert all(count <= LIMITS[group] for group, count in groups.items())
                 assert all(
                     n <= share for n in Counter(d for it in here for d in it.devices).values()
                 )
-                assert len(here) == 1 or not any(demands[it.job].exclusive for it in here)
+                assert len(here) == 1 or not any(needs[it.job].exclusive for it in here)
             if not running:
                 break
             done = running.pop(rng.choice(sorted(running)))
@@ -83,7 +83,7 @@ def test_a_large_request_does_not_starve(large):
         scheduler = Scheduler(LIMITS)
         scheduler.add_worker(Worker(slots=4, devices=tuple("0123")))
         for job in range(50):
-            scheduler.submit(Demand(job=job, **(large if job == 6 else {"devices": 1})))
+            scheduler.submit(Need(job=job, **(large if job == 6 else {"devices": 1})))
         started, running = [], []
         while 6 not in started:
             placed = [it.job for it in drain(scheduler)]
@@ -104,13 +104,13 @@ def test_a_job_passes_one_that_waits_for_something_else():
         {},
     ]
     for job, need in enumerate(needs):
-        scheduler.submit(Demand(job=job, **need))
+        scheduler.submit(Need(job=job, **need))
     assert [it.job for it in drain(scheduler)] == [0, 2, 5]
 
 
 def test_nothing_is_exclusive_beside_an_unkillable_process():
     scheduler = Scheduler({})
     scheduler.add_worker(Worker(slots=1))
-    scheduler.submit(Demand(job=0, exclusive=True))
+    scheduler.submit(Need(job=0, exclusive=True))
     scheduler.note_survivors("")
     assert [it.job for it in scheduler.withdraw_impossible()] == [0]

@@ -9,7 +9,7 @@ from testlanes.child.protocol import Step
 from testlanes.execute.journal import Journal
 from testlanes.execute.ledger import Ledger
 from testlanes.execute.verdict import Ending, Terms, judge
-from testlanes.model.judgement import judged
+from testlanes.model.exit_code import with_exit_code
 from testlanes.model.plan import Job
 from testlanes.model.results import (
     Attempt,
@@ -169,4 +169,4 @@ def test_the_first_exit_code_that_applies(statuses, problems, code):
         lanes=(LaneResult(name=None),),
         problems=tuple(Problem(exit_code=it, message="") for it in problems),
     )
-    assert judged(run).exit_code == code
+    assert with_exit_code(run).exit_code == code

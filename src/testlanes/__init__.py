@@ -3,4 +3,4 @@
 from testlanes.mask import active_devices
 
 __all__ = ["__version__", "active_devices"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -110,7 +110,7 @@ class DefaultGroup(click.Group):
 def discard_stale_reports(ctx: click.Context) -> None:
     """For a command that was to write reports, and ends without them."""
     if ctx.command.name in ("run", "report") and not ctx.resilient_parsing:
-        from testlanes.pipeline import stale
+        from testlanes.store import stale
 
         # The current folder may be gone.
         with contextlib.suppress(OSError):

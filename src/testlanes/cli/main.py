@@ -90,12 +90,12 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
     Exit code 0 means that everything selected ran and passed. 1: a failure. 2: wrong usage.
     3: the runner's own fault. 5: nothing was selected.
     """
-    from testlanes.pipeline.scope import scopes_of_run
-    from testlanes.pipeline.workspace import opened
+    from testlanes.plan.scope import scopes_of_run
+    from testlanes.plan.workspace import opened
 
     with opened(invocation, runs_tests=True) as workspace:
         scopes = scopes_of_run(workspace)
-        from testlanes.pipeline.run import run
+        from testlanes.commands.run import run
 
         return run(workspace, scopes)
 
@@ -115,12 +115,12 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
 @_exits
 def list_(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show the files that would run, importing none of them."""
-    from testlanes.pipeline.scope import scopes_of_run
-    from testlanes.pipeline.workspace import opened
+    from testlanes.plan.scope import scopes_of_run
+    from testlanes.plan.workspace import opened
 
     with opened(invocation) as workspace:
         scopes = scopes_of_run(workspace)
-        from testlanes.pipeline.listing import show_selection
+        from testlanes.commands.list import show_selection
 
         return show_selection(workspace, scopes, given["why"], given["output_format"] == "json")
 
@@ -130,7 +130,7 @@ def list_(invocation: Invocation, given: dict[str, Any]) -> int:
 @_exits
 def lanes(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show the lanes, for a person or as a CI matrix."""
-    from testlanes.pipeline.lanes import lanes
+    from testlanes.commands.lanes import lanes
     from testlanes.report.overviews import show_lanes
 
     entries, notes = lanes(invocation, given["changed_since"])
@@ -145,7 +145,7 @@ def lanes(invocation: Invocation, given: dict[str, Any]) -> int:
 @_exits
 def check(invocation: Invocation, given: dict[str, Any]) -> int:
     """Prove that each partition takes every test once, and audit the config."""
-    from testlanes.pipeline.check import check
+    from testlanes.commands.check import check
     from testlanes.report.overviews import show_check
 
     found = check(invocation, given["collect"])
@@ -159,6 +159,6 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
 @_exits
 def report(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show, merge or convert saved results; with none named, the last run's."""
-    from testlanes.pipeline.reporting import report
+    from testlanes.commands.report import report
 
     return report(invocation, given["results"], given["partial"])

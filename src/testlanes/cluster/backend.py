@@ -16,9 +16,9 @@ from testlanes.cluster import snapshot
 from testlanes.cluster.link import EXCHANGE_EVERY, Link
 from testlanes.cluster.worker import Briefing
 from testlanes.execute.backend import BackendFailed, Message, WorkersJoined
-from testlanes.execute.control import Level
-from testlanes.execute.site import Site
+from testlanes.execute.host import Host
 from testlanes.execute.turn import Turn
+from testlanes.model.control import StopLevel
 from testlanes.model.errors import CommandError, UsageError
 from testlanes.model.events import Notice
 from testlanes.model.plan import Plan
@@ -29,14 +29,14 @@ PATIENCE = 20.0
 
 
 class ClusterBackend:
-    def __init__(self, site: Site, plan: Plan) -> None:
-        self._site, self._plan, self._settings = site, plan, plan.settings
+    def __init__(self, host: Host, plan: Plan) -> None:
+        self._host, self._plan, self._settings = host, plan, plan.settings
         self._briefing = Briefing(
             run="",
-            base=os.path.commonpath([plan.root, site.cwd, *(it.rootdir for it in plan.suites)]),
+            base=os.path.commonpath([plan.root, host.cwd, *(it.rootdir for it in plan.suites)]),
             root=plan.root,
-            cwd=site.cwd,
-            interpreter=site.interpreter,
+            cwd=host.cwd,
+            interpreter=host.interpreter,
             settings=plan.settings,
             patience=max(min(plan.settings.cluster_timeout or PATIENCE, PATIENCE), 3),
         )
@@ -46,7 +46,7 @@ class ClusterBackend:
         self._background: set[asyncio.Task[Any]] = set()
         self._snapshot: asyncio.Task[bytes] | None = None
         self._client: Client | None = None
-        self._level = Level.RUN
+        self._level = StopLevel.RUN
 
     def open(self, post: Callable[[Message], None]) -> None:
         self._post = post
@@ -60,7 +60,7 @@ class ClusterBackend:
     def start(self, turn: Turn) -> None:
         self._loop.call_soon_threadsafe(self._start, turn)
 
-    def set_level(self, level: Level) -> None:
+    def set_level(self, level: StopLevel) -> None:
         self._level = level
 
     def close(self) -> None:
@@ -140,7 +140,7 @@ class ClusterBackend:
             await asyncio.sleep(EXCHANGE_EVERY)
 
     def _welcome(self, client: Client, addresses: list[str]) -> Coroutine[Any, Any, None]:
-        links = [Link(client, it, self._briefing, self._site, self._post) for it in addresses]
+        links = [Link(client, it, self._briefing, self._host, self._post) for it in addresses]
         self._links |= {link.address: link for link in links}
 
         async def join_all() -> None:
@@ -171,7 +171,7 @@ class ClusterBackend:
     async def _shared_snapshot(self) -> bytes:
         if self._snapshot is None:
             tests = [
-                os.path.normpath(os.path.join(self._site.cwd, it.target)) for it in self._plan.jobs
+                os.path.normpath(os.path.join(self._host.cwd, it.target)) for it in self._plan.jobs
             ]
             self._snapshot = self._spawn(
                 asyncio.to_thread(snapshot.pack, self._briefing.base, tests)

@@ -17,9 +17,9 @@ from distributed import Client, KilledWorker
 
 from testlanes.cluster import worker
 from testlanes.execute.backend import Message, TurnEnded, TurnFailed, WorkerLost
-from testlanes.execute.control import Level
-from testlanes.execute.site import Site
+from testlanes.execute.host import Host
 from testlanes.execute.turn import Turn
+from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Worker
 
@@ -32,10 +32,10 @@ class Link:
         client: Client,
         address: str,
         briefing: worker.Briefing,
-        site: Site,
+        host: Host,
         post: Callable[[Message], None],
     ) -> None:
-        self._client, self._site, self._post = client, site, post
+        self._client, self._host, self._post = client, host, post
         self._briefing = replace(briefing, run=uuid.uuid4().hex)
         self._tasks: set[asyncio.Task[None]] = set()
         # Held during an exchange, so that a file's end is posted after its events.
@@ -48,7 +48,7 @@ class Link:
         await self._compare_versions()
         base = self._briefing.base
         # The run's own log folder is new, so a stale copy of the checkout does not have it.
-        is_shared = source != "snapshot" and await self._ask(worker.can_see, base, self._site.logs)
+        is_shared = source != "snapshot" and await self._ask(worker.can_see, base, self._host.logs)
         if source == "shared" and not is_shared:
             raise UsageError(
                 f"it cannot see this checkout at {base}",
@@ -58,16 +58,16 @@ class Link:
 
         joined: tuple[Worker, str] = await self._call(worker.join, self._briefing, archive)
         offer, its_base = joined
-        self._site.path_aliases[its_base + os.sep] = base + os.sep
-        await self.exchange(Level.RUN)
+        self._host.path_aliases[its_base + os.sep] = base + os.sep
+        await self.exchange(StopLevel.RUN)
         self.offer = offer
 
-    async def keep_in_touch(self, level: Callable[[], Level]) -> None:
+    async def keep_in_touch(self, level: Callable[[], StopLevel]) -> None:
         last_heard = last_wanted = time.monotonic()
         time_to_stop = self._briefing.patience + 2 * self._briefing.settings.grace
         while not self.is_lost:
             await asyncio.sleep(EXCHANGE_EVERY)
-            if level() < Level.EXPIRE:
+            if level() < StopLevel.EXPIRE:
                 last_wanted = time.monotonic()
             elif time.monotonic() - last_wanted > time_to_stop:
                 # A task may be stuck in the queue of a worker that is paused or otherwise busy.
@@ -81,9 +81,9 @@ class Link:
                 if time.monotonic() - last_heard > self._briefing.patience:
                     self.lose(f"it did not answer for {self._briefing.patience:g}s")
 
-    async def exchange(self, level: Level) -> None:
+    async def exchange(self, level: StopLevel) -> None:
         async with self._in_order:
-            elapsed = time.monotonic() - self._site.began
+            elapsed = time.monotonic() - self._host.began
             for event in await self._ask(worker.exchange, self._briefing.run, level, elapsed):
                 if not self.is_lost:
                     self._post(event)
@@ -128,13 +128,13 @@ class Link:
                 self._post(TurnFailed(turn.job.id, error))
 
     def _deliver(self, delivery: worker.Delivery) -> None:
-        site, ledger = self._site, delivery.turn.ledger
-        for folder, files in ((site.logs, delivery.logs), (site.parts, delivery.parts)):
+        host, ledger = self._host, delivery.turn.ledger
+        for folder, files in ((host.logs, delivery.logs), (host.parts, delivery.parts)):
             for name, content in files.items():
                 Path(folder, Path(name).name).write_bytes(content)
-        site.control.log.extend([f"{self.address} {line}" for line in delivery.debug_lines])
+        host.control.log.extend([f"{self.address} {line}" for line in delivery.debug_lines])
         ledger.attempts = [
-            replace(it, log=os.path.join(site.logs, Path(it.log).name)) for it in ledger.attempts
+            replace(it, log=os.path.join(host.logs, Path(it.log).name)) for it in ledger.attempts
         ]
         for message in (*delivery.events, TurnEnded(delivery.turn)):
             self._post(message)

@@ -2,13 +2,13 @@
 
 import io
 import os
-import subprocess
 import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from testlanes.model.errors import UsageError
 from testlanes.model.wording import size_text
+from testlanes.system import git
 
 SIZE_LIMIT = 256 * 2**20
 _NEVER_SENT = {".git", ".run-tests", "__pycache__", ".pytest_cache", "node_modules"}
@@ -45,14 +45,13 @@ def unpack(snapshot: bytes, folder: str) -> None:
 
 
 def _files(folder: str) -> Iterator[str]:
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     try:
-        listed = subprocess.run(command, cwd=folder, capture_output=True).stdout
-    except FileNotFoundError:
-        listed = b""
+        listed = git.working_tree(folder)
+    except git.GitFailed:
+        listed = []
     if not listed:
         yield from _walk(folder)
-    for name in filter(None, os.fsdecode(listed).split("\0")):
+    for name in listed:
         path = os.path.normpath(os.path.join(folder, name))
         if _NEVER_SENT.isdisjoint(Path(name).parts) and path != folder:
             # git names a submodule, but not its files.

@@ -1,4 +1,4 @@
-"""What runs inside a Dask worker: a site for each run, and a turn for each task."""
+"""What runs inside a Dask worker: a host for each run, and a turn for each task."""
 
 import asyncio
 import os
@@ -13,12 +13,11 @@ from typing import Any
 from testlanes.cluster import snapshot
 from testlanes.config import values
 from testlanes.execute.attempts import part_prefix, run_turn
-from testlanes.execute.control import Level
-from testlanes.execute.devices import usable_pool
+from testlanes.execute.host import Host
 from testlanes.execute.interpreter import Interpreter
-from testlanes.execute.site import Site
 from testlanes.execute.turn import Turn
 from testlanes.model import variables
+from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event
 from testlanes.model.plan import Job, Worker
@@ -68,8 +67,8 @@ class _Visit:
         self._turns = 0
         self._is_over = threading.Event()
         self.last_heard = time.monotonic()
-        self.site = Site(self.here(briefing.cwd), self._keep_event, briefing.interpreter, name)
-        self.site.root = self.here(briefing.root)
+        self.host = Host(self.here(briefing.cwd), self._keep_event, briefing.interpreter, name)
+        self.host.root = self.here(briefing.root)
 
     def here(self, text: str) -> str:
         return text.replace(self._briefing.base, self.base)
@@ -91,11 +90,11 @@ class _Visit:
         with self._changed:
             self._turns += 1
         try:
-            done = run_turn(self.site, replace(turn, job=self._relocated(turn.job)))
-            logs, parts = (_take_files(it, turn.job) for it in (self.site.logs, self.site.parts))
+            done = run_turn(self.host, replace(turn, job=self._relocated(turn.job)))
+            logs, parts = (_take_files(it, turn.job) for it in (self.host.logs, self.host.parts))
             if self._is_over.is_set():
                 raise RunIsGone
-            events, debug_lines = self.take_events(turn.job.id), self.site.control.log.take()
+            events, debug_lines = self.take_events(turn.job.id), self.host.control.log.take()
             return Delivery(replace(done, job=turn.job), events, logs, parts, debug_lines)
         finally:
             with self._changed:
@@ -104,10 +103,10 @@ class _Visit:
 
     def end(self) -> None:
         self._is_over.set()
-        self.site.control.level = Level.KILL
+        self.host.control.level = StopLevel.KILL
         with self._changed:
             self._changed.wait_for(lambda: not self._turns)
-        self.site.close()
+        self.host.close()
         self._copy.cleanup()
 
     def _keep_event(self, event: Event) -> None:
@@ -148,12 +147,12 @@ async def join(briefing: Briefing, archive: bytes | None, dask_worker: Any) -> t
     return await asyncio.to_thread(_join, briefing, archive, name, slots)
 
 
-def exchange(run: str, level: Level, elapsed: float) -> list[Event]:
+def exchange(run: str, level: StopLevel, elapsed: float) -> list[Event]:
     visit = _visit(run)
     visit.last_heard = time.monotonic()
     # The message took time to come, so the earliest estimate of the run's start is the best.
-    visit.site.began = min(visit.site.began, visit.last_heard - elapsed)
-    visit.site.control.level = max(visit.site.control.level, level)
+    visit.host.began = min(visit.host.began, visit.last_heard - elapsed)
+    visit.host.control.level = max(visit.host.control.level, level)
     return visit.take_events()
 
 
@@ -172,7 +171,7 @@ def _join(briefing: Briefing, archive: bytes | None, name: str, slots: int) -> t
         raise UsageError(f"its {variables.DEVICES}: {error}") from None
     visit = _visits[briefing.run] = _Visit(briefing, archive, name)
     try:
-        pool = usable_pool(replace(briefing.settings, devices=named), visit.site.control)
+        pool = visit.host.device_pool(replace(briefing.settings, devices=named))
     finally:
         visit.last_heard = time.monotonic()
         threading.Thread(target=visit.watch_for_silence, daemon=True).start()

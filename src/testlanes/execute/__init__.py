@@ -1,1 +1,1 @@
-"""One file, run to its verdict: launchers, the watchdog, resumes and retries."""
+"""One unit in one slot: launchers, the watchdog, reaping and the verdict."""

@@ -7,16 +7,16 @@ import time
 from dataclasses import replace
 
 from testlanes.child.protocol import COVERAGE_SUFFIX
-from testlanes.execute.control import Level, Stopped
-from testlanes.execute.devices import DeviceBusy
+from testlanes.devices.locks import DeviceBusy
 from testlanes.execute.environment import Lease, plain_command
+from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.journal import Journal, merge_warning
 from testlanes.execute.ledger import Order
 from testlanes.execute.process import Process
-from testlanes.execute.site import Berth, Site
 from testlanes.execute.turn import Turn
 from testlanes.execute.verdict import Ending, Terms, Verdict, judge
 from testlanes.execute.watchdog import Watch
+from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.events import CaseFailed, CaseStarted, Notice, Output, StopAsked
 from testlanes.model.plan import Job
@@ -25,12 +25,12 @@ from testlanes.model.settings import DEFAULT_TIMEOUT
 from testlanes.model.wording import signal_name
 
 
-def run_turn(site: Site, turn: Turn) -> Turn:
+def run_turn(host: Host, turn: Turn) -> Turn:
     devices = turn.placement.devices
-    holder = f"run-tests (pid {os.getpid()}) in {site.root}"
+    holder = f"run-tests (pid {os.getpid()}) in {host.root}"
     try:
-        with site.locks.holding(devices, f"{holder}, running {turn.job.path}") as locks:
-            _FileRunner(site, turn, locks).run()
+        with host.locks.holding(devices, f"{holder}, running {turn.job.path}") as locks:
+            _FileRunner(host, turn, locks).run()
     except DeviceBusy as busy:
         turn.busy = busy.device, busy.holder
     except Stopped:
@@ -45,12 +45,12 @@ def part_prefix(job: Job) -> str:
 
 
 class _FileRunner:
-    def __init__(self, site: Site, turn: Turn, locks: list[int]) -> None:
-        self._site, self._turn, self._locks = site, turn, locks
+    def __init__(self, host: Host, turn: Turn, locks: list[int]) -> None:
+        self._host, self._turn, self._locks = host, turn, locks
         self._job, self._settings = turn.job, turn.job.settings
         devices = turn.placement.devices if turn.pool_size else None
         self._lease = Lease(self._settings, turn.placement.slot, devices)
-        self._command = plain_command(self._job, self._lease, site.interpreter)
+        self._command = plain_command(self._job, self._lease, host.interpreter)
         self._file_deadline: float | None = None
         self._announced: set[str] = set()
         self._seen_results = 0
@@ -58,38 +58,38 @@ class _FileRunner:
         self._asked_to_stop = False
 
     def run(self) -> None:
-        turn, site = self._turn, self._site
+        turn, host = self._turn, self._host
         while True:
-            turn.retired = site.health.retired_among(turn.placement.devices)
+            turn.retired = host.health.retired_among(turn.placement.devices)
             order = turn.ledger.next_order()
             is_cut_off = turn.retired or turn.left_survivors or turn.needs is not None
             is_cut_off = is_cut_off or self._asked_to_stop
             has_failed_enough = 0 < turn.failures_left <= len(self._announced)
-            if not order or is_cut_off or has_failed_enough or site.control.level > Level.RUN:
+            if not order or is_cut_off or has_failed_enough or host.control.level > StopLevel.RUN:
                 return
             self._attempt(order)
 
     def _attempt(self, order: Order) -> None:
-        site, job, settings = self._site, self._job, self._settings
+        host, job, settings = self._host, self._job, self._settings
         self._seen_results = 0
-        with self._berth(order) as berth:
+        with self._process_setup(order) as setup:
             preload = () if job.suite.coverage else settings.preload
-            recipe = replace(berth.recipe, preload=preload)
-            process = site.launcher.launch(berth.request, recipe, settings, job.suite, self._locks)
+            key = replace(setup.template_key, preload=preload)
+            process = host.launcher.launch(setup.request, key, settings, job.suite, self._locks)
             began = time.monotonic()
             if settings.file_timeout and (order.reason == "retry" or not self._file_deadline):
                 self._file_deadline = began + settings.file_timeout
             watch = Watch(
                 settings=settings,
-                startup_limit=berth.request.startup_limit,
+                startup_limit=setup.request.startup_limit,
                 file_deadline=self._file_deadline,
-                on_tick=lambda: self._report_progress(berth),
+                on_tick=lambda: self._report_progress(setup),
             )
-            ending = site.supervise(berth, process, watch)
-            verdict = self._conclude(berth, process, ending, order, began)
-            self._look_after_devices(verdict, ending, berth)
+            ending = host.supervise(setup, process, watch)
+            verdict = self._conclude(setup, process, ending, order, began)
+            self._look_after_devices(verdict, ending, setup)
 
-    def _berth(self, order: Order) -> contextlib.AbstractContextManager[Berth]:
+    def _process_setup(self, order: Order) -> contextlib.AbstractContextManager[ProcessSetup]:
         job, settings, turn = self._job, self._settings, self._turn
         name = f"{part_prefix(job)}{len(turn.ledger.attempts) + 1}"
         basetemp = job.suite.basetemp
@@ -97,7 +97,7 @@ class _FileRunner:
             os.makedirs(basetemp, exist_ok=True)
         may_haggle = turn.pool_size is not None and not turn.devices_are_settled
         stops_early = turn.failures_left and not settings.retries
-        return self._site.berth(
+        return self._host.process_setup(
             name,
             job.arguments,
             self._lease,
@@ -128,9 +128,9 @@ class _FileRunner:
         )
 
     def _conclude(
-        self, berth: Berth, process: Process, ending: Ending, order: Order, began: float
+        self, setup: ProcessSetup, process: Process, ending: Ending, order: Order, began: float
     ) -> Verdict:
-        turn, journal = self._turn, berth.evidence.journal
+        turn, journal = self._turn, setup.evidence.journal
         if journal.not_found:
             node_id, known = journal.not_found
             raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
@@ -139,7 +139,7 @@ class _FileRunner:
         needs = collection.needs if collection else None
         terms = Terms(
             runs_tests=self._job.survey is None and needs is None,
-            stops_at_failures=bool(berth.request.maxfail),
+            stops_at_failures=bool(setup.request.maxfail),
             trust_exit_code=self._settings.trust_exit_code and self._job.survey is None,
         )
         verdict = judge(journal, ending, terms)
@@ -149,14 +149,14 @@ class _FileRunner:
             # It only collected, and starts again with the right number of devices.
             turn.needs = needs
             return verdict
-        self._report_progress(berth)
+        self._report_progress(setup)
         for key, test in verdict.tests.items():
             self._announce(key, test)
-        berth.evidence.finish_log(_postscript(berth, verdict, ending))
-        self._note_findings(journal, berth)
+        setup.evidence.finish_log(_postscript(setup, verdict, ending))
+        self._note_findings(journal, setup)
         code = ending.returncode
         attempt = Attempt(
-            started=round(began - self._site.began, 6),
+            started=round(began - self._host.began, 6),
             duration=round(duration, 6),
             startup=round(
                 min(max(collection.at - began, 0), duration) if collection else duration, 6
@@ -164,11 +164,11 @@ class _FileRunner:
             exit_code=code if code is not None and code >= 0 else None,
             signal=signal_name(-code) if code is not None and code < 0 else None,
             devices=turn.placement.devices,
-            log=berth.request.log,
+            log=setup.request.log,
             reason=order.reason,
             launcher=process.launcher,
             slot=turn.placement.slot,
-            worker=self._site.worker,
+            worker=self._host.worker,
             peak_memory=process.peak_memory,
             leaked=ending.leaked,
             fault=verdict.fault,
@@ -177,9 +177,9 @@ class _FileRunner:
         turn.ledger.record(verdict, attempt)
         return verdict
 
-    def _report_progress(self, berth: Berth) -> None:
-        journal, job, emit = berth.evidence.journal, self._job.id, self._site.emit
-        if self._job.stream and (text := berth.evidence.new_output()):
+    def _report_progress(self, setup: ProcessSetup) -> None:
+        journal, job, emit = setup.evidence.journal, self._job.id, self._host.emit
+        if self._job.stream and (text := setup.evidence.new_output()):
             emit(Output(job, text))
         if len(journal.results) > self._seen_results:
             for key, test in list(journal.results.items())[self._seen_results :]:
@@ -198,23 +198,23 @@ class _FileRunner:
     def _announce(self, key: str, test: CaseResult) -> None:
         if test.outcome.is_failure and not self._settings.retries and key not in self._announced:
             self._announced.add(key)
-            self._site.emit(CaseFailed(self._job.id, test, self._command))
+            self._host.emit(CaseFailed(self._job.id, test, self._command))
 
-    def _note_findings(self, journal: Journal, berth: Berth) -> None:
+    def _note_findings(self, journal: Journal, setup: ProcessSetup) -> None:
         findings = self._turn.findings
         for warning in journal.warnings.values():
             merge_warning(findings.warnings, warning)
         findings.suite_properties |= journal.suite_properties
         findings.import_seconds.append(journal.import_seconds)
         findings.fixture_seconds.append(journal.fixture_seconds)
-        if self._job.suite.coverage and not os.path.exists(berth.request.part + COVERAGE_SUFFIX):
+        if self._job.suite.coverage and not os.path.exists(setup.request.part + COVERAGE_SUFFIX):
             findings.lost_coverage = True
         if self._job.survey is not None and journal.collection:
             findings.collected = journal.collection.tests
             findings.survey = journal.collection.survey
 
-    def _look_after_devices(self, verdict: Verdict, ending: Ending, berth: Berth) -> None:
-        site, path = self._site, self._job.path
+    def _look_after_devices(self, verdict: Verdict, ending: Ending, setup: ProcessSetup) -> None:
+        host, path = self._host, self._job.path
         harmful = (Outcome.CRASHED, Outcome.TIMEOUT, Status.CRASHED, Status.TIMEOUT)
         outcomes = [test.outcome for test in verdict.tests.values()]
         is_suspect = any(
@@ -222,22 +222,22 @@ class _FileRunner:
         )
         for device in self._turn.placement.devices:
             if ending.survivors:
-                site.health.retire(device, f"a process of {path} still holds it")
+                host.health.retire(device, f"a process of {path} still holds it")
                 # Never given back, so that other runs keep off it while this one lasts.
-                site.locks.take(device, "")
+                host.locks.take(device, "")
             elif is_suspect and self._settings.device_check:
-                folder = berth.request.folder
-                if site.health.check(device, self._lease, path, site.root, folder):
-                    site.emit(
+                folder = setup.request.folder
+                if host.check_device(device, self._lease, path, folder):
+                    host.emit(
                         Notice(f"device {device} failed its check after {path}, and was reset")
                     )
 
 
-def _postscript(berth: Berth, verdict: Verdict, ending: Ending) -> str:
+def _postscript(setup: ProcessSetup, verdict: Verdict, ending: Ending) -> str:
     """What a log lacks when its process ended before pytest could print its summary."""
     lines = [f"run-tests: killed {process}, which was left behind" for process in ending.leaked]
     if verdict.ended_abruptly:
-        unreported = berth.evidence.journal.exit_code is None
+        unreported = setup.evidence.journal.exit_code is None
         for test in verdict.tests.values():
             if test.outcome.is_failure and (unreported or not test.phase):
                 lines.append(f"run-tests: {test.nodeid} {test.outcome.value}: {test.message}")
@@ -245,5 +245,5 @@ def _postscript(berth: Berth, verdict: Verdict, ending: Ending) -> str:
         if verdict.fault:
             lines.append(f"run-tests: {verdict.fault.message}")
             lines.append(verdict.fault.detail if ending.killed_for else "")
-        lines.append(berth.evidence.stacks(whole=True))
+        lines.append(setup.evidence.stacks(whole=True))
     return "\n".join(filter(None, lines))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from testlanes.execute.attempts import run_turn
-from testlanes.execute.control import Level
-from testlanes.execute.site import Site
+from testlanes.execute.host import Host
 from testlanes.execute.turn import Turn
+from testlanes.model.control import StopLevel
 from testlanes.model.events import Event
 from testlanes.model.plan import Worker
 
@@ -52,7 +52,7 @@ class Backend(Protocol):
     def start(self, turn: Turn) -> None:
         """Later, post its end or its failure, or the loss of its worker."""
 
-    def set_level(self, level: Level) -> None: ...
+    def set_level(self, level: StopLevel) -> None: ...
 
     def close(self) -> None: ...
 
@@ -60,26 +60,26 @@ class Backend(Protocol):
 class LocalBackend:
     """A thread for each slot, which sleeps while its process runs."""
 
-    def __init__(self, site: Site, worker: Worker) -> None:
-        self._site = site
+    def __init__(self, host: Host, worker: Worker) -> None:
+        self._host = host
         self._worker = worker
         self._threads = ThreadPoolExecutor(worker.slots, thread_name_prefix="slot")
 
     def open(self, post: Callable[[Message], None]) -> None:
-        self._post = self._site.emit = post
+        self._post = self._host.emit = post
         post(WorkersJoined((self._worker,)))
 
     def start(self, turn: Turn) -> None:
         self._threads.submit(self._run, turn)
 
-    def set_level(self, level: Level) -> None:
-        self._site.control.level = level
+    def set_level(self, level: StopLevel) -> None:
+        self._host.control.level = level
 
     def close(self) -> None:
         self._threads.shutdown()
 
     def _run(self, turn: Turn) -> None:
         try:
-            self._post(TurnEnded(run_turn(self._site, turn)))
+            self._post(TurnEnded(run_turn(self._host, turn)))
         except BaseException as error:
             self._post(TurnFailed(turn.job.id, error))

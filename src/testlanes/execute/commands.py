@@ -6,22 +6,11 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from testlanes import system
 from testlanes.child.protocol import KEPT_CHARACTERS, head_and_tail
-from testlanes.execute.control import TICK, Control, Level
+from testlanes.model.control import TICK, CommandResult, Control, StopLevel
 from testlanes.model.wording import limit_text
-
-
-@dataclass(frozen=True)
-class CommandResult:
-    command: str
-    output: str
-    failure: str = ""
-
-    def __str__(self) -> str:
-        return "\n".join(filter(None, [f"$ {self.command}", self.output.strip(), self.failure]))
 
 
 def run_command(
@@ -56,7 +45,7 @@ def run_command(
 def _wait(process: "subprocess.Popen[bytes]", limit: float, control: Control) -> str:
     began = time.monotonic()
     failure = f"it did not end within {limit_text(limit)}"
-    while control.level < Level.STOP and (not limit or time.monotonic() - began < limit):
+    while control.level < StopLevel.STOP and (not limit or time.monotonic() - began < limit):
         try:
             code = process.wait(TICK)
         except subprocess.TimeoutExpired:

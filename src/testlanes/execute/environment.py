@@ -1,11 +1,11 @@
 """A test process's arguments and environment, and the plain command that gives the same."""
 
-import itertools
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from testlanes.devices.discovery import ordinal
 from testlanes.execute.interpreter import Interpreter
 from testlanes.mask import MASK_VARIABLES, Mask
 from testlanes.model import variables
@@ -13,18 +13,12 @@ from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.settings import Settings
 
-_VISIBILITY_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ASCEND_RT_VISIBLE_DEVICES",
-)
 # What pytest sees for each placeholder until the process has its own value.
 _SAMPLES = {"devices": "0", "device_count": "1", "mask": "110", "slot": "0", "tmp": "{tmp}"}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TemplateKey:
     """What processes must have in common to be forked from one template."""
 
     args: tuple[str, ...]
@@ -33,7 +27,7 @@ class Recipe:
     preload: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, paths: Sequence[str], settings: Settings) -> "Recipe":
+    def of(cls, paths: Sequence[str], settings: Settings) -> "TemplateKey":
         fixed = {name: it for name, it in settings.env.items() if not placeholders_in(it)}
         return cls(
             args=(*paths, *(fill(argument, _SAMPLES) for argument in settings.pytest_args)),
@@ -85,24 +79,6 @@ class Lease:
 
     def args(self, values: Mapping[str, str]) -> list[str]:
         return [fill(argument, values) for argument in self.settings.pytest_args]
-
-
-def visible_devices(settings: Settings) -> tuple[str, tuple[str, ...]] | None:
-    """The variable that limits which devices a process sees, and those devices in its order."""
-    fixed = {name: value for name, value in settings.env.items() if not placeholders_in(value)}
-    environment = os.environ | fixed
-    for name in (*settings.device_env, *_VISIBILITY_VARIABLES):
-        if name in environment:
-            listed = filter(None, map(str.strip, environment[name].split(",")))
-            # CUDA ignores everything from the first invalid index on.
-            return name, tuple(dict.fromkeys(itertools.takewhile("-1".__ne__, listed)))
-    return None
-
-
-def ordinal(device: str, settings: Settings) -> int:
-    """The N of `cuda:N`, for a process that inherits our view of the devices."""
-    visible = visible_devices(settings)
-    return visible[1].index(device) if visible else int(device)
 
 
 def sample_values(tmp: str) -> dict[str, str]:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from testlanes import system
 from testlanes.child.protocol import Request
 from testlanes.execute import forkability
-from testlanes.execute.control import Control
-from testlanes.execute.environment import Recipe, inherited_environment
+from testlanes.execute.environment import TemplateKey, inherited_environment
 from testlanes.execute.process import DirectProcess, Process
 from testlanes.execute.template import Template, TemplateLost
+from testlanes.model.control import Control
 from testlanes.model.errors import RunnerError, UsageError
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
@@ -38,25 +38,25 @@ class Launcher:
         self._notify = notify
         self._lock = threading.Lock()
         # Under None is the bare template, whose children each exec a new interpreter.
-        self._current: dict[Recipe | None, Template] = {}
+        self._current: dict[TemplateKey | None, Template] = {}
         self._all: list[Template] = []
-        self._losses: Counter[Recipe | None] = Counter()
-        self._refusals: dict[Recipe | None, str] = {}
+        self._losses: Counter[TemplateKey | None] = Counter()
+        self._refusals: dict[TemplateKey | None, str] = {}
         self.uses_keepers = system.POSIX
 
-    def start_early(self, recipe: Recipe, settings: Settings) -> None:
+    def start_early(self, key: TemplateKey, settings: Settings) -> None:
         """Start the template now, so that its imports overlap with the runner's own."""
         if self.uses_keepers:
-            self._template(recipe if _wants_fork(settings) else None)
+            self._template(key if _wants_fork(settings) else None)
 
-    def warm_up(self, recipe: Recipe) -> None:
-        if template := self._current.get(recipe):
+    def warm_up(self, key: TemplateKey) -> None:
+        if template := self._current.get(key):
             template.warm_up()
 
     def launch(
         self,
         request: Request,
-        recipe: Recipe,
+        key: TemplateKey,
         settings: Settings,
         suite: SuiteOptions,
         locks: Sequence[int] = (),
@@ -65,7 +65,7 @@ class Launcher:
         try:
             if not _wants_fork(settings):
                 raise _CannotFork(f"start is {settings.start}")
-            process = self._fork(request, recipe, settings, suite, locks)
+            process = self._fork(request, key, settings, suite, locks)
             how = "forked"
         except _CannotFork as why:
             if request.role == "test" and _wants_fork(settings):
@@ -84,21 +84,21 @@ class Launcher:
     def _fork(
         self,
         request: Request,
-        recipe: Recipe,
+        key: TemplateKey,
         settings: Settings,
         suite: SuiteOptions,
         locks: Sequence[int],
     ) -> Process:
         limit = settings.startup_limit()
-        while template := self._template(recipe):
+        while template := self._template(key):
             try:
                 if request.role == "test":
-                    template.prepare(recipe.preload, suite.sys_path, limit)
-                self._require_forkable(template, request, recipe, settings, suite)
+                    template.prepare(key.preload, suite.sys_path, limit)
+                self._require_forkable(template, request, key, settings, suite)
                 return template.launch(request, locks, limit)
             except TemplateLost as lost:
-                self._forget(recipe, template, lost)
-        raise _CannotFork(self._refusals[recipe])
+                self._forget(key, template, lost)
+        raise _CannotFork(self._refusals[key])
 
     def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
         if not self.uses_keepers:
@@ -116,51 +116,51 @@ class Launcher:
             "Check the free memory, and that `python -c 'import testlanes'` works in this folder.",
         )
 
-    def _template(self, recipe: Recipe | None) -> Template | None:
+    def _template(self, key: TemplateKey | None) -> Template | None:
         with self._lock:
-            if recipe in self._current:
-                return self._current[recipe]
-            if recipe in self._refusals:
+            if key in self._current:
+                return self._current[key]
+            if key in self._refusals:
                 return None
-            plain = recipe and replace(recipe, preload=())
+            plain = key and replace(key, preload=())
             if plain and plain in self._current and not self._current[plain].runs_tests:
                 # It has only listed files so far, so it can still take the preloads.
-                self._current[recipe] = self._current.pop(plain)
-            elif recipe and len(self._current) >= MAX_TEMPLATES:
-                self._refusals[recipe] = (
+                self._current[key] = self._current.pop(plain)
+            elif key and len(self._current) >= MAX_TEMPLATES:
+                self._refusals[key] = (
                     f"more than {MAX_TEMPLATES} sets of paths, pytest-args and env are in use"
                 )
                 return None
             else:
-                self._current[recipe] = Template(
-                    recipe, self._cwd, self._command, self._scratch, self._control
+                self._current[key] = Template(
+                    key, self._cwd, self._command, self._scratch, self._control
                 )
-                self._all.append(self._current[recipe])
-            return self._current[recipe]
+                self._all.append(self._current[key])
+            return self._current[key]
 
-    def _forget(self, recipe: Recipe | None, template: Template, lost: TemplateLost) -> None:
+    def _forget(self, key: TemplateKey | None, template: Template, lost: TemplateLost) -> None:
         with self._lock:
-            if self._current.get(recipe) is template:
-                del self._current[recipe]
-                self._losses[recipe] += 1
+            if self._current.get(key) is template:
+                del self._current[key]
+                self._losses[key] += 1
                 # Spawning is a way out for any template but the bare one.
-                is_hopeless = recipe is not None and not template.has_started
-                if is_hopeless or self._losses[recipe] >= _STARTS_PER_TEMPLATE:
-                    self._refusals[recipe] = f"the template {lost}"
+                is_hopeless = key is not None and not template.has_started
+                if is_hopeless or self._losses[key] >= _STARTS_PER_TEMPLATE:
+                    self._refusals[key] = f"the template {lost}"
 
     def _require_forkable(
         self,
         template: Template,
         request: Request,
-        recipe: Recipe,
+        key: TemplateKey,
         settings: Settings,
         suite: SuiteOptions,
     ) -> None:
         plugins, preloads = template.plugins(settings.startup_limit()), template.preloads
         if preloads.error:
-            self._retire(recipe, template)
+            self._retire(key, template)
             raise UsageError(
-                f"cannot preload {', '.join(recipe.preload)}: {preloads.error}",
+                f"cannot preload {', '.join(key.preload)}: {preloads.error}",
                 "Preload only modules that import in this environment, or drop the preload.",
             )
         doubt = forkability.shared_state(plugins, preloads)
@@ -168,7 +168,7 @@ class Launcher:
             dict(suite.variables_set), settings, preloads
         )
         if doubt and settings.start == "auto":
-            self._retire(recipe, template, doubt)
+            self._retire(key, template, doubt)
             raise _CannotFork(doubt)
         if doubt and request.role == "test":
             self._notify(f"forking as asked, although {doubt}")
@@ -177,12 +177,12 @@ class Launcher:
         ):
             raise _CannotFork(late)
 
-    def _retire(self, recipe: Recipe, template: Template, why: str = "") -> None:
+    def _retire(self, key: TemplateKey, template: Template, why: str = "") -> None:
         # Under the lock, so that no slot spawns while the template still holds a device.
         with self._lock:
-            if self._current.get(recipe) is template and not template.has_forked_tests:
-                del self._current[recipe]
-                self._refusals[recipe] = why or "a preload failed"
+            if self._current.get(key) is template and not template.has_forked_tests:
+                del self._current[key]
+                self._refusals[key] = why or "a preload failed"
                 template.retire()
 
 

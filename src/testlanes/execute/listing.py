@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 
 from testlanes.child.protocol import EVERY_CONFTEST
-from testlanes.execute.control import Level, Stopped
 from testlanes.execute.environment import Lease
+from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal
-from testlanes.execute.site import Site
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
+from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import FileKind, Listing, SuiteOptions
 from testlanes.model.settings import Settings
@@ -29,13 +29,13 @@ _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
 
 def list_files(
-    site: Site, paths: Sequence[str], settings: Settings, *, prepare_run: bool, options_only: bool
+    host: Host, paths: Sequence[str], settings: Settings, *, prepare_run: bool, options_only: bool
 ) -> Listing:
     """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
     broken: dict[str, str] = {}
     while True:
         journal, ending = ask_pytest(
-            site,
+            host,
             paths,
             settings,
             role="list",
@@ -61,21 +61,21 @@ def list_files(
 
 
 def ask_pytest(
-    site: Site, paths: Sequence[str], settings: Settings, **request: Any
+    host: Host, paths: Sequence[str], settings: Settings, **request: Any
 ) -> tuple[Journal, Ending]:
     """Run a pytest that answers a question, and no test."""
     settings = replace(settings, exit_timeout=min(settings.exit_timeout or 1e9, _EXITS_WITHIN))
-    with site.berth("pytest", paths, Lease(settings), **request) as berth:
-        process = site.launcher.launch(berth.request, berth.recipe, settings, SuiteOptions())
+    with host.process_setup("pytest", paths, Lease(settings), **request) as setup:
+        process = host.launcher.launch(setup.request, setup.template_key, settings, SuiteOptions())
         if request.get("prepare_run"):
-            site.launcher.warm_up(berth.recipe)
+            host.launcher.warm_up(setup.template_key)
         watch = Watch(settings=settings, startup_limit=settings.startup_limit())
-        ending = site.supervise(berth, process, watch)
-        if site.control.level > Level.DRAIN:
+        ending = host.supervise(setup, process, watch)
+        if host.control.level > StopLevel.DRAIN:
             raise Stopped
-        if berth.evidence.journal.answer is None and shutil.disk_usage(site.scratch).free < 2**16:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(site.scratch))
-        return berth.evidence.journal, ending
+        if setup.evidence.journal.answer is None and shutil.disk_usage(host.scratch).free < 2**16:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(host.scratch))
+        return setup.evidence.journal, ending
 
 
 def complaint_in(log: str) -> str:

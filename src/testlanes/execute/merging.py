@@ -11,8 +11,8 @@ import msgspec
 
 from testlanes.child.protocol import COVERAGE_SUFFIX, EVERY_CONFTEST, LOG_FILE_SUFFIX
 from testlanes.execute.attempts import part_prefix
+from testlanes.execute.host import Host
 from testlanes.execute.listing import ask_pytest, complaint_in
-from testlanes.execute.site import Site
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, SuiteOptions
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
@@ -30,20 +30,20 @@ class Coverage:
     gate: CoverageGate | None = None
 
 
-def merge_coverage(site: Site, job: Job, run_failed: bool, is_shard: bool) -> Coverage:
+def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Coverage:
     parts = [
         str(path)
-        for path in sorted(Path(site.parts).glob(f"*{COVERAGE_SUFFIX}*"))
+        for path in sorted(Path(host.parts).glob(f"*{COVERAGE_SUFFIX}*"))
         if not path.name.endswith((LOG_FILE_SUFFIX, "-journal"))
     ]
     journal, ending = ask_pytest(
-        site,
+        host,
         job.arguments,
         job.settings,
         role="coverage",
         skipped_conftests=[EVERY_CONFTEST],
         coverage_files=parts,
-        path_aliases=site.path_aliases,
+        path_aliases=host.path_aliases,
         run_failed=run_failed,
         is_shard=is_shard,
     )
@@ -63,12 +63,12 @@ def merge_coverage(site: Site, job: Job, run_failed: bool, is_shard: bool) -> Co
     return Coverage(answer["report"].strip(), problem, answer["lost"], answer["is_empty"], gate)
 
 
-def merge_log_files(site: Site, suite: SuiteOptions, jobs: Sequence[Job]) -> None:
+def merge_log_files(host: Host, suite: SuiteOptions, jobs: Sequence[Job]) -> None:
     """`jobs` are those that log to this suite's file."""
     prefixes = {part_prefix(job) for job in jobs}
     Path(suite.log_file).parent.mkdir(parents=True, exist_ok=True)
     with open(suite.log_file, "ab" if suite.log_file_appends else "wb") as merged:
-        for path in sorted(Path(site.parts).glob(f"*{LOG_FILE_SUFFIX}")):
+        for path in sorted(Path(host.parts).glob(f"*{LOG_FILE_SUFFIX}")):
             # Between the prefix and the suffix is the attempt's number.
             if path.name.removesuffix(LOG_FILE_SUFFIX).rstrip("0123456789") in prefixes:
                 with path.open("rb") as part:

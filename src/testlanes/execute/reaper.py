@@ -10,9 +10,9 @@ from collections.abc import Callable
 import psutil
 
 from testlanes import system
-from testlanes.execute.control import TICK, Control, Level
 from testlanes.execute.evidence import Evidence
 from testlanes.execute.process import Process
+from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.wording import signal_name
 
 # How long a killed process may take to go before it counts as unkillable.
@@ -52,7 +52,7 @@ class Reaper:
 
     def interrupt(self) -> None:
         """As Ctrl-C would, so that fixtures are torn down."""
-        if (main := self._main_process()) and system.POSIX and self._control.level < Level.KILL:
+        if (main := self._main_process()) and system.POSIX and self._control.level < StopLevel.KILL:
             self._send(main, signal.SIGINT)
             self._allow_grace(self._process.wait)
 
@@ -63,7 +63,7 @@ class Reaper:
 
     def _allow_grace(self, has_ended: Callable[[float], bool]) -> None:
         deadline = time.monotonic() + self._grace
-        while self._control.level < Level.KILL and time.monotonic() < deadline:
+        while self._control.level < StopLevel.KILL and time.monotonic() < deadline:
             if has_ended(TICK):
                 return
             self._evidence.cap_floods()

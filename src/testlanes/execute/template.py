@@ -13,9 +13,9 @@ from typing import Any
 
 from testlanes import system
 from testlanes.child.protocol import KEPT_CHARACTERS, Channel, Inheritance, Request, head_and_tail
-from testlanes.execute.control import TICK, Control, Level, Stopped
-from testlanes.execute.environment import Recipe, inherited_environment
+from testlanes.execute.environment import TemplateKey, inherited_environment
 from testlanes.execute.process import Keeper, KeptProcess, raise_if_fork_failed
+from testlanes.model.control import TICK, Control, StopLevel, Stopped
 from testlanes.model.wording import limit_text, signal_name
 
 _CLOSES_WITHIN = 10
@@ -26,25 +26,25 @@ class TemplateLost(Exception):
 
 
 class Template:
-    """With a recipe, its children are forked from a pytest; without, each execs a new Python."""
+    """With a key, its children are forked from a pytest; without, each execs a new Python."""
 
     def __init__(
-        self, recipe: Recipe | None, cwd: str, command: list[str], scratch: str, control: Control
+        self, key: TemplateKey | None, cwd: str, command: list[str], scratch: str, control: Control
     ) -> None:
         self._control = control
         self._lock = threading.Lock()
         self._idle: list[Keeper] = []
         self._plugins: Inheritance | None = None
         self._is_warm = False
-        self._forks = recipe is not None
-        self.env = inherited_environment() | dict(recipe.env if recipe else ())
+        self._forks = key is not None
+        self.env = inherited_environment() | dict(key.env if key else ())
         self.preloads = Inheritance()
         self.runs_tests = False
         self.has_forked_tests = False
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         arguments = [str(theirs.fileno()), scratch]
-        arguments += [json.dumps([recipe.args, recipe.argv(recipe.args)])] if recipe else []
+        arguments += [json.dumps([key.args, key.argv(key.args)])] if key else []
         with theirs, tempfile.NamedTemporaryFile("ab", dir=scratch, delete=False) as output:
             self._output = output.name
             self._popen = system.outlasting_shortage(
@@ -60,7 +60,7 @@ class Template:
                 )
             )
         self._name = f"template {self._popen.pid}"
-        purpose = f"to fork pytest {' '.join(recipe.args)}" if recipe else "to spawn"
+        purpose = f"to fork pytest {' '.join(key.args)}" if key else "to spawn"
         control.log.write(f"{self._name} started, {purpose}")
 
     @property
@@ -70,7 +70,7 @@ class Template:
     def plugins(self, limit: float) -> Inheritance:
         """What the template says of itself, once it is ready to fork."""
         with self._lock:
-            if self._control.level > Level.DRAIN:
+            if self._control.level > StopLevel.DRAIN:
                 raise Stopped
             if self._plugins is None:
                 self._plugins = Inheritance(**self._await(self._channel, limit))
@@ -180,7 +180,7 @@ class Template:
     def _await(self, channel: Channel, limit: float) -> dict[str, Any]:
         began = time.monotonic()
         while not limit or time.monotonic() - began < limit:
-            if self._control.level > Level.DRAIN:
+            if self._control.level > StopLevel.DRAIN:
                 raise Stopped
             try:
                 if channel.has_mail(TICK) and (messages := channel.receive()):

@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from testlanes.child.protocol import STOP
-from testlanes.execute.control import TICK, Control, Level
 from testlanes.execute.evidence import Evidence
 from testlanes.execute.process import Process
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
+from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.results import Fault, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
 from testlanes.model.wording import limit_text, size_text
@@ -99,11 +99,11 @@ class Watchdog:
 
     def _stop(self) -> Fault | None:
         level, deadline = self._control.level, self._watch.file_deadline
-        if level is Level.DRAIN:
+        if level is StopLevel.DRAIN:
             self._drain()
-        if level >= Level.STOP:
+        if level >= StopLevel.STOP:
             cause = Fault(status=Status.NOT_RUN, message="the run was stopped")
-        elif level is Level.EXPIRE:
+        elif level is StopLevel.EXPIRE:
             cause = Fault(status=Status.TIMEOUT, message="killed when the run-timeout passed")
         elif deadline is not None and time.monotonic() > deadline:
             limit = limit_text(self._settings.file_timeout)

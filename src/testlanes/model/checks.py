@@ -21,6 +21,7 @@ class Finding:
     # The tests or files that it concerns today.
     examples: tuple[str, ...] = ()
     fails: bool = True
+    is_from_collection: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from testlanes.model.errors import explained
 from testlanes.model.settings import Expectation
 
 FORMAT = 1
+ADD_THE_MISSING = "Add its results, or pass --partial."
 
 
 class Outcome(str, Enum):
@@ -170,6 +171,10 @@ class Shard:
     def __str__(self) -> str:
         return f"shard {self.index}/{self.total}"
 
+    @property
+    def as_selection(self) -> str:
+        return f"{self} (from --shard)"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -236,6 +241,8 @@ class RunResult:
     devices: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()
+    # The missing shards and lanes that `report --partial` accepted. Each has a hint too.
+    accepted_gaps: tuple[str, ...] = ()
     rerun: str = ""
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
@@ -249,3 +256,7 @@ class RunResult:
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(test.outcome for file in self.files for test in file.tests)
+
+
+def partial_hint(gap: str) -> str:
+    return f"partial: {gap}"

@@ -1,1 +1,1 @@
-"""Consumers of events and results."""
+"""Rendering: the terminal, JUnit, HTML and GitHub."""

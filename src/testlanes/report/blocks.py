@@ -32,13 +32,13 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
         (f"[{done:>{len(str(total))}}/{total}] ", "dim"),
         file_name(file),
     )
-    remarks = (
+    asides = (
         [f"{file.deselected + file.masked:,} deselected"] if file.deselected + file.masked else []
     )
-    remarks += [one_line(file.message)] if file.message and not file.tests else []
+    asides += [one_line(file.message)] if file.message and not file.tests else []
     workers = dict.fromkeys(it.worker for it in file.attempts if it.worker)
-    remarks += [f"on {one_line(', '.join(workers))}"] if workers else []
-    parts = [*filter(None, [counts_text(file.counts)]), *(Text(it, "dim") for it in remarks)]
+    asides += [f"on {one_line(', '.join(workers))}"] if workers else []
+    parts = [*filter(None, [counts_text(file.counts)]), *(Text(it, "dim") for it in asides)]
     return line + Text("  ") + Text(", ").join(parts) if parts else line
 
 

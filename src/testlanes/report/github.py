@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from testlanes.model.judgement import all_problems
+from testlanes.model.exit_code import all_problems
 from testlanes.model.results import RunResult
 from testlanes.model.wording import counted, duration_text
 from testlanes.report.blocks import counts_text

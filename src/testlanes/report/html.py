@@ -13,7 +13,7 @@ from importlib import resources
 from string import Template
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
-from testlanes.model.judgement import all_problems
+from testlanes.model.exit_code import all_problems
 from testlanes.model.results import (
     SKIP_LIST,
     Attempt,

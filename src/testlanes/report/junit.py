@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from testlanes.model.errors import ExitCode
-from testlanes.model.judgement import all_problems
+from testlanes.model.exit_code import all_problems
 from testlanes.model.results import CaseResult, Outcome, RunResult, Status
 from testlanes.report.text import printable
 

@@ -110,7 +110,7 @@ def _show_partition(out: Console, partition: PartitionReport) -> None:
 def _show_finding(out: Console, finding: Finding) -> None:
     out.print(error(finding.message) if finding.fails else warning(finding.message))
     # A proof's defect can concern most of a suite; a collection's are each to be fixed.
-    limit = None if finding.message.startswith("partition ") else _EXAMPLES_SHOWN
+    limit = None if finding.is_from_collection else _EXAMPLES_SHOWN
     lines = list(finding.examples[:limit])
     if more := len(finding.examples) - len(lines):
         lines.append(f"and {more:,} more, which --format json lists")

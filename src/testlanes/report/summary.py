@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from testlanes.model.judgement import all_problems
+from testlanes.model.exit_code import all_problems
 from testlanes.model.results import SKIP_LIST, FileResult, Outcome, RunResult, Status
 from testlanes.model.wording import counted, device_name, duration_text, size_text
 from testlanes.report.blocks import counts_text, file_name

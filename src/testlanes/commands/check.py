@@ -1,0 +1,48 @@
+"""`run-tests check`: prove the partitions, and audit the config against the suite."""
+
+from dataclasses import replace
+
+from testlanes.model.checks import CheckReport, PartitionReport
+from testlanes.model.invocation import Invocation
+from testlanes.plan.audit import audit, whole_suite
+from testlanes.plan.choice import listing_notes
+from testlanes.plan.partitions import LaneDefinition, definition_of, report_on
+from testlanes.plan.workspace import opened
+from testlanes.runner.survey import survey
+from testlanes.selection.expression import names_in
+from testlanes.selection.prescan import Prescan
+
+
+def check(invocation: Invocation, collect: bool) -> CheckReport:
+    with opened(invocation) as workspace:
+        config = workspace.config
+        suite = whole_suite(workspace)
+        listing = suite.listing
+        lanes = {name: definition_of(workspace, name, listing) for name in config.lanes}
+        names = {it.name for lane in lanes.values() for it in names_in(lane.shape.expression)}
+        names.update(listing.options.declared_markers)
+        scan = Prescan(workspace.root, listing, names, suite.files.values())
+        live = [path for path in suite.files if config.skip_reason(path) is None]
+        partitions = [report_on(workspace, name, listing, live) for name in config.partitions]
+        findings = audit(workspace, suite, lanes, scan, live)
+        collected = None
+        if collect:
+            collected, found = survey(workspace, suite, lanes, scan)
+            findings += found
+            partitions = [_after_collection(it, lanes) for it in partitions]
+        every = [*findings, *(finding for it in partitions for finding in it.findings)]
+        return CheckReport(
+            ok=not any(finding.fails for finding in every),
+            partitions=tuple(partitions),
+            findings=tuple(findings),
+            notes=tuple(listing_notes(workspace)),
+            collected=collected,
+        )
+
+
+def _after_collection(report: PartitionReport, lanes: dict[str, LaneDefinition]) -> PartitionReport:
+    """Real collection has judged today's tests, so what cannot be proved is no longer a guess."""
+    if any(lanes[name].is_beyond_collection for name in report.lanes):
+        return report
+    findings = tuple(replace(it, fails=it.kind != "unprovable") for it in report.findings)
+    return replace(report, findings=findings)

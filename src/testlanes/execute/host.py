@@ -1,0 +1,167 @@
+"""One machine's part in a run: its scratch folder, launcher and locks."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from testlanes.child.protocol import SCRATCH_PREFIX, TMP, Request
+from testlanes.devices.discovery import usable_pool
+from testlanes.devices.health import DeviceHealth
+from testlanes.devices.locks import DeviceLocks
+from testlanes.execute.commands import run_command
+from testlanes.execute.environment import (
+    Lease,
+    TemplateKey,
+    bookkeeping,
+    inherited_environment,
+    sample_values,
+)
+from testlanes.execute.evidence import Evidence
+from testlanes.execute.interpreter import Interpreter
+from testlanes.execute.journal import DetailBudget, Journal
+from testlanes.execute.launcher import Launcher
+from testlanes.execute.process import Process
+from testlanes.execute.verdict import Ending
+from testlanes.execute.watchdog import Watch, Watchdog
+from testlanes.model.control import CommandResult, Control
+from testlanes.model.events import Event, Notice
+from testlanes.model.placeholders import fill, placeholders_in
+from testlanes.model.settings import Settings
+
+
+@dataclass(frozen=True)
+class ProcessSetup:
+    """A process that is about to run, with its folder and its own arguments and environment."""
+
+    request: Request
+    template_key: TemplateKey
+    lease: Lease
+    values: dict[str, str]
+    evidence: Evidence
+
+
+class Host:
+    def __init__(
+        self,
+        cwd: str,
+        emit: Callable[[Event], None],
+        interpreter: Interpreter,
+        worker: str | None = None,
+    ) -> None:
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True
+        )
+        self._numbers = itertools.count()
+        self._said: set[str] = set()
+        self._budget = DetailBudget()
+        self.cwd = self.root = cwd
+        self.interpreter = interpreter
+        self.worker = worker
+        self.emit = emit
+        self.began = time.monotonic()
+        self.control = Control()
+        self.scratch = os.path.realpath(self._scratch.name)
+        # What each process leaves for the runner to merge.
+        self.parts = os.path.join(self.scratch, "parts")
+        self.logs = os.path.join(self.scratch, "logs")
+        # Where workers have their copies of the suite, and where that is here.
+        self.path_aliases: dict[str, str] = {}
+        os.mkdir(self.parts)
+        os.mkdir(self.logs)
+        self.launcher = Launcher(
+            cwd,
+            interpreter.child_command(cwd),
+            self.scratch,
+            self.control,
+            self.say_once,
+        )
+        self.locks = DeviceLocks()
+        self.health = DeviceHealth(self.control)
+
+    def close(self) -> None:
+        self.launcher.close()
+        self.locks.close()
+        self._scratch.cleanup()
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.control.log.write(text)
+            self.emit(Notice(text))
+
+    @contextlib.contextmanager
+    def process_setup(
+        self, name: str, paths: Sequence[str], lease: Lease, **fields: Any
+    ) -> Iterator[ProcessSetup]:
+        """`name` is the start of its log's name, and `fields` are the rest of its request."""
+        settings = lease.settings
+        folder = os.path.join(self.scratch, str(next(self._numbers)))
+        tmp = os.path.join(folder, TMP)
+        wants_tmp = "tmp" in placeholders_in(
+            *settings.pytest_args, *settings.env.values(), *settings.on_hang
+        )
+        os.makedirs(tmp if wants_tmp else folder)
+        is_test = fields["role"] == "test"
+        values = lease.values(tmp) if is_test else sample_values(tmp)
+        key = TemplateKey.of(paths, settings)
+        env = lease.env(values)
+        args = [*paths, *lease.args(values)]
+        request = Request(
+            folder=folder,
+            log=os.path.join(self.logs if is_test else folder, f"{name}.log"),
+            part=os.path.join(self.parts if is_test else folder, name),
+            opening_args=list(key.args),
+            args=args,
+            argv=key.argv(args),
+            skip_shutdown=settings.skip_shutdown,
+            path_count=len(paths),
+            env=env | bookkeeping(env, folder),
+            **fields,
+        )
+        try:
+            with contextlib.closing(Evidence(request, Journal(self._budget))) as evidence:
+                yield ProcessSetup(request, key, lease, values, evidence)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def supervise(self, setup: ProcessSetup, process: Process, watch: Watch) -> Ending:
+        settings = setup.lease.settings
+
+        def run_on_hang(pid: int) -> str:
+            values = setup.values | {"pid": str(pid)}
+            return str(self._run([fill(word, values) for word in settings.on_hang], settings, {}))
+
+        if settings.on_hang:
+            watch = replace(watch, on_hang=run_on_hang)
+        return Watchdog(process, setup.evidence, watch, self.control).run()
+
+    def device_pool(self, settings: Settings) -> tuple[str, ...]:
+        return usable_pool(settings, lambda command: self._run(command, settings, {}))
+
+    def check_device(self, device: str, lease: Lease, holder: str, tmp: str) -> bool:
+        """True if it failed its check, and a reset cured it."""
+        alone = replace(lease, devices=(device,))
+        values = alone.values(tmp)
+
+        def run(command: Sequence[str]) -> CommandResult:
+            filled = [fill(word, values) for word in command]
+            return self._run(filled, lease.settings, alone.env(values))
+
+        return self.health.check(device, lease.settings, holder, run)
+
+    def _run(
+        self, command: Sequence[str], settings: Settings, env: dict[str, str]
+    ) -> CommandResult:
+        return run_command(
+            command,
+            limit=settings.command_timeout,
+            control=self.control,
+            cwd=self.root,
+            env=inherited_environment() | env,
+        )

@@ -1,0 +1,41 @@
+"""How the dispatcher tells running processes and commands to end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from testlanes.model.debug_log import DebugLog
+
+# Deadlines, floods and stops are noticed within this time; an exit is noticed at once.
+TICK = 0.1
+
+
+class StopLevel(IntEnum):
+    RUN = 0
+    DRAIN = 1  # finish the current test
+    EXPIRE = 2  # the run's deadline passed: take stacks, interrupt, then kill
+    STOP = 3  # interrupt, then kill
+    KILL = 4
+
+
+@dataclass
+class Control:
+    level: StopLevel = StopLevel.RUN
+    log: DebugLog = field(default_factory=DebugLog)
+
+
+class Stopped(Exception):
+    """The run ended before the process could start."""
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    command: str
+    output: str
+    failure: str = ""
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [f"$ {self.command}", self.output.strip(), self.failure]))
+
+
+RunCommand = Callable[[Sequence[str]], CommandResult]

@@ -1,0 +1,92 @@
+"""From a run's results to its exit code."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from testlanes.model.errors import SIGNAL_BASE, ExitCode
+from testlanes.model.results import FileResult, LaneResult, Outcome, Problem, RunResult, Status
+from testlanes.model.wording import counted
+
+_PRECEDENCE = (ExitCode.USAGE, ExitCode.INTERNAL, ExitCode.FAILED, ExitCode.EMPTY)
+
+
+def with_exit_code(run: RunResult) -> RunResult:
+    """The run, with the exit code that its files, lanes and problems call for."""
+    codes = {problem.exit_code for problem in all_problems(run)}
+    if any(_is_red(file) for file in run.files):
+        codes.add(ExitCode.FAILED)
+    signals = sorted(code for code in codes if code > SIGNAL_BASE)
+    applying = [*signals, *(code for code in _PRECEDENCE if code in codes), ExitCode.OK]
+    return replace(run, exit_code=int(applying[0]))
+
+
+def all_problems(run: RunResult) -> list[Problem]:
+    """The problems met on the way, and those that follow from each lane's results."""
+    problems = list(run.problems)
+    is_whole = run.shard is None or run.shard.total == 1
+    empty = {}
+    for lane in run.lanes:
+        files = [file for file in run.files if file.lane == lane.name]
+        problems += _lane_problems(lane, files, is_whole)
+        if not any(map(holds_tests, files)) and (is_whole or lane.emptied_by):
+            empty[lane.name] = lane.emptied_by or _why_empty(files)
+    messages = emptiness_messages(run.lanes, empty)
+    return problems + [Problem(exit_code=ExitCode.EMPTY, message=text) for text in messages]
+
+
+def is_refused(problems: Sequence[Problem]) -> bool:
+    """Such a run says nothing of the tests, so it must not change what --last-failed runs."""
+    return any(problem.exit_code == ExitCode.USAGE for problem in problems)
+
+
+def holds_tests(file: FileResult) -> bool:
+    """False only if the file is known to have no selected test."""
+    return file.status not in (Status.EMPTY, Status.SKIPPED)
+
+
+def emptiness_messages(lanes: Sequence[LaneResult], empty: Mapping[str | None, str]) -> list[str]:
+    """`empty` has the reason for each lane that selected no test."""
+    is_all_empty = len(empty) == len(lanes)
+    return [
+        f"{_subject(lane)} selected no test: {empty[lane.name]}. Widen the selection, or pass "
+        "--allow-empty."
+        for lane in lanes
+        if lane.name in empty and not lane.allow_empty and (is_all_empty or not lane.is_optional)
+    ]
+
+
+def _subject(lane: LaneResult) -> str:
+    return f"lane {lane.name}" if lane.name else "the run"
+
+
+def _is_red(file: FileResult) -> bool:
+    return file.status.is_red or any(test.outcome.is_red for test in file.tests)
+
+
+def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) -> Iterator[Problem]:
+    subject = _subject(lane)
+    tests = [test for file in files for test in file.tests]
+    if lane.fail_on_flaky and any(
+        file.status is Status.FLAKY or file.counts[Outcome.FLAKY] for file in files
+    ):
+        message = f"{subject} has flaky tests, and fail-on-flaky is set"
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+    expected = lane.expect_tests
+    count_is_known = is_whole and all(file.tests or not file.status.is_red for file in files)
+    if expected and not lane.narrowed and count_is_known and not expected.holds(len(tests)):
+        message = (
+            f"{subject} took {counted(len(tests), 'test')}, but its expect-tests is {expected}. "
+            "Fix the tests' markers, or the expectation."
+        )
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+
+
+def _why_empty(files: list[FileResult]) -> str:
+    reasons = []
+    if deselected := sum(file.deselected for file in files):
+        reasons.append(f"pytest deselected {counted(deselected, 'test')} (-m, -k or a hook)")
+    if masked := sum(file.masked for file in files):
+        reasons.append(f"the device mask deselected {counted(masked, 'test')}")
+    if skipped := sum(file.status is Status.SKIPPED for file in files):
+        reasons.append(f"{counted(skipped, 'file')} skipped at import")
+    return ", ".join(reasons) or f"pytest found none in {counted(len(files), 'file')}"

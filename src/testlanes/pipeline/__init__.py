@@ -1,1 +1,0 @@
-"""The stages, joined into what each command does."""

@@ -1,0 +1,149 @@
+"""Holds the config against the suite as it is today."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from testlanes.config.patterns import idle_lines
+from testlanes.model.checks import Finding
+from testlanes.model.errors import suggest
+from testlanes.model.plan import Listing
+from testlanes.model.wording import counted
+from testlanes.plan.partitions import LaneDefinition
+from testlanes.plan.scope import default_paths
+from testlanes.plan.workspace import Workspace
+from testlanes.selection.expression import names_in
+from testlanes.selection.prescan import Prescan
+
+
+@dataclass(frozen=True)
+class Suite:
+    listing: Listing
+    # The absolute path of each file, by its path from the root.
+    files: dict[str, str]
+    # For each absolute path: the path arguments and the lane under which it was first listed.
+    listed_by: dict[str, tuple[tuple[str, ...], str | None]]
+
+
+def whole_suite(workspace: Workspace) -> Suite:
+    """What any lane walks, and what plain pytest does."""
+    arguments: dict[str, tuple[tuple[str, ...], str | None]] = {}
+    listings = []
+
+    def add(paths: list[str], lane: str | None) -> Listing:
+        given = tuple(workspace.from_cwd(path) for path in paths if os.path.exists(path))
+        listings.append(workspace.listing(given, workspace.sources.settings(lane)))
+        for path in listings[-1].files:
+            arguments.setdefault(path, (given, lane))
+        return listings[-1]
+
+    first = add(list(workspace.sources.settings().paths), None)
+    for lane, layer in workspace.config.lanes.items():
+        if "paths" in layer or "pytest-args" in layer:
+            add(list(workspace.sources.settings(lane).paths) or default_paths(first.options), lane)
+    if workspace.config.top.get("paths") or workspace.sources.cwd != workspace.root:
+        add(default_paths(first.options), None)
+    listing = replace(
+        first,
+        files={path: kind for it in listings for path, kind in it.files.items()},
+        markers=tuple({name for it in listings for name in it.markers}),
+        conftests=tuple({path for it in listings for path in it.conftests}),
+        unreadable={path: why for it in listings for path, why in it.unreadable.items()},
+    )
+    return Suite(listing, {workspace.relative(path): path for path in listing.files}, arguments)
+
+
+def audit(
+    workspace: Workspace,
+    suite: Suite,
+    lanes: dict[str, LaneDefinition],
+    scan: Prescan,
+    live: list[str],
+) -> list[Finding]:
+    """`live` are the files that are not on the skip list."""
+    config, listing = workspace.config, suite.listing
+    return [
+        *(Finding(kind="caution", message=it, fails=False) for it in config.cautions),
+        *_unreadable(workspace, listing),
+        *_missing_paths(workspace),
+        *_marked_but_skipped(workspace, suite, scan),
+        *_idle_patterns(workspace, suite),
+        *_unregistered_markers(lanes, listing, scan),
+        *_outside_partitions(workspace, lanes, live),
+    ]
+
+
+def _unreadable(workspace: Workspace, listing: Listing) -> Iterator[Finding]:
+    for path, why in listing.unreadable.items():
+        if workspace.config.skip_reason(name := workspace.relative(path)) is None:
+            message = f"cannot read {name}: {why}"
+            yield Finding(kind="unreadable", message=message, hint="Repair or remove it.")
+
+
+def _missing_paths(workspace: Workspace) -> Iterator[Finding]:
+    config = workspace.config
+    layers = {"the config": config.top} | {f"lane {name}": it for name, it in config.lanes.items()}
+    for owner, layer in layers.items():
+        for path in (*layer.get("paths", ()), *layer.get("exclude-paths", ())):
+            if not os.path.exists(path):
+                message = f"{owner} names {workspace.relative(path)}, which does not exist"
+                yield Finding(kind="missing-path", message=message, hint="Correct or remove it.")
+
+
+def _marked_but_skipped(workspace: Workspace, suite: Suite, scan: Prescan) -> Iterator[Finding]:
+    for path, absolute in suite.files.items():
+        if workspace.config.skip_reason(path) is not None and (marks := scan.spelled_in(absolute)):
+            yield Finding(
+                kind="marked-but-skipped",
+                message=f"{path} has the marker {', '.join(sorted(marks))}, but it is on the skip "
+                "list, so it never runs",
+                hint="Take it off the skip list, or remove the marker.",
+            )
+
+
+def _idle_patterns(workspace: Workspace, suite: Suite) -> Iterator[Finding]:
+    paths = [*suite.files, *map(workspace.relative, suite.listing.unreadable)]
+    for owner, lines in workspace.config.pattern_lines.items():
+        for line in idle_lines(lines, paths):
+            yield Finding(
+                kind="idle-pattern",
+                message=f"the {owner} pattern {line!r} matches no test file",
+                hint=f"{suggest(line, suite.files)} Correct or remove it.".strip(),
+            )
+
+
+def _unregistered_markers(
+    lanes: dict[str, LaneDefinition], listing: Listing, scan: Prescan
+) -> Iterator[Finding]:
+    for lane, definition in lanes.items():
+        for name in dict.fromkeys(it.name for it in names_in(definition.shape.expression)):
+            if name not in listing.markers and not scan.is_registered_in_source(name):
+                yield Finding(
+                    kind="unregistered-marker",
+                    message=f"lane {lane} uses the marker {name!r}, which nothing registers",
+                    hint=f"{suggest(name, listing.markers)} If new, add it to pytest's `markers`.",
+                    lanes=(lane,),
+                )
+
+
+def _outside_partitions(
+    workspace: Workspace, lanes: dict[str, LaneDefinition], files: list[str]
+) -> Iterator[Finding]:
+    members = {lane for lanes in workspace.config.partitions.values() for lane in lanes}
+    outside = [
+        it for it in files if members and not any(lanes[m].shape.covers(it) for m in members)
+    ]
+    in_a_lane = {it for it in outside if any(lane.shape.walks(it) for lane in lanes.values())}
+    for paths, fails in (
+        ([it for it in outside if it not in in_a_lane], True),
+        (sorted(in_a_lane), False),
+    ):
+        if paths:
+            yield Finding(
+                kind="outside-partitions",
+                message=f"{counted(len(paths), 'test file')} under no partition's paths"
+                + ("" if fails else ", where only a lane outside the partitions walks"),
+                hint="Add the folder to a partition's lanes, or the files to the skip list.",
+                examples=tuple(paths),
+                fails=fails,
+            )

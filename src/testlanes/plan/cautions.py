@@ -1,0 +1,71 @@
+"""Finds settings and arguments that are accepted, but do not do what they seem to."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from testlanes.config.keys import KEYS
+from testlanes.config.patterns import idle_lines
+from testlanes.model.errors import UsageError
+from testlanes.model.plan import Job
+from testlanes.plan.choice import Choice
+from testlanes.plan.workspace import Workspace
+from testlanes.selection.argv import looks_in_argv
+from testlanes.selection.imports import ModuleFinder
+
+_NAMED = 5
+
+
+def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+    yield from workspace.config.cautions
+    yield from _idle_rules(workspace, choices)
+    yield from _idle_patterns(workspace, choices)
+    yield from list(_unseen_arguments(workspace, choices, jobs))[:_NAMED]
+
+
+def _idle_rules(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
+    for rule in dict.fromkeys(rule for choice in choices for rule in choice.scope.rules):
+        for value in rule.values:
+            subject = f"{rule.kind} {value!r} (from {rule.origin})"
+            if rule.kind == "exclude-paths":
+                if not os.path.lexists(os.path.join(workspace.root, value)):
+                    yield f"{subject} excludes nothing: no path from the config's folder matches it"
+            elif rule.kind in ("filter", "exclude") and "*" in value:
+                yield f"{subject} is plain text, so its * matches only a *"
+
+
+def _idle_patterns(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
+    listings = {id(choice.listing): choice.listing for choice in choices}.values()
+    listed = [path for listing in listings for path in (*listing.files, *listing.unreadable)]
+    for owner, lines in workspace.config.pattern_lines.items():
+        # One that is named like a setting has its own caution.
+        lines = [line for line in lines if line not in KEYS]
+        idle = idle_lines(lines, map(workspace.relative, listed))
+        idle = [line for line in idle if not os.path.lexists(os.path.join(workspace.root, line))]
+        if idle:
+            # This run may walk only a part of the suite.
+            everything = ModuleFinder(workspace.root, ()).project_files
+            idle = idle_lines(idle, map(workspace.relative, everything))
+        if idle:
+            names = ", ".join(map(repr, idle[:_NAMED])) + (", ..." if idle[_NAMED:] else "")
+            yield f"no file matches the {owner} pattern {names}. Correct or remove it."
+
+
+def _unseen_arguments(
+    workspace: Workspace, choices: list[Choice], jobs: list[Job]
+) -> Iterator[str]:
+    hidden: dict[str, set[str]] = {}
+    conftests = {choice.scope.lane: choice.listing.conftests for choice in choices}
+    for job in jobs:
+        if job.settings.pytest_args and not job.settings.pass_argv:
+            path = os.path.join(workspace.root, job.path)
+            above = [it for it in conftests[job.lane] if path.startswith(os.path.dirname(it))]
+            for source in (*above, path):
+                hidden.setdefault(source, set()).update(job.settings.pytest_args)
+    for source, arguments in hidden.items():
+        with contextlib.suppress(UsageError):
+            for line, option in looks_in_argv(source, arguments):
+                yield (
+                    f"{workspace.relative(source)}:{line} looks for {option} in sys.argv, where "
+                    "run-tests does not put it. Pass --pass-argv, or use config.getoption."
+                )

@@ -1,0 +1,59 @@
+"""What a run says before it starts: what selected its tests, and what may come as a surprise."""
+
+from collections.abc import Iterator
+
+from testlanes.model.placeholders import placeholders_in
+from testlanes.model.plan import Job
+from testlanes.model.results import Shard
+from testlanes.plan.choice import Choice
+from testlanes.plan.workspace import Workspace
+
+
+def selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
+    sources, invocation = workspace.sources, workspace.sources.invocation
+    lanes, origin = sources.selected_lanes()
+    if lanes:
+        yield f"{'lanes' if lanes[1:] else 'lane'} {', '.join(lanes)} (from {origin})"
+    if invocation.paths:
+        yield f"paths {' '.join(invocation.paths)} (from the command line)"
+    for choice in choices:
+        scope, suite = choice.scope, choice.listing.options
+        own_paths = "paths" in sources.lane_layer(scope.lane)
+        if scope.settings.paths and (own_paths or not invocation.paths):
+            origin = f"lane {scope.lane}" if own_paths else sources.origin("paths")
+            yield f"paths {' '.join(map(workspace.relative, scope.settings.paths))} (from {origin})"
+        elif not (invocation.paths or scope.lane) and sources.cwd != workspace.root:
+            yield f"paths {workspace.relative(sources.cwd)} (from the current folder)"
+        for kind, stated, own in (
+            ("marker", scope.markers, suite.marker),
+            ("-k", scope.keywords, suite.keyword),
+        ):
+            for text, origin in stated or [(own, "pytest's addopts")]:
+                yield from [f"{kind} {text!r} (from {origin})"] if text else []
+        yield from map(str, scope.rules)
+        if mask := scope.settings.device_mask:
+            yield f"device mask {mask} (from {sources.origin('device-mask')})"
+    if invocation.shard:
+        yield Shard(index=invocation.shard[0], total=invocation.shard[1]).as_selection
+    if invocation.last_failed:
+        yield "what failed or did not run last time (from --last-failed)"
+
+
+def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+    for choice in choices:
+        scope, suite = choice.scope, choice.listing.options
+        if scope.markers and suite.marker:
+            yield f"the marker replaces the -m {suite.marker!r} in pytest's addopts, as in pytest"
+        if scope.keywords and suite.keyword:
+            yield f"-k replaces the -k {suite.keyword!r} in pytest's addopts, as in pytest"
+        if suite.xdist:
+            yield "pytest-xdist's -n is turned off: use --jobs"
+    for job in {id(job.settings): job for job in jobs}.values():
+        settings = job.settings
+        if settings.preload and job.suite.coverage:
+            yield "nothing is preloaded, because coverage would miss what runs at import"
+        elif settings.preload and settings.start == "spawn":
+            yield "nothing is preloaded, because each process is spawned"
+        uses_devices = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
+        if uses_devices and not (settings.devices or settings.cluster):
+            yield "{devices} is empty, because there is no pool: pass --devices"

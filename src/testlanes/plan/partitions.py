@@ -1,0 +1,130 @@
+"""Proves the config's partitions, and says which of today's tests a defect concerns."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from testlanes.mask import Mask
+from testlanes.model.checks import Finding, PartitionReport
+from testlanes.model.errors import CommandError
+from testlanes.model.plan import Listing, Plan
+from testlanes.plan.scope import default_paths, narrowing_arguments
+from testlanes.plan.workspace import Workspace
+from testlanes.selection.expression import parse
+from testlanes.selection.filters import RULE_KINDS, PathRule
+from testlanes.selection.marks import MarkReader
+from testlanes.selection.partition import MAX_MARKERS, Defect, LaneShape, prove
+from testlanes.selection.source import parse_file
+
+
+@dataclass(frozen=True)
+class LaneDefinition:
+    """A lane as the config and the suite define it, with no flag or variable applied."""
+
+    shape: LaneShape
+    marker: str
+    keyword: str
+    is_beyond_collection: bool
+
+
+def definition_of(workspace: Workspace, lane: str, listing: Listing) -> LaneDefinition:
+    layer = workspace.config.top | workspace.config.lanes[lane]
+    marker = layer.get("marker", listing.options.marker)
+    keyword = layer.get("k", listing.options.keyword)
+    unseen = _hidden_narrowing(workspace, lane)
+    paths = layer.get("paths") or default_paths(listing.options)
+    rules = [
+        PathRule(kind, tuple(map(workspace.relative, it)) if kind == "exclude-paths" else it)
+        for kind in RULE_KINDS
+        if (it := layer.get(kind))
+    ]
+    shape = LaneShape(
+        name=lane,
+        expression=parse(marker, f"lane {lane}"),
+        paths=tuple(map(workspace.relative, paths)),
+        rules=tuple(rules),
+        opaque=unseen or (keyword and "selects by -k"),
+    )
+    return LaneDefinition(shape, marker, keyword, is_beyond_collection=bool(unseen))
+
+
+def _hidden_narrowing(workspace: Workspace, lane: str) -> str:
+    """How the lane's own settings drop tests. What every lane drops is not part of the suite."""
+    own = workspace.config.lanes[lane]
+    if arguments := narrowing_arguments(own.get("pytest-args", ())):
+        return f"passes {arguments[0]} to pytest"
+    if "PYTEST_ADDOPTS" in own.get("env", {}):
+        return "sets PYTEST_ADDOPTS"
+    mask = (workspace.config.top | own).get("device-mask")
+    return "selects by a device mask" if mask and Mask(mask).is_shard else ""
+
+
+def report_on(
+    workspace: Workspace, name: str, listing: Listing, files: Sequence[str] = ()
+) -> PartitionReport:
+    """`files` are searched for tests that the defects concern."""
+    members = workspace.config.partitions[name]
+    shapes = [definition_of(workspace, lane, listing).shape for lane in members]
+    proof = prove(shapes)
+    findings = [
+        Finding(
+            kind="too-large" if proof.too_large else "unprovable",
+            message=f"cannot be proved: {why}",
+            hint=f"Split it into partitions of up to {MAX_MARKERS} markers."
+            if proof.too_large
+            else "Select by plain markers and paths. For -k, there is `check --collect`.",
+        )
+        for why in proof.unprovable
+    ]
+    tests = list(_spelled_tests(workspace, files)) if proof.defects else []
+    for defect in proof.defects:
+        findings.append(
+            Finding(
+                kind="overlap" if defect.lanes else "hole",
+                message=str(defect),
+                hint="Change the lanes' markers or paths, so that exactly one takes it.",
+                lanes=defect.lanes or defect.near_misses or defect.walkers,
+                examples=tuple(_concerned(defect, shapes, tests)),
+            )
+        )
+    return PartitionReport(
+        name=name,
+        lanes=members,
+        holds=not findings,
+        markers=proof.markers,
+        rows=proof.rows,
+        findings=tuple(findings),
+    )
+
+
+def require_sound_partitions(workspace: Workspace, plan: Plan) -> tuple[str, ...]:
+    """Refuses a partition with a hole or an overlap. Returns a note for one beyond the proof."""
+    notes = []
+    for name in plan.partitions:
+        report = report_on(workspace, name, next(iter(workspace.listings.values())))
+        if defects := [it.message for it in report.findings if it.kind in ("hole", "overlap")]:
+            raise CommandError(
+                "\n  ".join([f"partition {name} does not hold, so nothing ran:", *defects]),
+                "Fix the lanes. `run-tests check` shows the truth table.",
+            )
+        notes += [f"partition {name} {finding.message}" for finding in report.findings]
+    return tuple(notes)
+
+
+def _spelled_tests(
+    workspace: Workspace, files: Sequence[str]
+) -> Iterator[tuple[str, str, set[str]]]:
+    for path in files:
+        absolute = os.path.join(workspace.root, path)
+        if path.endswith(".py") and (tree := parse_file(absolute)):
+            yield from ((path, name, marks) for name, marks in MarkReader(tree).tests().items())
+
+
+def _concerned(
+    defect: Defect, shapes: list[LaneShape], tests: list[tuple[str, str, set[str]]]
+) -> Iterator[str]:
+    for path, name, marks in tests:
+        if marks.issuperset(defect.present) and marks.isdisjoint(defect.absent):
+            is_covered = any(shape.covers(path) for shape in shapes)
+            if is_covered and defect.walkers == tuple(it.name for it in shapes if it.walks(path)):
+                yield f"{path}::{name}"

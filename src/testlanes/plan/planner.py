@@ -1,0 +1,236 @@
+"""From settings to the plan: which files run, in which order, and what is left out."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from testlanes.model.errors import UsageError, suggest
+from testlanes.model.plan import Job, Plan, SuiteOptions
+from testlanes.model.results import SHARD, LaneResult, Shard
+from testlanes.model.settings import Settings
+from testlanes.plan.cautions import cautions
+from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
+from testlanes.plan.notes import selections, surprises
+from testlanes.plan.scope import Scope
+from testlanes.plan.workspace import Workspace
+from testlanes.selection import fingerprint, shards
+from testlanes.selection.borrowed import borrowed_imports
+from testlanes.selection.filters import is_named
+from testlanes.selection.imports import is_installed
+from testlanes.store.history import History
+from testlanes.store.saved import read_results
+
+
+def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
+    sources = workspace.sources
+    lanes = [scope.lane for scope in scopes if scope.lane]
+    settings = sources.run_settings(lanes)
+    choices = [filtered(workspace, scope) for scope in scopes]
+    _require_included_files(workspace, choices)
+    notes = [*listing_notes(workspace), *prescan(workspace, choices)]
+    everything = _jobs(workspace, choices)
+    history = History.load(workspace.root)
+    mine, selected_by = _shard(workspace, choices, everything, settings.durations_from)
+    others = tuple(job for job in everything if job.id not in mine)
+    jobs = [job for job in everything if job.id in mine]
+    _leave_out(choices, others, SHARD, "it belongs to another shard")
+    if sources.invocation.last_failed:
+        jobs = _last_failed(choices, jobs, history, notes)
+    shard = sources.invocation.shard
+    return Plan(
+        root=workspace.root,
+        settings=settings,
+        jobs=_ordered(jobs, history),
+        found=len({path for choice in choices for path in choice.listing.files}),
+        lanes=tuple(_lane_result(workspace, choice, jobs) for choice in choices),
+        left_out=tuple(left for choice in choices for left in choice.left_out),
+        selections=tuple(dict.fromkeys(selections(workspace, choices))),
+        notes=tuple(dict.fromkeys([*notes, *history.notes, *surprises(choices, jobs)])),
+        groups=workspace.config.groups,
+        partitions={
+            name: members
+            for name, members in workspace.config.partitions.items()
+            if set(members) & set(lanes)
+        },
+        shard=shard and Shard(index=shard[0], total=shard[1], files=len(everything)),
+        other_shards=others,
+        digest=fingerprint.of_value(sorted(selected_by.items())) if shard else "",
+        selected_by=selected_by,
+        cautions=tuple(dict.fromkeys(cautions(workspace, choices, jobs))),
+        config_digest=workspace.config.digest,
+        suites=tuple(dict.fromkeys(choice.listing.options for choice in choices)),
+    )
+
+
+def with_options_of_overrides(workspace: Workspace, plan: Plan) -> Plan:
+    """An override's arguments may set what the runner must honour, such as --max-warnings."""
+    jobs = tuple(replace(job, suite=_own_options(workspace, job)) for job in plan.jobs)
+    by_identity = {id(job.suite): job.suite for job in jobs}
+    return replace(
+        plan, jobs=jobs, suites=tuple(dict.fromkeys([*plan.suites, *by_identity.values()]))
+    )
+
+
+def _own_options(workspace: Workspace, job: Job) -> SuiteOptions:
+    def given_to_pytest(settings: Settings) -> object:
+        return settings.pytest_args, settings.env.get("PYTEST_ADDOPTS")
+
+    lane = job.suite
+    if given_to_pytest(job.settings) == given_to_pytest(workspace.sources.settings(job.lane)):
+        return lane
+    try:
+        own = workspace.options(job.arguments, job.settings)
+    except UsageError:
+        # The file's own process will report it, and the other files still run.
+        return lane
+    return replace(
+        own, sys_path=lane.sys_path, variables_set=lane.variables_set, random_seed=lane.random_seed
+    )
+
+
+def _require_included_files(workspace: Workspace, choices: list[Choice]) -> None:
+    rules = [rule for it in choices for rule in it.scope.rules if rule.kind == "include-files"]
+    for rule in dict.fromkeys(rules):
+        for name in rule.values:
+            suite: list[str] = []
+            for paths in _wider_and_wider(workspace):
+                suite += paths
+                if any(is_named(path, [name]) for path in paths):
+                    break
+            else:
+                known = suite if "/" in name else map(posixpath.basename, suite)
+                raise UsageError(
+                    f"{rule.origin} names {name}, which is not a test file of the suite",
+                    suggest(name, known) or "Give a base name, or a path from the root.",
+                )
+
+
+def _wider_and_wider(workspace: Workspace) -> Iterator[list[str]]:
+    """The files listed so far, then those that no PATH and no choice of lanes has narrowed."""
+    for listing in list(workspace.listings.values()):
+        yield [workspace.relative(path) for path in listing.files]
+    for lane in (None, *workspace.config.lanes):
+        settings = workspace.sources.settings(lane)
+        listing = workspace.listing([workspace.from_cwd(it) for it in settings.paths], settings)
+        yield [workspace.relative(path) for path in listing.files]
+
+
+def _jobs(workspace: Workspace, choices: list[Choice]) -> list[Job]:
+    files = [(choice, path, it) for choice in choices for path, it in choice.files.items()]
+    borrowed = {
+        choice.scope.lane: borrowed_imports(workspace.root, choice.listing, choice.files.values())
+        for choice in choices
+    }
+    return [
+        Job(
+            id=number,
+            path=path,
+            target=workspace.from_cwd(absolute),
+            lane=choice.scope.lane,
+            settings=workspace.sources.settings(choice.scope.lane, path),
+            arguments=choice.scope.arguments or (),
+            marker=choice.scope.marker(choice.listing),
+            keyword=choice.scope.keyword(choice.listing),
+            suite=choice.listing.options,
+            borrowed_imports=tuple(borrowed[choice.scope.lane].get(absolute, ())),
+            other_conftests=tuple(map(workspace.from_cwd, choice.marking_conftests)),
+            stream=workspace.sources.invocation.stream,
+        )
+        for number, (choice, path, absolute) in enumerate(files)
+    ]
+
+
+def _shard(
+    workspace: Workspace, choices: list[Choice], jobs: list[Job], durations_from: str
+) -> tuple[set[int], dict[str, str]]:
+    """The ids of this shard's jobs, and digests on which all shards of one plan agree."""
+    if (shard := workspace.sources.invocation.shard) is None:
+        return {job.id for job in jobs}, {}
+    saved = read_results(durations_from).files if durations_from else ()
+    known = {(file.lane or "", file.path): file.duration for file in saved if file.attempts}
+    by_key = {(job.lane or "", job.path): job for job in jobs}
+    split = shards.split(shards.estimates(by_key, known), shard[1])
+    inputs: dict[str, list[object]] = defaultdict(list)
+    inputs["the split"] = [shard[1], sorted(split.items())]
+    inputs["the test files"] = [fingerprint.of_file(by_key[key].target) for key in sorted(by_key)]
+    for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
+        for name, value in _selectors(workspace, choice):
+            inputs[name].append((choice.scope.lane, value))
+    mine = {job.id for key, job in by_key.items() if split[key] == shard[0]}
+    return mine, {name: fingerprint.of_value(values) for name, values in inputs.items()}
+
+
+def _selectors(workspace: Workspace, choice: Choice) -> Iterator[tuple[str, object]]:
+    """Whatever chooses among the tests of a lane's files, by the name that a user knows it by."""
+    scope, listing, invocation = choice.scope, choice.listing, workspace.sources.invocation
+    yield "the paths", [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
+    yield "--marker", scope.marker(listing)
+    yield "-k", scope.keyword(listing)
+    yield "--device-mask", scope.settings.device_mask
+    yield "--last-failed", invocation.last_failed
+    yield from listing.options.selectors
+    own_plugins = [path for path in listing.plugins if not is_installed(path)]
+    own_plugins = [path for path in own_plugins if path.startswith(workspace.root + os.sep)]
+    for path in filter(None, [listing.options.ini_file, *listing.conftests, *own_plugins]):
+        yield workspace.relative(path), fingerprint.of_file(path)
+    for path in (*listing.conftests, *own_plugins):
+        for name in fingerprint.variables_that_select(path):
+            yield f"${name}", scope.settings.env.get(name, os.environ.get(name))
+
+
+def _leave_out(choices: list[Choice], jobs: Sequence[Job], step: str, reason: str) -> None:
+    for choice in choices:
+        reasons = {job.path: reason for job in jobs if job.lane == choice.scope.lane}
+        # These steps choose among a lane's files, and do not make the lane itself empty.
+        emptied_by = choice.emptied_by
+        choice.drop(step, step, reasons.get)
+        choice.emptied_by = emptied_by
+
+
+def _last_failed(
+    choices: list[Choice], jobs: list[Job], history: History, notes: list[str]
+) -> list[Job]:
+    if not any(history.is_red(job.lane, job.path) for job in jobs):
+        notes.append("--last-failed: nothing selected failed last time, so all of it runs")
+        return jobs
+    passed = [job for job in jobs if not history.is_red(job.lane, job.path)]
+    _leave_out(choices, passed, "last-failed", "it did not fail last time")
+    return [
+        replace(job, last_failed=history.failed_tests(job.lane, job.path))
+        for job in jobs
+        if history.is_red(job.lane, job.path)
+    ]
+
+
+def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
+    """Last failures first; then exclusive files last, as each drains the machine; then longest."""
+    timed = [replace(job, expected_duration=history.duration(job.lane, job.path)) for job in jobs]
+
+    def urgency(job: Job) -> tuple[bool, bool, bool, float]:
+        # A node id that does not exist ends the run, so that is found out first.
+        has_node_ids = any(argument.startswith(f"{job.target}::") for argument in job.arguments)
+        # A new file may be the longest.
+        duration = float("inf") if job.expected_duration is None else job.expected_duration
+        is_red = history.is_red(job.lane, job.path)
+        return not has_node_ids, not is_red, job.settings.exclusive, -duration
+
+    return tuple(sorted(timed, key=urgency))
+
+
+def _lane_result(workspace: Workspace, choice: Choice, jobs: list[Job]) -> LaneResult:
+    scope, last_failed = choice.scope, workspace.sources.invocation.last_failed
+    are_default_lanes = workspace.sources.selected_lanes()[1] == "default-lanes"
+    # --last-failed passes over a lane that had no failure.
+    had_no_failure = last_failed and bool(jobs) and not any(job.lane == scope.lane for job in jobs)
+    return LaneResult(
+        name=scope.lane,
+        allow_empty=scope.settings.allow_empty or had_no_failure,
+        fail_on_flaky=scope.settings.fail_on_flaky,
+        narrowed=scope.narrowed,
+        narrowed_by=fingerprint.of_value(scope.narrowing) if scope.narrowing else "",
+        is_optional=are_default_lanes and bool(scope.narrowing),
+        expect_tests=scope.settings.expect_tests,
+        emptied_by=choice.emptied_by,
+    )

@@ -1,0 +1,147 @@
+"""What one lane selects, once flags and variables have narrowed it."""
+
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from testlanes.mask import Mask
+from testlanes.model.plan import Listing, SuiteOptions
+from testlanes.model.settings import Settings
+from testlanes.plan.workspace import Workspace
+from testlanes.selection.expression import parse
+from testlanes.selection.filters import RULE_KINDS, PathRule, RuleKind, narrowed_paths
+
+_NARROWING_KEYS = ("marker", "k", "filter", "exclude", "include-files")
+_NARROWING_PYTEST_ARGS = ("--deselect", "--ignore", "-k", "-m")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    lane: str | None
+    settings: Settings
+    # pytest's path arguments. None if the paths asked for lie outside the lane.
+    arguments: tuple[str, ...] | None
+    # Each expression with its origin. With none, the suite's own applies.
+    markers: tuple[tuple[str, str], ...]
+    keywords: tuple[tuple[str, str], ...]
+    rules: tuple[PathRule, ...]
+    narrowed: bool
+    # All that the user did to narrow it, the same for each lane that was narrowed alike.
+    narrowing: tuple[object, ...]
+
+    def marker(self, listing: Listing) -> str:
+        return _joined(self.markers) if self.markers else listing.options.marker
+
+    def keyword(self, listing: Listing) -> str:
+        return _joined(self.keywords) if self.keywords else listing.options.keyword
+
+
+def scopes_of_run(workspace: Workspace) -> list[Scope]:
+    """Also starts their templates, whose imports then overlap with the runner's own."""
+    lanes: list[str | None] = [*workspace.sources.selected_lanes()[0]]
+    scopes = [_scope_of(workspace, lane) for lane in lanes or [None]]
+    for scope in scopes:
+        workspace.start_early(scope.arguments or (), scope.settings)
+    return scopes
+
+
+def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
+    sources = workspace.sources
+    settings = sources.settings(lane)
+    invocation = sources.invocation
+    expressions = {key: tuple(_stated(workspace, lane, key)) for key in ("marker", "k")}
+    for text, origin in (*expressions["marker"], *expressions["k"]):
+        parse(text, origin)
+    is_in_a_folder = not (lane or settings.paths) and sources.cwd != workspace.root
+    by_keys = [(key, sources.given[key]) for key in _NARROWING_KEYS if sources.given.get(key)]
+    by_paths = [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
+    by_arguments = narrowing_arguments(invocation.pytest_args)
+    typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
+    has_shard_mask = bool(settings.device_mask) and Mask(settings.device_mask).is_shard
+    return Scope(
+        lane=lane,
+        settings=settings,
+        arguments=_arguments(workspace, lane),
+        markers=expressions["marker"],
+        keywords=expressions["k"],
+        rules=tuple(
+            PathRule(kind, _rule_values(workspace, kind, values), origin)
+            for kind in RULE_KINDS
+            for values, origin in _stated(workspace, lane, kind)
+            if values
+        ),
+        narrowed=bool(typed) or is_in_a_folder or has_shard_mask,
+        narrowing=(*typed, *narrowing_arguments(os.environ.get("PYTEST_ADDOPTS", "").split())),
+    )
+
+
+def narrowing_arguments(pytest_args: Sequence[str]) -> list[str]:
+    """Each of pytest's own options that drops tests, with its value."""
+    found = []
+    for argument, following in zip(pytest_args, [*pytest_args[1:], ""], strict=False):
+        if argument.startswith(_NARROWING_PYTEST_ARGS):
+            has_value = "=" in argument or (argument[1] != "-" and len(argument) > 2)
+            found.append(argument if has_value else f"{argument}={following}")
+    return found
+
+
+def default_paths(suite: SuiteOptions) -> list[str]:
+    """What pytest walks when it is started in its rootdir with no path."""
+    rootdir = suite.rootdir
+    patterns = [os.path.join(glob.escape(rootdir), it) for it in suite.testpaths]
+    found = [os.path.normpath(it) for p in patterns for it in sorted(glob.glob(p, recursive=True))]
+    return found or [rootdir]
+
+
+def _stated(workspace: Workspace, lane: str | None, key: str) -> list[tuple[Any, str]]:
+    """A flag or a variable narrows what a lane says, and replaces what the top says."""
+    sources = workspace.sources
+    own = sources.lane_layer(lane)
+    stated = [(own[key], f"lane {lane}")] if key in own else []
+    if key in sources.given:
+        stated.append((sources.given[key], sources.origin(key)))
+    elif not stated and key in sources.config.top:
+        stated.append((sources.config.top[key], sources.origin(key)))
+    return stated
+
+
+def _rule_values(workspace: Workspace, kind: RuleKind, values: tuple[str, ...]) -> tuple[str, ...]:
+    if kind == "exclude-paths":
+        return tuple(map(workspace.relative, values))
+    if kind != "include-files":
+        return values
+
+    def from_root(name: str) -> str:
+        is_from_here = "/" in name.replace(os.sep, "/") and os.path.exists(name)
+        return workspace.relative(workspace.absolute(name)) if is_from_here else name
+
+    return tuple(map(from_root, values))
+
+
+def _arguments(workspace: Workspace, lane: str | None) -> tuple[str, ...] | None:
+    sources = workspace.sources
+    asked = sources.invocation.paths
+    if not asked:
+        settings = sources.settings(lane)
+        paths: Sequence[str] = settings.paths
+        if lane and not paths and sources.cwd != workspace.root:
+            # pytest would walk only the current folder.
+            suite = workspace.options([workspace.from_cwd(workspace.root)], settings)
+            paths = default_paths(suite) if suite.rootdir == workspace.root else [workspace.root]
+        return tuple(map(workspace.from_cwd, paths))
+    own = sources.lane_layer(lane).get("paths")
+    if not own or not all(os.path.exists(it.partition("::")[0]) for it in asked):
+        # What is not a path may be a module for --pyargs. pytest will say.
+        return tuple(workspace.from_cwd(workspace.absolute(it)) for it in asked)
+    kept = narrowed_paths(
+        [workspace.relative(path) for path in own],
+        [workspace.relative(workspace.absolute(it)) for it in asked],
+    )
+    return tuple(workspace.from_cwd(os.path.join(workspace.root, it)) for it in kept) or None
+
+
+def _joined(expressions: tuple[tuple[str, str], ...]) -> str:
+    texts = [text.strip() for text, _ in expressions if text.strip()]
+    return " and ".join(f"({text})" for text in texts) if texts[1:] else "".join(texts)

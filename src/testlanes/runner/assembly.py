@@ -1,0 +1,174 @@
+"""Joins what the files gave, and what each process kept private, into the run's result."""
+
+import contextlib
+import os
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta, timezone
+
+from testlanes.execute.journal import merge_warning
+from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
+from testlanes.model.control import StopLevel, Stopped
+from testlanes.model.errors import SIGNAL_BASE, ExitCode
+from testlanes.model.exit_code import is_refused
+from testlanes.model.plan import Job, Plan
+from testlanes.model.results import FORMAT, FileResult, Problem, RunResult, WarningGroup
+from testlanes.model.wording import counted, signal_name
+from testlanes.plan.workspace import Workspace
+from testlanes.runner.dispatcher import Tally
+from testlanes.runner.hints import closing_hints
+
+_FILES_NAMED = 5
+_NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color")
+
+
+def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunResult:
+    files = tuple(file for _, file in sorted(tally.files.items()))
+    findings = [it for _, it in sorted(tally.findings.items())]
+    coverages = list(_coverages(workspace, plan, files))
+    problems = [*tally.problems, *_unlisted(workspace, plan)]
+    problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
+    try:
+        _merge_log_files(workspace, plan)
+        if not is_refused(problems):
+            _merge_pytest_caches(plan, tally)
+    except OSError as error:
+        problems.append(Problem.of(error))
+    problems += _too_many_warnings(plan, tally)
+    for signal in workspace.signals[:1]:
+        message = f"interrupted by {signal_name(signal)}"
+        problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
+    duration = time.monotonic() - workspace.host.began
+    started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
+    imports = [costs for it in findings for costs in it.import_seconds]
+    fixtures = [costs for it in findings for costs in it.fixture_seconds]
+    junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
+    return RunResult(
+        format=FORMAT,
+        exit_code=0,
+        shard=plan.shard,
+        files=files,
+        left_out=plan.left_out,
+        lanes=plan.lanes,
+        problems=tuple(problems),
+        started_at=started_at.isoformat(timespec="seconds"),
+        duration=round(duration, 3),
+        root=plan.root,
+        selections=plan.selections,
+        plan=plan.digest,
+        selected_by=plan.selected_by,
+        config=plan.config_digest,
+        partitions=plan.partitions,
+        devices=tuple(tally.devices),
+        notes=(*plan.notes, *plan.cautions, *tally.notes),
+        hints=(
+            *(story.partition("\n")[0] for story in tally.retirements),
+            *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
+            *closing_hints(plan, files, imports, fixtures, slots),
+        ),
+        rerun=_rerun_command(workspace, plan, files),
+        warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
+        coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
+        coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
+        junit_suite=junit.junit_suite,
+        junit_prefix=junit.junit_prefix,
+        skip_shutdown=any(job.settings.skip_shutdown for job in plan.jobs),
+        properties=tuple({k: v for it in findings for k, v in it.suite_properties.items()}.items()),
+    )
+
+
+def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
+    """A hook that broke the listing may never fail for a single file, yet hide other files."""
+    causes = [it.broken[""] for it in workspace.listings.values() if "" in it.broken]
+    if causes and not any(job.settings.trust_exit_code for job in plan.jobs):
+        message = (
+            f"pytest could not list the suite with its conftests ({causes[0]}), so tests may be "
+            "missing. Try `pytest --collect-only`."
+        )
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+
+
+def _warnings(tally: Tally, jobs: Iterable[Job]) -> list[WarningGroup]:
+    groups: dict[tuple[str, str], WarningGroup] = {}
+    for job in sorted(jobs, key=lambda job: job.id):
+        for warning in tally.findings[job.id].warnings.values():
+            merge_warning(groups, warning)
+    return list(groups.values())
+
+
+def _too_many_warnings(plan: Plan, tally: Tally) -> Iterator[Problem]:
+    """Each limit holds for all the files that run under it, together."""
+    limits = {suite.max_warnings for suite in plan.suites}
+    for limit in sorted(limit for limit in limits if limit is not None):
+        warnings = _warnings(tally, [job for job in plan.jobs if job.suite.max_warnings == limit])
+        # One from outside any test, as from a conftest, comes again in every process.
+        count = sum(warning.count if warning.nodeid else 1 for warning in warnings)
+        if count > limit:
+            message = f"{counted(count, 'warning')}, over pytest's max_warnings of {limit}"
+            yield Problem(exit_code=ExitCode.FAILED, message=message)
+
+
+def _coverages(workspace: Workspace, plan: Plan, files: Sequence[FileResult]) -> Iterator[Coverage]:
+    """All the data, reported and judged once for each set of pytest-cov's options."""
+    if workspace.signals or not any(file.attempts for file in files):
+        return
+    measured = {job.suite.coverage_options: job for job in plan.jobs if job.suite.coverage}
+    run_failed = any(file.status.is_red for file in files)
+    is_shard = plan.shard is not None and plan.shard.total > 1
+    workspace.host.control.level = StopLevel.RUN
+    with contextlib.suppress(Stopped):
+        for job in measured.values():
+            yield merge_coverage(workspace.host, job, run_failed, is_shard)
+
+
+def _coverage_hints(tally: Tally, coverage: Coverage) -> Iterator[str]:
+    lost = [tally.files[job].path for job, it in sorted(tally.findings.items()) if it.lost_coverage]
+    if lost:
+        names = ", ".join(lost[:_FILES_NAMED]) + ", ..." * (len(lost) > _FILES_NAMED)
+        yield f"coverage is incomplete: a process that was killed or crashed lost its data: {names}"
+    elif coverage.is_empty:
+        yield "coverage has no data: check the module or folder that --cov names"
+    elif coverage.unreadable_parts:
+        yield f"coverage is incomplete: {counted(coverage.unreadable_parts, 'process')} lost data"
+    if coverage.gate:
+        limit = coverage.gate.fail_under
+        yield f"coverage's fail-under of {limit:g}% is judged by `report`, over all shards"
+
+
+def _merge_pytest_caches(plan: Plan, tally: Tally) -> None:
+    by_cache: dict[str, list[tuple[str, FileResult]]] = defaultdict(list)
+    for job in sorted(plan.jobs, key=lambda job: job.id):
+        if job.suite.cache_dir:
+            file_id = os.path.relpath(os.path.join(plan.root, job.path), job.suite.rootdir)
+            by_cache[job.suite.cache_dir].append(
+                (file_id.replace(os.sep, "/"), tally.files[job.id])
+            )
+    for cache_dir, files in by_cache.items():
+        merge_pytest_cache(cache_dir, files)
+
+
+def _merge_log_files(workspace: Workspace, plan: Plan) -> None:
+    for path, suite in {suite.log_file: suite for suite in plan.suites if suite.log_file}.items():
+        jobs = [job for job in plan.jobs if job.suite.log_file == path]
+        merge_log_files(workspace.host, suite, jobs)
+
+
+def _rerun_command(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> str:
+    """It works here by the history, and in another checkout by the files' names."""
+    red = list(dict.fromkeys(file.path for file in files if file.status.is_red))
+    if not red:
+        return ""
+    invocation = workspace.sources.invocation
+    flags = {k: v for k, v in workspace.sources.typed.items() if k not in _NOT_FOR_A_RERUN}
+    if len(red) <= _FILES_NAMED and not any("," in path for path in red):
+        flags["include-files"] = ",".join(red)
+    words = ["run-tests", "--last-failed", *invocation.paths]
+    words += ["--config", invocation.config] if invocation.config else []
+    lanes = dict.fromkeys(file.lane for file in files if file.lane and file.status.is_red)
+    words += ["--lane", ",".join(lanes)] if lanes else []
+    for key, value in flags.items():
+        words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
+    words += ["--", *invocation.pytest_args] if invocation.pytest_args else []
+    return shlex.join(words)

@@ -1,1 +1,0 @@
-"""What starts next, and on which devices. Decisions only: no I/O."""

@@ -1,0 +1,240 @@
+"""Merges the results of shards and lanes, and says what keeps them from being the whole."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from testlanes.model.errors import SIGNAL_BASE, ExitCode
+from testlanes.model.exit_code import with_exit_code
+from testlanes.model.results import (
+    ADD_THE_MISSING,
+    SHARD,
+    CoverageGate,
+    FileResult,
+    LaneResult,
+    LeftOut,
+    Problem,
+    RunResult,
+    Status,
+    partial_hint,
+)
+from testlanes.model.wording import counted
+from testlanes.store import coverage
+
+# A result, with the name of the file that it came from.
+Named = tuple[str, RunResult]
+_SHARDS_NAMED = 20
+
+
+def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
+    """With `partial`, missing shards and lanes are told, but are no problem."""
+    runs = [run for _, run in named]
+    missing_shards = list(_missing_shards(named))
+    missing = [*missing_shards, *_missing_lanes(runs)]
+    gates = tuple(coverage.combined(gate for run in runs for gate in run.coverage_gates))
+    problems = [
+        *_defects(named),
+        *([] if partial else _as_problems(missing)),
+        *([] if missing else _coverage_problems(gates)),
+        *_problems_of_the_runs(runs),
+    ]
+    files = _files(runs)
+    accepted = tuple(missing) if partial else ()
+    merged = replace(
+        _joined(runs),
+        shard=runs[0].shard if missing and len(runs) == 1 else None,
+        files=files,
+        left_out=_left_out(runs, files),
+        lanes=_lanes(runs, is_whole=not missing_shards),
+        problems=tuple(dict.fromkeys(problems)),
+        hints=(*_hints_of_the_runs(runs), *map(partial_hint, accepted)),
+        accepted_gaps=accepted,
+        coverage=runs[0].coverage if len(runs) == 1 else _coverage_report(gates, bool(missing)),
+        coverage_gates=gates,
+    )
+    return with_exit_code(merged)
+
+
+def _joined(runs: list[RunResult]) -> RunResult:
+    """The first run, with whatever of the others needs no proof."""
+    is_alone = len(runs) == 1
+    shards = {run.shard.as_selection for run in runs if run.shard and not is_alone}
+    return replace(
+        runs[0],
+        started_at=min(run.started_at for run in runs),
+        duration=max(run.duration for run in runs),
+        selections=_once_each(
+            text for run in runs for text in run.selections if text not in shards
+        ),
+        partitions=_partitions(runs),
+        devices=runs[0].devices if is_alone else (),
+        notes=_once_each(note for run in runs for note in run.notes),
+        rerun="\n".join(_once_each(run.rerun for run in runs if run.rerun)),
+        warnings=tuple(warning for run in runs for warning in run.warnings),
+        skip_shutdown=any(run.skip_shutdown for run in runs),
+        properties=tuple(dict(pair for run in runs for pair in run.properties).items()),
+    )
+
+
+def _files(runs: list[RunResult]) -> tuple[FileResult, ...]:
+    files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
+    return tuple(sorted(files, key=lambda file: (file.lane or "", file.path)))
+
+
+def _left_out(runs: list[RunResult], files: Sequence[FileResult]) -> tuple[LeftOut, ...]:
+    ran = {(file.lane, file.path) for file in files}
+    everything = dict.fromkeys(left for run in runs for left in run.left_out)
+    return tuple(left for left in everything if (left.lane, left.path) not in ran)
+
+
+def _partitions(runs: list[RunResult]) -> dict[str, tuple[str, ...]]:
+    return {name: members for run in runs for name, members in run.partitions.items()}
+
+
+def _defects(named: Sequence[Named]) -> Iterator[Problem]:
+    """What no further results can mend."""
+    for message in (*_unfinished(named), *_mismatches(named), *_doubles(named)):
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+
+
+def _as_problems(missing: Sequence[str]) -> Iterator[Problem]:
+    for gap in missing:
+        yield Problem(exit_code=ExitCode.FAILED, message=f"{gap} {ADD_THE_MISSING}", kind="missing")
+
+
+def _problems_of_the_runs(runs: list[RunResult]) -> Iterator[Problem]:
+    for problem in (problem for run in runs for problem in run.problems):
+        # An interruption shows as an unfinished run; the merge itself was not interrupted.
+        # And what an earlier merge found is worked out afresh.
+        if problem.exit_code < SIGNAL_BASE and problem.kind not in ("missing", "coverage"):
+            yield problem
+
+
+def _hints_of_the_runs(runs: list[RunResult]) -> tuple[str, ...]:
+    outdated = {partial_hint(gap) for run in runs for gap in run.accepted_gaps}
+    return _once_each(hint for run in runs for hint in run.hints if hint not in outdated)
+
+
+def _coverage_problems(gates: Sequence[CoverageGate]) -> list[Problem]:
+    return [
+        Problem(
+            exit_code=ExitCode.FAILED,
+            message=f"coverage is {coverage.percentage(gate):.2f}% over all shards, below the "
+            f"fail-under of {gate.fail_under:g}%",
+            kind="coverage",
+        )
+        for gate in gates
+        if not coverage.is_met(gate)
+    ]
+
+
+def _coverage_report(gates: Sequence[CoverageGate], is_partial: bool) -> str:
+    scope = "a part of the run, so not judged" if is_partial else "all shards"
+    return "\n".join(
+        f"coverage: {coverage.percentage(gate):.2f}% over {scope}; fail-under {gate.fail_under:g}%"
+        for gate in gates
+    )
+
+
+def _once_each(texts: Iterator[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))
+
+
+def _lanes(runs: list[RunResult], is_whole: bool) -> tuple[LaneResult, ...]:
+    lanes = {lane.name: lane for run in runs for lane in run.lanes}.values()
+    # With a shard missing, a count or an empty lane proves nothing.
+    return tuple(it if is_whole else replace(it, narrowed=True, allow_empty=True) for it in lanes)
+
+
+def _labelled(file: FileResult, run: RunResult, runs: int) -> FileResult:
+    """Each run had its own machine, so its slots and devices are its own."""
+    if runs == 1:
+        return file
+    label = _describe(run)
+    return replace(
+        file, attempts=tuple(replace(it, worker=it.worker or label) for it in file.attempts)
+    )
+
+
+def _describe(run: RunResult) -> str:
+    lanes = "+".join(lane.name for lane in run.lanes if lane.name)
+    return " ".join(str(it) for it in (lanes, run.shard) if it) or "the run"
+
+
+def _by_lane(named: Sequence[Named]) -> dict[str, list[Named]]:
+    """Each lane's results, under words that name the lane."""
+    groups = defaultdict(list)
+    for name, run in named:
+        for lane in [it.name for it in run.lanes] or [None]:
+            groups[f" of lane {lane}" if lane else ""].append((name, run))
+    return groups
+
+
+def _unfinished(named: Sequence[Named]) -> Iterator[str]:
+    for name, run in named:
+        not_run = sum(file.status is Status.NOT_RUN for file in run.files)
+        if run.exit_code > SIGNAL_BASE or not_run:
+            why = f"{counted(not_run, 'file')} did not run" if not_run else "it was interrupted"
+            yield f"{_describe(run)} ({name}) is unfinished: {why}. Run it again."
+        elif run.exit_code and not with_exit_code(run).exit_code:
+            yield f"{_describe(run)} ({name}) ended with exit code {run.exit_code}"
+
+
+def _mismatches(named: Sequence[Named]) -> Iterator[str]:
+    first_name, first = named[0]
+    for name, run in named:
+        if run.config != first.config:
+            yield f"{name} is from another plan than {first_name}: their configs differ"
+    for group in _by_lane(named).values():
+        first_name, first = group[0]
+        for name, run in group:
+            if run.plan != first.plan:
+                inputs = {key for key, _ in run.selected_by.items() ^ first.selected_by.items()}
+                differ = f": they differ in {', '.join(sorted(inputs)[:5])}" if inputs else ""
+                yield (
+                    f"{name} is from another plan than {first_name}{differ}. Shards need the same "
+                    "checkout, selection, shard count and --durations-from."
+                )
+
+
+def _doubles(named: Sequence[Named]) -> Iterator[str]:
+    for of_lane, group in _by_lane(named).items():
+        names = defaultdict(list)
+        for name, run in group:
+            names[str(run.shard or "the run")].append(name)
+        for part, sources in names.items():
+            if sources[1:]:
+                yield f"{part}{of_lane} is doubled, in {' and '.join(sources)}. Give each once."
+
+
+def _missing_shards(named: Sequence[Named]) -> Iterator[str]:
+    for of_lane, group in _by_lane(named).items():
+        if not (shard := next((run.shard for _, run in group if run.shard), None)):
+            for name, run in group:
+                if any(left.step == SHARD for left in run.left_out):
+                    yield f"{name} was merged without some shards{of_lane}. Merge them all at once."
+            continue
+        indexes = Counter(run.shard.index for _, run in group if run.shard)
+        absent = [f"{it}/{shard.total}" for it in range(1, shard.total + 1) if it not in indexes]
+        files = sum(len(run.files) for _, run in group)
+        if absent:
+            yield f"shard {', '.join(absent[:_SHARDS_NAMED])}{of_lane} is missing."
+        elif files < shard.files:
+            yield f"the shards{of_lane} hold {files} of {shard.files} files. Was --lf given?"
+
+
+def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
+    narrowing = {lane.name: (lane.narrowed, lane.narrowed_by) for run in runs for lane in run.lanes}
+    present = {lane.name for run in runs for lane in run.lanes}
+    partitions = _partitions(runs)
+    whole = {it for members in partitions.values() if present.issuperset(members) for it in members}
+    for name, members in partitions.items():
+        # A lane that two partitions share does not call for both.
+        is_called_for = present.intersection(members) - whole
+        if is_called_for and (absent := [lane for lane in members if lane not in present]):
+            yield f"partition {name} lacks lane {', '.join(absent)}."
+        elif present.issuperset(members):
+            cut = [lane for lane in members if any(narrowing[lane])]
+            # If all its lanes were narrowed alike, that is the run's selection, and not a gap.
+            if len({narrowing[lane] for lane in members}) > 1:
+                yield f"partition {name} has only a part of lane {', '.join(cut)}."

@@ -1,0 +1,95 @@
+"""Writes a result's report files."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from testlanes.model.errors import ExitCode, UsageError
+from testlanes.model.exit_code import with_exit_code
+from testlanes.model.plan import SuiteOptions
+from testlanes.model.results import Problem, RunResult
+from testlanes.model.settings import Settings
+from testlanes.model.storage import write_atomically
+from testlanes.store.saved import json_chunks
+
+Renderer = Callable[[RunResult], Iterable[str]]
+SOURCE_SUFFIXES = (".py", ".toml")
+
+
+@dataclass(frozen=True)
+class Destinations:
+    # JSON comes last, so that it can tell of a report that could not be written.
+    files: dict[Path, Renderer]
+    keep: Path | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, suites: Sequence[SuiteOptions] = ()) -> "Destinations":
+        wanted = [
+            *((suite.junit_path, _junit) for suite in suites),
+            (settings.junit_xml, _junit),
+            (settings.html, _html),
+            (settings.json, json_chunks),
+        ]
+        log_files = [suite.log_file for suite in suites]
+        for path in filter(os.path.isdir, [*log_files, *(path for path, _ in wanted)]):
+            raise UsageError(f"cannot write a report to {path}, which is a folder", "Name a file.")
+        for path, render in wanted:
+            if path.endswith(SOURCE_SUFFIXES):
+                hint = "Put a report's name right after its flag, as in --json results.json."
+                raise UsageError(f"will not write a report over the source file {path}", hint)
+            if path and any(it == path and other is not render for it, other in wanted):
+                raise UsageError(f"two kinds of report would go to {path}", "Give each its own.")
+        keep = Path(settings.durations_from) if settings.durations_from else None
+        return cls({Path(path): render for path, render in wanted if path}, keep)
+
+    def including(self, results: Path) -> "Destinations":
+        return replace(self, files=self.files | {results: json_chunks})
+
+    def clear(self) -> None:
+        """If this run is killed, an earlier run's report must not pass for its own."""
+        for path in self.files.keys() - {self.keep}:
+            remove_report(path)
+
+
+def remove_report(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        # As when a report is written, a link is followed, and a device is left alone.
+        real = Path(os.path.realpath(path))
+        if real.is_file() and not str(path).startswith(("/dev/", "/proc/")):
+            real.unlink()
+
+
+def publish(result: RunResult, destinations: Destinations) -> RunResult:
+    """Returns the result, with a problem for each report that could not be written."""
+    for path, render in destinations.files.items():
+        try:
+            write_atomically(path, render(result))
+        except OSError as error:
+            message = f"cannot write {path}: {error.strerror}. Check the path, and the free space."
+            problem = Problem(exit_code=ExitCode.INTERNAL, message=message)
+            result = with_exit_code(replace(result, problems=(*result.problems, problem)))
+    return result
+
+
+def _junit(result: RunResult) -> Iterable[str]:
+    from testlanes.report.junit import junit_chunks
+
+    return junit_chunks(result)
+
+
+def _html(result: RunResult) -> Iterable[str]:
+    from testlanes.report.html import render_html
+
+    return [render_html(result, _read_log)]
+
+
+def _read_log(path: str) -> str:
+    # Saved results may come from anywhere, so only a run's own kind of file is read.
+    if Path(path).suffix != ".log" or Path(path).parent.name != "logs":
+        return ""
+    try:
+        return Path(path).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,97 @@
+"""Removes an earlier run's reports when this one ends without its own, so that CI shows none.
+
+The command line or the config may be what is wrong, so little here depends on either.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from testlanes.config.file import load_config
+from testlanes.model import variables
+from testlanes.model.errors import UsageError
+from testlanes.model.storage import write_atomically
+from testlanes.store.publishing import SOURCE_SUFFIXES, remove_report
+from testlanes.store.runs import STORE
+
+_REPORT_FLAGS = ("--junit-xml", "--junitxml", "--json", "--html")
+# For each choice of lanes: the reports that the config or pytest's addopts named last time.
+_RECORD = "reports.json"
+
+Record = dict[str, dict[str, int]]
+
+
+def remember(root: str, words: Sequence[str], reports: Iterable[Path]) -> None:
+    path = Path(root, STORE, _RECORD)
+    configured = set(reports).difference(_named(words, _REPORT_FLAGS))
+    with contextlib.suppress(OSError):
+        if configured or path.exists():
+            stamps = {str(report): report.stat().st_mtime_ns for report in configured}
+            write_atomically(path, [json.dumps(_read(path) | {_choice(words): stamps})])
+
+
+def discard(words: Sequence[str], *, is_run: bool) -> None:
+    """`words` is the command line, after the command's name."""
+    named = _named(words, _REPORT_FLAGS)
+    mentioned = [Path(os.path.abspath(os.path.expanduser(word))) for word in _split(words)]
+    # One that is named once more is an input too, as of --durations-from.
+    reports = {path for path in named if mentioned.count(path) == named.count(path)}
+    if is_run:
+        reports |= _remembered(words).difference(mentioned)
+        reports -= _configured_inputs(words)
+    for path in reports:
+        if not path.name.endswith(SOURCE_SUFFIXES):
+            remove_report(path)
+
+
+def _remembered(words: Sequence[str]) -> set[Path]:
+    configs = _named(words, ["--config"])
+    start = configs[-1].parent if configs else Path.cwd()
+    records = [folder / STORE / _RECORD for folder in (start, *start.parents)]
+    record = next((_read(path) for path in records if os.path.exists(path)), {})
+    unchanged = set()
+    for path, stamp in record.get(_choice(words), {}).items():
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_mtime_ns == stamp:
+                unchanged.add(Path(path))
+    return unchanged
+
+
+def _configured_inputs(words: Sequence[str]) -> set[Path]:
+    try:
+        config = load_config(next(iter(_values(words, ["--config"])), None), Path.cwd())
+    except UsageError:
+        return set()
+    layers = [config.top, *config.lanes.values()]
+    return {Path(layer["durations-from"]) for layer in layers if layer.get("durations-from")}
+
+
+def _choice(words: Sequence[str]) -> str:
+    lanes = _values(words, ["--lane"]) or [os.environ.get(variables.LANE, "")]
+    return " ".join([*lanes, *_values(words, ["--config"])])
+
+
+def _named(words: Sequence[str], flags: Sequence[str]) -> list[Path]:
+    return [Path(os.path.abspath(os.path.expanduser(value))) for value in _values(words, flags)]
+
+
+def _values(words: Sequence[str], flags: Sequence[str]) -> list[str]:
+    split = _split(words)
+    return [value for flag, value in itertools.pairwise(split) if flag in flags and value]
+
+
+def _split(words: Sequence[str]) -> list[str]:
+    """With `--flag=value` as two words."""
+    return [part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+
+
+def _read(path: Path) -> Record:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Record)
+    except (OSError, msgspec.DecodeError):
+        return {}

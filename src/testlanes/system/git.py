@@ -1,0 +1,41 @@
+"""Every call of git."""
+
+import os
+import subprocess
+
+_ANSWERS_WITHIN = 60
+
+
+class GitFailed(Exception):
+    pass
+
+
+def changed_files(folder: str, reference: str) -> list[str]:
+    """Since the branches parted, uncommitted changes included, as paths from `folder`."""
+    base = _git(folder, "merge-base", "--end-of-options", reference, "HEAD").strip()
+    top = _git(folder, "rev-parse", "--show-toplevel").rstrip("\n")
+    listed = _git(top, "diff", "--name-only", "--no-renames", "-z", base, "--")
+    listed += _git(top, "ls-files", "--others", "--exclude-standard", "-z")
+    paths = [os.path.relpath(os.path.join(top, name), folder) for name in _names(listed)]
+    return [path.replace(os.sep, "/") for path in paths]
+
+
+def working_tree(folder: str) -> list[str]:
+    """What git tracks or would, as paths from `folder`. Of a submodule, it has only the name."""
+    return _names(_git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
+
+
+def _names(listed: str) -> list[str]:
+    return [name for name in listed.split("\0") if name]
+
+
+def _git(folder: str, *arguments: str) -> str:
+    command = ["git", *arguments]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=_ANSWERS_WITHIN)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise GitFailed(error) from None
+    if done.returncode:
+        complaint = os.fsdecode(done.stderr).strip().partition("\n")[0]
+        raise GitFailed(complaint or "the two have no common ancestor here")
+    return os.fsdecode(done.stdout)
