@@ -35,7 +35,7 @@ demo-faults: .venv-demo/ready ## Watch a segfault and a hang be survived; the ru
 bench: .venv-bench/ready ## Time run-tests against pytest, xdist and a shell loop
 	.venv-bench/bin/python tools/bench.py $(ARGS)
 
-soak: .venv-demo/ready ## 1,000 files with random faults, then 100,000 tests
+soak: .venv-demo/ready ## In each mode: 1,000 files with random faults, then 100,000 tests
 	.venv-demo/bin/python tools/soak.py $(ARGS)
 
 matrix: .venv/ready ## Test on Python 3.10 and 3.13, with the oldest and newest dependencies

@@ -287,3 +287,21 @@ def test_a_snapshot_leaves_out_what_git_ignores_and_has_a_limit(suite, tmp_path,
     suite.write({".gitignore": ""})
     with pytest.raises(UsageError, match=r"big\.bin"):
         snapshot.pack(str(suite.root), [])
+
+
+@pytest.mark.parametrize("isolate", ["file", "slot"])
+def test_a_long_file_is_split_over_workers(suite, pair, isolate):
+    source = """
+        import os, pytest, events
+        def test_first(): events.wait_for("taken over")
+        @pytest.mark.parametrize("n", range(30))
+        def test_n(n): events.note("ran", n)
+        def test_last(): events.signal("taken over")
+    """
+    suite.write({"test_a.py": source, "test_b.py": "import os\ndef test_b(): os.abort()"})
+    options = "--split", f"--isolate={isolate}", "-j4", "--cluster-source=snapshot"
+    run = suite.run(*on(pair, suite), *options)
+    assert run.statuses == {"test_a.py": "passed", "test_b.py": "crashed"}
+    assert sorted(map(int, suite.lines("ran"))) == list(range(30))
+    attempts = run.files["test_a.py"]["attempts"]
+    assert len(attempts) > 1 and all((suite.root / it["log"]).exists() for it in attempts)

@@ -150,7 +150,7 @@ def test_a_refused_run_leaves_no_green_report(suite, arguments, files):
     suite.configure('html = "b.html"', "addopts = --junitxml=b.xml").write({"test_a.py": PASSING})
     suite.run("--json=mine.json")
     assert suite.run(*REPORTS[:3]).code == 0 and suite.has("b.xml") and suite.has("b.html")
-    assert suite.write(files | {"a.html": "green"}).run(*REPORTS, *arguments).code == 2
+    assert suite.write(files | {"a.html": suite.read("b.html")}).run(*REPORTS, *arguments).code == 2
     left = [it.name for it in suite.root.iterdir() if it.suffix in (".xml", ".json", ".html")]
     assert left == ["mine.json"]
 
@@ -277,3 +277,21 @@ def test_exclude_paths_takes_patterns_and_a_narrowed_run_gets_no_false_warning(s
     suite.write({"t/test_a.py": PASSING, "t/test_b1.py": FAILING, "u/test_c.py": FAILING})
     run = suite.run("t")
     assert run.statuses == {"t/test_a.py": "passed"} and "warning:" not in run.out
+
+
+def test_a_path_that_no_default_lane_walks_is_not_dropped_in_silence(suite):
+    suite.configure('default-lanes = ["a", "b"]\n' + TWO_LANES)
+    suite.write({"a/test_a.py": PASSING, "b/test_b.py": PASSING, "c/test_c.py": FAILING})
+    run = suite.run("a", "c/test_c.py")
+    assert run.code == 2 and "c/test_c.py lies outside the paths of every default lane" in run.err
+    run = suite.run("--lane=a", "a", "c")
+    assert run.code == 0 and "warning: c lies outside" in run.out
+
+
+def test_a_slip_in_a_reports_name_destroys_nothing(suite):
+    suite.write({"test_a.py": PASSING, "test_b.py": PASSING, "cases.json": "[1]"})
+    assert suite.run("--json", "cases.json", "absent").code == 2 and suite.has("cases.json")
+    for index in "12":
+        suite.run(f"--shard={index}/2", f"--json={index}.json")
+    assert suite.run("report", "--json", "1.json", "2.json").code == 2
+    assert suite.run("report", "1.json", "2.json").code == 0

@@ -172,22 +172,34 @@ FAULTS = {
 }
 
 
+MODES = [
+    "--start=fork",
+    pytest.param("--start=spawn", marks=pytest.mark.spawn),
+    pytest.param("--isolate=slot", marks=pytest.mark.modes),
+    pytest.param("--isolate=test", marks=pytest.mark.modes),
+    pytest.param("--split", marks=pytest.mark.modes),
+]
+
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_fault(suite, start, fault):
+def test_fault(suite, mode, fault):
     impatient = '[[override]]\nfiles = ["test_f*"]\nstartup-timeout = 4\nexit-timeout = 2\n'
     suite.write(
-        {"test_fault.py": fault.source(), "test_other.py": PASSING, "impatient.toml": impatient}
+        {"test_fault.py": fault.source(), "test_else.py": PASSING, "impatient.toml": impatient}
     )
-    run = suite.run(start, "--junit-xml", "junit.xml", *fault.options)
+    run = suite.run(
+        mode, "--junit-xml", "junit.xml", *fault.options, *["-j2"] * (mode == "--split")
+    )
 
     is_green = fault.status == "passed"
     assert run.code == (0 if is_green else 1)
-    assert run.statuses == {"test_fault.py": fault.status, "test_other.py": "passed"}
+    assert run.statuses == {"test_fault.py": fault.status, "test_else.py": "passed"}
     own = {"test_before": "passed", "test_culprit": fault.outcome, "test_after": "passed"}
     assert run.outcomes == (own if fault.outcome else {}) | {"test_ok": "passed"}
     attempts = run.files["test_fault.py"]["attempts"]
-    assert len(attempts) <= 2
-    assert {attempt["launcher"] for attempt in attempts} == {start.removeprefix("--start=")}
+    assert len(attempts) <= (3 if mode == "--isolate=test" else 2)
+    assert run.launchers == {"spawn" if mode == "--start=spawn" else "fork"}
     red = {name for name, tags in suite.junit().items() if {"error", "failure"} & {*tags}}
     if is_green:
         assert not red

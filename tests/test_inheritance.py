@@ -105,6 +105,12 @@ CASES = {
         "assert engine.slot == b'0'",
         config='env = { SLOT = "{slot}" }',
     ),
+    "temp folder": Case(
+        "TMPDIR differs",
+        "folder = tempfile.gettempdir()",
+        "assert engine.folder == os.environ['TMPDIR']",
+        config='env = { TMPDIR = "{tmp}" }',
+    ),
     "variable written": Case(
         "CUDA_VISIBLE_DEVICES differs",
         "os.environ['CUDA_VISIBLE_DEVICES'] = ''",

@@ -113,7 +113,10 @@ def test_the_portable_launcher_survives_faults_too(suite):
     ("files", "advice"),
     [
         ({"heavy.py": "import time; time.sleep(2)"}, "--preload heavy"),
-        ({"heavy.py": "import time", "slow": ""}, "most of all simulator"),
+        (
+            {"heavy.py": "import time", "slow": ""},
+            "most of all simulator (3 times), took much of the run",
+        ),
     ],
 )
 def test_the_summary_names_what_took_most_of_the_run(suite, files, advice):
@@ -123,14 +126,14 @@ def test_the_summary_names_what_took_most_of_the_run(suite, files, advice):
         def simulator(): time.sleep(2 * os.path.exists("slow"))
         def test_it(simulator): pass
     """
-    run = suite.write(files | {"test_a.py": source, "test_b.py": source}).run("-j2")
+    run = suite.write(files | {f"test_{name}.py": source for name in "abc"}).run()
     assert advice in run.out
 
 
 def test_an_import_inside_a_test_is_named_too(suite):
     source = "import pytest\ndef test_it(): pytest.importorskip('heavy')"
     suite.write({"heavy.py": "import time; time.sleep(2)"})
-    run = suite.write({"test_a.py": source, "test_b.py": source}).run("-j2")
+    run = suite.write({"test_a.py": source, "test_b.py": source}).run()
     assert "--preload heavy" in run.out
 
 

@@ -58,3 +58,27 @@ def test_collecting_alone_loses_none(recorded):
     assert recorded.run("check", "--collect", "--", "--snapshot-update").code == 0
     assert recorded.run("list", "--", "--snapshot-update").code == 0
     assert recorded.read(FILE) == before
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "options", [["--isolate=slot"], ["--split"], ["--split", "--isolate=slot"]]
+)
+def test_processes_that_share_out_the_tests_lose_none(recorded, options, update):
+    before = recorded.read(FILE)
+    slow = "import time, pytest\n@pytest.fixture(autouse=True)\ndef slow(): time.sleep(0.5)"
+    run = recorded.write({"conftest.py": slow}).run("-j4", *options, *update)
+    assert (
+        run.code == 0 and recorded.read(FILE) == recorded.read(FILE.replace("_a.", "_b.")) == before
+    )
+
+
+def test_a_file_that_is_cut_short_loses_none(recorded):
+    before = recorded.read(FILE)
+    assert recorded.run("-x", "--", "--snapshot-update", env={"FAULT": "1/0"}).code == 1
+    assert recorded.read(FILE) == before
+
+
+def test_a_crash_that_a_retry_hides_is_said_to_have_lost_the_sessions_end(recorded):
+    run = recorded.run("--retries=1", env={"FAULT": "os.abort()"})
+    assert run.code == 0 and "a process of test_a.py died after some tests had passed" in run.out

@@ -1,18 +1,15 @@
 """The verdict, the ledger and the exit code, without processes. Plain pytest runs these in CI."""
 
 import itertools
-import random
 
 import pytest
 
-from testlanes.child.protocol import Step
+from journals import ATTEMPT, journal_of
 from testlanes.execute.journal import Journal
-from testlanes.execute.ledger import Ledger
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.model.exit_code import with_exit_code
 from testlanes.model.plan import Job
 from testlanes.model.results import (
-    Attempt,
     Fault,
     FileResult,
     LaneResult,
@@ -21,44 +18,16 @@ from testlanes.model.results import (
     Status,
 )
 from testlanes.model.settings import Settings
+from testlanes.runner.ledger import Ledger
 
-ATTEMPT = Attempt(started=0, duration=1, exit_code=0, signal=None, devices=(), log="")
 DEADLINE = Fault(status=Status.TIMEOUT, message="late")
-
-
-def journal_of(selected, fates, ended, reached=True):
-    """A fate is pass, fail, skip, or hang: started and never finished."""
-    journal = Journal()
-    if reached:
-        journal.apply(Step.REACHED)
-    if selected is not None:
-        journal.apply(Step.COLLECTED, tests=list(selected), to_run=len(selected))
-    for key, fate in fates.items():
-        journal.apply(Step.STARTED, key=key, limit=1)
-        if fate in ("fail", "skip"):
-            outcome = {"fail": "failed", "skip": "skipped"}[fate]
-            journal.apply(
-                Step.REPORTED, key=key, outcome=outcome, phase="call", message="", detail="", line=1
-            )
-        if fate != "hang":
-            journal.apply(
-                Step.FINISHED, key=key, duration=0, called=True, keep_output=False, properties=[]
-            )
-    if ended is not None:
-        journal.apply(Step.ENDED, exit_code=ended)
-    return journal
-
-
-def result_of(ledger):
-    return ledger.close(Job(id=0, path="t.py", target="t.py", settings=Settings()))
 
 
 def status_of(journal, returncode, killed_for=None):
     ledger = Ledger(Settings())
-    ledger.record(
-        judge(journal, Ending(returncode=returncode, killed_for=killed_for), Terms()), ATTEMPT
-    )
-    return result_of(ledger).status.value
+    verdict = judge(journal, Ending(returncode=returncode, killed_for=killed_for), Terms())
+    ledger.record(ledger.take(), verdict, ATTEMPT)
+    return ledger.close(Job(id=0, path="t.py", target="t.py", settings=Settings())).status.value
 
 
 @pytest.mark.parametrize(
@@ -109,39 +78,6 @@ def test_a_record_split_between_two_reads_is_whole():
     for part in (b'["ended", {"exit_', b'code": 3}]\n["rea'):
         journal.feed(part)
     assert (journal.exit_code, journal.is_damaged) == (3, False)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_ledger_always_ends_and_is_green_only_if_every_test_last_passed(seed):
-    rng = random.Random(seed)
-    for _ in range(300):
-        ledger = Ledger(Settings(retries=rng.randint(0, 2), max_restarts=rng.choice([1, 100])))
-        selected, last_word, fault_stands = None, {}, False
-        while order := ledger.next_order():
-            assert len(ledger.attempts) < 40
-            if rng.random() < 0.1:
-                ledger.record(
-                    judge(journal_of(None, {}, None), Ending(returncode=-11), Terms()), ATTEMPT
-                )
-                fault_stands |= order.only is None
-                continue
-            keys = [key for key in order.only or "abcd" if order.only is None or rng.random() < 0.9]
-            selected = selected or keys
-            fates = {}
-            for key in keys:
-                fates[key] = rng.choice(["pass"] * 6 + ["fail", "hang", "skip"])
-                if fates[key] != "skip" or key not in last_word:
-                    last_word[key] = fates[key]
-                if fates[key] == "hang":
-                    break
-            code = -11 if "hang" in fates.values() else int("fail" in fates.values())
-            journal = journal_of(keys, fates, None if code < 0 else code)
-            ledger.record(judge(journal, Ending(returncode=code), Terms()), ATTEMPT)
-        result = result_of(ledger)
-        assert sorted(test.nodeid for test in result.tests) == list(selected or "")
-        if not result.status.is_red:
-            assert selected and all(last_word[key] in ("pass", "skip") for key in selected)
-            assert not fault_stands or result.status is Status.FLAKY
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ Corpora and downloaded suites are kept in the temp folder. The machine should be
 import argparse
 import contextlib
 import json
+import math
 import os
 import random
 import shutil
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
@@ -32,15 +33,14 @@ ENV = {
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"
 # Fills the bytecode caches of a suite that is too long to run once more.
 COMPILE = "pytest -q --collect-only"
+# What no target rests on.
 OTHERS = {
-    "xdist": "pytest -q -n2 --dist loadfile",
     "pytest": "pytest -q",
     # A file with no selected test exits 5, and click has one that fails alone.
     "loop": "find {} -name 'test_*.py' | xargs -P2 -n1 pytest -q || true",
 }
-
-
-TORCH = "torch==2.13.0"
+XDIST_MODES = ["loadfile", "load", "worksteal"]
+TORCH, SHAPELY = "torch==2.13.0", "shapely==2.1.2"
 
 
 def seconds(command: str, folder: Path) -> float:
@@ -51,7 +51,19 @@ def seconds(command: str, folder: Path) -> float:
     return time.perf_counter() - began
 
 
-def race(runs: dict[str, tuple[str, Path]], rounds: int, warm_up: str = "") -> dict[str, float]:
+def cpu_seconds(command: str, folder: Path) -> float:
+    before = os.times()
+    seconds(command, folder)
+    after = os.times()
+    return sum(after[2:4]) - sum(before[2:4])
+
+
+def race(
+    runs: dict[str, tuple[str, Path]],
+    rounds: int,
+    warm_up: str = "",
+    measure: Callable[[str, Path], float] = seconds,
+) -> dict[str, float]:
     """Medians, after one untimed run in each folder. What no target rests on runs once."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for folder in {folder for _, folder in runs.values()}:
@@ -59,16 +71,15 @@ def race(runs: dict[str, tuple[str, Path]], rounds: int, warm_up: str = "") -> d
     for round_ in range(rounds):
         for name, run in runs.items():
             if name not in ("pytest", "loop") or not round_:
-                times[name].append(seconds(*run))
+                times[name].append(measure(*run))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
 def show(case: str, times: dict[str, float], base: str, target: float) -> None:
     ratio = next(iter(times.values())) / times[base]
     each = ", ".join(f"{name} {it:.2f} s ({it / times[base]:.2f}x)" for name, it in times.items())
-    print(
-        f"{case}: {ratio:.2f}x {base}, target {target}x, {'met' if ratio <= target else 'MISSED'}"
-    )
+    verdict = f", target {target}x, {'met' if ratio <= target else 'MISSED'}"
+    print(f"{case}: {ratio:.2f}x {base}{verdict if math.isfinite(target) else ''}")
     print(f"    {each}", flush=True)
 
 
@@ -87,34 +98,118 @@ def release(name: str) -> Path:
     return folder
 
 
-def against_others(case: str, folder: Path, options: str, target: float, rounds: int) -> None:
+def against_xdist(
+    case: str, folder: Path, targets: dict[str, float], rounds: int, jobs: int = 2
+) -> None:
+    """`targets` has each set of our options. xdist gets its best mode for the case."""
+    runs = {options: (f"run-tests -j{jobs} {options}", folder) for options in targets}
+    # With eight workers, loadfile leaves the long file to one, and takes as long as plain pytest.
+    modes = [mode for mode in XDIST_MODES if case != "lumpy" or mode != "loadfile"]
+    runs |= {mode: (f"pytest -q -n{jobs} --dist {mode}", folder) for mode in modes}
     tests = "networkx" if case == "networkx" else "tests"
-    runs = {"run-tests": (f"run-tests -j2 {options}", folder)}
     runs |= {name: (command.format(tests), folder) for name, command in OTHERS.items()}
-    show(case, race(runs, rounds, COMPILE if case == "networkx" else ""), "xdist", target)
+    times = race(runs, rounds, COMPILE if case in ("networkx", "lumpy") else "")
+    best = min(modes, key=times.__getitem__)
+    for options, target in targets.items():
+        ours = {"run-tests": times[options], f"xdist {best}": times[best]}
+        show(f"{case} {options}".strip(), ours, f"xdist {best}", target)
+    print("    " + ", ".join(f"{name} {times[name]:.2f} s" for name in runs if name not in targets))
 
 
 def tiny(rounds: int) -> None:
-    against_others("tiny", corpus("tiny"), "", 1.25, rounds)
+    targets = {"": 1.6, "--skip-shutdown": 1.3, "--isolate slot": 0.8}
+    against_xdist("tiny", corpus("tiny"), targets, rounds)
+
+
+def installed_apart(requirement: str) -> Path:
+    packages = WORK / requirement.replace("==", "-")
+    if not packages.exists():
+        WORK.mkdir(parents=True, exist_ok=True)
+        seconds(f"pip install --target {packages} {requirement}", WORK)
+    return packages
 
 
 def heavy(rounds: int) -> None:
+    targets = {
+        "--preload torch": math.inf,
+        "--preload torch --skip-shutdown": 0.9,
+        "--preload torch --isolate slot": 0.8,
+    }
     # Apart from the other cases: torch brings sympy, which networkx's conftest would import.
-    packages = WORK / TORCH.replace("==", "-")
-    folder = corpus("heavy")
-    if not packages.exists():
-        seconds(f"pip install --target {packages} {TORCH}", folder)
-    with mock.patch.dict(ENV, PYTHONPATH=str(packages)):
-        against_others("heavy", folder, "--preload torch", 1.0, rounds)
+    with mock.patch.dict(ENV, PYTHONPATH=str(installed_apart(TORCH))):
+        against_xdist("heavy", corpus("heavy"), targets, rounds)
+
+
+def rig(rounds: int) -> None:
+    against_xdist("rig", corpus("rig"), {"--isolate slot": 0.9}, rounds)
+
+
+def lumpy(rounds: int) -> None:
+    # No history: each round is a first run.
+    against_xdist("lumpy", corpus("lumpy"), {"--split && rm -r .run-tests": 0.9}, rounds, jobs=8)
 
 
 def click(rounds: int) -> None:
-    against_others("click", release("click"), "", 0.9, rounds)
+    against_xdist("click", release("click"), {"": 0.7}, rounds)
 
 
 def networkx(rounds: int) -> None:
-    options = "--preload networkx,numpy,scipy"
-    against_others("networkx", release("networkx"), options, 0.9, min(rounds, 3))
+    targets = {"--split --preload networkx,numpy,scipy": 0.85}
+    against_xdist("networkx", release("networkx"), targets, min(rounds, 3))
+
+
+def shapely(rounds: int) -> None:
+    """CPU time, since one pytest process uses one core."""
+    folder = installed_apart(SHAPELY)
+    (folder / "pytest.ini").write_text("[pytest]\ntestpaths = shapely/tests\n")
+    commands = ["run-tests --preload auto", "run-tests --preload auto --skip-shutdown", "run-tests"]
+    runs = {command: (command, folder) for command in [*commands, "pytest -q"]}
+    with mock.patch.dict(ENV, PYTHONPATH=str(folder)):
+        show("shapely, CPU", race(runs, rounds, measure=cpu_seconds), "pytest -q", 1.4)
+
+
+def isolated(_: int) -> None:
+    runs = {f"{n} tests": ("run-tests --isolate test", corpus("single", n)) for n in (2000, 200)}
+    show("--isolate test", race(runs, 1, COMPILE), "200 tests", 12)
+
+
+def lanes(rounds: int) -> None:
+    folder = corpus("flat", 20)
+    for number, path in enumerate(sorted(folder.glob("tests/*.py"))):
+        with contextlib.suppress(FileExistsError):
+            (folder / f"lane{number}").mkdir()
+            shutil.copy(path, folder / f"lane{number}")
+    config = "".join(f'[lanes.l{n}]\npaths = ["lane{n}"]\n' for n in range(20))
+    (folder / "lanes.toml").write_text(f"default-lanes = {[f'l{n}' for n in range(20)]}\n{config}")
+    runs = {"20 lanes": ("run-tests --config lanes.toml", folder), "none": ("run-tests", folder)}
+    show("lanes", race(runs, rounds), "none", math.inf)
+
+
+def entries(rounds: int) -> None:
+    runs = {}
+    for size in (2000, 200):
+        folder = corpus("flat", size)
+        names = [path.name for path in sorted(folder.glob("tests/*.py"))]
+        skip = "".join(f'"**/old_{name}" = "why"\n' for name in names)
+        overrides = "".join(f'[[override]]\nfiles = ["**/{name}"]\ntimeout = 5\n' for name in names)
+        (folder / "entries.toml").write_text(f"[skip]\n{skip}{overrides}")
+        runs[f"{size} of each"] = "run-tests list --config entries.toml", folder
+    show("overrides and skips", race(runs, rounds), "200 of each", 12)
+
+
+def prescan(rounds: int) -> None:
+    folder = corpus("single", 130_000)
+    (generated,) = folder.glob("tests/*/*.py")
+    if "# slow" not in generated.read_text():
+        generated.write_text("# slow\n" + generated.read_text())
+    runs = {
+        "-m": ("run-tests list --allow-empty -m slow", folder),
+        "plain": ("run-tests list", folder),
+    }
+    show("list, a generated file of 6 MB", race(runs, rounds), "plain", math.inf)
+    folder = release("networkx")
+    runs = {"-m": ("run-tests list -m slow", folder), "plain": ("run-tests list", folder)}
+    show("list, networkx", race(runs, rounds), "plain", math.inf)
 
 
 def flat(rounds: int) -> None:
@@ -219,7 +314,10 @@ def cluster(_: int) -> None:
 
 CASES = {
     it.__name__.rstrip("_"): it
-    for it in (help_, tiny, heavy, click, flat, sparse, skewed, shards, cluster, networkx)
+    for it in (
+        *(help_, tiny, heavy, rig, lumpy, click, shapely, flat, sparse, skewed),
+        *(isolated, lanes, entries, prescan, shards, cluster, networkx),
+    )
 }
 
 if __name__ == "__main__":
@@ -229,7 +327,7 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="compare with xdist alone")
     given = parser.parse_args()
     if given.quick:
-        del OTHERS["pytest"], OTHERS["loop"]
+        OTHERS.clear()
     for name in set(given.cases) - set(CASES):
         parser.error(f"{name} is none of: {' '.join(CASES)}")
     for name in given.cases or CASES:

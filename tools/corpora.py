@@ -5,6 +5,9 @@ heavy   files that import torch: what a slow import costs
 flat    2 trivial tests a file, all in one folder: what a file's siblings cost
 sparse  40 tests a file, 20 files marked arm_ci among the rest: what selecting costs
 skewed  sleeping files, the last as long as all others together: what a bad order costs
+lumpy   10 quick files, and one of 200 tests that sleep: what the longest file costs
+rig     files that share a session fixture of two seconds: what a fresh session costs
+single  one file of trivial tests: what collecting it again for each test costs
 asleep  files that sleep for two seconds: how busy the slots stay
 """
 
@@ -12,17 +15,29 @@ import sys
 from pathlib import Path
 
 SIZES = {"tiny": 200, "heavy": 40, "flat": 2000, "sparse": 10_000, "skewed": 40, "asleep": 320}
+SIZES |= {"lumpy": 11, "rig": 40, "single": 200}
 NAP = 0.25
 _CONFIG = '[tool.pytest.ini_options]\ntestpaths = ["tests"]\nmarkers = ["arm_ci", "slow"]\n'
+_RIG = """import time
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rig():
+    time.sleep(2)
+"""
 
 
 def write(shape: str, root: Path, size: int | None = None) -> Path:
     size = size or SIZES[shape]
-    for index in range(size):
+    for index in range(1 if shape == "single" else size):
         folder = root / "tests" / ("" if shape == "flat" else f"d{index // 20:04}")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"test_{index:05}.py").write_text(_module(shape, index, size))
     (root / "pyproject.toml").write_text(_CONFIG)
+    if shape == "rig":
+        (root / "tests" / "conftest.py").write_text(_RIG)
     return root
 
 
@@ -32,6 +47,10 @@ def _module(shape: str, index: int, size: int) -> str:
         head, check = "import torch\n", "torch.ones({n} + 1).sum() == {n} + 1"
     elif shape == "flat":
         tests = 2
+    elif shape == "single":
+        tests = size
+    elif shape == "lumpy" and index == size - 1:
+        head, tests, check = "import time\n", 200, "time.sleep(0.2) is None"
     elif shape == "sparse":
         marker = "slow" if index % (size // 20) else "arm_ci"
         head, tests = f"import pytest\n\npytestmark = pytest.mark.{marker}\n", 40

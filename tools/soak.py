@@ -19,9 +19,16 @@ from pathlib import Path
 import psutil
 
 JOBS = 8
-MEMORY_LIMIT = 300 * 2**20
-# The runner's own, plus for each slot a keeper's socket, a journal and a few in passing.
-DESCRIPTOR_LIMIT = 20 + 6 * JOBS
+MEMORY_LIMIT = 150 * 2**20
+# The runner's own, plus for each slot a keeper's socket, a journal, two bells and a few in passing.
+DESCRIPTOR_LIMIT = 20 + 8 * JOBS
+MODES = {
+    "file": [],
+    "spawn": ["--start=spawn"],
+    "split": ["--split"],
+    "slot": ["--isolate=slot", "--split"],
+    "test": ["--isolate=test"],
+}
 
 HEAD = """import atexit, ctypes, os, signal, subprocess, threading, time, pytest
 def ran(name):
@@ -58,7 +65,7 @@ class Watched:
     leftovers: list[str]
 
 
-def write_faulty(root: Path, files: int, rng: random.Random) -> tuple[dict, dict]:
+def write_faulty(root: Path, files: int, rng: random.Random, at_exit: bool) -> tuple[dict, dict]:
     outcomes, statuses = {}, {}
     for index in range(files):
         name, source, worst = f"test_{index:04}.py", HEAD, ["passed"]
@@ -67,7 +74,7 @@ def write_faulty(root: Path, files: int, rng: random.Random) -> tuple[dict, dict
             statuses[name] = "crashed"
             continue
         for number in range(count := rng.randint(1, 6)):
-            choices = FAULTS + AT_EXIT * (number == count - 1)
+            choices = FAULTS + AT_EXIT * (at_exit and number == count - 1)
             body, outcome, status = (
                 rng.choice(choices) if rng.random() < 0.1 else ("pass", "passed", "passed")
             )
@@ -105,9 +112,10 @@ def run(root: Path, *options: str) -> Watched:
     return Watched(json.loads((root / "out.json").read_text()), memory, descriptors, leftovers)
 
 
-def faults(root: Path, files: int, seed: int, start: str) -> tuple[Watched, list[str]]:
-    outcomes, statuses = write_faulty(root, files, random.Random(seed))
-    watched = run(root, "--grace=1", "--exit-timeout=10", f"--start={start}")
+def faults(root: Path, files: int, seed: int, mode: str) -> tuple[Watched, list[str]]:
+    # In a shared process, a fault at exit falls to whichever file was served last.
+    outcomes, statuses = write_faulty(root, files, random.Random(seed), at_exit=mode != "slot")
+    watched = run(root, "--grace=1", "--exit-timeout=10", *MODES[mode])
     reported = [
         (it["nodeid"], it["outcome"]) for file in watched.results["files"] for it in file["tests"]
     ]
@@ -122,13 +130,13 @@ def faults(root: Path, files: int, seed: int, start: str) -> tuple[Watched, list
     return watched, wrong
 
 
-def size(root: Path, tests: int) -> tuple[Watched, list[str]]:
+def size(root: Path, tests: int, mode: str) -> tuple[Watched, list[str]]:
     source = (
         "import pytest\n@pytest.mark.parametrize('n', range(500))\ndef test_it(n): assert n % 100\n"
     )
     for index in range(tests // 500):
         (root / f"test_{index:04}.py").write_text(source)
-    watched = run(root, "--html=out.html")
+    watched = run(root, "--html=out.html", *MODES[mode])
     count = len({it["nodeid"] for file in watched.results["files"] for it in file["tests"]})
     print(f"{count} tests, 1 in 100 failing")
     return watched, [f"{count} of {tests} tests were reported"] * (count != tests // 500 * 500)
@@ -139,10 +147,15 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--files", type=int, default=1000)
     parser.add_argument("--tests", type=int, default=100_000)
-    parser.add_argument("--start", default="fork", choices=["fork", "spawn"])
+    parser.add_argument("--mode", action="append", choices=MODES, help="default: each in turn")
     given = parser.parse_args()
-    problems = []
-    for phase, *arguments in ((faults, given.files, given.seed, given.start), (size, given.tests)):
+    problems, phases = [], []
+    for mode in given.mode or MODES:
+        phases.append((faults, given.files, given.seed, mode))
+        # A process for each of 100,000 tests would take hours.
+        phases.append((size, min(given.tests, 1000) if mode == "test" else given.tests, mode))
+    for phase, *arguments in phases:
+        print(f"{arguments[-1]}: ", end="")
         with tempfile.TemporaryDirectory() as root:
             watched, wrong = phase(Path(root), *arguments)
         print(

@@ -1,7 +1,9 @@
-"""Times what isolation repeats in every process: imports, and session fixtures."""
+"""Times what isolation repeats in every process: imports, session fixtures, thread pools."""
 
 import importlib
 import sys
+import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Generator
@@ -9,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from testlanes import system
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step
 
@@ -20,6 +23,7 @@ _WORTH_TELLING = 0.02
 class Costs:
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
+        self._process_time, self._thread_time = time.process_time, time.thread_time
         self._imports: dict[str, float] = defaultdict(float)
         self._fixtures: dict[str, float] = defaultdict(float)
         self._finder = _ImportTimer(journal, self._imports)
@@ -42,8 +46,11 @@ class Costs:
             # A copy, since a thread that a test left may still be importing.
             for costs in (dict(self._imports), self._fixtures)
         )
-        if imports or fixtures:
-            self._journal.write(Step.COSTS, imports=imports, fixtures=fixtures)
+        # Threads that Python knows nothing of are pools, such as OpenMP's and BLAS's.
+        has_pools = len(system.thread_names()) > threading.active_count()
+        in_pools = self._process_time() - self._thread_time() if has_pools else 0
+        if imports or fixtures or in_pools > _WORTH_TELLING:
+            self._journal.write(Step.COSTS, imports=imports, fixtures=fixtures, in_pools=in_pools)
 
 
 class _ImportTimer:

@@ -9,7 +9,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Request, Step
+from testlanes.child.protocol import CoverageTask, Step
 
 
 def require_valid_config(config: pytest.Config) -> None:
@@ -24,8 +24,9 @@ def require_valid_config(config: pytest.Config) -> None:
 
 
 class CoverageMerger:
-    def __init__(self, request: Request, journal: JournalWriter) -> None:
-        self._request = request
+    def __init__(self, task: CoverageTask, folder: str, journal: JournalWriter) -> None:
+        self._task = task
+        self._folder = folder
         self._journal = journal
 
     @pytest.hookimpl(tryfirst=True)
@@ -35,16 +36,16 @@ class CoverageMerger:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         plugin = internals.CoveragePlugin(session.config)
-        lost = sum(not self._add(plugin, path) for path in self._request.coverage_files)
+        lost = sum(not self._add(plugin, path) for path in self._task.data_files)
         fail_under = plugin.options.cov_fail_under
-        if self._request.is_shard:
+        if self._task.is_shard:
             plugin.options.cov_fail_under = None
         # --no-cov-on-fail reads this count, and a missed fail_under raises it.
-        failures = session.testsfailed = int(self._request.run_failed)
+        failures = session.testsfailed = int(self._task.run_failed)
         session.config.option.continue_on_collection_errors = True
         result = yield
         gate = None
-        if self._request.is_shard and fail_under:
+        if self._task.is_shard and fail_under:
             files = self._misses(plugin, session.config.rootpath)
             precision = getattr(plugin.options, "cov_precision", None)
             precision = plugin.coverage.config.precision if precision is None else precision
@@ -63,7 +64,7 @@ class CoverageMerger:
     def _misses(self, plugin: internals.CoveragePlugin, rootdir: Path) -> dict[str, object]:
         from coverage.exceptions import NoDataError
 
-        report = Path(self._request.folder, "coverage.json")
+        report = Path(self._folder, "coverage.json")
         try:
             plugin.coverage.json_report(outfile=str(report), ignore_errors=True)
         except NoDataError:
@@ -97,7 +98,7 @@ class CoverageMerger:
         return True
 
     def _local_path(self, path: str) -> str:
-        for remote, local in self._request.path_aliases.items():
+        for remote, local in self._task.path_aliases.items():
             if path.startswith(remote):
                 return local + path.removeprefix(remote)
         return path

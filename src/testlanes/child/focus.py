@@ -1,20 +1,28 @@
-"""Prunes collection to one file, which pytest still reaches by walking its own arguments."""
+"""Prunes collection to some files, which pytest still reaches by walking its own arguments."""
 
 import contextlib
 import importlib.machinery
 import os
 import sys
 import warnings
-from collections.abc import Generator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Request, Step
+from testlanes.child.protocol import Step, TestTask, clip
+from testlanes.child.reports import MESSAGE_CHARACTERS, message_of
 
 __tracebackhide__ = True
+
+
+def file_of(node: pytest.Item | pytest.Collector) -> Path:
+    """The file that pytest collected it from, which its own `path` need not be."""
+    files = [above for above in node.listchain() if isinstance(above, pytest.File)]
+    return files[0].path if files else node.path
 
 
 def empty_report(collector: pytest.Collector) -> pytest.CollectReport:
@@ -22,15 +30,26 @@ def empty_report(collector: pytest.Collector) -> pytest.CollectReport:
 
 
 class Focus:
-    def __init__(self, request: Request, journal: JournalWriter, preloaded: Sequence[str]) -> None:
-        self._target = Path(os.path.abspath(request.target))
-        self._borrowed_imports = request.borrowed_imports
+    """`note` is told what happens to each file or folder, as a step of the journal."""
+
+    def __init__(
+        self,
+        task: TestTask,
+        journal: JournalWriter,
+        note: Callable[[Path, Step, dict[str, object]], None],
+        preloaded: Sequence[str],
+    ) -> None:
+        self._targets = {Path(os.path.abspath(target)) for target in task.targets}
+        self._borrowed_imports = task.borrowed_imports
         # pytest loads a folder's conftest as it passes through.
-        ends = [self._target, *(Path(os.path.abspath(it)).parent for it in request.other_conftests)]
-        self._way = {step for end in ends for step in (end, *end.parents)}
+        folders = [Path(os.path.abspath(conftest)).parent for conftest in task.other_conftests]
+        self._way = {step for end in (*self._targets, *folders) for step in (end, *end.parents)}
         self._journal = journal
+        self._note = note
         self._preloaded = {name.partition(".")[0] for name in preloaded}
-        self._names: list[str] = []
+        self._paths: dict[str, Path] = {}
+        self._names: dict[Path, list[str]] = defaultdict(list)
+        self._unimported: set[Path] = set()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -52,7 +71,23 @@ class Focus:
         return result
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._names.append(item.nodeid.partition("::")[2])
+        self._names[file_of(item)].append(item.nodeid.partition("::")[2])
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        self._paths[collector.nodeid] = file_of(collector)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.passed:
+            return
+        path = self._paths.get(report.nodeid) or Path(os.path.abspath(os.sep))
+        self._unimported.add(path)
+        if report.skipped:
+            self._note(path, Step.COLLECT_SKIPPED, {"message": message_of(report)})
+            return
+        detail = report.longreprtext
+        errors = [line[1:].strip() for line in detail.splitlines() if line.startswith("E ")]
+        message = clip(errors[-1], MESSAGE_CHARACTERS) if errors else message_of(report)
+        self._note(path, Step.COLLECT_FAILED, {"message": message, "detail": clip(detail)})
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(
@@ -60,24 +95,28 @@ class Focus:
     ) -> pytest.CollectReport | None:
         if not isinstance(collector, pytest.File | pytest.Directory):
             return None
-        if collector.path == self._target:
-            self._journal.write(Step.REACHED)
+        if collector.path in self._targets:
+            self._note(collector.path, Step.REACHED, {})
         # A custom directory collector does not use pytest's scan, and may yield anything.
         in_a_file = any(isinstance(it, pytest.File) for it in collector.listchain()[:-1])
         return None if in_a_file or collector.path in self._way else empty_report(collector)
 
     def _report_unknown_node_ids(self, session: pytest.Session) -> None:
-        asked = [argument for argument in session.config.args if "::" in argument]
+        config = session.config
+        asked = [argument for argument in config.args if "::" in argument]
         if not asked or self._names:
             return
-        file = asked[0].partition("::")[0]
         with internals.scanning_only(self._way):
-            session.perform_collect([file])
+            session.perform_collect([*dict.fromkeys(it.partition("::")[0] for it in asked)])
         for argument in asked:
-            name = argument.partition("::")[2]
-            parts = f"{name}::", f"{name}["
-            if not any(known == name or known.startswith(parts) for known in self._names):
-                known_ids = [f"{file}::{known}" for known in self._names]
+            file, _, name = argument.partition("::")
+            path = internals.argument_path(config, argument)
+            # A file that fails or skips at import has no test to find.
+            if not self._unimported.isdisjoint([path, *path.parents]):
+                continue
+            names, parts = self._names[path], (f"{name}::", f"{name}[")
+            if not any(known == name or known.startswith(parts) for known in names):
+                known_ids = [f"{file}::{known}" for known in names]
                 self._journal.write(Step.NOT_FOUND, node_id=argument, known=known_ids)
                 return
 

@@ -9,6 +9,7 @@ import importlib.machinery
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -50,6 +51,8 @@ class ImportWatch:
 
     def __init__(self, is_preload: bool) -> None:
         self._is_preload = is_preload
+        # So that asking for the temp folder shows as a read of TMPDIR.
+        tempfile.tempdir = None
         self._before = _Holdings()
         self._variables: set[str] = set()
         self._walked_variables = False

@@ -56,14 +56,21 @@ def changed_options(config: pytest.Config) -> Iterator[tuple[str, str, object]]:
                 yield group.name, max(option.names(), key=len), value
 
 
-def replace_arguments(config: pytest.Config, args: list[str], own: Sequence[str]) -> None:
-    """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing."""
-    args[len(args) - len(own) :] = own
+def replace_arguments(
+    config: pytest.Config, args: list[str], opening: Sequence[str], own: Sequence[str]
+) -> None:
+    """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing.
+
+    `own` may have paths in front, which `opening` lacks.
+    """
+    args[len(args) - len(opening) :] = own
     config.invocation_params = dataclasses.replace(config.invocation_params, args=tuple(own))
+    early = config.known_args_namespace
     parsed = vars(config._parser.parse_known_args(args, namespace=copy.copy(config.option)))
     # The first conftests are chosen by these, and a placeholder's value is no test path.
-    del parsed["file_or_dir"], parsed["confcutdir"]
-    vars(config.known_args_namespace).update(parsed)
+    parsed["file_or_dir"] = [*own[: len(own) - len(opening)], *early.file_or_dir]
+    del parsed["confcutdir"]
+    vars(early).update(parsed)
 
 
 def argument_path(config: pytest.Config, argument: str) -> Path:
@@ -137,9 +144,11 @@ def globbing_only_folders() -> Iterator[None]:
 
 
 def is_only_implemented_by_pytest(config: pytest.Config, hook: str) -> bool:
-    implementations = getattr(config.pluginmanager.hook, hook).get_hookimpls()
-    modules = [str(it.function.__module__) for it in implementations]
-    return all(module.startswith(("_pytest.", "testlanes.child.")) for module in modules)
+    return all(map(_is_pytests_or_ours, getattr(config.hook, hook).get_hookimpls()))
+
+
+def _is_pytests_or_ours(implementation: pluggy.HookImpl) -> bool:
+    return str(implementation.function.__module__).startswith(("_pytest.", "testlanes.child."))
 
 
 class _CaptureFile(io.FileIO):
@@ -235,6 +244,29 @@ def timeout_of(item: pytest.Item) -> tuple[float, bool]:
         return float(limit), False
     settings = sys.modules["pytest_timeout"]._get_item_settings(item)
     return max(settings.timeout or 0, 0), bool(settings.func_only)
+
+
+def set_timeout(config: pytest.Config, seconds: float) -> None:
+    """pytest-timeout reads its option once, when it is configured."""
+    config.option.timeout = seconds
+    if hasattr(config, "_env_timeout"):
+        config._env_timeout = seconds
+
+
+def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
+    """Tear down the fixtures that `item` does not share with the last test; for None, all."""
+    session._setupstate.teardown_exact(item)
+
+
+def has_other_run_loop(config: pytest.Config) -> bool:
+    loops = config.hook.pytest_runtestloop.get_hookimpls()
+    plain = [loop for loop in loops if not (loop.wrapper or loop.hookwrapper)]
+    return not all(map(_is_pytests_or_ours, plain))
+
+
+def has_conftest_hook(config: pytest.Config, hook: str) -> bool:
+    implementations = getattr(config.hook, hook).get_hookimpls()
+    return any(it.plugin_name.endswith("conftest.py") for it in implementations)
 
 
 def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], None]) -> None:

@@ -12,7 +12,7 @@ from testlanes.child import coverage, internals, suite
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import SCRATCH_PREFIX, Request, Step, clip
+from testlanes.child.protocol import SCRATCH_PREFIX, ListTask, Step, clip
 
 _COLLECTOR_HOOKS = (
     "pytest_collect_file",
@@ -22,9 +22,11 @@ _COLLECTOR_HOOKS = (
 
 
 class Lister:
-    def __init__(self, request: Request, journal: JournalWriter, guard: ConftestGuard) -> None:
-        self._temp_folder = Path(request.folder).parents[1]
-        self._options_only = request.options_only
+    def __init__(
+        self, task: ListTask, folder: str, journal: JournalWriter, guard: ConftestGuard
+    ) -> None:
+        self._temp_folder = Path(folder).parents[1]
+        self._options_only = task.options_only
         self._journal = journal
         self._guard = guard
         self._files: dict[str, str] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, Request
+from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, ListTask, Request, TestTask
 
 __tracebackhide__ = True
 
@@ -41,42 +41,47 @@ class OptionSetter:
         self._request = request
         early = self._early = internals.early_options(early_config)
         _turn_off_xdist(early)
-        if request.stream:
-            early.capture = "no"
-        if request.role == "list":
-            early.no_cov = True
-        elif request.role == "test" and getattr(early, "cov_source", None):
-            os.environ["COVERAGE_FILE"] = request.part + COVERAGE_SUFFIX
+        match request.task:
+            case ListTask():
+                early.no_cov = True
+            case TestTask(stream=stream):
+                if stream:
+                    early.capture = "no"
+                if getattr(early, "cov_source", None):
+                    os.environ["COVERAGE_FILE"] = request.part + COVERAGE_SUFFIX
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        request, option = self._request, config.option
+        request, task, option = self._request, self._request.task, config.option
         _turn_off_xdist(option)
-        if request.prepare_run and option.basetemp:
+        prepares_run = isinstance(task, ListTask) and task.prepare_run
+        if prepares_run and option.basetemp:
             # pytest empties it when a run starts; here each process gets a folder inside.
             shutil.rmtree(option.basetemp, ignore_errors=True)
-        option.basetemp = request.basetemp or os.path.join(request.folder, "pytest")
-        option.cacheclear = request.prepare_run and getattr(option, "cacheclear", False)
+        option.basetemp = os.path.join(request.folder, "pytest")
+        option.cacheclear = prepares_run and getattr(option, "cacheclear", False)
         option.xmlpath = None
         if option_or_ini(config, "log_file"):
             option.log_file = request.part + LOG_FILE_SUFFIX
-        if request.random_seed is not None:
-            option.randomly_seed = request.random_seed
-        if request.role == "test":
-            self._set_test_options(config)
+        if isinstance(task, TestTask):
+            self._set_test_options(config, task)
         return (yield)
 
-    def _set_test_options(self, config: pytest.Config) -> None:
-        request, option = self._request, config.option
-        option.markexpr = request.marker
-        option.keyword = request.keyword
-        option.maxfail = request.maxfail
-        if request.stream:
+    def _set_test_options(self, config: pytest.Config, task: TestTask) -> None:
+        option, assignment = config.option, task.assignment
+        option.basetemp = task.basetemp or option.basetemp
+        option.markexpr = task.marker
+        option.keyword = task.keyword
+        option.maxfail = assignment.maxfail if assignment else 0
+        if task.stream:
             option.capture = "no"
-        limits = request.timeout, suite_timeout(config), request.default_timeout
+        if task.random_seed is not None:
+            option.randomly_seed = task.random_seed
+        own_timeout = assignment.timeout if assignment else None
+        limits = own_timeout, suite_timeout(config), task.default_timeout
         option.timeout = next(limit for limit in limits if limit is not None)
-        if request.timeout_method:
-            option.timeout_method = request.timeout_method
+        if task.timeout_method:
+            option.timeout_method = task.timeout_method
         # Warnings and coverage are judged once, over all processes.
         option.max_warnings = sys.maxsize
         self._early.cov_report, self._early.cov_fail_under = {}, None

@@ -2,12 +2,13 @@
 
 import json
 import os
+import pickle
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from testlanes import system
 
@@ -15,6 +16,8 @@ from testlanes import system
 SCRATCH_PREFIX = "run-tests-"
 # Files in a process's private folder.
 REQUEST, JOURNAL, STACKS, STOP, TMP = "request", "journal", "stacks", "stop", "tmp"
+# For a shared process: its next assignment, and a bell that each side rings for the other.
+ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL = "assignment", "childs-bell", "runners-bell"
 CAPTURES = ("stdout", "stderr")
 COVERAGE_SUFFIX, LOG_FILE_SUFFIX = ".coverage", ".log-file"
 
@@ -28,11 +31,15 @@ KEPT_CHARACTERS = 32_000
 # Tells apart the tests of a file that share a node id: `nodeid`, `nodeid\0 2`, ...
 REPEAT_SEPARATOR = "\0"
 EVERY_CONFTEST = "*"
+# Bound now, because tests replace it.
+_mkdir = os.mkdir
 
 
 class Step(str, Enum):
     """A journal line is `[step, fields]`. `execute.journal` has a method for each step."""
 
+    COLLECTING = "collecting"
+    OPENED = "opened"
     REACHED = "reached"
     COLLECT_FAILED = "collect_failed"
     COLLECT_SKIPPED = "collect_skipped"
@@ -43,10 +50,14 @@ class Step(str, Enum):
     PRINTED = "printed"
     REPORTED = "reported"
     TIMED_OUT = "timed_out"
+    SHARED_SETUP = "shared_setup"
     SHARED_TEARDOWN = "shared_teardown"
     ABORTED = "aborted"
     FINISHED = "finished"
     STOP_ASKED = "stop_asked"
+    CUT = "cut"
+    TEARDOWN_FAILED = "teardown_failed"
+    UNIT_ENDED = "unit_ended"
     WARNED = "warned"
     SUITE_PROPERTY = "suite_property"
     COSTS = "costs"
@@ -56,14 +67,94 @@ class Step(str, Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Part:
+    """Some of the `total` pieces into which shards divide a file, by these times of its tests."""
+
+    indexes: tuple[int, ...]
+    total: int
+    durations: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """One unit, as its process needs to know it: which tests of which file."""
+
+    target: str
+    # Tells its claims from those of the process's other units.
+    label: str = ""
+    only: Sequence[str] | None = None
+    first_only: bool = False
+    # pytest need not make items of the file's other functions.
+    may_prune: bool = False
+    last_failed: Sequence[str] = ()
+    part: Part | None = None
+    may_split: bool = False
+    # In a shared process: stop where pytest's order goes on to another file.
+    in_pytests_order: bool = False
+    timeout: float | None = None
+    startup_limit: float = 0
+    maxfail: int = 0
+    devices_per_process: int = 1
+    # If the tests need another number, the process says so and runs none.
+    devices_granted: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestTask:
+    """Collect the targets and run the assignment, or without one each that is handed over."""
+
+    __test__ = False
+
+    targets: Sequence[str]
+    assignment: Assignment | None
+    marker: str = ""
+    keyword: str = ""
+    borrowed_imports: Sequence[str] = ()
+    other_conftests: Sequence[str] = ()
+    # Run nothing, and say which of these (marker, keyword) pairs take each test.
+    survey: Sequence[tuple[str, str]] | None = None
+    default_timeout: float = 0
+    timeout_method: str | None = None
+    stream: bool = False
+    keep_passing_output: bool = False
+    basetemp: str = ""
+    random_seed: int | None = None
+    # The process's own, and the one that was spread over the pool to give it.
+    mask: str = ""
+    run_mask: str = ""
+    pool_size: int | None = None
+    # Held while the session finishes, by processes that may have run parts of one file.
+    finish_lock: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListTask:
+    skipped_conftests: Sequence[str] = ()
+    # Do what pytest does once a run, such as clearing the cache.
+    prepare_run: bool = False
+    options_only: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoverageTask:
+    data_files: Sequence[str]
+    path_aliases: dict[str, str]
+    run_failed: bool
+    is_shard: bool
+
+
+Task = TestTask | ListTask | CoverageTask
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """The work of one pytest process."""
 
-    role: Literal["test", "list", "coverage"]
+    task: Task
     folder: str
     log: str
     # pytest starts with `opening_args`, which a template's children share. They become `args`,
-    # in which the placeholders have this process's values, before any conftest is loaded.
+    # with this process's paths and placeholder values, before any conftest is loaded.
     opening_args: Sequence[str]
     args: Sequence[str]
     path_count: int
@@ -73,46 +164,17 @@ class Request:
     # The start of the names of the files that the runner merges.
     part: str
 
-    target: str = ""
-    marker: str = ""
-    keyword: str = ""
-    only: Sequence[str] | None = None
-    last_failed: Sequence[str] = ()
-    borrowed_imports: Sequence[str] = ()
-    other_conftests: Sequence[str] = ()
-    first_only: bool = False
-    survey: Sequence[Sequence[str]] | None = None
-    timeout: float | None = None
-    default_timeout: float = 0
-    timeout_method: str | None = None
-    startup_limit: float = 0
-    maxfail: int = 0
-    stream: bool = False
-    keep_passing_output: bool = False
-    basetemp: str = ""
-    random_seed: int | None = None
-    # The process's own, and the one that was spread over the pool to give it.
-    mask: str = ""
-    run_mask: str = ""
-    pool_size: int | None = None
-    devices_per_process: int = 1
-    devices_granted: int | None = None
-
-    skipped_conftests: Sequence[str] = ()
-    prepare_run: bool = False
-    options_only: bool = False
-
-    coverage_files: Sequence[str] = ()
-    path_aliases: dict[str, str] = field(default_factory=dict)
-    run_failed: bool = False
-    is_shard: bool = False
+    @property
+    def runs_tests(self) -> bool:
+        return isinstance(self.task, TestTask)
 
     def save(self) -> None:
-        Path(self.folder, REQUEST).write_bytes(json.dumps(vars(self)).encode())
+        Path(self.folder, REQUEST).write_bytes(pickle.dumps(self))
 
     @classmethod
     def load(cls, folder: str) -> "Request":
-        return cls(**json.loads(Path(folder, REQUEST).read_bytes()))
+        request: Request = pickle.loads(Path(folder, REQUEST).read_bytes())
+        return request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +189,16 @@ class Inheritance:
     has_native_code: bool = False
     environment: dict[str, str] = field(default_factory=dict)
     error: str = ""
+
+    def followed_by(self, later: "Inheritance") -> "Inheritance":
+        return Inheritance(
+            doubts=[*self.doubts, *later.doubts],
+            variables_used=[*self.variables_used, *later.variables_used],
+            walked_variables=self.walked_variables or later.walked_variables,
+            has_native_code=self.has_native_code or later.has_native_code,
+            environment=later.environment,
+            error=self.error or later.error,
+        )
 
 
 class Channel:
@@ -161,6 +233,15 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+
+
+def claim(folder: str, label: str, position: int) -> bool:
+    """Take a unit's tests from `position` on. Of a process and its runner, only one can."""
+    try:
+        _mkdir(os.path.join(folder, f"claim-{label}-{position}"))
+    except FileExistsError:
+        return False
+    return True
 
 
 def clip(text: str, limit: int = KEPT_CHARACTERS) -> str:

@@ -1,29 +1,31 @@
 """Journals each test's start, deadline, reports and end."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Generator
-from typing import Any
 from warnings import WarningMessage
 
 import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import STOP, Request, Step, clip
+from testlanes.child.protocol import STOP, Assignment, Step, TestTask, clip
+from testlanes.child.reports import MESSAGE_CHARACTERS, line_of, message_of, outcome_of, output_of
 from testlanes.child.selector import KEY
 
 __tracebackhide__ = True
 
-_MESSAGE_CHARACTERS = 1000
 _ASKED_BY_THE_RUNNER = "run-tests asked this process to stop"
 
 
 class Recorder:
-    def __init__(self, request: Request, journal: JournalWriter) -> None:
-        self._request = request
+    def __init__(self, task: TestTask, folder: str, journal: JournalWriter) -> None:
+        self._keep_passing_output = task.keep_passing_output
+        # A shared session replaces it for each unit.
+        self.assignment = task.assignment or Assignment(target="")
         self._journal = journal
-        self._stop_file = os.path.join(request.folder, STOP)
+        self._stop_file = os.path.join(folder, STOP)
         self._stop_file_exists = os.access
         self._item: pytest.Item | None = None
         self._limit = 0.0
@@ -35,21 +37,10 @@ class Recorder:
         internals.on_timeout(session.config, self._timed_out)
         internals.on_suite_property(session.config, self._suite_property)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            detail = report.longreprtext
-            errors = [line[1:].strip() for line in detail.splitlines() if line.startswith("E ")]
-            message = errors[-1] if errors else _message(report)
-            self._journal.write(
-                Step.COLLECT_FAILED, message=clip(message, _MESSAGE_CHARACTERS), detail=clip(detail)
-            )
-        elif report.skipped:
-            self._journal.write(Step.COLLECT_SKIPPED, message=_message(report))
-
     def pytest_warning_recorded(self, warning_message: WarningMessage, nodeid: str) -> None:
         text = f"{warning_message.category.__name__}: {warning_message.message}"
         location = f"{warning_message.filename}:{warning_message.lineno}"
-        self._warnings[clip(text, _MESSAGE_CHARACTERS), location, nodeid] += 1
+        self._warnings[clip(text, MESSAGE_CHARACTERS), location, nodeid] += 1
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -90,12 +81,21 @@ class Recorder:
     def pytest_fixture_setup(
         self, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
+        if request.scope == "function":
+            return (yield)
+        # Another process would have to set these up again. A class never goes to another.
+        is_costly = request.scope != "class"
+        began = self._journal.clock()
+        if is_costly:
+            self._journal.write(Step.SHARED_SETUP, scope=request.scope, seconds=None)
         try:
             return (yield)
         finally:
-            if request.scope != "function":
-                # Added last, so it runs before the fixture's own teardown.
-                request.addfinalizer(self._shared_teardown_begins)
+            if is_costly:
+                seconds = self._journal.clock() - began
+                self._journal.write(Step.SHARED_SETUP, scope=request.scope, seconds=seconds)
+            # Added last, so it runs before the fixture's own teardown.
+            request.addfinalizer(functools.partial(self._shared_teardown_begins, request.scope))
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self) -> None:
@@ -119,9 +119,9 @@ class Recorder:
         is_subtest = internals.is_subtest(report)
         if report.when == "call" and not is_subtest:
             self._called.add(key)
-        outcome = _outcome(report)
+        outcome = outcome_of(report)
         if report.sections and not is_subtest:
-            self._journal.write(Step.PRINTED, key=key, output=_output(report))
+            self._journal.write(Step.PRINTED, key=key, output=output_of(report))
         if outcome != "passed" and (report.failed or not is_subtest):
             self._record(key, outcome, report)
         if outcome == "rerun":
@@ -131,39 +131,39 @@ class Recorder:
             self._finish(key, report.duration, report.user_properties)
 
     def pytest_unconfigure(self) -> None:
-        self._flush_warnings()
+        self.flush_warnings()
 
     def _report_stop_flags(self, session: pytest.Session) -> None:
         if session.shouldstop:
             self._ask_to_stop(f"session.shouldstop = {session.shouldstop!r}")
         # The runner counts failures over the whole run, and decides on those itself.
         reason = session.shouldfail
-        is_maxfail = self._request.maxfail and str(reason).startswith("stopping after ")
+        is_maxfail = self.assignment.maxfail and str(reason).startswith("stopping after ")
         if reason and reason != _ASKED_BY_THE_RUNNER and not is_maxfail:
             self._ask_to_stop(f"session.shouldfail = {reason!r}")
 
     def _ask_to_stop(self, how: str) -> None:
-        self._journal.write(Step.STOP_ASKED, how=clip(how, _MESSAGE_CHARACTERS))
+        self._journal.write(Step.STOP_ASKED, how=clip(how, MESSAGE_CHARACTERS))
 
     def _limit_outside_call(self) -> float:
         if not self._call_only or not self._limit:
             return self._limit
         # pytest-timeout leaves the fixtures alone, but every phase needs a deadline.
-        return self._request.startup_limit and max(self._limit, self._request.startup_limit)
+        return self.assignment.startup_limit and max(self._limit, self.assignment.startup_limit)
 
     def _record(self, key: str, outcome: str, report: pytest.TestReport) -> None:
         is_failure = outcome in ("failed", "error", "rerun")
         detail = report.longreprtext if is_failure else ""
         if internals.is_subtest(report):
-            detail = f"{report.head_line}\n{detail}\n{_output(report)}"
+            detail = f"{report.head_line}\n{detail}\n{output_of(report)}"
         self._journal.write(
             Step.REPORTED,
             key=key,
             outcome=outcome,
             phase=report.when if report.when in ("setup", "teardown") else "call",
-            message=_message(report),
+            message=message_of(report),
             detail=clip(detail),
-            line=_line(report) if is_failure else None,
+            line=line_of(report) if is_failure else None,
             is_subtest=internals.is_subtest(report),
         )
 
@@ -173,22 +173,23 @@ class Recorder:
             key=key,
             duration=round(duration, 6),
             called=key in self._called,
-            keep_output=self._request.keep_passing_output,
+            keep_output=self._keep_passing_output,
             properties=[(str(name), clip(str(value))) for name, value in properties],
         )
         self._called.discard(key)
-        self._flush_warnings()
+        self.flush_warnings()
 
-    def _flush_warnings(self) -> None:
+    def flush_warnings(self) -> None:
         for (message, location, nodeid), count in self._warnings.items():
             self._journal.write(
                 Step.WARNED, message=message, location=location, nodeid=nodeid, count=count
             )
         self._warnings.clear()
 
-    def _shared_teardown_begins(self) -> None:
+    def _shared_teardown_begins(self, scope: str) -> None:
         if item := self._item:
-            self._journal.write(Step.SHARED_TEARDOWN, key=item.stash.get(KEY, item.nodeid))
+            key, spans_files = item.stash.get(KEY, item.nodeid), scope in ("package", "session")
+            self._journal.write(Step.SHARED_TEARDOWN, key=key, spans_files=spans_files)
 
     def _timed_out(self, item: pytest.Item, seconds: float) -> None:
         self._journal.write(Step.TIMED_OUT, key=item.stash.get(KEY, item.nodeid), limit=seconds)
@@ -197,43 +198,7 @@ class Recorder:
         self._journal.write(Step.SUITE_PROPERTY, name=str(name), value=clip(str(value)))
 
 
-def _outcome(report: pytest.TestReport) -> str:
-    if report.failed:
-        return "error" if report.when in ("setup", "teardown") else "failed"
-    if not (report.passed or report.skipped):
-        return "rerun"
-    if hasattr(report, "wasxfail"):
-        return "xfailed" if report.skipped else "xpassed"
-    return report.outcome
-
-
-def _message(report: Any) -> str:
-    if hasattr(report, "wasxfail") and not report.failed:
-        text = str(report.wasxfail).removeprefix("reason: ")
-    elif isinstance(report.longrepr, tuple):
-        text = str(report.longrepr[2]).removeprefix("Skipped: ")
-    elif (crash := internals.crash_message(report)) is not None:
-        text = crash
-    else:
-        text = report.longreprtext.strip().rpartition("\n")[2]
-    return clip(text, _MESSAGE_CHARACTERS)
-
-
-def _line(report: pytest.TestReport) -> int | None:
-    """The last line of the test's own file in the traceback, or else the test's first."""
-    name = os.path.basename(report.nodeid.partition("::")[0])
-    places = internals.traceback_places(report)
-    if lines := [line for path, line in places if os.path.basename(path) == name]:
-        return lines[-1]
-    first = report.location[1]
-    return None if first is None else first + 1
-
-
-def _output(report: pytest.TestReport) -> str:
-    return clip("\n".join(f"--- {title} ---\n{clip(text)}" for title, text in report.sections))
-
-
 def _abort_message(error: BaseException) -> str:
     if isinstance(error, pytest.exit.Exception):
         return f"the test stopped pytest with pytest.exit({error.msg!r})"
-    return clip(f"the test stopped pytest with {error!r}", _MESSAGE_CHARACTERS)
+    return clip(f"the test stopped pytest with {error!r}", MESSAGE_CHARACTERS)

@@ -1,141 +1,115 @@
-"""Decides which of a file's collected tests this process runs, and journals them."""
+"""Decides which of a file's collected tests a unit runs, and journals them."""
 
-import os
-from collections import Counter
-from collections.abc import Generator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import blocks, internals
+from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import REPEAT_SEPARATOR, Request, Step
+from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment, Step, TestTask
 from testlanes.mask import Mask
 
 __tracebackhide__ = True
 
 # The name of a test in the journal: its node id, made unique.
 KEY = pytest.StashKey[str]()
-_NO_TEST = "<none>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Selection:
+class Selection:
     items: list[pytest.Item]
     to_run: list[pytest.Item]
+    # How many items pytest made for the file, and the node ids before shards divided them.
+    collected: int
+    whole: list[str] | None
     deselected: int
     masked: int
     unmet: dict[str, str]
     # The number of devices that it must start again with, if it has the wrong one.
     needs: int | None
-    is_part_of_file: bool
 
 
 class Selector:
-    def __init__(self, request: Request, journal: JournalWriter) -> None:
-        self._request = request
+    def __init__(self, task: TestTask, journal: JournalWriter) -> None:
+        self._task = task
         self._journal = journal
-        self._deselected: list[str] = []
-        self._runs_nothing = False
-        self._is_part_of_file = False
+        self._deselected: dict[Path, list[str]] = defaultdict(list)
+
+    @property
+    def only_surveys(self) -> bool:
+        return self._task.survey is not None
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected += [item.nodeid for item in items]
+        for item in items:
+            self._deselected[file_of(item)].append(item.nodeid)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
-        # Before any plugin takes the items for those that will run.
-        self._selection = self._select(session.config, session.items)
-        session.items[:] = self._selection.to_run
-        return (yield)
+    def select(
+        self,
+        config: pytest.Config,
+        assignment: Assignment,
+        path: Path,
+        collected: list[pytest.Item],
+    ) -> Selection:
+        give_keys(collected)
+        deselected = self._deselected[path][:]
+        narrowed = _narrow(collected, assignment, deselected)
+        unmet = self._without_their_device(narrowed)
+        items = unmasked = self._deselect_by_mask(config, narrowed, unmet)
+        whole = None
+        if assignment.part and assignment.only is None:
+            whole = [item.nodeid for item in dict.fromkeys(items)]
+            items = blocks.items_of_part(items, assignment.part)
+        needs = self._device_needs(items, assignment.devices_per_process)
+        for key, count in needs.items():
+            if count > (self._task.pool_size or 0):
+                devices = "1 device" if count == 1 else f"{count} devices"
+                unmet[key] = f"it needs {devices}, more than the pool has: widen --devices"
+        need = max((count for key, count in needs.items() if key not in unmet), default=None)
+        runnable = [item for item in items if item.stash[KEY] not in unmet]
+        keys = {item.stash[KEY] for item in items}
+        return Selection(
+            items=list(items),
+            to_run=runnable[:1] if assignment.first_only else runnable,
+            collected=len(collected),
+            whole=whole,
+            deselected=len(deselected),
+            masked=len(narrowed) - len(unmasked),
+            unmet={key: why for key, why in unmet.items() if key in keys},
+            needs=None if assignment.devices_granted in (None, need) else need,
+        )
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        result = yield
-        selection, to_run = self._selection, session.items
-        # A plugin may have changed them even after that.
-        dropped = set(selection.to_run).difference(to_run)
-        _give_keys([item for item in to_run if KEY not in item.stash])
-        items = list(dict.fromkeys(it for it in (*selection.items, *to_run) if it not in dropped))
-        self._runs_nothing = selection.needs is not None or self._request.survey is not None
+    def announce(self, config: pytest.Config, selection: Selection, may_split: bool) -> list[int]:
+        """Returns the positions among the tests at which the rest may go to another process."""
+        items = selection.items
+        # The runner counts positions among the selected tests, and a process among those it runs.
+        is_plain = selection.to_run == items[: len(selection.to_run)] and not selection.unmet
+        cut_points = blocks.starts(items) if may_split and is_plain else []
         self._journal.write(
             Step.COLLECTED,
-            tests=[item.stash[KEY] for item in items],
-            to_run=len(set(to_run)),
+            tests=[item.stash[KEY] for item in dict.fromkeys(items)],
+            to_run=len(set(selection.to_run)),
+            collected=selection.collected,
+            whole=selection.whole,
             deselected=selection.deselected,
             masked=selection.masked,
             unmet=selection.unmet,
             needs=selection.needs,
-            survey=self._survey(session.config, items),
+            cut_points=cut_points,
+            survey=self._survey(config, items),
             at=self._journal.clock(),
         )
-        if selection.is_part_of_file or self._runs_nothing:
-            self._look_like_pytest_given(session.config, [] if self._runs_nothing else to_run)
-        if self._runs_nothing:
-            # Not even a conftest's own run loop may start.
-            internals.end_session(session)
-        return result
-
-    def _select(self, config: pytest.Config, collected: list[pytest.Item]) -> _Selection:
-        request = self._request
-        _give_keys(collected)
-        deselected = len(self._deselected)
-        narrowed = self._narrow(collected)
-        unmet = self._without_their_device(narrowed)
-        items = self._deselect_by_mask(config, narrowed, unmet)
-        needs = self._device_needs(items)
-        for key, count in needs.items():
-            if count > (request.pool_size or 0):
-                devices = "1 device" if count == 1 else f"{count} devices"
-                unmet[key] = f"it needs {devices}, more than the pool has: widen --devices"
-        need = max((n for key, n in needs.items() if key not in unmet), default=None)
-        runnable = [item for item in items if item.stash[KEY] not in unmet]
-        to_run = runnable[:1] if request.first_only else runnable
-        return _Selection(
-            items=list(items),
-            to_run=to_run,
-            deselected=deselected,
-            masked=len(narrowed) - len(items),
-            unmet=unmet,
-            needs=None if request.devices_granted in (None, need) else need,
-            is_part_of_file=len(to_run) < len(collected),
-        )
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        if self._is_part_of_file:
-            # Fixtures may read -k, but a plugin that sums up would take it for the selection.
-            session.config.option.keyword = ""
-        result = yield
-        if self._runs_nothing:
-            session.exitstatus = pytest.ExitCode.OK
-        return result
-
-    def _narrow(self, items: list[pytest.Item]) -> list[pytest.Item]:
-        request = self._request
-        if request.only is not None:
-            only = set(request.only)
-            return [item for item in items if item.stash[KEY] in only]
-        failed = set(request.last_failed)
-        # As in pytest: if none of the failed tests is there any more, the whole file runs.
-        if failed.isdisjoint([*self._deselected, *(item.nodeid for item in items)]):
-            return items
-        return [item for item in items if item.nodeid in failed]
-
-    def _look_like_pytest_given(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        self._is_part_of_file = True
-        target = os.path.abspath(self._request.target)
-        names = [item.nodeid.partition("::")[2] for item in items]
-        # With no argument at all, it would look like the whole suite.
-        node_ids = [f"{target}::{name}" for name in names or [_NO_TEST]]
-        internals.look_as_if_given(config, node_ids, self._request.path_count)
+        return cut_points
 
     def _without_their_device(self, items: list[pytest.Item]) -> dict[str, str]:
         """Tests that the run's mask selects, but that have no case for this process's device."""
-        request = self._request
-        if request.mask == request.run_mask:
+        task = self._task
+        if task.mask == task.run_mask:
             return {}
-        own, whole = Mask(request.mask), Mask(request.run_mask)
+        own, whole = Mask(task.mask), Mask(task.run_mask)
         served = {_function(item) for item in items if own.allows(_device_parameter(item))}
         return {
             item.stash[KEY]: (
@@ -149,7 +123,7 @@ class Selector:
     def _deselect_by_mask(
         self, config: pytest.Config, items: list[pytest.Item], unmet: dict[str, str]
     ) -> list[pytest.Item]:
-        if not self._request.mask or not (mask := Mask(self._request.mask)).is_shard:
+        if not self._task.mask or not (mask := Mask(self._task.mask)).is_shard:
             return items
         is_kept = {
             item: mask.allows(_device_parameter(item)) or item.stash[KEY] in unmet for item in items
@@ -157,20 +131,32 @@ class Selector:
         config.hook.pytest_deselected(items=[item for item in items if not is_kept[item]])
         return [item for item in items if is_kept[item]]
 
-    def _device_needs(self, items: list[pytest.Item]) -> dict[str, int]:
-        if self._request.pool_size is None:
+    def _device_needs(self, items: list[pytest.Item], default: int) -> dict[str, int]:
+        if self._task.pool_size is None:
             return {}
-        default = self._request.devices_per_process
         return {item.stash[KEY]: _device_count(item, default) for item in items}
 
     def _survey(self, config: pytest.Config, items: list[pytest.Item]) -> list[list[str]]:
         return [
             [item.stash[KEY] for item in internals.matching(config, items, marker, keyword)]
-            for marker, keyword in self._request.survey or ()
+            for marker, keyword in self._task.survey or ()
         ]
 
 
-def _give_keys(items: list[pytest.Item]) -> None:
+def _narrow(
+    items: list[pytest.Item], assignment: Assignment, deselected: list[str]
+) -> list[pytest.Item]:
+    if assignment.only is not None:
+        only = set(assignment.only)
+        return [item for item in items if item.stash[KEY] in only]
+    failed = set(assignment.last_failed)
+    # As in pytest: if none of the failed tests is there any more, the whole file runs.
+    if failed.isdisjoint([*deselected, *(item.nodeid for item in items)]):
+        return items
+    return [item for item in items if item.nodeid in failed]
+
+
+def give_keys(items: list[pytest.Item]) -> None:
     seen: Counter[str] = Counter()
     # A plugin may list one item twice to repeat it: it is still one test.
     for item in dict.fromkeys(items):

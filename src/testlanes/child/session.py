@@ -8,16 +8,26 @@ from dataclasses import dataclass
 import pytest
 
 from testlanes.child import internals
+from testlanes.child.arguments import ArgumentsOfWhatRan
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
 from testlanes.child.coverage import CoverageMerger
 from testlanes.child.focus import Focus
 from testlanes.child.journal import JournalWriter
 from testlanes.child.lister import Lister
+from testlanes.child.one_file import OneFile
 from testlanes.child.options import OptionSetter
-from testlanes.child.protocol import CAPTURES, Request
+from testlanes.child.protocol import (
+    CAPTURES,
+    EVERY_CONFTEST,
+    CoverageTask,
+    ListTask,
+    Request,
+    TestTask,
+)
 from testlanes.child.recorder import Recorder
 from testlanes.child.selector import Selector
+from testlanes.child.shared import SharedSession
 
 __tracebackhide__ = True
 
@@ -48,20 +58,18 @@ class _Bootstrap:
         work = self._work = self._get_work(early_config)
         request, journal = work.request, work.journal
         if request.args != request.opening_args:
-            internals.replace_arguments(early_config, args, request.args)
-        options = OptionSetter(request, early_config)
-        plugins: list[object] = [options]
+            internals.replace_arguments(early_config, args, request.opening_args, request.args)
+        plugins: list[object] = [OptionSetter(request, early_config)]
         guard = None
-        if request.role == "test":
-            focus = Focus(request, journal, work.preloaded)
-            plugins += [focus, Selector(request, journal), Recorder(request, journal)]
-            plugins.append(Costs(journal))
-        else:
-            guard = ConftestGuard(early_config, request.skipped_conftests, journal)
-            is_listing = request.role == "list"
-            plugins.append(
-                Lister(request, journal, guard) if is_listing else CoverageMerger(request, journal)
-            )
+        match request.task:
+            case TestTask() as task:
+                plugins += _test_plugins(work, task)
+            case ListTask() as task:
+                guard = ConftestGuard(early_config, task.skipped_conftests, journal)
+                plugins.append(Lister(task, request.folder, journal, guard))
+            case CoverageTask() as task:
+                guard = ConftestGuard(early_config, [EVERY_CONFTEST], journal)
+                plugins.append(CoverageMerger(task, request.folder, journal))
         for plugin in plugins:
             early_config.pluginmanager.register(plugin, f"run-tests-{type(plugin).__name__}")
         captures = [os.path.join(request.folder, name) for name in CAPTURES]
@@ -77,3 +85,18 @@ class _Bootstrap:
         faulthandler.enable(self._work.stacks)
         with internals.remembering_builtin_fixtures():
             return (yield)
+
+
+def _test_plugins(work: Work, task: TestTask) -> list[object]:
+    request, journal = work.request, work.journal
+    selector = Selector(task, journal)
+    recorder = Recorder(task, request.folder, journal)
+    arguments = ArgumentsOfWhatRan(task, request.path_count)
+    plugins: list[object] = [selector, recorder, arguments, Costs(journal)]
+    if task.assignment is None:
+        shared = SharedSession(task, request.folder, journal, selector, recorder)
+        return [Focus(task, journal, shared.keep_for_file, work.preloaded), shared, *plugins]
+    focus = Focus(
+        task, journal, lambda _, step, fields: journal.write(step, **fields), work.preloaded
+    )
+    return [focus, OneFile(task.assignment, request.folder, selector, arguments, journal), *plugins]

@@ -114,11 +114,19 @@ RUNNING = [
     JOBS,
     START,
     _setting(
-        _RUN, "--preload", "MODULE", "Import once, before forking. Repeatable.", multiple=True
+        _RUN,
+        "--preload",
+        "MODULE",
+        "Import once, before forking; auto finds them. Repeatable.",
+        multiple=True,
     ),
     _setting(
-        _RUN, "--isolate", "file|test", "A process for each file (the default), or each test."
+        _RUN,
+        "--isolate",
+        "file|test|slot",
+        "A process for each file (the default), each test, or each slot.",
     ),
+    _setting(_RUN, "--split", "", "Idle slots take over tests of a long file."),
     _setting(
         _RUN, "--skip-shutdown", "", "Exit after atexit handlers. A later crash or hang is unseen."
     ),

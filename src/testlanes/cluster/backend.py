@@ -1,4 +1,4 @@
-"""Runs turns on Dask workers. The dispatcher decides; Dask carries the tasks and their results."""
+"""Runs units on Dask workers. The dispatcher decides; Dask carries the tasks and their results."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from testlanes.cluster.link import EXCHANGE_EVERY, Link
 from testlanes.cluster.worker import Briefing
 from testlanes.execute.backend import BackendFailed, Message, WorkersJoined
 from testlanes.execute.host import Host
-from testlanes.execute.turn import Turn
+from testlanes.execute.work import Unit, Work
 from testlanes.model.control import StopLevel
 from testlanes.model.errors import CommandError, UsageError
 from testlanes.model.events import Notice
@@ -57,8 +57,11 @@ class ClusterBackend:
         if self._plan.jobs:
             self._loop.call_soon_threadsafe(self._spawn, self._serve())
 
-    def start(self, turn: Turn) -> None:
-        self._loop.call_soon_threadsafe(self._start, turn)
+    def start(self, work: Work) -> None:
+        self._loop.call_soon_threadsafe(self._start, work)
+
+    def cut(self, unit: Unit, position: int) -> None:
+        self._loop.call_soon_threadsafe(self._cut, unit, position)
 
     def set_level(self, level: StopLevel) -> None:
         self._level = level
@@ -67,14 +70,20 @@ class ClusterBackend:
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        self._background.add(task := asyncio.create_task(work))
+    def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        self._background.add(task := asyncio.create_task(coroutine))
         return task
 
-    def _start(self, turn: Turn) -> None:
-        for link in self._links.values():
-            if link.offer and link.offer.name == turn.placement.worker:
-                link.start(turn)
+    def _start(self, work: Work) -> None:
+        if link := self._link_to(work.placement.worker):
+            link.start(work)
+
+    def _cut(self, unit: Unit, position: int) -> None:
+        if link := self._link_to(unit.placement.worker):
+            link.cut(unit, position)
+
+    def _link_to(self, name: str) -> Link | None:
+        return next((it for it in self._links.values() if it.offer and it.offer.name == name), None)
 
     async def _serve(self) -> None:
         try:

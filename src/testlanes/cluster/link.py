@@ -7,7 +7,7 @@ import os
 import platform
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +16,9 @@ from typing import Any
 from distributed import Client, KilledWorker
 
 from testlanes.cluster import worker
-from testlanes.execute.backend import Message, TurnEnded, TurnFailed, WorkerLost
+from testlanes.execute.backend import Message, WorkerLost, WorkFailed
 from testlanes.execute.host import Host
-from testlanes.execute.turn import Turn
+from testlanes.execute.work import Unit, Work
 from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Worker
@@ -88,10 +88,11 @@ class Link:
                 if not self.is_lost:
                     self._post(event)
 
-    def start(self, turn: Turn) -> None:
-        if not self.is_lost:
-            self._tasks.add(task := asyncio.create_task(self._run(turn)))
-            task.add_done_callback(self._tasks.discard)
+    def start(self, work: Work) -> None:
+        self._in_background(self._run(work))
+
+    def cut(self, unit: Unit, position: int) -> None:
+        self._in_background(self._cut(unit, position))
 
     def lose(self, why: str) -> None:
         if not self.is_lost and self.offer:
@@ -104,13 +105,27 @@ class Link:
         with contextlib.suppress(Exception):
             await self._ask(worker.leave, self._briefing.run)
 
-    async def _run(self, turn: Turn) -> None:
+    def _in_background(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        if self.is_lost:
+            coroutine.close()
+            return
+        self._tasks.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _cut(self, unit: Unit, position: int) -> None:
+        # Without an answer the unit goes on whole, or is resumed from the cut.
+        with contextlib.suppress(Exception):
+            where = unit.placement.ticket, unit.label, position
+            await self._ask(worker.cut, self._briefing.run, *where)
+            await self.exchange(StopLevel.RUN)
+
+    async def _run(self, work: Work) -> None:
         try:
             # Pinned, with no retries: the dispatcher alone decides where a file runs again.
             delivery: worker.Delivery = await self._client.submit(
                 worker.run_task,
                 self._briefing.run,
-                turn,
+                work,
                 key=f"run-tests-{uuid.uuid4().hex}",
                 workers=[self.address],
                 allow_other_workers=False,
@@ -125,18 +140,20 @@ class Link:
             if is_cut_off or self._client.status != "running":
                 self.lose(f"the connection broke ({error})")
             elif not self.is_lost:
-                self._post(TurnFailed(turn.job.id, error))
+                self._post(WorkFailed(work.placement.ticket, error))
 
     def _deliver(self, delivery: worker.Delivery) -> None:
-        host, ledger = self._host, delivery.turn.ledger
+        host, done = self._host, delivery.done
         for folder, files in ((host.logs, delivery.logs), (host.parts, delivery.parts)):
             for name, content in files.items():
-                Path(folder, Path(name).name).write_bytes(content)
+                # The end of a shared process adds to the log of its last unit.
+                with Path(folder, Path(name).name).open("ab") as file:
+                    file.write(content)
         host.control.log.extend([f"{self.address} {line}" for line in delivery.debug_lines])
-        ledger.attempts = [
-            replace(it, log=os.path.join(host.logs, Path(it.log).name)) for it in ledger.attempts
-        ]
-        for message in (*delivery.events, TurnEnded(delivery.turn)):
+        if done.attempt:
+            log = os.path.join(host.logs, Path(done.attempt.log).name)
+            done = replace(done, attempt=replace(done.attempt, log=log))
+        for message in (*delivery.events, done):
             self._post(message)
 
     async def _compare_versions(self) -> None:

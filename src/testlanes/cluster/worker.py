@@ -1,4 +1,4 @@
-"""What runs inside a Dask worker: a host for each run, and a turn for each task."""
+"""What runs inside a Dask worker: a host for each run, and a unit for each task."""
 
 import asyncio
 import os
@@ -12,10 +12,10 @@ from typing import Any
 
 from testlanes.cluster import snapshot
 from testlanes.config import values
-from testlanes.execute.attempts import part_prefix, run_turn
 from testlanes.execute.host import Host
 from testlanes.execute.interpreter import Interpreter
-from testlanes.execute.turn import Turn
+from testlanes.execute.slot import Slots
+from testlanes.execute.work import Opening, Work, WorkDone
 from testlanes.model import variables
 from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
@@ -40,9 +40,9 @@ class Briefing:
 
 @dataclass(frozen=True)
 class Delivery:
-    """A finished turn, with its last events and the contents of the files that it left."""
+    """Finished work, with its last events and the contents of the files that it left."""
 
-    turn: Turn
+    done: WorkDone
     events: list[Event]
     logs: dict[str, bytes]
     parts: dict[str, bytes]
@@ -64,11 +64,12 @@ class _Visit:
             os.makedirs(self.here(briefing.cwd), exist_ok=True)
         self._changed = threading.Condition()
         self._events: list[Event] = []
-        self._turns = 0
+        self._tasks = 0
         self._is_over = threading.Event()
         self.last_heard = time.monotonic()
         self.host = Host(self.here(briefing.cwd), self._keep_event, briefing.interpreter, name)
         self.host.root = self.here(briefing.root)
+        self.slots = Slots(self.host)
 
     def here(self, text: str) -> str:
         return text.replace(self._briefing.base, self.base)
@@ -78,34 +79,38 @@ class _Visit:
             if time.monotonic() - self.last_heard > self._briefing.patience:
                 _leave(self._briefing.run)
 
-    def take_events(self, job: int | None = None) -> list[Event]:
+    def take_events(self, work: Work | None = None) -> list[Event]:
+        """With work, only its own: another's could reach the dispatcher after that one's end."""
         with self._changed:
             events, self._events = self._events, []
-            if job is not None:
-                self._events = [it for it in events if getattr(it, "job", job) != job]
-                events = [it for it in events if getattr(it, "job", job) == job]
+            if work is not None:
+                self._events = [event for event in events if not _is_about(event, work)]
+                events = [event for event in events if _is_about(event, work)]
         return events
 
-    def run(self, turn: Turn) -> Delivery:
+    def run(self, work: Work) -> Delivery:
         with self._changed:
-            self._turns += 1
+            self._tasks += 1
         try:
-            done = run_turn(self.host, replace(turn, job=self._relocated(turn.job)))
-            logs, parts = (_take_files(it, turn.job) for it in (self.host.logs, self.host.parts))
+            local = replace(work, job=self._relocated(work.job))
+            if isinstance(local, Opening):
+                local = replace(local, jobs=tuple(map(self._relocated, local.jobs)))
+            done = self.slots.run(local)
+            logs, parts = (_take_files(it, done.names) for it in (self.host.logs, self.host.parts))
             if self._is_over.is_set():
                 raise RunIsGone
-            events, debug_lines = self.take_events(turn.job.id), self.host.control.log.take()
-            return Delivery(replace(done, job=turn.job), events, logs, parts, debug_lines)
+            return Delivery(done, self.take_events(work), logs, parts, self.host.control.log.take())
         finally:
             with self._changed:
-                self._turns -= 1
+                self._tasks -= 1
                 self._changed.notify_all()
 
     def end(self) -> None:
         self._is_over.set()
         self.host.control.level = StopLevel.KILL
         with self._changed:
-            self._changed.wait_for(lambda: not self._turns)
+            self._changed.wait_for(lambda: not self._tasks)
+        self.slots.close()
         self.host.close()
         self._copy.cleanup()
 
@@ -156,8 +161,12 @@ def exchange(run: str, level: StopLevel, elapsed: float) -> list[Event]:
     return visit.take_events()
 
 
-def run_task(run: str, turn: Turn) -> Delivery:
-    return _visit(run).run(turn)
+def run_task(run: str, work: Work) -> Delivery:
+    return _visit(run).run(work)
+
+
+def cut(run: str, ticket: int, label: str, position: int) -> None:
+    _visit(run).slots.cut(ticket, label, position)
 
 
 async def leave(run: str) -> None:
@@ -189,9 +198,16 @@ def _visit(run: str) -> _Visit:
     return _visits[run]
 
 
-def _take_files(folder: str, job: Job) -> dict[str, bytes]:
+def _is_about(event: Event, work: Work) -> bool:
+    if (ticket := getattr(event, "ticket", None)) is not None:
+        return bool(ticket == work.placement.ticket)
+    return isinstance(work, Opening) or getattr(event, "job", work.job.id) == work.job.id
+
+
+def _take_files(folder: str, names: tuple[str, ...]) -> dict[str, bytes]:
     contents = {}
-    for path in Path(folder).glob(part_prefix(job) + "*"):
-        contents[path.name] = path.read_bytes()
-        path.unlink()
+    for name in set(names):
+        for path in Path(folder).glob(f"{name}.*"):
+            contents[path.name] = path.read_bytes()
+            path.unlink()
     return contents

@@ -4,19 +4,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from testlanes.config.sources import flag_settings
+from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
+from testlanes.model.results import RunResult
 from testlanes.report.terminal import Terminal
 from testlanes.store.merge import merge
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import last_results
-from testlanes.store.saved import read_results
+from testlanes.store.saved import read_results, shard_in
 
 
 def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
     # The config is not read: a job that only merges needs no checkout.
     settings = flag_settings(invocation)
     if paths:
-        result = merge([(path, read_results(path)) for path in paths], partial)
+        named = [(path, read_results(path)) for path in paths]
+        _require_no_shard_lost(settings.json, [run for _, run in named])
+        result = merge(named, partial)
     else:
         start = Path(invocation.config).resolve().parent if invocation.config else Path.cwd()
         result = read_results(str(last_results(start)))
@@ -25,3 +29,17 @@ def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
         terminal.show_failures(result)
         terminal.summarize(result)
     return result.exit_code
+
+
+def _require_no_shard_lost(output: str, runs: Sequence[RunResult]) -> None:
+    """`report --json *.json` takes the first shard's results for the output."""
+    held = shard_in(Path(output)) if output else None
+    if (
+        held
+        and held[0] in {run.plan for run in runs}
+        and held[1] not in {run.shard for run in runs}
+    ):
+        raise UsageError(
+            f"will not write over {output}, which holds {held[1]} of the same run",
+            "--json names the merged results: put a new name right after it.",
+        )

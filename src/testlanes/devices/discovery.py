@@ -28,7 +28,7 @@ _NAME_THEM = "Name the devices, as in --devices 0,1."
 def usable_pool(settings: Settings, run: RunCommand) -> tuple[str, ...]:
     """The devices to lease: those named or found, and under a shard mask only its active ones."""
     pool = _discover(settings, run) if settings.devices == ("auto",) else settings.devices
-    if not (pool and settings.device_mask and Mask(settings.device_mask).is_shard):
+    if not (pool and settings.has_shard_mask):
         return pool
     mask = Mask(settings.device_mask)
     pool = _as_visible(pool, settings)

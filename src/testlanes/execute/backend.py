@@ -1,13 +1,13 @@
-"""Where turns run, as the dispatcher sees it, and the local way to run them."""
+"""Where work is done, as the dispatcher sees it, and the local way to do it."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
-from testlanes.execute.attempts import run_turn
 from testlanes.execute.host import Host
-from testlanes.execute.turn import Turn
+from testlanes.execute.slot import Slots
+from testlanes.execute.work import Unit, Work, WorkDone
 from testlanes.model.control import StopLevel
 from testlanes.model.events import Event
 from testlanes.model.plan import Worker
@@ -25,15 +25,10 @@ class WorkerLost:
 
 
 @dataclass(frozen=True)
-class TurnEnded:
-    turn: Turn
+class WorkFailed:
+    """The runner's own fault: the work was not done, and the run ends."""
 
-
-@dataclass(frozen=True)
-class TurnFailed:
-    """The runner's own fault: the file did not get its turn, and the run ends."""
-
-    job: int
+    ticket: int
     error: BaseException
 
 
@@ -42,15 +37,18 @@ class BackendFailed:
     error: BaseException
 
 
-Message = Event | WorkersJoined | WorkerLost | TurnEnded | TurnFailed | BackendFailed
+Message = Event | WorkersJoined | WorkerLost | WorkDone | WorkFailed | BackendFailed
 
 
 class Backend(Protocol):
     def open(self, post: Callable[[Message], None]) -> None:
         """Begin to post messages, from any thread: first of all the workers."""
 
-    def start(self, turn: Turn) -> None:
+    def start(self, work: Work) -> None:
         """Later, post its end or its failure, or the loss of its worker."""
+
+    def cut(self, unit: Unit, position: int) -> None:
+        """Take its tests from `position` on. Unless it has ended, post the answer first."""
 
     def set_level(self, level: StopLevel) -> None: ...
 
@@ -63,23 +61,28 @@ class LocalBackend:
     def __init__(self, host: Host, worker: Worker) -> None:
         self._host = host
         self._worker = worker
+        self._slots = Slots(host)
         self._threads = ThreadPoolExecutor(worker.slots, thread_name_prefix="slot")
 
     def open(self, post: Callable[[Message], None]) -> None:
         self._post = self._host.emit = post
         post(WorkersJoined((self._worker,)))
 
-    def start(self, turn: Turn) -> None:
-        self._threads.submit(self._run, turn)
+    def start(self, work: Work) -> None:
+        self._threads.submit(self._run, work)
+
+    def cut(self, unit: Unit, position: int) -> None:
+        self._slots.cut(unit.placement.ticket, unit.label, position)
 
     def set_level(self, level: StopLevel) -> None:
         self._host.control.level = level
 
     def close(self) -> None:
         self._threads.shutdown()
+        self._slots.close()
 
-    def _run(self, turn: Turn) -> None:
+    def _run(self, work: Work) -> None:
         try:
-            self._post(TurnEnded(run_turn(self._host, turn)))
+            self._post(self._slots.run(work))
         except BaseException as error:
-            self._post(TurnFailed(turn.job.id, error))
+            self._post(WorkFailed(work.placement.ticket, error))

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from testlanes.devices.discovery import ordinal
 from testlanes.execute.interpreter import Interpreter
@@ -11,7 +11,7 @@ from testlanes.mask import MASK_VARIABLES, Mask
 from testlanes.model import variables
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job
-from testlanes.model.settings import Settings
+from testlanes.model.settings import AUTO_PRELOAD, Settings
 
 # What pytest sees for each placeholder until the process has its own value.
 _SAMPLES = {"devices": "0", "device_count": "1", "mask": "110", "slot": "0", "tmp": "{tmp}"}
@@ -25,6 +25,9 @@ class TemplateKey:
     env: tuple[tuple[str, str], ...]
     pass_argv: bool = False
     preload: tuple[str, ...] = ()
+    auto_preload: tuple[str, ...] = ()
+    # The path on which those are sought.
+    sys_path: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, paths: Sequence[str], settings: Settings) -> "TemplateKey":
@@ -33,6 +36,19 @@ class TemplateKey:
             args=(*paths, *(fill(argument, _SAMPLES) for argument in settings.pytest_args)),
             env=tuple(sorted((name, fill(value, {})) for name, value in fixed.items())),
             pass_argv=settings.pass_argv,
+        )
+
+    @property
+    def without_preloads(self) -> "TemplateKey":
+        return replace(self, preload=(), auto_preload=(), sys_path=())
+
+    def preloading(self, job: Job) -> "TemplateKey":
+        named = tuple(module for module in job.settings.preload if module != AUTO_PRELOAD)
+        # Coverage would miss what runs at import.
+        if job.suite.coverage or not (named or job.auto_preload):
+            return self
+        return replace(
+            self, preload=named, auto_preload=job.auto_preload, sys_path=job.suite.sys_path
         )
 
     def argv(self, args: Sequence[str]) -> list[str]:
@@ -51,8 +67,7 @@ class Lease:
     @property
     def is_spread(self) -> bool:
         """Whether a shard mask is being spread over the pool, with no device hidden."""
-        mask = self.settings.device_mask
-        return self.devices is not None and bool(mask) and Mask(mask).is_shard
+        return self.devices is not None and self.settings.has_shard_mask
 
     @property
     def mask(self) -> str:
@@ -95,8 +110,13 @@ def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
     return {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
 
 
-def plain_command(job: Job, lease: Lease, interpreter: Interpreter) -> str:
-    """The shell line that runs the file under plain pytest. It ends in the file or its ids."""
+def plain_command(
+    job: Job, lease: Lease, interpreter: Interpreter, before: Sequence[Job] = ()
+) -> str:
+    """The shell line that runs the file under plain pytest, after those `before` it.
+
+    It ends in the file or its ids.
+    """
     tmp = "\0"
 
     def quote(text: str) -> str:
@@ -115,8 +135,9 @@ def plain_command(job: Job, lease: Lease, interpreter: Interpreter) -> str:
         words.append(f"--randomly-seed={job.suite.random_seed}")
     if words[-1] == "--cov":
         words[-1] = "--cov="
-    ids = [it for it in job.arguments if it.startswith(f"{job.target}::")]
-    words += ids if ids and job.target not in job.arguments else [job.target]
+    for each in (*before, job):
+        ids = [argument for argument in each.arguments if argument.startswith(f"{each.target}::")]
+        words += ids if ids and each.target not in each.arguments else [each.target]
     assignments = [f"{name}={quote(value)}" for name, value in lease.env(values).items()]
     line = " ".join([*assignments, *map(quote, words)])
     return f"tmp=$(mktemp -d); {line}" if '"$tmp"' in line else line

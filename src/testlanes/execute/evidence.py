@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 
 from testlanes import system
 from testlanes.child.protocol import (
@@ -47,6 +48,18 @@ class Evidence:
 
     def close(self) -> None:
         self._journal_file.close()
+
+    def begin_unit(self) -> None:
+        """A shared process writes on in the same file, but each unit is judged by itself."""
+        self.journal = self.journal.next_unit()
+        open(os.path.join(self.folder, STACKS), "wb").close()
+
+    def move_log(self, path: str) -> None:
+        """While a shared process waits, its log so far becomes the end of a unit's."""
+        with open(self.log, "r+b") as log, open(path, "ab") as unit_log:
+            shutil.copyfileobj(log, unit_log)
+            log.truncate(0)
+        self._streamed = 0
 
     def read_journal(self) -> None:
         while data := self._journal_file.read(2**18):

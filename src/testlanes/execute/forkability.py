@@ -6,12 +6,27 @@ from collections.abc import Mapping
 from testlanes.child.protocol import Inheritance, Request
 from testlanes.mask import MASK_VARIABLES
 from testlanes.model import variables
+from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
 
 _READ_AT_START = re.compile(
     r"(LD_|DYLD_|PYTHON|PYTEST_|MALLOC_|LC_).*|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS"
 )
 _NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|XDG_.*|HOME|TMPDIR")
+
+
+def any_doubt(
+    request: Request,
+    settings: Settings,
+    suite: SuiteOptions,
+    template_env: Mapping[str, str],
+    preloads: Inheritance,
+) -> str:
+    """What the preloads alone would force a spawn for."""
+    no_plugins = Inheritance()
+    doubt = shared_state(no_plugins, preloads)
+    doubt = doubt or conftest_values_come_late(dict(suite.variables_set), settings, preloads)
+    return doubt or own_values_come_late(request, settings, template_env, no_plugins, preloads)
 
 
 def shared_state(plugins: Inheritance, preloads: Inheritance) -> str:

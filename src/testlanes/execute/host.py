@@ -8,9 +8,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
-from testlanes.child.protocol import SCRATCH_PREFIX, TMP, Request
+from testlanes import system
+from testlanes.child.protocol import (
+    ASSIGNMENT,
+    CHILDS_BELL,
+    RUNNERS_BELL,
+    SCRATCH_PREFIX,
+    TMP,
+    Request,
+    Task,
+    TestTask,
+)
 from testlanes.devices.discovery import usable_pool
 from testlanes.devices.health import DeviceHealth
 from testlanes.devices.locks import DeviceLocks
@@ -33,6 +43,8 @@ from testlanes.model.control import CommandResult, Control
 from testlanes.model.events import Event, Notice
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.settings import Settings
+
+_MAY_CONFIGURE_PYTEST = (".ini", ".toml", ".cfg", "setup.py")
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class Host:
         self._numbers = itertools.count()
         self._said: set[str] = set()
         self._budget = DetailBudget()
+        self._are_plain: dict[tuple[str, ...], bool] = {}
         self.cwd = self.root = cwd
         self.interpreter = interpreter
         self.worker = worker
@@ -89,6 +102,15 @@ class Host:
         self.locks.close()
         self._scratch.cleanup()
 
+    def template_key(self, paths: Sequence[str], settings: Settings) -> TemplateKey:
+        """Paths that cannot change pytest's rootdir stay out of it, so that lanes share one."""
+        asked = tuple(paths)
+        if asked not in self._are_plain:
+            self._are_plain[asked] = all(_is_plainly_below(self.cwd, path) for path in paths)
+        return TemplateKey.of(
+            () if self._are_plain[asked] and not settings.pass_argv else paths, settings
+        )
+
     def say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
@@ -97,9 +119,9 @@ class Host:
 
     @contextlib.contextmanager
     def process_setup(
-        self, name: str, paths: Sequence[str], lease: Lease, **fields: Any
+        self, name: str, paths: Sequence[str], lease: Lease, task: Task
     ) -> Iterator[ProcessSetup]:
-        """`name` is the start of its log's name, and `fields` are the rest of its request."""
+        """`name` is the start of the names of its log and its other parts."""
         settings = lease.settings
         folder = os.path.join(self.scratch, str(next(self._numbers)))
         tmp = os.path.join(folder, TMP)
@@ -107,14 +129,19 @@ class Host:
             *settings.pytest_args, *settings.env.values(), *settings.on_hang
         )
         os.makedirs(tmp if wants_tmp else folder)
-        is_test = fields["role"] == "test"
+        is_test = isinstance(task, TestTask)
+        is_shared = isinstance(task, TestTask) and task.assignment is None
+        if is_shared:
+            Path(folder, ASSIGNMENT).touch()
+            for bell in (CHILDS_BELL, RUNNERS_BELL):
+                system.Bell(os.path.join(folder, bell), create=True).close()
         values = lease.values(tmp) if is_test else sample_values(tmp)
-        key = TemplateKey.of(paths, settings)
+        key = self.template_key(paths, settings)
         env = lease.env(values)
         args = [*paths, *lease.args(values)]
         request = Request(
             folder=folder,
-            log=os.path.join(self.logs if is_test else folder, f"{name}.log"),
+            log=os.path.join(self.logs if is_test and not is_shared else folder, f"{name}.log"),
             part=os.path.join(self.parts if is_test else folder, name),
             opening_args=list(key.args),
             args=args,
@@ -122,7 +149,7 @@ class Host:
             skip_shutdown=settings.skip_shutdown,
             path_count=len(paths),
             env=env | bookkeeping(env, folder),
-            **fields,
+            task=task,
         )
         try:
             with contextlib.closing(Evidence(request, Journal(self._budget))) as evidence:
@@ -165,3 +192,15 @@ class Host:
             cwd=self.root,
             env=inherited_environment() | env,
         )
+
+
+def _is_plainly_below(cwd: str, argument: str) -> bool:
+    """Whether it lies in the current folder, with nothing on the way that may configure pytest."""
+    path = Path(argument.partition("::")[0])
+    if path.is_absolute() or os.pardir in path.parts or not os.path.exists(Path(cwd, path)):
+        return False
+    for folder in (Path(cwd, step) for step in (path, *path.parents) if step.parts):
+        with contextlib.suppress(OSError):
+            if any(name.endswith(_MAY_CONFIGURE_PYTEST) for name in os.listdir(folder)):
+                return False
+    return True

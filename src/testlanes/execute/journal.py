@@ -1,7 +1,8 @@
 """The runner's side of the journal: the child's lines, folded into what is known so far."""
 
 import json
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from testlanes.child.protocol import REPEAT_SEPARATOR, Step
@@ -40,6 +41,8 @@ class Trace:
     aborted: str = ""
     # A fixture that outlives a test is torn down in whichever test comes last.
     in_shared_teardown: bool = False
+    # That fixture outlives a file too.
+    spans_files: bool = False
 
     @property
     def nodeid(self) -> str:
@@ -54,6 +57,10 @@ class Trace:
 class Collection:
     tests: list[str]
     to_run: int
+    # How many items pytest made, and their node ids before shards divided them.
+    collected: int = 0
+    whole: list[str] | None = None
+    cut_points: list[int] = field(default_factory=list)
     deselected: int = 0
     masked: int = 0
     # Why each of these cannot run on the devices that there are.
@@ -82,7 +89,17 @@ class Journal:
         self.open: dict[str, Trace] = {}
         self.results: dict[str, CaseResult] = {}
         self.failed_in_shared_teardown: set[str] = set()
+        self._blamed_across_files: set[str] = set()
+        self.teardown_error: Fault | None = None
+        self.shared_setup_seconds: dict[str, float] = defaultdict(float)
+        self.in_shared_setup = False
         self.exit_code: int | None = None
+        # Of a shared process: the path that it is collecting, how its opening ended, and whether
+        # it waits for its next unit.
+        self.collecting = ""
+        self.route: list[str | None] = []
+        self.obstacle = ""
+        self.is_paused = False
         # The running test's limit, and a count that changes whenever its clock restarts.
         self.limit = 0.0
         self.restarts_of_clock = 0
@@ -90,6 +107,7 @@ class Journal:
         self.suite_properties: dict[str, str] = {}
         self.import_seconds: dict[str, float] = {}
         self.fixture_seconds: dict[str, float] = {}
+        self.seconds_in_pools = 0.0
         self.conftest_loading: str | None = None
         self.failed_conftests: dict[str, str] = {}
         self.answer: dict[str, Any] | None = None
@@ -97,6 +115,15 @@ class Journal:
     @property
     def running(self) -> Trace | None:
         return next(reversed(self.open.values()), None)
+
+    @property
+    def failed_across_files(self) -> set[str]:
+        """The tests that took the blame for a package's or the session's fixture."""
+        cut_off = [key for key, trace in self.open.items() if trace.spans_files]
+        return self._blamed_across_files.union(cut_off)
+
+    def next_unit(self) -> "Journal":
+        return Journal(self._budget)
 
     def feed(self, data: bytes) -> None:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
@@ -127,9 +154,29 @@ class Journal:
         self.skip_reason = message
 
     def _on_not_found(self, node_id: str, known: list[str]) -> None:
-        # A file that fails or skips at import has no test to find.
-        if not self.collection_error and self.skip_reason is None:
-            self.not_found = node_id, known
+        self.not_found = node_id, known
+
+    def _on_collecting(self, path: str) -> None:
+        self.collecting = path
+        self.restarts_of_clock += 1
+
+    def _on_opened(self, route: list[str | None], obstacle: str) -> None:
+        self.route, self.obstacle, self.is_paused = route, obstacle, True
+
+    def _on_unit_ended(self) -> None:
+        self.is_paused = True
+
+    def _on_cut(self, to_run: int) -> None:
+        if self.collection:
+            self.collection = replace(self.collection, to_run=to_run)
+
+    def _on_teardown_failed(self, message: str, detail: str) -> None:
+        message = f"the teardown of a package's or the session's fixture failed: {message}"
+        self.teardown_error = Fault(status=Status.ERROR, message=message, detail=detail)
+
+    def _on_shared_setup(self, scope: str, seconds: float | None) -> None:
+        self.in_shared_setup = seconds is None
+        self.shared_setup_seconds[scope] += seconds or 0
 
     def _on_stop_asked(self, how: str) -> None:
         self.stop_request = self.stop_request or how
@@ -168,8 +215,8 @@ class Journal:
             detail=self._budget.spend(detail),
             line=line,
         )
-        if trace.in_shared_teardown and report.outcome.is_failure:
-            self.failed_in_shared_teardown.add(key)
+        if report.outcome.is_failure:
+            self._note_blame(trace)
         if outcome == "rerun":
             # Subtests are reported as they end, before anyone knows that their try will not count.
             trace.reruns += trace.subtests or [report]
@@ -183,11 +230,18 @@ class Journal:
     def _on_timed_out(self, key: str, limit: float) -> None:
         trace = self._trace(key)
         trace.timed_out_after = limit
-        if trace.in_shared_teardown:
-            self.failed_in_shared_teardown.add(key)
+        self._note_blame(trace)
 
-    def _on_shared_teardown(self, key: str) -> None:
-        self._trace(key).in_shared_teardown = True
+    def _note_blame(self, trace: Trace) -> None:
+        if trace.in_shared_teardown:
+            self.failed_in_shared_teardown.add(trace.key)
+        if trace.spans_files:
+            self._blamed_across_files.add(trace.key)
+
+    def _on_shared_teardown(self, key: str, spans_files: bool) -> None:
+        trace = self._trace(key)
+        trace.in_shared_teardown = True
+        trace.spans_files |= spans_files
 
     def _on_aborted(self, key: str, message: str) -> None:
         self._trace(key).aborted = message
@@ -223,7 +277,10 @@ class Journal:
     def _on_suite_property(self, name: str, value: str) -> None:
         self.suite_properties[name] = value
 
-    def _on_costs(self, imports: dict[str, float], fixtures: dict[str, float]) -> None:
+    def _on_costs(
+        self, imports: dict[str, float], fixtures: dict[str, float], in_pools: float
+    ) -> None:
+        self.seconds_in_pools = in_pools
         self.import_seconds, self.fixture_seconds = imports, fixtures
 
     def _on_conftest(self, path: str, state: str, why: str = "") -> None:

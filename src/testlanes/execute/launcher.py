@@ -1,12 +1,12 @@
 """Starts a test process: by forking a template where that is safe, else as a new interpreter."""
 
 import threading
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from testlanes import system
-from testlanes.child.protocol import Request
+from testlanes.child.protocol import Inheritance, Request, TestTask
 from testlanes.execute import forkability
 from testlanes.execute.environment import TemplateKey, inherited_environment
 from testlanes.execute.process import DirectProcess, Process
@@ -42,6 +42,8 @@ class Launcher:
         self._all: list[Template] = []
         self._losses: Counter[TemplateKey | None] = Counter()
         self._refusals: dict[TemplateKey | None, str] = {}
+        # The automatic preloads that would force a spawn, and why.
+        self._left_out: dict[TemplateKey, dict[str, str]] = {}
         self.uses_keepers = system.POSIX
 
     def start_early(self, key: TemplateKey, settings: Settings) -> None:
@@ -68,11 +70,11 @@ class Launcher:
             process = self._fork(request, key, settings, suite, locks)
             how = "forked"
         except _CannotFork as why:
-            if request.role == "test" and _wants_fork(settings):
+            if request.runs_tests and _wants_fork(settings):
                 self._notify(f"spawning instead of forking, because {why}")
             process = self._spawn(request, settings, locks)
             how = f"spawned, because {why}"
-        self._control.log.write(f"pid {process.pid} {how}: {request.role} {request.target}")
+        self._control.log.write(f"pid {process.pid} {how}: {_purpose(request)}")
         return process
 
     def close(self) -> None:
@@ -92,13 +94,56 @@ class Launcher:
         limit = settings.startup_limit()
         while template := self._template(key):
             try:
-                if request.role == "test":
-                    template.prepare(key.preload, suite.sys_path, limit)
+                if request.runs_tests and not self._prepare(
+                    template, request, key, settings, suite
+                ):
+                    continue
                 self._require_forkable(template, request, key, settings, suite)
                 return template.launch(request, locks, limit)
             except TemplateLost as lost:
                 self._forget(key, template, lost)
         raise _CannotFork(self._refusals[key])
+
+    def _prepare(
+        self,
+        template: Template,
+        request: Request,
+        key: TemplateKey,
+        settings: Settings,
+        suite: SuiteOptions,
+    ) -> bool:
+        """False if an automatic preload has spoilt it. The next template goes without that one."""
+        limit = settings.startup_limit()
+
+        def objection(preloads: Inheritance) -> str:
+            return preloads.error or forkability.any_doubt(
+                request, settings, suite, template.env, preloads
+            )
+
+        with template.preparing(limit) as is_first:
+            if not is_first:
+                return not template.is_retired
+            template.preload(key.preload, key.sys_path, limit)
+            chosen: dict[str, float] = {}
+            left_out = self._left_out.setdefault(key, {})
+            for module in key.auto_preload if not objection(template.preloads) else ():
+                if module in left_out:
+                    continue
+                began = time.monotonic()
+                template.preload([module], key.sys_path, limit)
+                if why := objection(template.preloads):
+                    left_out[module] = why
+                    self._replace(key, template)
+                    return False
+                chosen[module] = time.monotonic() - began
+            if key.auto_preload:
+                self._notify(_automatic_preloads(chosen, left_out))
+        return True
+
+    def _replace(self, key: TemplateKey, template: Template) -> None:
+        with self._lock:
+            del self._current[key]
+            template.retire()
 
     def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
         if not self.uses_keepers:
@@ -122,7 +167,7 @@ class Launcher:
                 return self._current[key]
             if key in self._refusals:
                 return None
-            plain = key and replace(key, preload=())
+            plain = key and key.without_preloads
             if plain and plain in self._current and not self._current[plain].runs_tests:
                 # It has only listed files so far, so it can still take the preloads.
                 self._current[key] = self._current.pop(plain)
@@ -170,7 +215,7 @@ class Launcher:
         if doubt and settings.start == "auto":
             self._retire(key, template, doubt)
             raise _CannotFork(doubt)
-        if doubt and request.role == "test":
+        if doubt and request.runs_tests:
             self._notify(f"forking as asked, although {doubt}")
         if late := forkability.own_values_come_late(
             request, settings, template.env, plugins, preloads
@@ -184,6 +229,21 @@ class Launcher:
                 del self._current[key]
                 self._refusals[key] = why or "a preload failed"
                 template.retire()
+
+
+def _automatic_preloads(chosen: dict[str, float], left_out: dict[str, str]) -> str:
+    by_package: dict[str, float] = defaultdict(float)
+    for module, seconds in chosen.items():
+        by_package[module.partition(".")[0]] += seconds
+    names = ", ".join(f"{package} ({seconds:.2f}s)" for package, seconds in by_package.items())
+    reasons = [f"It leaves out {module}, because {why}." for module, why in left_out.items()]
+    return " ".join([f"--preload auto chose {names or 'nothing'}.", *reasons])
+
+
+def _purpose(request: Request) -> str:
+    if not isinstance(task := request.task, TestTask):
+        return type(task).__name__
+    return f"test {task.targets[0]}" if task.assignment else f"share {len(task.targets)} files"
 
 
 def _wants_fork(settings: Settings) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from testlanes.child.protocol import EVERY_CONFTEST
+from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal
@@ -34,15 +34,10 @@ def list_files(
     """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
     broken: dict[str, str] = {}
     while True:
-        journal, ending = ask_pytest(
-            host,
-            paths,
-            settings,
-            role="list",
-            skipped_conftests=[*broken],
-            prepare_run=prepare_run,
-            options_only=options_only,
+        task = ListTask(
+            skipped_conftests=[*broken], prepare_run=prepare_run, options_only=options_only
         )
+        journal, ending = ask_pytest(host, paths, settings, task)
         broken |= journal.failed_conftests
         if journal.answer is not None:
             return _listing(journal.answer, broken)
@@ -61,13 +56,13 @@ def list_files(
 
 
 def ask_pytest(
-    host: Host, paths: Sequence[str], settings: Settings, **request: Any
+    host: Host, paths: Sequence[str], settings: Settings, task: ListTask | CoverageTask
 ) -> tuple[Journal, Ending]:
     """Run a pytest that answers a question, and no test."""
     settings = replace(settings, exit_timeout=min(settings.exit_timeout or 1e9, _EXITS_WITHIN))
-    with host.process_setup("pytest", paths, Lease(settings), **request) as setup:
+    with host.process_setup("pytest", paths, Lease(settings), task) as setup:
         process = host.launcher.launch(setup.request, setup.template_key, settings, SuiteOptions())
-        if request.get("prepare_run"):
+        if isinstance(task, ListTask) and task.prepare_run:
             host.launcher.warm_up(setup.template_key)
         watch = Watch(settings=settings, startup_limit=settings.startup_limit())
         ending = host.supervise(setup, process, watch)

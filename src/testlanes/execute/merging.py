@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-from testlanes.child.protocol import COVERAGE_SUFFIX, EVERY_CONFTEST, LOG_FILE_SUFFIX
-from testlanes.execute.attempts import part_prefix
+from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, CoverageTask
 from testlanes.execute.host import Host
 from testlanes.execute.listing import ask_pytest, complaint_in
+from testlanes.execute.work import part_prefix
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, SuiteOptions
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
@@ -36,17 +36,10 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
         for path in sorted(Path(host.parts).glob(f"*{COVERAGE_SUFFIX}*"))
         if not path.name.endswith((LOG_FILE_SUFFIX, "-journal"))
     ]
-    journal, ending = ask_pytest(
-        host,
-        job.arguments,
-        job.settings,
-        role="coverage",
-        skipped_conftests=[EVERY_CONFTEST],
-        coverage_files=parts,
-        path_aliases=host.path_aliases,
-        run_failed=run_failed,
-        is_shard=is_shard,
+    task = CoverageTask(
+        data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard
     )
+    journal, ending = ask_pytest(host, job.arguments, job.settings, task)
     if (answer := journal.answer) is None:
         message = (
             f"pytest-cov could not write the coverage report: {complaint_in(ending.log_tail)}\n"

@@ -14,6 +14,8 @@ from testlanes import system
 from testlanes.child.protocol import Channel, Request
 from testlanes.model import variables
 
+_BELL_CHECKED_EVERY = 0.01
+
 
 class Process(ABC):
     pid: int
@@ -23,8 +25,8 @@ class Process(ABC):
     lost_its_keeper = False
 
     @abstractmethod
-    def wait(self, seconds: float) -> bool:
-        """Whether the process itself has ended."""
+    def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
+        """Whether the process itself has ended. It returns early if the bell has rung."""
 
     @abstractmethod
     def wait_for_tree(self, seconds: float) -> bool:
@@ -36,6 +38,21 @@ class Process(ABC):
 
     @abstractmethod
     def release(self) -> None: ...
+
+    def memory(self) -> int:
+        """What the process itself has now."""
+        try:
+            return int(psutil.Process(self.pid).memory_info().rss)
+        except psutil.Error:
+            return 0
+
+    def tree_memory(self, exact: bool = False) -> int:
+        total = 0
+        for member in self.tree():
+            with contextlib.suppress(psutil.Error):
+                usage = member.memory_full_info() if exact else member.memory_info()
+                total += getattr(usage, "pss", usage.rss)
+        return total
 
 
 class KeptProcess(Process):
@@ -51,7 +68,10 @@ class KeptProcess(Process):
     def wait_for_start(self, seconds: float) -> bool:
         return self._listen(seconds, lambda: bool(self.pid) or self.lost_its_keeper)
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
+        if bell and self.returncode is None:
+            system.readable([self._keeper.channel.socket.fileno(), *bell.descriptors], seconds)
+            seconds = 0
         return self._listen(seconds, lambda: self.returncode is not None)
 
     def wait_for_tree(self, seconds: float) -> bool:
@@ -123,9 +143,9 @@ class DirectProcess(Process):
         self.pid = self._popen.pid
         self._handle = psutil.Process(self.pid)
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.returncode = self._popen.wait(seconds)
+            self.returncode = self._popen.wait(_BELL_CHECKED_EVERY if bell else seconds)
         return self.returncode is not None
 
     def wait_for_tree(self, seconds: float) -> bool:

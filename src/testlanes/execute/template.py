@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from testlanes import system
@@ -33,6 +33,7 @@ class Template:
     ) -> None:
         self._control = control
         self._lock = threading.Lock()
+        self._preparation = threading.Lock()
         self._idle: list[Keeper] = []
         self._plugins: Inheritance | None = None
         self._is_warm = False
@@ -41,6 +42,7 @@ class Template:
         self.preloads = Inheritance()
         self.runs_tests = False
         self.has_forked_tests = False
+        self.is_retired = False
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         arguments = [str(theirs.fileno()), scratch]
@@ -82,17 +84,24 @@ class Template:
         with self._lock, contextlib.suppress(OSError):
             self._warm_up()
 
-    def prepare(self, preload: Sequence[str], sys_path: Sequence[str], limit: float) -> None:
-        """Make it ready for test processes, once."""
-        self.plugins(limit)
-        with self._lock:
+    @contextlib.contextmanager
+    def preparing(self, limit: float) -> Iterator[bool]:
+        """Yields True to the one caller that is to make it ready for tests. The others wait."""
+        with self._preparation:
             if self.runs_tests:
+                yield False
                 return
-            self.runs_tests = True
-            self._close_idle_keepers()
-            if preload:
-                self.preloads = Inheritance(error="the run was stopped")
-                self.preloads = self._preload(preload, sys_path, limit)
+            self.plugins(limit)
+            with self._lock:
+                self.runs_tests = True
+                self._close_idle_keepers()
+            yield True
+
+    def preload(self, modules: Sequence[str], sys_path: Sequence[str], limit: float) -> None:
+        if modules:
+            with self._lock:
+                earlier, self.preloads = self.preloads, Inheritance(error="the run was stopped")
+                self.preloads = earlier.followed_by(self._preload(modules, sys_path, limit))
 
     def launch(self, request: Request, locks: Sequence[int], limit: float) -> KeptProcess:
         self.has_forked_tests |= self.runs_tests
@@ -108,6 +117,7 @@ class Template:
 
     def retire(self) -> None:
         """Have it give up what its imports hold, which may be a device that the tests need."""
+        self.is_retired = True
         self._close_idle_keepers()
         with contextlib.suppress(OSError):
             self._channel.send(retire=True)

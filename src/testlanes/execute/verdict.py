@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from testlanes.child.protocol import JOURNAL_CLOSED, JOURNAL_UNWRITABLE
 from testlanes.execute.journal import Journal, Trace, nodeid_of
+from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
 from testlanes.model.wording import counted, limit_text, signal_name
 
@@ -23,6 +24,8 @@ class Ending:
     """How a process ended. `killed_for` is why the watchdog ended it, if it did."""
 
     returncode: int | None
+    # It is a shared process, which has ended its unit and waits for the next.
+    lives_on: bool = False
     killed_for: Fault | None = None
     # The file's or the run's deadline passed, or the run was stopped: nothing more may start.
     is_final: bool = False
@@ -43,6 +46,16 @@ class Terms:
     runs_tests: bool = True
     stops_at_failures: bool = False
     trust_exit_code: bool = False
+    # Earlier units of the same process had failures, which its exit code tells of.
+    had_failures: bool = False
+
+    @classmethod
+    def of(cls, job: Job, failures_left: int) -> "Terms":
+        return cls(
+            runs_tests=job.survey is None,
+            stops_at_failures=bool(failures_left) and not job.settings.retries,
+            trust_exit_code=job.settings.trust_exit_code and job.survey is None,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +72,24 @@ class Verdict:
     masked: int = 0
     ended_abruptly: bool = False
     is_final: bool = False
+    # The tests before which the file may be divided, and its node ids if shards have divided it.
+    block_starts: frozenset[str] = frozenset()
+    whole: tuple[str, ...] | None = None
+    # The fault is surely the file's: it could not be collected, or passed its file-timeout.
+    is_own_fault: bool = False
+    # The fault, or these tests' failures, may come from other files of a shared process.
+    is_stray: bool = False
+    stray_tests: frozenset[str] = frozenset()
+
+    @property
+    def is_red(self) -> bool:
+        return bool(self.fault) or any(test.outcome.is_failure for test in self.tests.values())
 
 
 def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     collection = journal.collection
+    if collection and collection.needs is not None:
+        terms = replace(terms, runs_tests=False, trust_exit_code=False)
     tests = dict(journal.results)
     if terms.trust_exit_code and not tests and not journal.open:
         return _trusting_exit_code(journal, ending)
@@ -78,6 +105,7 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         fault = mishap if ending.is_final else None
     else:
         fault = mishap or journal.collection_error or _disagreement(journal, ending, terms)
+    fault = fault or journal.teardown_error
     for key, message in collection.unmet.items() if collection else ():
         tests[key] = CaseResult(nodeid=nodeid_of(key), outcome=Outcome.ERROR, message=message)
     cut_off = [culprit.key] if culprit and culprit.in_shared_teardown else []
@@ -91,7 +119,12 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         message=journal.skip_reason or "",
         deselected=collection.deselected if collection else 0,
         masked=collection.masked if collection else 0,
-        ended_abruptly=bool(mishap or fault),
+        ended_abruptly=bool(mishap or fault) and not ending.lives_on,
+        block_starts=frozenset(collection.tests[at] for at in collection.cut_points)
+        if collection
+        else frozenset(),
+        whole=tuple(collection.whole) if collection and collection.whole is not None else None,
+        is_own_fault=fault is journal.collection_error or ending.is_final,
         is_final=ending.is_final or bool(ending.survivors or journal.stop_request),
     )
 
@@ -101,6 +134,8 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
     culprit, code = journal.running, ending.returncode
     where = "" if culprit else f" {_place(journal)}"
     evidence = ending.stacks or ending.log_tail
+    if ending.lives_on and not culprit:
+        return None
     if ending.killed_for:
         return replace(ending.killed_for, detail=ending.killed_for.detail + ending.stacks)
     if ending.lost_its_keeper:
@@ -114,7 +149,7 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
                 "or set --memory-limit"
             )
         return Fault(status=Status.CRASHED, message=message, detail=evidence)
-    if journal.exit_code is None:
+    if journal.exit_code is None and not ending.lives_on:
         if culprit and culprit.timed_out_after is not None:
             message = f"timed out after {limit_text(culprit.timed_out_after)}"
             return Fault(status=Status.TIMEOUT, message=message, detail=evidence)
@@ -152,9 +187,11 @@ def _blame(culprit: Trace, mishap: Fault, ending: Ending) -> CaseResult:
 
 
 def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | None:
-    """For a process that ended by itself, with its end record: what does not fit."""
+    """For a process or a unit that ended by itself, with its end record: what does not fit."""
     collection = journal.collection
-    codes = {journal.exit_code, ending.returncode}
+    codes = (
+        set() if ending.lives_on or terms.had_failures else {journal.exit_code, ending.returncode}
+    )
     failed = any(test.outcome.is_failure for test in journal.results.values())
     to_run = collection.to_run if collection and terms.runs_tests else 0
     missing = to_run - sum(key in journal.results for key in collection.tests) if collection else 0

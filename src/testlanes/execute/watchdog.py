@@ -2,17 +2,17 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import psutil
-
+from testlanes import system
 from testlanes.child.protocol import STOP
 from testlanes.execute.evidence import Evidence
 from testlanes.execute.process import Process
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
+from testlanes.execute.work import Unit
 from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.results import Fault, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
@@ -25,9 +25,24 @@ class Watch:
 
     settings: Settings
     startup_limit: float
+    # For a shared process: each file's own, by its absolute path, while it is collected.
+    startup_limits: Mapping[str, float] = field(default_factory=dict)
     file_deadline: float | None = None
     on_tick: Callable[[], None] = field(default=lambda: None)
     on_hang: Callable[[int], str] = field(default=lambda pid: "")
+    # A shared process rings it when it waits for its next unit.
+    bell: system.Bell | None = None
+
+    @classmethod
+    def of(cls, unit: Unit, began: float, on_tick: Callable[[], None]) -> "Watch":
+        settings = unit.job.settings
+        time_left = settings.file_timeout - unit.order.spent
+        return cls(
+            settings=settings,
+            startup_limit=settings.startup_limit(unit.job.suite.timeout),
+            file_deadline=began + time_left if settings.file_timeout else None,
+            on_tick=on_tick,
+        )
 
 
 class Watchdog:
@@ -46,10 +61,20 @@ class Watchdog:
         self._was_drained = False
 
     def run(self) -> Ending:
-        """Returns when the process and all its descendants are gone, or cannot be made to go."""
+        """Returns when the process pauses, or it and its descendants are gone or cannot be."""
         reaper = Reaper(self._process, self._evidence, self._settings.grace, self._control)
         try:
             cause = self._watch_until_end()
+        except BaseException:
+            reaper.kill()
+            self._process.release()
+            raise
+        if cause is None and self._process.returncode is None:
+            return Ending(returncode=None, lives_on=True, was_drained=self._was_drained)
+        return self._end(reaper, cause)
+
+    def _end(self, reaper: Reaper, cause: Fault | None) -> Ending:
+        try:
             time_in_test = time.monotonic() - self._phase_began
             leaked = () if cause else reaper.leftovers()
             if cause and cause.status is Status.TIMEOUT:
@@ -87,8 +112,12 @@ class Watchdog:
         )
 
     def _watch_until_end(self) -> Fault | None:
-        while not self._process.wait(TICK):
+        bell = self._watch.bell
+        while not self._process.wait(TICK, bell):
             self._evidence.read_journal()
+            if bell and self._journal.is_paused:
+                bell.wait()
+                return None
             self._evidence.cap_floods()
             self._watch.on_tick()
             if cause := self._stop() or self._overdue() or self._over_memory():
@@ -148,7 +177,8 @@ class Watchdog:
             terms = each * max(collection.to_run, 1), settings.grace, "timed out after {} in all"
         else:
             place = "outside any test" if collection else "in start-up or collection"
-            terms = self._watch.startup_limit, 0, f"hung {place}, past the startup-timeout of {{}}"
+            limit = self._watch.startup_limits.get(journal.collecting, self._watch.startup_limit)
+            terms = limit, 0, f"hung {place}, past the startup-timeout of {{}}"
         if phase != self._phase:
             self._phase, self._phase_began = phase, time.monotonic()
         return terms
@@ -156,19 +186,12 @@ class Watchdog:
     def _over_memory(self) -> Fault | None:
         if not (limit := self._settings.memory_limit):
             return None
-        tree = self._process.tree()
         # The cheap sum counts shared pages once for each process, so the exact one confirms it.
-        if _memory(tree, exact=False) <= limit or (used := _memory(tree, exact=True)) <= limit:
+        if (
+            self._process.tree_memory() <= limit
+            or (used := self._process.tree_memory(exact=True)) <= limit
+        ):
             return None
         self._process.peak_memory = used
         message = f"killed for using {size_text(used)} of memory, over the memory-limit of "
         return Fault(status=Status.CRASHED, message=message + size_text(limit))
-
-
-def _memory(tree: list[psutil.Process], exact: bool) -> int:
-    total = 0
-    for member in tree:
-        with contextlib.suppress(psutil.Error):
-            usage = member.memory_full_info() if exact else member.memory_info()
-            total += getattr(usage, "pss", usage.rss)
-    return total

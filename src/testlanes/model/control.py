@@ -22,6 +22,14 @@ class StopLevel(IntEnum):
 class Control:
     level: StopLevel = StopLevel.RUN
     log: DebugLog = field(default_factory=DebugLog)
+    signals: list[int] = field(default_factory=list)
+    on_signal: Callable[[], None] = lambda: None
+
+    def interrupt(self, number: int) -> None:
+        """The first signal stops the tests, and the second kills them."""
+        self.signals.append(number)
+        self.level = StopLevel.KILL if self.signals[1:] else StopLevel.STOP
+        self.on_signal()
 
 
 class Stopped(Exception):

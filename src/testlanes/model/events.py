@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from testlanes.model.plan import Job, Placement, Plan
+from testlanes.model.plan import Job, Plan
 from testlanes.model.results import CaseResult, FileResult
 
 
@@ -21,7 +21,6 @@ class Notice:
 @dataclass(frozen=True)
 class FileStarted:
     job: Job
-    placement: Placement
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class CaseFailed:
     """A failure that no retry will undo. `command` runs its file under plain pytest."""
 
     job: int
+    ticket: int
     test: CaseResult
     command: str
 
@@ -52,6 +52,40 @@ class StopAsked:
 
     job: int
     how: str
+
+
+@dataclass(frozen=True)
+class Splittable:
+    """A running unit's tests, and the positions at which the rest may go to another process."""
+
+    job: int
+    ticket: int
+    tests: tuple[str, ...]
+    cut_points: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    """How fast a splittable unit goes."""
+
+    job: int
+    ticket: int
+    done: int
+    seconds_per_test: float
+    elapsed: float
+    # The seconds that another process would spend before its first test of this file.
+    cost: float
+    # And those that a new shared process would spend before that.
+    reopening: float = 0
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The answer to a cut. It is not taken if the process had claimed those tests."""
+
+    job: int
+    ticket: int
+    is_taken: bool
 
 
 @dataclass(frozen=True)
@@ -79,6 +113,9 @@ Event = (
     | CaseStarted
     | CaseFailed
     | StopAsked
+    | Splittable
+    | Pace
+    | Cut
     | Output
     | FileFinished
     | Tick

@@ -1,10 +1,18 @@
 """From a run's results to its exit code."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
-from testlanes.model.results import FileResult, LaneResult, Outcome, Problem, RunResult, Status
+from testlanes.model.results import (
+    FileResult,
+    LaneResult,
+    Outcome,
+    Problem,
+    RunResult,
+    Status,
+    WarningGate,
+)
 from testlanes.model.wording import counted
 
 _PRECEDENCE = (ExitCode.USAGE, ExitCode.INTERNAL, ExitCode.FAILED, ExitCode.EMPTY)
@@ -32,6 +40,13 @@ def all_problems(run: RunResult) -> list[Problem]:
             empty[lane.name] = lane.emptied_by or _why_empty(files)
     messages = emptiness_messages(run.lanes, empty)
     return problems + [Problem(exit_code=ExitCode.EMPTY, message=text) for text in messages]
+
+
+def too_many_warnings(gates: Iterable[WarningGate]) -> Iterator[Problem]:
+    for gate in gates:
+        if (count := gate.in_tests + len(gate.elsewhere)) > gate.limit:
+            message = f"{counted(count, 'warning')}, over pytest's max_warnings of {gate.limit}"
+            yield Problem(exit_code=ExitCode.FAILED, message=message, kind="warnings")
 
 
 def is_refused(problems: Sequence[Problem]) -> bool:

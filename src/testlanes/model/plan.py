@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from testlanes.model.results import LaneResult, LeftOut, Shard
+from testlanes.model.results import LaneResult, LeftOut, Reason, Shard
 from testlanes.model.settings import Settings
 
 
@@ -63,6 +63,31 @@ class Listing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Piece:
+    """Of a file that shards divide: which of its `total` pieces, and its tests' known times."""
+
+    indexes: tuple[int, ...]
+    total: int
+    durations: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What a file's ledger wants run next: all that is selected, or `only` these."""
+
+    number: int = 1
+    reason: Reason = "first"
+    only: tuple[str, ...] | None = None
+    first_only: bool = False
+    # The process need not collect the file's other tests.
+    may_prune: bool = False
+    # It belongs to a retry, which never shares a process.
+    is_retry: bool = False
+    # How much of the file-timeout earlier units have used.
+    spent: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """One file of one lane. `path` is relative to the root; `target` and `arguments` to the cwd."""
 
@@ -79,6 +104,9 @@ class Job:
     borrowed_imports: tuple[str, ...] = ()
     # Those of other folders, whose hooks may mark this file's tests.
     other_conftests: tuple[str, ...] = ()
+    # What `--preload auto` tries, after the modules that are named.
+    auto_preload: tuple[str, ...] = ()
+    piece: Piece | None = None
     expected_duration: float | None = None
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
@@ -120,7 +148,7 @@ class Worker:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    job: int
+    ticket: int
     worker: str = ""
     slot: int = 0
     devices: tuple[str, ...] = ()

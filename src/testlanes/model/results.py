@@ -1,6 +1,8 @@
 """Results of a test, a process, a file and a run. Saved results are these, as JSON."""
 
+import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
@@ -10,6 +12,8 @@ from testlanes.model.settings import Expectation
 
 FORMAT = 1
 ADD_THE_MISSING = "Add its results, or pass --partial."
+
+Reason = Literal["first", "resume", "isolate", "retry", "split"]
 
 
 class Outcome(str, Enum):
@@ -91,7 +95,10 @@ class Fault:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Attempt:
-    """One process. `started` counts from the run's start; `startup` ends with collection."""
+    """One process, or one file's time in a shared one, which has no exit code unless it ends there.
+
+    `started` counts from the run's start; `startup` ends with collection.
+    """
 
     started: float
     duration: float
@@ -100,7 +107,7 @@ class Attempt:
     devices: tuple[str, ...]
     log: str
     startup: float = 0.0
-    reason: Literal["first", "resume", "isolate", "retry"] = "first"
+    reason: Reason = "first"
     launcher: Literal["fork", "spawn"] = "spawn"
     slot: int = 0
     worker: str | None = None
@@ -108,6 +115,19 @@ class Attempt:
     leaked: tuple[str, ...] = ()
     fault: Fault | None = None
     command: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FilePart:
+    """Which of a file's `total` pieces a shard has. `whole` is the digest of all its tests."""
+
+    indexes: tuple[int, ...]
+    total: int
+    whole: str
+
+
+def digest_of_tests(nodeids: Iterable[str]) -> str:
+    return hashlib.sha256(ascii(sorted(nodeids)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -124,6 +144,7 @@ class FileResult:
     message: str = ""
     deselected: int = 0
     masked: int = 0
+    part: FilePart | None = None
 
     @property
     def counts(self) -> Counter[Outcome]:
@@ -182,8 +203,8 @@ class Problem:
 
     exit_code: int
     message: str
-    # "missing" and "coverage" are a merge's own findings, which a later merge works out afresh.
-    kind: Literal["", "missing", "coverage"] = ""
+    # One that has a kind is judged on the whole, and a merge works it out afresh.
+    kind: Literal["", "missing", "coverage", "warnings"] = ""
 
     @classmethod
     def of(cls, error: BaseException) -> "Problem":
@@ -219,6 +240,18 @@ class CoverageGate:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WarningGate:
+    """The warnings that count towards pytest's `max_warnings`.
+
+    One from outside any test, as from a conftest, comes again in every process, and counts once.
+    """
+
+    limit: int
+    in_tests: int
+    elsewhere: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunResult:
     """The results of a run, or of several that were merged."""
 
@@ -247,6 +280,7 @@ class RunResult:
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
     coverage_gates: tuple[CoverageGate, ...] = ()
+    warning_gates: tuple[WarningGate, ...] = ()
     junit_suite: str = "pytest"
     junit_prefix: str = ""
     properties: tuple[tuple[str, str], ...] = ()

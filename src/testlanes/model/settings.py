@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from testlanes.mask import Mask
+
 DEFAULT_TIMEOUT = 600.0
+AUTO_PRELOAD = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +45,8 @@ class Settings:
     jobs: int | None = None
     start: Literal["auto", "fork", "spawn"] = "auto"
     preload: tuple[str, ...] = ()
-    isolate: Literal["file", "test"] = "file"
+    isolate: Literal["file", "test", "slot"] = "file"
+    split: bool = False
     env: dict[str, str] = field(default_factory=dict)
     pytest_args: tuple[str, ...] = ()
     group: str = ""
@@ -83,6 +87,10 @@ class Settings:
     json: str = ""
     html: str = ""
     color: Literal["auto", "always", "never"] = "auto"
+
+    @property
+    def has_shard_mask(self) -> bool:
+        return bool(self.device_mask) and Mask(self.device_mask).is_shard
 
     def startup_limit(self, suite_timeout: float | None = None) -> float:
         if self.startup_timeout is not None:

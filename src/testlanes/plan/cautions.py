@@ -9,6 +9,7 @@ from testlanes.config.patterns import idle_lines
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job
 from testlanes.plan.choice import Choice
+from testlanes.plan.scope import paths_outside
 from testlanes.plan.workspace import Workspace
 from testlanes.selection.argv import looks_in_argv
 from testlanes.selection.imports import ModuleFinder
@@ -18,6 +19,8 @@ _NAMED = 5
 
 def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
     yield from workspace.config.cautions
+    for path in paths_outside(workspace, [choice.scope for choice in choices])[:_NAMED]:
+        yield f"{path} lies outside the lanes' paths, and does not run"
     yield from _idle_rules(workspace, choices)
     yield from _idle_patterns(workspace, choices)
     yield from list(_unseen_arguments(workspace, choices, jobs))[:_NAMED]

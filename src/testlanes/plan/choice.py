@@ -92,7 +92,9 @@ def _marking_conftests(workspace: Workspace, choice: Choice) -> list[str]:
     excluded = [rule for rule in scope.rules if rule.kind == "exclude-paths"]
     return [
         conftest
-        for conftest in conftests_marking_any_test(workspace.root, listing, names)
+        for conftest in conftests_marking_any_test(
+            workspace.root, listing, names, choice.files.values()
+        )
         if all(rule.keeps(workspace.relative(conftest)) for rule in excluded)
     ]
 

@@ -9,18 +9,18 @@ from dataclasses import replace
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
 from testlanes.model.results import SHARD, LaneResult, Shard
-from testlanes.model.settings import Settings
+from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.cautions import cautions
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.notes import selections, surprises
-from testlanes.plan.scope import Scope
+from testlanes.plan.scope import Scope, paths_outside
+from testlanes.plan.shards import shard_of
 from testlanes.plan.workspace import Workspace
-from testlanes.selection import fingerprint, shards
+from testlanes.selection import fingerprint
 from testlanes.selection.borrowed import borrowed_imports
 from testlanes.selection.filters import is_named
-from testlanes.selection.imports import is_installed
+from testlanes.selection.preloads import common_imports
 from testlanes.store.history import History
-from testlanes.store.saved import read_results
 
 
 def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
@@ -29,15 +29,18 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
     settings = sources.run_settings(lanes)
     choices = [filtered(workspace, scope) for scope in scopes]
     _require_included_files(workspace, choices)
+    _require_a_lane_for_each_path(workspace, scopes)
     notes = [*listing_notes(workspace), *prescan(workspace, choices)]
     everything = _jobs(workspace, choices)
     history = History.load(workspace.root)
-    mine, selected_by = _shard(workspace, choices, everything, settings.durations_from)
+    sharding = shard_of(workspace, choices, everything, settings.durations_from)
+    jobs, selected_by = sharding.mine, sharding.selected_by
+    mine = {job.id for job in jobs}
     others = tuple(job for job in everything if job.id not in mine)
-    jobs = [job for job in everything if job.id in mine]
     _leave_out(choices, others, SHARD, "it belongs to another shard")
     if sources.invocation.last_failed:
         jobs = _last_failed(choices, jobs, history, notes)
+    jobs = _with_automatic_preloads(workspace, choices, jobs, notes)
     shard = sources.invocation.shard
     return Plan(
         root=workspace.root,
@@ -54,7 +57,7 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
             for name, members in workspace.config.partitions.items()
             if set(members) & set(lanes)
         },
-        shard=shard and Shard(index=shard[0], total=shard[1], files=len(everything)),
+        shard=shard and Shard(index=shard[0], total=shard[1], files=sharding.entries),
         other_shards=others,
         digest=fingerprint.of_value(sorted(selected_by.items())) if shard else "",
         selected_by=selected_by,
@@ -107,6 +110,17 @@ def _require_included_files(workspace: Workspace, choices: list[Choice]) -> None
                 )
 
 
+def _require_a_lane_for_each_path(workspace: Workspace, scopes: list[Scope]) -> None:
+    """Who names a lane narrows it on purpose. Who names only paths expects each to run."""
+    stray = paths_outside(workspace, scopes)
+    is_empty = all(scope.arguments is None for scope in scopes)
+    if stray and not is_empty and workspace.sources.selected_lanes()[1] == "default-lanes":
+        raise UsageError(
+            f"{stray[0]} lies outside the paths of every default lane, so it would not run",
+            "Leave it out, name the lanes with --lane, or add it to a lane's `paths`.",
+        )
+
+
 def _wider_and_wider(workspace: Workspace) -> Iterator[list[str]]:
     """The files listed so far, then those that no PATH and no choice of lanes has narrowed."""
     for listing in list(workspace.listings.values()):
@@ -142,42 +156,27 @@ def _jobs(workspace: Workspace, choices: list[Choice]) -> list[Job]:
     ]
 
 
-def _shard(
-    workspace: Workspace, choices: list[Choice], jobs: list[Job], durations_from: str
-) -> tuple[set[int], dict[str, str]]:
-    """The ids of this shard's jobs, and digests on which all shards of one plan agree."""
-    if (shard := workspace.sources.invocation.shard) is None:
-        return {job.id for job in jobs}, {}
-    saved = read_results(durations_from).files if durations_from else ()
-    known = {(file.lane or "", file.path): file.duration for file in saved if file.attempts}
-    by_key = {(job.lane or "", job.path): job for job in jobs}
-    split = shards.split(shards.estimates(by_key, known), shard[1])
-    inputs: dict[str, list[object]] = defaultdict(list)
-    inputs["the split"] = [shard[1], sorted(split.items())]
-    inputs["the test files"] = [fingerprint.of_file(by_key[key].target) for key in sorted(by_key)]
-    for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
-        for name, value in _selectors(workspace, choice):
-            inputs[name].append((choice.scope.lane, value))
-    mine = {job.id for key, job in by_key.items() if split[key] == shard[0]}
-    return mine, {name: fingerprint.of_value(values) for name, values in inputs.items()}
-
-
-def _selectors(workspace: Workspace, choice: Choice) -> Iterator[tuple[str, object]]:
-    """Whatever chooses among the tests of a lane's files, by the name that a user knows it by."""
-    scope, listing, invocation = choice.scope, choice.listing, workspace.sources.invocation
-    yield "the paths", [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
-    yield "--marker", scope.marker(listing)
-    yield "-k", scope.keyword(listing)
-    yield "--device-mask", scope.settings.device_mask
-    yield "--last-failed", invocation.last_failed
-    yield from listing.options.selectors
-    own_plugins = [path for path in listing.plugins if not is_installed(path)]
-    own_plugins = [path for path in own_plugins if path.startswith(workspace.root + os.sep)]
-    for path in filter(None, [listing.options.ini_file, *listing.conftests, *own_plugins]):
-        yield workspace.relative(path), fingerprint.of_file(path)
-    for path in (*listing.conftests, *own_plugins):
-        for name in fingerprint.variables_that_select(path):
-            yield f"${name}", scope.settings.env.get(name, os.environ.get(name))
+def _with_automatic_preloads(
+    workspace: Workspace, choices: list[Choice], jobs: list[Job], notes: list[str]
+) -> list[Job]:
+    by_template: dict[object, list[Job]] = defaultdict(list)
+    for job in jobs:
+        settings = job.settings
+        if (
+            AUTO_PRELOAD in settings.preload
+            and not job.suite.coverage
+            and settings.start != "spawn"
+        ):
+            by_template[job.lane, settings.pytest_args, tuple(settings.env.items())].append(job)
+    listings = {choice.scope.lane: choice.listing for choice in choices}
+    chosen: dict[int, tuple[str, ...]] = {}
+    for sharing in by_template.values():
+        paths = [os.path.normpath(os.path.join(workspace.root, job.path)) for job in sharing]
+        modules = tuple(common_imports(workspace.root, listings[sharing[0].lane], paths))
+        chosen |= {job.id: modules for job in sharing}
+    if chosen and not any(chosen.values()):
+        notes.append("--preload auto chose nothing: no module is imported first by every file")
+    return [replace(job, auto_preload=chosen[job.id]) if job.id in chosen else job for job in jobs]
 
 
 def _leave_out(choices: list[Choice], jobs: Sequence[Job], step: str, reason: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from testlanes.mask import Mask
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.plan.workspace import Workspace
@@ -59,7 +58,6 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
     by_paths = [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
     by_arguments = narrowing_arguments(invocation.pytest_args)
     typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
-    has_shard_mask = bool(settings.device_mask) and Mask(settings.device_mask).is_shard
     return Scope(
         lane=lane,
         settings=settings,
@@ -72,9 +70,23 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
             for values, origin in _stated(workspace, lane, kind)
             if values
         ),
-        narrowed=bool(typed) or is_in_a_folder or has_shard_mask,
+        narrowed=bool(typed) or is_in_a_folder or settings.has_shard_mask,
         narrowing=(*typed, *narrowing_arguments(os.environ.get("PYTEST_ADDOPTS", "").split())),
     )
+
+
+def paths_outside(workspace: Workspace, scopes: Sequence[Scope]) -> list[str]:
+    """The paths and node ids asked for that none of the lanes walks."""
+    own = [workspace.sources.lane_layer(scope.lane).get("paths") for scope in scopes]
+    if not all(own):
+        return []
+    walked = [workspace.relative(path) for paths in own for path in paths or ()]
+    return [
+        asked
+        for asked in workspace.sources.invocation.paths
+        if os.path.exists(asked.partition("::")[0])
+        and not narrowed_paths(walked, [workspace.relative(workspace.absolute(asked))])
+    ]
 
 
 def narrowing_arguments(pytest_args: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ from testlanes.execute.environment import TemplateKey
 from testlanes.execute.host import Host
 from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.listing import list_files
-from testlanes.model.control import StopLevel, Stopped
+from testlanes.model.control import Stopped
 from testlanes.model.errors import CommandError, Interrupted, OutputError, UsageError, lookalike
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Listing, SuiteOptions
@@ -29,8 +29,7 @@ class Workspace:
         self.sources = sources
         self.config = sources.config
         self.host = host
-        self.signals: list[int] = []
-        self.on_signal: Callable[[], None] = lambda: None
+        self.signals = host.control.signals
         self.listings: dict[TemplateKey, Listing] = {}
         self._options: dict[TemplateKey, SuiteOptions] = {}
         self._runs_tests = runs_tests
@@ -40,12 +39,6 @@ class Workspace:
     def root(self) -> str:
         """The config file's folder, or else pytest's rootdir once that is known."""
         return self._root or self.sources.cwd
-
-    def interrupt(self, number: int) -> None:
-        """The first signal stops the tests, and the second kills them."""
-        self.signals.append(number)
-        self.host.control.level = StopLevel.KILL if self.signals[1:] else StopLevel.STOP
-        self.on_signal()
 
     def relative(self, path: str) -> str:
         """An absolute path or node id as reports write it: from the root, with slashes."""
@@ -73,7 +66,7 @@ class Workspace:
         return (os.path.join(os.curdir, file) if looks_like_an_option else file) + separator + rest
 
     def start_early(self, arguments: Sequence[str], settings: Settings) -> None:
-        self.host.launcher.start_early(TemplateKey.of(arguments, settings), settings)
+        self.host.launcher.start_early(self.host.template_key(arguments, settings), settings)
 
     def listing(self, arguments: Sequence[str], settings: Settings) -> Listing:
         key = TemplateKey.of(arguments, settings)
@@ -140,7 +133,7 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
     host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process())
     with contextlib.closing(host):
         workspace = Workspace(sources, host, runs_tests)
-        with _catching_signals(workspace.interrupt):
+        with _catching_signals(host.control.interrupt):
             try:
                 yield workspace
             except OutputError:

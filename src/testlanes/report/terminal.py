@@ -56,13 +56,13 @@ class Terminal:
                 self._open(plan, slots, logs)
             case events.Notice(text):
                 self._console.print(note(text))
-            case events.FileStarted(job, _):
+            case events.FileStarted(job):
                 self._progress.start(job)
             case events.FilePaused(job):
                 self._progress.pause(job)
             case events.CaseStarted(job, nodeid):
                 self._progress.enter_test(job, nodeid)
-            case events.CaseFailed(job, test, command):
+            case events.CaseFailed(job, _, test, command):
                 self._show_test(test, command, self._shown[job])
             case events.Output(job, text):
                 lines = printable(text).removesuffix("\n").split("\n")

@@ -10,23 +10,30 @@ from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
+from testlanes.execute.work import Findings
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
-from testlanes.model.exit_code import is_refused
+from testlanes.model.exit_code import is_refused, too_many_warnings
 from testlanes.model.plan import Job, Plan
-from testlanes.model.results import FORMAT, FileResult, Problem, RunResult, WarningGroup
+from testlanes.model.results import (
+    FORMAT,
+    FileResult,
+    Problem,
+    RunResult,
+    WarningGate,
+    WarningGroup,
+)
 from testlanes.model.wording import counted, signal_name
 from testlanes.plan.workspace import Workspace
-from testlanes.runner.dispatcher import Tally
-from testlanes.runner.hints import closing_hints
+from testlanes.runner.accounts import Tally
+from testlanes.runner.hints import Timing, closing_hints
 
 _FILES_NAMED = 5
 _NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color")
 
 
-def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunResult:
+def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
     files = tuple(file for _, file in sorted(tally.files.items()))
-    findings = [it for _, it in sorted(tally.findings.items())]
     coverages = list(_coverages(workspace, plan, files))
     problems = [*tally.problems, *_unlisted(workspace, plan)]
     problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
@@ -36,14 +43,14 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
             _merge_pytest_caches(plan, tally)
     except OSError as error:
         problems.append(Problem.of(error))
-    problems += _too_many_warnings(plan, tally)
+    warning_gates = tuple(_warning_gates(plan, tally))
+    problems += too_many_warnings(warning_gates)
     for signal in workspace.signals[:1]:
         message = f"interrupted by {signal_name(signal)}"
         problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
     duration = time.monotonic() - workspace.host.began
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
-    imports = [costs for it in findings for costs in it.import_seconds]
-    fixtures = [costs for it in findings for costs in it.fixture_seconds]
+    timing = _timing(plan, tally)
     junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
     return RunResult(
         format=FORMAT,
@@ -66,17 +73,29 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally, slots: int) -> RunR
         hints=(
             *(story.partition("\n")[0] for story in tally.retirements),
             *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
-            *closing_hints(plan, files, imports, fixtures, slots),
+            *closing_hints(plan, timing),
         ),
-        rerun=_rerun_command(workspace, plan, files),
+        rerun="" if is_refused(problems) else _rerun_command(workspace, plan, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
         coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
+        warning_gates=warning_gates,
         junit_suite=junit.junit_suite,
         junit_prefix=junit.junit_prefix,
         skip_shutdown=any(job.settings.skip_shutdown for job in plan.jobs),
-        properties=tuple({k: v for it in findings for k, v in it.suite_properties.items()}.items()),
+        properties=tuple(timing.findings.suite_properties.items()),
     )
+
+
+def _timing(plan: Plan, tally: Tally) -> Timing:
+    findings = Findings()
+    for _, found in sorted(tally.findings.items()):
+        findings.add(found)
+    attempts = [attempt for file in tally.files.values() for attempt in file.attempts]
+    first = min((attempt.started for attempt in attempts), default=0)
+    last = max((attempt.started + attempt.duration for attempt in attempts), default=0)
+    files = [(job, tally.files[job.id]) for job in plan.jobs]
+    return Timing(files, findings, tally.slots, last - first)
 
 
 def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
@@ -93,21 +112,21 @@ def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
 def _warnings(tally: Tally, jobs: Iterable[Job]) -> list[WarningGroup]:
     groups: dict[tuple[str, str], WarningGroup] = {}
     for job in sorted(jobs, key=lambda job: job.id):
-        for warning in tally.findings[job.id].warnings.values():
+        for warning in tally.findings[job.id].warnings:
             merge_warning(groups, warning)
     return list(groups.values())
 
 
-def _too_many_warnings(plan: Plan, tally: Tally) -> Iterator[Problem]:
+def _warning_gates(plan: Plan, tally: Tally) -> Iterator[WarningGate]:
     """Each limit holds for all the files that run under it, together."""
     limits = {suite.max_warnings for suite in plan.suites}
     for limit in sorted(limit for limit in limits if limit is not None):
         warnings = _warnings(tally, [job for job in plan.jobs if job.suite.max_warnings == limit])
-        # One from outside any test, as from a conftest, comes again in every process.
-        count = sum(warning.count if warning.nodeid else 1 for warning in warnings)
-        if count > limit:
-            message = f"{counted(count, 'warning')}, over pytest's max_warnings of {limit}"
-            yield Problem(exit_code=ExitCode.FAILED, message=message)
+        yield WarningGate(
+            limit=limit,
+            in_tests=sum(warning.count for warning in warnings if warning.nodeid),
+            elsewhere=tuple(warning.message for warning in warnings if not warning.nodeid),
+        )
 
 
 def _coverages(workspace: Workspace, plan: Plan, files: Sequence[FileResult]) -> Iterator[Coverage]:

@@ -5,90 +5,70 @@ import queue
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 
 from testlanes.execute.backend import (
     Backend,
     BackendFailed,
     Message,
-    TurnEnded,
-    TurnFailed,
     WorkerLost,
     WorkersJoined,
+    WorkFailed,
 )
-from testlanes.execute.ledger import Ledger
-from testlanes.execute.turn import Findings, Turn
-from testlanes.model.control import StopLevel
+from testlanes.execute.work import WorkDone
+from testlanes.model import events
+from testlanes.model.control import Control, StopLevel
 from testlanes.model.errors import ExitCode
-from testlanes.model.events import (
-    CaseFailed,
-    Event,
-    FileFinished,
-    FilePaused,
-    FileStarted,
-    Notice,
-    StopAsked,
-    Tick,
-)
-from testlanes.model.plan import Placement, Plan, Worker
-from testlanes.model.results import Fault, FileResult, Problem, Status
+from testlanes.model.plan import Plan, Worker
+from testlanes.model.results import Fault, Problem, Status
 from testlanes.model.wording import counted, device_name, limit_text, signal_name
-from testlanes.plan.workspace import Workspace
+from testlanes.runner.accounts import Accounts, Tally
 from testlanes.runner.needs import Needs
 from testlanes.runner.scheduler import Scheduler
+from testlanes.runner.splitting import Splitter
+from testlanes.runner.tickets import Tickets
 
 # How many workers may be lost while they run one file.
 WORKERS_PER_FILE = 3
 _TICK = 0.25
 
 
-@dataclass
-class Tally:
-    files: dict[int, FileResult] = field(default_factory=dict)
-    findings: dict[int, Findings] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    retirements: dict[str, None] = field(default_factory=dict)
-    devices: dict[str, None] = field(default_factory=dict)
-
-
 class Dispatcher:
+    """`began` is the run's start, on the monotonic clock."""
+
     def __init__(
-        self, workspace: Workspace, plan: Plan, backend: Backend, emit: Callable[[Event], None]
+        self,
+        plan: Plan,
+        backend: Backend,
+        emit: Callable[[events.Event], None],
+        control: Control,
+        began: float,
     ) -> None:
-        self._workspace, self._plan, self._backend, self._emit = workspace, plan, backend, emit
-        self._settings = plan.settings
-        self._jobs = {job.id: job for job in plan.jobs}
+        self._settings, self._backend, self._emit = plan.settings, backend, emit
+        self._control, self._began = control, began
         # A SimpleQueue may be put to from a signal handler.
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._accounts = Accounts(plan.jobs, emit)
+        self._tally = self._accounts.tally
         self._needs = Needs(plan)
         self._scheduler = Scheduler(self._needs.group_limits, plan.settings.processes_per_device)
-        self._turns: dict[int, Turn] = {}
-        self._running: set[int] = set()
+        self._tickets = Tickets(plan, self._accounts, self._needs, self._scheduler)
+        self._splitter = Splitter(self._tickets, self._accounts)
         self._is_submitted = False
         self._level = StopLevel.RUN
-        self._stopped_because = ""
         limits = [suite.maxfail for suite in plan.suites if suite.maxfail]
         self._maxfail = plan.settings.maxfail or min(limits, default=0)
-        self._failures: Counter[int] = Counter()
+        # The failures that each running unit has told of, by its ticket and its file.
+        self._announced: Counter[tuple[int, int]] = Counter()
         self._lost_workers: Counter[int] = Counter()
-        self._tally = Tally()
+        self._next_tick = 0.0
 
     def run(self) -> Tally:
-        self._workspace.on_signal = lambda: self._inbox.put(None)
+        self._control.on_signal = lambda: self._inbox.put(None)
         self._backend.open(self._inbox.put)
-        next_tick = 0.0
         try:
-            while len(self._tally.files) < len(self._jobs):
-                self._look_for_reasons_to_stop()
-                self._start_what_fits()
-                if len(self._tally.files) < len(self._jobs):
-                    with contextlib.suppress(queue.Empty):
-                        self._handle(self._inbox.get(timeout=_TICK))
-                if self._elapsed >= next_tick:
-                    next_tick = self._elapsed + _TICK
-                    self._scheduler.forget_held_elsewhere()
-                    self._emit(Tick(self._elapsed))
+            while self._step():
+                with contextlib.suppress(queue.Empty):
+                    self._handle(self._inbox.get(timeout=_TICK))
         except BaseException:
             self._backend.set_level(StopLevel.KILL)
             raise
@@ -98,10 +78,25 @@ class Dispatcher:
 
     @property
     def _elapsed(self) -> float:
-        return time.monotonic() - self._workspace.host.began
+        return time.monotonic() - self._began
+
+    def _step(self) -> bool:
+        """Returns whether the run goes on."""
+        if self._elapsed >= self._next_tick:
+            self._next_tick = self._elapsed + _TICK
+            self._scheduler.forget_held_elsewhere()
+            self._tickets.resume_paused()
+            self._emit(events.Tick(self._elapsed))
+        self._look_for_reasons_to_stop()
+        failures_left = self._maxfail and max(self._maxfail - self._accounts.failures, 1)
+        for work in self._tickets.next_work(failures_left):
+            self._backend.start(work)
+        # Only now, so that no slot waits while a line is printed.
+        self._accounts.finish_what_is_done()
+        return bool(self._accounts.ledgers or self._tickets.placed)
 
     def _look_for_reasons_to_stop(self) -> None:
-        signals, run_timeout = self._workspace.signals, self._settings.run_timeout
+        signals, run_timeout = self._control.signals, self._settings.run_timeout
         if signals:
             level = StopLevel.KILL if signals[1:] else StopLevel.STOP
             self._stop(level, f"the run was interrupted by {signal_name(signals[0])}")
@@ -109,7 +104,7 @@ class Dispatcher:
             why = f"the run-timeout of {limit_text(run_timeout)} passed"
             self._tally.problems.append(Problem(exit_code=ExitCode.FAILED, message=why))
             self._stop(StopLevel.EXPIRE, why)
-        elif 0 < self._maxfail <= self._failures.total():
+        elif 0 < self._maxfail <= self._accounts.failures:
             self._stop(
                 StopLevel.DRAIN, f"the run stopped after {counted(self._maxfail, 'failure')}"
             )
@@ -118,36 +113,12 @@ class Dispatcher:
         if level <= self._level:
             return
         self._level = level
-        self._workspace.host.control.log.write(f"stopping ({level.name}): {why}")
-        self._stopped_because = self._stopped_because or why
+        self._control.log.write(f"stopping ({level.name}): {why}")
         self._backend.set_level(level)
-        if level is StopLevel.STOP and self._running and self._workspace.signals:
-            self._emit(Notice(f"{why}: stopping the tests. Once more kills them at once."))
-        self._scheduler.withdraw_all()
-        for job in self._jobs.keys() - self._running - self._tally.files.keys():
-            self._finish(job, self._stopped_because)
-
-    def _start_what_fits(self) -> None:
-        while placement := self._scheduler.place_next():
-            turn = self._turn_for(placement)
-            self._running.add(placement.job)
-            self._backend.start(turn)
-            self._emit(FileStarted(turn.job, placement))
-
-    def _turn_for(self, placement: Placement) -> Turn:
-        job = self._jobs[placement.job]
-        earlier = self._turns.get(job.id) or Turn(job, Ledger(job.settings), placement)
-        self._turns[job.id] = replace(
-            earlier,
-            placement=placement,
-            pool_size=self._needs.pool_size if self._needs.uses_pool(job) else None,
-            devices_per_process=self._needs.default_need(job),
-            failures_left=self._maxfail and self._maxfail - self._failures.total(),
-            needs=None,
-            busy=None,
-            left_survivors=False,
-        )
-        return self._turns[job.id]
+        if level is StopLevel.STOP and self._tickets.placed and self._control.signals:
+            self._emit(events.Notice(f"{why}: stopping the tests. Once more kills them at once."))
+        self._tickets.stop()
+        self._accounts.abandon_all(why)
 
     def _handle(self, message: Message | None) -> None:
         match message:
@@ -157,115 +128,100 @@ class Dispatcher:
                 self._on_workers_joined(workers)
             case WorkerLost(name, why):
                 self._on_worker_lost(name, why)
-            case TurnEnded(turn):
-                self._on_turn_ended(turn)
-            case TurnFailed(job, error):
+            case WorkDone():
+                self._on_work_done(message)
+            case WorkFailed(ticket, error):
                 self._fail(error)
-                self._release(job)
-                self._finish(job, self._stopped_because)
+                self._scheduler.finish(ticket)
+                self._lose(ticket)
             case BackendFailed(error):
-                self._running.clear()
                 self._fail(error)
-                for job in self._jobs.keys() - self._tally.files.keys():
-                    self._finish(job, self._stopped_because)
-            case StopAsked(job, how):
-                why = f"{self._jobs[job].path} stopped the run with {how}"
-                self._tally.problems.append(Problem(exit_code=ExitCode.FAILED, message=why))
+                for ticket in list(self._tickets.placed):
+                    self._lose(ticket)
+            case events.StopAsked(job, how):
+                why = f"{self._accounts.jobs[job].path} stopped the run with {how}"
+                self._add_problem(Problem(exit_code=ExitCode.FAILED, message=why))
                 self._stop(StopLevel.DRAIN, why)
-            case Notice(text):
+            case events.Notice(text):
                 self._note(text)
+            case events.Splittable():
+                self._splitter.note_offer(message)
+            case events.Pace():
+                if cut := self._splitter.choose(message):
+                    self._backend.cut(*cut)
+            case events.Cut():
+                self._splitter.note_answer(message)
+            case events.CaseFailed(job, ticket, _, _):
+                self._announced[ticket, job] += 1
+                self._accounts.count_failures(job, 1)
+                self._emit(message)
             case _:
-                if isinstance(message, CaseFailed):
-                    self._failures[message.job] += 1
                 self._emit(message)
 
     def _on_workers_joined(self, workers: tuple[Worker, ...]) -> None:
         for worker in workers:
             self._scheduler.add_worker(worker)
-            self._needs.pool_size = max(self._needs.pool_size, len(worker.devices))
+            self._needs.add_worker(worker)
+            self._tally.slots += worker.slots
             names = (device_name(worker.name, device) for device in worker.devices)
             self._tally.devices |= dict.fromkeys(names)
         if not self._is_submitted and self._level is StopLevel.RUN:
             self._is_submitted = True
-            for job in self._plan.jobs:
-                self._scheduler.submit(self._needs.of(job))
-            self._give_up_on_impossible()
+            self._tickets.submit_all()
+            self._tickets.give_up_on_impossible()
 
-    def _on_turn_ended(self, turn: Turn) -> None:
-        job, worker = turn.job.id, turn.placement.worker
-        self._turns[job] = turn
-        self._release(job)
-        if turn.busy:
-            device, holder = turn.busy
+    def _on_work_done(self, done: WorkDone) -> None:
+        work = self._tickets.placed[done.ticket].work
+        assert work is not None
+        worker = work.placement.worker
+        self._announced.pop((done.ticket, work.job.id), None)
+        if done.busy:
+            device, holder = done.busy
             self._scheduler.note_held_elsewhere(worker, device)
             self._note(f"device {device} is held by {holder.partition(', running')[0]}: waiting")
-        for device, why in turn.retired.items():
+        for device, why in done.retired.items():
             self._scheduler.retire(worker, device)
             story = f"device {device}{worker and ' of ' + worker} was retired: {why}"
             self._tally.retirements[story] = None
             self._note(story)
-        if turn.left_survivors:
+        if done.left_survivors:
             self._scheduler.note_survivors(worker)
-        self._look_for_reasons_to_stop()
-        if turn.ledger.next_order() and self._level is StopLevel.RUN and not turn.left_survivors:
-            devices = len(turn.placement.devices) if turn.needs is None else turn.needs
-            self._scheduler.submit(self._needs.of(turn.job, devices), first=True)
-            self._emit(FilePaused(job))
-        else:
-            self._finish(job, self._stopped_because or "a process of it could not be killed")
-        if turn.retired or turn.left_survivors or turn.needs is not None:
-            self._give_up_on_impossible()
+        if done.obstacle:
+            self._note(f"each file gets its own process, because {done.obstacle}")
+        self._splitter.note_end(done.ticket)
+        self._tickets.take_back(done)
+        if done.retired or done.left_survivors:
+            self._tickets.give_up_on_impossible()
 
     def _on_worker_lost(self, name: str, why: str) -> None:
         self._note(f"worker {name} was lost: {why}")
-        for job in self._scheduler.remove_worker(name):
-            self._running.remove(job)
-            self._lost_workers[job] += 1
-            del self._failures[job]
-            # It starts afresh, and so counts once.
-            placement = self._turns.pop(job).placement
-            if self._level > StopLevel.RUN:
-                self._finish(job, self._stopped_because)
-            elif self._lost_workers[job] < WORKERS_PER_FILE:
-                need = self._needs.of(self._jobs[job], len(placement.devices))
-                self._scheduler.submit(need, first=True)
-                self._emit(FilePaused(job))
-            else:
+        concerned: set[int] = set()
+        for ticket in self._scheduler.remove_worker(name):
+            for job in self._lose(ticket):
+                concerned.add(job)
+                # Its unit starts afresh, and so counts once.
+                self._accounts.count_failures(job, -self._announced.pop((ticket, job), 0))
+        self._lost_workers.update(concerned)
+        for job in concerned:
+            if self._lost_workers[job] >= WORKERS_PER_FILE:
                 message = f"{WORKERS_PER_FILE} workers were lost while they ran it"
-                self._finish(job, "", Fault(status=Status.CRASHED, message=message))
-        self._give_up_on_impossible()
+                self._accounts.abandon(job, message, Fault(status=Status.CRASHED, message=message))
+        self._tickets.give_up_on_impossible()
 
-    def _give_up_on_impossible(self) -> None:
-        for need in self._scheduler.withdraw_impossible():
-            why = f"it needs {counted(need.devices, 'device')}, and too few healthy ones are left"
-            is_crowded = need.exclusive and not need.devices
-            self._finish(
-                need.job, "it is exclusive, and a process cannot be killed" if is_crowded else why
-            )
-
-    def _release(self, job: int) -> None:
-        self._running.remove(job)
-        self._scheduler.finish(job)
-
-    def _finish(self, job: int, why_not_more: str, fault: Fault | None = None) -> None:
-        turn = self._turns.pop(job, None)
-        ledger = turn.ledger if turn else Ledger(self._jobs[job].settings)
-        result = ledger.close(self._jobs[job], why_not_more)
-        if fault:
-            result = replace(result, status=fault.status, fault=fault)
-        self._tally.files[job] = result
-        self._tally.findings[job] = turn.findings if turn else Findings()
-        failed_tests = sum(test.outcome.is_failure for test in result.tests)
-        self._failures[job] = failed_tests or int(result.fault is not None)
-        self._emit(FileFinished(job, result))
+    def _lose(self, ticket: int) -> list[int]:
+        self._splitter.note_end(ticket)
+        return self._tickets.lose(ticket)
 
     def _fail(self, error: BaseException) -> None:
         problem = Problem.of(error)
+        self._add_problem(problem)
+        self._stop(StopLevel.STOP, problem.message.partition("\n")[0])
+
+    def _add_problem(self, problem: Problem) -> None:
         if problem not in self._tally.problems:
             self._tally.problems.append(problem)
-        self._stop(StopLevel.STOP, problem.message.partition("\n")[0])
 
     def _note(self, text: str) -> None:
         if text not in self._tally.notes:
             self._tally.notes.append(text)
-            self._emit(Notice(text))
+            self._emit(events.Notice(text))

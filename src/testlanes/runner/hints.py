@@ -1,49 +1,149 @@
-"""Advice that ends a run: where its time went, and what may be set up wrongly."""
+"""Advice that ends a run: what would make it faster, and what may be set up wrongly."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from testlanes import system
-from testlanes.model.plan import Plan
-from testlanes.model.results import FileResult
-from testlanes.model.wording import counted
+from testlanes.execute.work import Findings
+from testlanes.model.plan import Job, Plan
+from testlanes.model.results import FileResult, Outcome
+from testlanes.model.wording import counted, duration_text
 from testlanes.plan.environments import other_environment
 
 _LONG_SERIAL_RUN = 30
+# Advice must save this many seconds of the run, and this share of it.
 _WORTH_SAVING = 1.0
-_SHARE_WORTH_SAVING = 0.25
+_SHARE_WORTH_SAVING = 0.2
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def closing_hints(
-    plan: Plan,
-    files: Sequence[FileResult],
-    import_seconds: Sequence[dict[str, float]],
-    fixture_seconds: Sequence[dict[str, float]],
-    slots: int,
-) -> Iterator[str]:
-    faults = [it for file in files for it in (file.fault, *file.tests) if it]
-    if any("ModuleNotFoundError" in it.message + it.detail for it in faults):
-        yield from filter(None, [other_environment(plan.root)])
-    total = sum(file.duration for file in files)
-    worth_telling = max(total * _SHARE_WORTH_SAVING, _WORTH_SAVING)
-    seconds, name, times = _costliest(import_seconds)
-    if seconds > worth_telling and times > 1:
+@dataclass(frozen=True)
+class Timing:
+    """A finished run. `seconds` is from its first process's start to its last one's end."""
+
+    files: Sequence[tuple[Job, FileResult]]
+    findings: Findings
+    slots: int
+    seconds: float
+
+    @property
+    def busy(self) -> float:
+        return sum(file.duration for _, file in self.files)
+
+    def saved_by(self, less_work: float) -> float:
+        """Work is spread over as many slots as were busy, on average."""
+        return min(less_work / self.busy, 1) * self.seconds if self.busy else 0
+
+    def is_worth(self, saving: float) -> bool:
+        return saving > max(self.seconds * _SHARE_WORTH_SAVING, _WORTH_SAVING)
+
+    def estimate(self, saving: float) -> str:
+        return f"{duration_text(saving)} of {duration_text(self.seconds)}"
+
+
+def closing_hints(plan: Plan, timing: Timing) -> Iterator[str]:
+    yield from _wrong_environment(plan, timing)
+    yield from _lost_session_ends(timing)
+    for advice in (_preload, _share_a_process, _split, _cap_threads):
+        yield from advice(timing)
+    yield from _more_jobs(plan, timing)
+
+
+def _wrong_environment(plan: Plan, timing: Timing) -> Iterator[str]:
+    faults = [it for _, file in timing.files for it in (file.fault, *file.tests) if it]
+    is_missing = any("ModuleNotFoundError" in fault.message + fault.detail for fault in faults)
+    if is_missing and (hint := other_environment(plan.root)):
+        yield hint
+
+
+def _lost_session_ends(timing: Timing) -> Iterator[str]:
+    """A retry can make a file green, but cannot bring back what its dead process held."""
+    for _, file in timing.files:
+        tries = [earlier for test in file.tests for earlier in test.earlier]
+        dead = {it.attempt for it in tries if it.outcome in (Outcome.CRASHED, Outcome.TIMEOUT)}
+        dead = {at for at in dead if at is not None and file.attempts[at].exit_code != 1}
+        if not file.status.is_red and any(test.attempt in dead for test in file.tests):
+            yield (
+                f"a process of {file.path} died after some tests had passed. What plugins write "
+                "at a session's end, such as updated snapshots, is lost for those."
+            )
+
+
+def _preload(timing: Timing) -> Iterator[str]:
+    seconds, name, processes = _costliest(timing.findings.import_seconds)
+    saving = timing.saved_by(seconds * (processes - 1) / max(processes, 1))
+    tried = {
+        module for job, _ in timing.files for module in (*job.settings.preload, *job.auto_preload)
+    }
+    can_fork = any(
+        not job.suite.coverage and job.settings.start != "spawn" for job, _ in timing.files
+    )
+    if timing.is_worth(saving) and name not in tried and can_fork:
         yield (
-            f"imports took {seconds / total:.0%} of the files' time, most of all {name}, in "
-            f"{counted(times, 'process')}. To import it once, pass --preload {name}."
+            f"imports were repeated, most of all {name}, in {counted(processes, 'process')}. "
+            f"--preload {name}, or --preload auto, would save about {timing.estimate(saving)}."
         )
-    seconds, name, times = _costliest(fixture_seconds)
-    if seconds > worth_telling and times > 1:
+
+
+def _share_a_process(timing: Timing) -> Iterator[str]:
+    files = [file for job, file in timing.files if job.settings.isolate == "file" and file.attempts]
+    if len(files) <= timing.slots:
+        return
+    outside_tests = sum(file.duration - _in_tests(file) for file in files)
+    in_fixtures, name, processes = _costliest(timing.findings.fixture_seconds)
+    saving = timing.saved_by((outside_tests + in_fixtures) * (1 - timing.slots / len(files)))
+    if timing.is_worth(saving):
+        cause = "starting and ending processes"
+        if in_fixtures > outside_tests:
+            cause = f"session fixtures, most of all {name} ({counted(processes, 'time')}),"
         yield (
-            f"session fixtures took {seconds / total:.0%} of the files' time, most of all {name}, "
-            f"which ran in {counted(times, 'process')}. Cache its result on disk, or move its work "
-            "into a module and --preload that."
+            f"{cause} took much of the run. If files may share a process, --isolate slot would "
+            f"save up to {timing.estimate(saving)}."
         )
-    is_default = all(job.settings.jobs is None for job in plan.jobs)
-    if slots == 1 and is_default and total > _LONG_SERIAL_RUN and len(files) > 1:
-        cpus = system.usable_cpus()
-        if cpus > 1 and not plan.settings.devices and not plan.settings.cluster:
-            yield f"files ran one at a time. If they can share the machine, -j auto runs {cpus}."
+
+
+def _split(timing: Timing) -> Iterator[str]:
+    whole = [
+        file for job, file in timing.files if not (job.settings.split or job.settings.exclusive)
+    ]
+    if timing.slots < 2 or not whole:
+        return
+    longest = max(whole, key=lambda file: file.duration)
+    start = max((attempt.startup for attempt in longest.attempts), default=0)
+    # A process keeps the test that it is in, and the next.
+    two_longest = sum(sorted(test.duration for test in longest.tests)[-2:])
+    shortest_run = max(timing.busy / timing.slots, two_longest) + start
+    saving = min(timing.seconds, longest.duration) - shortest_run
+    if timing.is_worth(saving):
+        yield (
+            f"slots were idle while {longest.path} ran for {duration_text(longest.duration)}. If "
+            f"its tests are independent, --split would save about {timing.estimate(saving)}."
+        )
+
+
+def _cap_threads(timing: Timing) -> Iterator[str]:
+    variables = {name for job, _ in timing.files for name in job.settings.env}.union(os.environ)
+    saving = min(timing.findings.seconds_in_pools / system.usable_cpus(), timing.seconds / 2)
+    if timing.slots > 1 and variables.isdisjoint(_THREAD_LIMITS) and timing.is_worth(2 * saving):
+        yield (
+            "native thread pools competed with the other slots. A cap, as in "
+            'env = { OMP_NUM_THREADS = "1", OPENBLAS_NUM_THREADS = "1" }, may save up to '
+            f"{timing.estimate(saving)}."
+        )
+
+
+def _more_jobs(plan: Plan, timing: Timing) -> Iterator[str]:
+    is_default = timing.slots == 1 and all(job.settings.jobs is None for job in plan.jobs)
+    is_local = not (plan.settings.devices or plan.settings.cluster)
+    is_long = timing.busy > _LONG_SERIAL_RUN and len(timing.files) > 1
+    if is_default and is_local and is_long and (cpus := system.usable_cpus()) > 1:
+        yield f"files ran one at a time. If they can share the machine, -j auto runs {cpus}."
+
+
+def _in_tests(file: FileResult) -> float:
+    return sum(each.duration for test in file.tests for each in (test, *test.earlier))
 
 
 def _costliest(processes: Sequence[dict[str, float]]) -> tuple[float, str, int]:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from testlanes.model.plan import Job, Plan
+from testlanes.model.plan import Job, Plan, Worker
 from testlanes.runner.scheduler import Need
 
 
@@ -13,21 +13,40 @@ class Needs:
         self._plan = plan
         # The most devices that any worker has offered.
         self.pool_size = 0
+        self._slots = 0
+
+    def add_worker(self, worker: Worker) -> None:
+        self.pool_size = max(self.pool_size, len(worker.devices))
+        self._slots += worker.slots
 
     @property
     def group_limits(self) -> dict[str, int]:
         limits = {_lane_group(job): _lane_limit(job) for job in self._plan.jobs}
         return self._plan.groups | {name: limit for name, limit in limits.items() if limit}
 
-    def of(self, job: Job, devices: int | None = None) -> Need:
-        """Without `devices`, a guess. If collection disagrees, the file starts again."""
+    def of(self, ticket: int, job: Job, devices: int) -> Need:
         groups = [job.settings.group, _lane_group(job) if _lane_limit(job) else ""]
         return Need(
-            job=job.id,
-            devices=self._guess_from_text(job) if devices is None else devices,
+            ticket=ticket,
+            devices=devices,
             exclusive=job.settings.exclusive,
             groups=tuple(filter(None, groups)),
         )
+
+    def runs_alone(self, job: Job, devices: int) -> bool:
+        """Whether only one process with its settings can run at a time."""
+        if self._plan.settings.cluster:
+            return self._slots == 1
+        shares = self.pool_size * self._plan.settings.processes_per_device
+        limits = [self._slots, _lane_limit(job), self._plan.groups.get(job.settings.group)]
+        return job.settings.exclusive or 1 in limits or (devices > 0 and shares < 2 * devices)
+
+    def may_split(self, job: Job, devices: int) -> bool:
+        settings = job.settings
+        # Under a spread mask, its node ids depend on the device that it gets.
+        is_spread = devices > 0 and settings.has_shard_mask
+        is_tied = settings.exclusive or is_spread or self._plan.groups.get(settings.group) == 1
+        return settings.split and not is_tied and job.survey is None
 
     def uses_pool(self, job: Job) -> bool:
         return bool(job.settings.devices or self._plan.settings.cluster) and job.survey is None
@@ -37,7 +56,8 @@ class Needs:
         need = job.settings.devices_per_process
         return need if self.uses_pool(job) and (self.pool_size or need > 1) else 0
 
-    def _guess_from_text(self, job: Job) -> int:
+    def guess(self, job: Job) -> int:
+        """Its devices, by its text. If collection disagrees, the file starts again."""
         need = self.default_need(job)
         if self.uses_pool(job) and self.pool_size:
             with contextlib.suppress(OSError):

@@ -1,12 +1,14 @@
 """Decides what starts next, where, and on which devices.
 
-Jobs start in order. One that must wait reserves what it waits for, so a later job passes it only
-by needing something else. That is why nothing starves.
+Tickets are placed in order. One that must wait reserves what it waits for, so a later one passes
+it only by needing something else. That is why nothing starves.
 """
 
+import copy
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from testlanes.model.plan import Placement, Worker
 
@@ -15,7 +17,7 @@ _EVERYTHING, _DEVICES = "\0everything", "\0devices"
 
 @dataclass(frozen=True, kw_only=True)
 class Need:
-    job: int
+    ticket: int
     devices: int = 0
     exclusive: bool = False
     groups: tuple[str, ...] = ()
@@ -46,18 +48,18 @@ class Scheduler:
         self._workers[worker.name] = worker
 
     def remove_worker(self, name: str) -> list[int]:
-        """Returns the jobs that were running there."""
+        """Returns the tickets that were running there."""
         self._workers.pop(name, None)
-        lost = [job for job, it in self._running.items() if it.placement.worker == name]
-        for job in lost:
-            self.finish(job)
+        lost = [ticket for ticket, it in self._running.items() if it.placement.worker == name]
+        for ticket in lost:
+            self.finish(ticket)
         return lost
 
     def submit(self, need: Need, *, first: bool = False) -> None:
         self._waiting.insert(0 if first else len(self._waiting), need)
 
-    def finish(self, job: int) -> None:
-        del self._running[job]
+    def finish(self, ticket: int) -> None:
+        del self._running[ticket]
 
     def retire(self, worker: str, device: str) -> None:
         self._retired.add((self._workers[worker].host, device))
@@ -77,7 +79,7 @@ class Scheduler:
         return withdrawn
 
     def withdraw_impossible(self) -> list[Need]:
-        """The jobs that none of the present workers could ever take."""
+        """The needs that none of the present workers could ever take."""
         impossible = [it for it in self._waiting if self._workers and not any(self._able(it))]
         for need in impossible:
             self._waiting.remove(need)
@@ -104,6 +106,16 @@ class Scheduler:
                 (worker.host, it) for worker in able[:1] for it in self._awaited(need, worker)
             )
         return None
+
+    def room_for(self, need: Need) -> int:
+        """How many more like it could start now."""
+        trial = copy.copy(self)
+        trial._running, trial._leases_so_far = dict(self._running), Counter()
+        for count in itertools.count():
+            trial._waiting = deque([replace(need, ticket=-1 - count)])
+            if not trial.place_next():
+                break
+        return count
 
     def _able(self, need: Need) -> Iterator[Worker]:
         for worker in self._workers.values():
@@ -149,10 +161,10 @@ class Scheduler:
         placed = [it.placement for it in self._running.values()]
         taken = {it.slot for it in placed if it.worker == worker.name}
         placement = Placement(
-            job=need.job,
+            ticket=need.ticket,
             worker=worker.name,
             slot=next(slot for slot in range(worker.slots) if slot not in taken),
             devices=tuple(device for device in worker.devices if device in chosen),
         )
-        self._running[need.job] = _Running(need, placement, worker.host)
+        self._running[need.ticket] = _Running(need, placement, worker.host)
         return placement

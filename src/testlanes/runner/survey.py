@@ -6,14 +6,15 @@ from dataclasses import replace
 
 from testlanes.execute.backend import LocalBackend
 from testlanes.execute.journal import nodeid_of
-from testlanes.execute.turn import Findings
+from testlanes.execute.work import Findings
 from testlanes.model.checks import Finding
 from testlanes.model.plan import Job, Plan, Worker
 from testlanes.model.wording import counted
 from testlanes.plan.audit import Suite
 from testlanes.plan.partitions import LaneDefinition
 from testlanes.plan.workspace import Workspace
-from testlanes.runner.dispatcher import Dispatcher, Tally
+from testlanes.runner.accounts import Tally
+from testlanes.runner.dispatcher import Dispatcher
 from testlanes.selection.expression import names_in, parse
 from testlanes.selection.prescan import Prescan, conftests_marking_any_test
 
@@ -27,7 +28,9 @@ def survey(
     selections = [(lane.marker, lane.keyword) for lane in lanes.values()]
     selections += [(marker, "") for marker in markers]
     names = {it.name for marker, _ in selections for it in names_in(parse(marker))}
-    conftests = conftests_marking_any_test(workspace.root, suite.listing, names)
+    conftests = conftests_marking_any_test(
+        workspace.root, suite.listing, names, suite.files.values()
+    )
     jobs = _jobs(workspace, suite, tuple(selections), tuple(map(workspace.from_cwd, conftests)))
     tally = _collect(workspace, jobs)
     findings = [Finding(kind="uncollectable", message=it.message) for it in tally.problems]
@@ -109,7 +112,8 @@ def _collect(workspace: Workspace, jobs: list[Job]) -> Tally:
         groups=workspace.config.groups,
     )
     backend = LocalBackend(workspace.host, Worker(slots=settings.jobs or 1))
-    return Dispatcher(workspace, plan, backend, lambda event: None).run()
+    host = workspace.host
+    return Dispatcher(plan, backend, lambda event: None, host.control, host.began).run()
 
 
 def _misplaced(

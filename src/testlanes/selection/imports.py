@@ -31,6 +31,9 @@ class ModuleFinder:
         self._sys_path = [entry for entry in dict.fromkeys(sys_path) if os.path.isdir(entry)]
         self._findable: dict[str, bool] = {}
         self._submodules: dict[str, bool] = {}
+        self._names: dict[str, frozenset[str]] = {}
+        self._is_file: dict[str, bool] = {}
+        self._homes: dict[str, list[str]] = {}
         self._found: dict[str, frozenset[str]] = {}
 
     @functools.cached_property
@@ -53,7 +56,7 @@ class ModuleFinder:
             for _ in range(len(name) - len(name.lstrip("."))):
                 folder = os.path.dirname(folder)
             parts = [part for part in name.split(".") if part]
-            return frozenset([*_existing(folder, "__init__.py"), *_along(folder, parts)])
+            return frozenset([*self._existing(folder, "__init__.py"), *self._along(folder, parts)])
         if name not in self._found:
             self._found[name] = frozenset(self._absolute(name.split(".")))
         return self._found[name]
@@ -61,13 +64,13 @@ class ModuleFinder:
     def is_findable(self, package: str) -> bool:
         if package not in self._findable:
             is_known = package in sys.stdlib_module_names or package in self._folders_holding
-            self._findable[package] = is_known or bool(self._search_path(package))
+            self._findable[package] = is_known or bool(self.search_path(package))
         return self._findable[package]
 
     def is_submodule(self, name: str) -> bool:
         if name not in self._submodules:
             top, *rest = name.split(".")
-            places = [os.path.join(folder, top, *rest) for folder in self._search_path(top)]
+            places = [os.path.join(folder, top, *rest) for folder in self.search_path(top)]
             self._submodules[name] = any(
                 os.path.isdir(it) or os.path.isfile(it + ".py") for it in places
             )
@@ -80,24 +83,57 @@ class ModuleFinder:
         # Any folder of the project may be on the path, through a conftest's own doing.
         folders = set(self._folders_holding.get(top, ()))
         if top in sys.stdlib_module_names:
-            folders = {it for it in folders if not _existing(it, "__init__.py")}
+            folders = {it for it in folders if not self._existing(it, "__init__.py")}
         else:
-            folders.update(self._search_path(top))
+            folders.update(self.search_path(top))
         for folder in folders:
-            yield from _along(folder, parts)
+            yield from self._along(folder, parts)
 
-    def _search_path(self, top: str) -> list[str]:
+    def search_path(self, top: str) -> list[str]:
+        if top in self._homes:
+            return self._homes[top]
         found = [
             entry
             for entry in self._sys_path
-            if os.path.isdir(os.path.join(entry, top)) or _existing(entry, f"{top}.py")
+            if (top in self._names_in(entry) and os.path.isdir(os.path.join(entry, top)))
+            or self._existing(entry, f"{top}.py")
         ]
         # An editable install may have a finder instead. A top-level name imports nothing.
         with contextlib.suppress(ImportError, ValueError):
             if not found and (spec := importlib.util.find_spec(top)):
                 places = spec.submodule_search_locations or [spec.origin or ""]
                 found = [os.path.dirname(place) for place in places]
+        self._homes[top] = found
         return found
+
+    def _along(self, folder: str, parts: list[str]) -> Iterator[str]:
+        for part in parts:
+            names = self._names_in(folder)
+            if part == "*":
+                # `__all__` may name sub-modules.
+                yield from (os.path.join(folder, name) for name in names if _is_helper(name))
+                return
+            yield from self._existing(folder, f"{part}.py")
+            if part not in names:
+                return
+            folder = os.path.join(folder, part)
+            yield from self._existing(folder, "__init__.py")
+
+    def _existing(self, folder: str, name: str) -> list[str]:
+        if name not in self._names_in(folder):
+            return []
+        path = os.path.join(folder, name)
+        if path not in self._is_file:
+            self._is_file[path] = os.path.isfile(path)
+        return [path] if self._is_file[path] else []
+
+    def _names_in(self, folder: str) -> frozenset[str]:
+        if folder not in self._names:
+            try:
+                self._names[folder] = frozenset(os.listdir(folder))
+            except OSError:
+                self._names[folder] = frozenset()
+        return self._names[folder]
 
     @functools.cached_property
     def _folders_holding(self) -> dict[str, set[str]]:
@@ -110,22 +146,5 @@ class ModuleFinder:
         return holders
 
 
-def _along(folder: str, parts: list[str]) -> Iterator[str]:
-    for part in parts:
-        if part == "*":
-            # `__all__` may name sub-modules.
-            with contextlib.suppress(OSError):
-                yield from (it.path for it in os.scandir(folder) if _is_helper(it.name))
-            return
-        yield from _existing(folder, f"{part}.py")
-        folder = os.path.join(folder, part)
-        yield from _existing(folder, "__init__.py")
-
-
 def _is_helper(name: str) -> bool:
     return name.endswith(".py") and not name.startswith(("test_", "conftest"))
-
-
-def _existing(folder: str, name: str) -> list[str]:
-    path = os.path.join(folder, name)
-    return [path] if os.path.isfile(path) else []

@@ -18,9 +18,17 @@ from testlanes.selection.imports import (
     loads_by_computed_name,
 )
 from testlanes.selection.marks import COMPUTED, MarkReader, Marks
-from testlanes.selection.source import imported_names, names_loaded_by_text, parse_file, read_source
+from testlanes.selection.source import (
+    code_only,
+    imported_names,
+    names_loaded_by_text,
+    parse_file,
+    read_source,
+)
 
 _MAX_FREE_NAMES = 16
+# A larger file may have whatever it spells. Its tree would take 200 bytes for each of its own.
+_LARGEST_PARSED = 500_000
 # In code, only a keyword can follow a name and a space. "mark the node" is prose.
 _NOT_PROSE = rf"(?! (?!(?:{'|'.join(keyword.kwlist)})\b)[a-zA-Z])"
 # A `mark` that is not the start of a plain `mark.NAME`.
@@ -28,6 +36,8 @@ _BARE_MARK = re.compile(rf"mark(?<!\wmark)(?!\w|\.[a-zA-Z]){_NOT_PROSE}")
 _PLAIN_MARK = re.compile(r"(?:@|pytest\.)mark\.(\w+)")
 _EVALUATES = re.compile(r"\b(?:exec|eval)\(")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
+_TAKES_A_NAME_AS_TEXT = re.compile(r"getattr|add_marker|Mark|exec|eval|addinivalue_line|attrgetter")
+_NEEDS_THE_TREE = re.compile(r"pytestmark|addinivalue_line")
 _SPEAKS_OF_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
 # A conftest's other hooks serve its own folder. This one, and a plugin's, serve the session.
 _MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|import \*")
@@ -36,13 +46,16 @@ _MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|imp
 Reach = dict[str, tuple[str, int]]
 
 
-def conftests_marking_any_test(root: str, listing: Listing, names: Collection[str]) -> list[str]:
+def conftests_marking_any_test(
+    root: str, listing: Listing, names: Collection[str], files: Collection[str]
+) -> list[str]:
     """Those that a process for another folder's file would not load, but must."""
     late = [
         path
         for path in listing.conftests
         if names and path not in listing.initial_conftests and path not in listing.broken
         if _MAY_SEE_ALL_TESTS.search(read_source(path))
+        if not all(file.startswith(os.path.dirname(path) + os.sep) for file in files)
     ]
     if not late:
         return []
@@ -158,6 +171,8 @@ class Prescan:
         if not listing.options.strict_markers or listing.broken:
             return False
         unknown = set(_PLAIN_MARK.findall(text)).difference(listing.markers)
+        if unknown and len(text) > _LARGEST_PARSED:
+            return True
         tree = parse_file(path) if unknown else None
         return tree is not None and not unknown.isdisjoint(MarkReader(tree).marks().applied)
 
@@ -165,28 +180,35 @@ class Prescan:
         """The file itself, or an override, may put such a module on the path."""
         packages = {name.partition(".")[0] for name in imports} - {""}
         unseen = [it for it in packages if not self._finder.is_findable(it)]
+        if unseen and os.path.getsize(path) > _LARGEST_PARSED:
+            self._marks[path] = Marks({COMPUTED: 1})
+            return
         tree = parse_file(path) if unseen else None
         if line := tree and MarkReader(tree).borrows_tests_from(unseen):
             marks = self._marks[path]
             self._marks[path] = replace(marks, applied={COMPUTED: line} | marks.applied)
 
     def _scan(self, path: str, text: str) -> Marks:
-        spelled = [it for it in self._names if it in text and _word(it).search(text)]
-        if spelled and path not in self._listing.files and not _SPEAKS_OF_MARKS.search(text):
-            # A word like "slow" is in many comments, and parsing is most of the scan's time.
-            # Here it counts only as an attribute of a `pytest.mark` under another name.
-            spelled = [it for it in spelled if not is_installed(path) and _attribute(it, text)]
-        may_compute = "add_marker" in text or (
-            ("pytest" in text or "getattr" in text)
-            and (_BARE_MARK.search(text) or _MARK_CLASS.search(text))
-        )
+        named = [name for name in self._names if name in text and _word(name).search(text)]
         # In another encoding the name's bytes differ.
         may_hide = "\0" in text or not all(map(str.isascii, self._names))
+        if not (named or may_hide or _may_compute(text)):
+            return Marks()
+        # Parsing is most of the scan's time, and a word like "slow" is in many comments.
+        code = code_only(text)
+        spelled = self._spelled(named, path, text, code)
+        may_compute = _may_compute(code)
         if not (spelled or may_compute or may_hide):
             return Marks()
-        if (tree := parse_file(path)) is None:
-            is_suspect = may_hide or path in self._listing.files
-            return Marks(dict.fromkeys(spelled or [COMPUTED] * is_suspect, 1))
+        is_plain = not (may_compute or may_hide or _NEEDS_THE_TREE.search(code))
+        if is_plain and all(
+            re.search(rf"@pytest\.mark\.{re.escape(name)}\b", code) for name in spelled
+        ):
+            return Marks({name: _first_line(f"@pytest.mark.{name}", text) for name in spelled})
+        if len(text) > _LARGEST_PARSED or (tree := parse_file(path)) is None:
+            is_suspect = may_hide or (may_compute and path in self._listing.files)
+            is_suspect = is_suspect or (may_compute and len(text) > _LARGEST_PARSED)
+            return Marks(dict.fromkeys([*spelled, *[COMPUTED] * is_suspect], 1))
         marks = MarkReader(tree).marks()
         in_generated_code = [
             it for it in spelled if _EVALUATES.search(text) and f"mark.{it}" in text
@@ -196,6 +218,22 @@ class Prescan:
             applied = marks.suspected | applied
         wanted = {name: line for name, line in applied.items() if name in (*self._names, COMPUTED)}
         return Marks(wanted, {}, marks.on_every_test, marks.registered)
+
+    def _spelled(self, named: list[str], path: str, text: str, code: str) -> list[str]:
+        """The names that the file may apply or register, of those that its text has."""
+        if (
+            is_installed(path)
+            and path not in self._listing.files
+            and not _SPEAKS_OF_MARKS.search(text)
+        ):
+            return []
+        takes_texts = _TAKES_A_NAME_AS_TEXT.search(code)
+        return [
+            name
+            for name in named
+            # As an attribute, perhaps of a `pytest.mark` under another name.
+            if _attribute(name).search(code) or (takes_texts and _in_text(name).search(text))
+        ]
 
     def _spread(self) -> None:
         """Carry each marker from the module that applies it to all that import it."""
@@ -249,9 +287,25 @@ def _imports_in_strings(text: str) -> list[str]:
     return list(imported_names(unquoted))
 
 
-def _attribute(name: str, text: str) -> bool:
-    """Whether the name follows a dot or a quote, or starts a line, which may continue a dot's."""
-    return bool(re.search(rf"[.'\"\n][ \t\f]*{re.escape(name)}(?!\w)", text))
+def _may_compute(text: str) -> bool:
+    if "add_marker" in text:
+        return True
+    has_pytest = "pytest" in text or "getattr" in text
+    return has_pytest and bool(_BARE_MARK.search(text) or _MARK_CLASS.search(text))
+
+
+def _first_line(fragment: str, text: str) -> int:
+    return text.count("\n", 0, text.find(fragment)) + 1
+
+
+@functools.cache
+def _attribute(name: str) -> re.Pattern[str]:
+    return re.compile(rf"\.[\s\\]*{re.escape(name)}(?!\w)")
+
+
+@functools.cache
+def _in_text(name: str) -> re.Pattern[str]:
+    return re.compile(rf"[.'\"\n][ \t\f]*{re.escape(name)}(?!\w)")
 
 
 @functools.cache

@@ -19,6 +19,23 @@ _NOT_CODE = re.compile(
 )
 _IMPORT = re.compile(r"import\b(?<!\wimport)[ \t]*(?:\([^)]*\)|[^;\n]*)")
 _FROM = re.compile(r"\bfrom\b[\w. \t]*$")
+_LEADING_IMPORTS = re.compile(
+    r"(?:\s*(?:from[ \t.][\w. \t]*)?\bimport\b(?:[ \t]*\([^)]*\)|[^;\n]*);?)*"
+)
+_SKIPS_WITHOUT = re.compile(r"\s*(?:\w+ *= *)?pytest\.importorskip\(")
+_STARTS_OF_IMPORTS = (
+    "import",
+    "from",
+    "try",
+    "if",
+    "elif",
+    "else",
+    "except",
+    "finally",
+    "with",
+    "for",
+)
+_DEFINITION = re.compile(r"\n(?:def|class) ")
 _BLOCK = re.compile(r"\n(?:(def|class|async)|[A-Za-z_])")
 _NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["']([.\w]+)["']""")
 _PLUGIN_LIST = re.compile(r"pytest_plugins\b[^=\n]*=\s*(\[[^\]]*\]|\([^)]*\)|.*)")
@@ -53,6 +70,8 @@ def import_statements(
     text: str, skip_functions: bool = False
 ) -> Iterator[ast.Import | ast.ImportFrom]:
     """Only the statements themselves are parsed: whole modules take twenty times as long."""
+    if skip_functions:
+        text = _up_to_the_last_definitions(text)
     code = code_only(text).replace("\\\n", " ")
     checked_up_to, is_in_definition = 0, False
     for match in _IMPORT.finditer(code):
@@ -80,12 +99,28 @@ def imported_names(text: str, skip_functions: bool = False) -> Iterator[str]:
         yield from (prefix + alias.name for alias in statement.names)
 
 
+def leading_imports(text: str) -> Iterator[str]:
+    """What a module imports before any other statement, or by `importorskip` right after them."""
+    head = _LEADING_IMPORTS.match(code_only(text).replace("\\\n", " "))
+    assert head is not None
+    yield from imported_names(head[0])
+    if _SKIPS_WITHOUT.match(head.string, head.end()) and (named := _NAMED_IN_CALL.search(text)):
+        yield named[1]
+
+
 def names_loaded_by_text(text: str) -> Iterator[str]:
     """Modules that calls and `pytest_plugins` name. It may find more than the code loads."""
     if "import_" in text or "importorskip" in text:
         yield from _NAMED_IN_CALL.findall(text)
     for plugins in _PLUGIN_LIST.findall(text):
         yield from re.findall(r"[\w.]+", plugins)
+
+
+def _up_to_the_last_definitions(text: str) -> str:
+    """Most modules end in nothing but functions and classes, which are most of their text."""
+    last = max(text.rfind(f"\n{word}") for word in _STARTS_OF_IMPORTS)
+    definition = _DEFINITION.search(text, last + 1)
+    return text[: definition.start()] if definition else text
 
 
 @functools.lru_cache(maxsize=4096)

@@ -78,7 +78,9 @@ class History:
         entry = by_lane.setdefault(file.lane or "", _Entry())
         green = {test.nodeid for test in file.tests if not test.outcome.is_red}
         red = [test.nodeid for test in file.tests if test.outcome.is_red]
-        picks_tests = job.keyword or any("::" in argument for argument in job.arguments)
+        picks_tests = (
+            job.keyword or job.piece or any("::" in argument for argument in job.arguments)
+        )
         is_broken = file.fault is not None or (file.status.is_red and not red)
         for other in by_lane.values():
             other.red_tests = [nodeid for nodeid in other.red_tests if nodeid not in green]

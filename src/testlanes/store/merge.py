@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
-from testlanes.model.exit_code import with_exit_code
+from testlanes.model.exit_code import too_many_warnings, with_exit_code
 from testlanes.model.results import (
     ADD_THE_MISSING,
     SHARD,
@@ -16,10 +16,11 @@ from testlanes.model.results import (
     Problem,
     RunResult,
     Status,
+    WarningGate,
     partial_hint,
 )
 from testlanes.model.wording import counted
-from testlanes.store import coverage
+from testlanes.store import coverage, parts
 
 # A result, with the name of the file that it came from.
 Named = tuple[str, RunResult]
@@ -32,13 +33,15 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
     missing_shards = list(_missing_shards(named))
     missing = [*missing_shards, *_missing_lanes(runs)]
     gates = tuple(coverage.combined(gate for run in runs for gate in run.coverage_gates))
+    warning_gates = tuple(_warning_gates(runs))
+    files = _files(runs)
     problems = [
-        *_defects(named),
+        *_defects(named, files),
+        *too_many_warnings(warning_gates),
         *([] if partial else _as_problems(missing)),
         *([] if missing else _coverage_problems(gates)),
         *_problems_of_the_runs(runs),
     ]
-    files = _files(runs)
     accepted = tuple(missing) if partial else ()
     merged = replace(
         _joined(runs),
@@ -51,6 +54,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
         accepted_gaps=accepted,
         coverage=runs[0].coverage if len(runs) == 1 else _coverage_report(gates, bool(missing)),
         coverage_gates=gates,
+        warning_gates=warning_gates,
     )
     return with_exit_code(merged)
 
@@ -78,7 +82,22 @@ def _joined(runs: list[RunResult]) -> RunResult:
 
 def _files(runs: list[RunResult]) -> tuple[FileResult, ...]:
     files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
-    return tuple(sorted(files, key=lambda file: (file.lane or "", file.path)))
+    return tuple(sorted(parts.joined(files), key=lambda file: (file.lane or "", file.path)))
+
+
+def _warning_gates(runs: list[RunResult]) -> Iterator[WarningGate]:
+    """Shards of one plan share a limit. Any other run was held to its own."""
+    by_plan: dict[tuple[str, int], list[WarningGate]] = defaultdict(list)
+    for run in runs:
+        if not run.shard:
+            yield from run.warning_gates
+        for gate in run.warning_gates if run.shard else ():
+            by_plan[run.plan, gate.limit].append(gate)
+    for (_, limit), gates in by_plan.items():
+        elsewhere = _once_each(message for gate in gates for message in gate.elsewhere)
+        yield WarningGate(
+            limit=limit, in_tests=sum(it.in_tests for it in gates), elsewhere=elsewhere
+        )
 
 
 def _left_out(runs: list[RunResult], files: Sequence[FileResult]) -> tuple[LeftOut, ...]:
@@ -91,9 +110,14 @@ def _partitions(runs: list[RunResult]) -> dict[str, tuple[str, ...]]:
     return {name: members for run in runs for name, members in run.partitions.items()}
 
 
-def _defects(named: Sequence[Named]) -> Iterator[Problem]:
+def _defects(named: Sequence[Named], files: Sequence[FileResult]) -> Iterator[Problem]:
     """What no further results can mend."""
-    for message in (*_unfinished(named), *_mismatches(named), *_doubles(named)):
+    for message in (
+        *_unfinished(named),
+        *_mismatches(named),
+        *_doubles(named),
+        *parts.defects(files),
+    ):
         yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
@@ -105,8 +129,8 @@ def _as_problems(missing: Sequence[str]) -> Iterator[Problem]:
 def _problems_of_the_runs(runs: list[RunResult]) -> Iterator[Problem]:
     for problem in (problem for run in runs for problem in run.problems):
         # An interruption shows as an unfinished run; the merge itself was not interrupted.
-        # And what an earlier merge found is worked out afresh.
-        if problem.exit_code < SIGNAL_BASE and problem.kind not in ("missing", "coverage"):
+        # And what is judged on the whole is worked out afresh.
+        if problem.exit_code < SIGNAL_BASE and not problem.kind:
             yield problem
 
 

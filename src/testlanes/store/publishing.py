@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from testlanes.model.storage import write_atomically
 from testlanes.store.saved import json_chunks
 
 Renderer = Callable[[RunResult], Iterable[str]]
-SOURCE_SUFFIXES = (".py", ".toml")
+_START_OF_A_REPORT = re.compile(rb'\{\s*"format"|(<\?xml[^>]*>\s*)?<testsuite|<!doctype html', re.I)
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Destinations:
         for path in filter(os.path.isdir, [*log_files, *(path for path, _ in wanted)]):
             raise UsageError(f"cannot write a report to {path}, which is a folder", "Name a file.")
         for path, render in wanted:
-            if path.endswith(SOURCE_SUFFIXES):
+            if path.endswith((".py", ".toml")):
                 hint = "Put a report's name right after its flag, as in --json results.json."
                 raise UsageError(f"will not write a report over the source file {path}", hint)
             if path and any(it == path and other is not render for it, other in wanted):
@@ -47,10 +48,20 @@ class Destinations:
     def including(self, results: Path) -> "Destinations":
         return replace(self, files=self.files | {results: json_chunks})
 
-    def clear(self) -> None:
+    def clear(self, *, is_sure_to_run: bool = True) -> None:
         """If this run is killed, an earlier run's report must not pass for its own."""
         for path in self.files.keys() - {self.keep}:
-            remove_report(path)
+            if is_sure_to_run or is_report(path):
+                remove_report(path)
+
+
+def is_report(path: Path) -> bool:
+    """Until the command is known to be right, a path may name a user's file by mistake."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(_START_OF_A_REPORT.match(file.read(200)))
+    return False
 
 
 def remove_report(path: Path) -> None:

@@ -9,7 +9,7 @@ import msgspec
 
 from testlanes.model.errors import CommandError, UsageError
 from testlanes.model.invocation import MAX_SHARDS
-from testlanes.model.results import ADD_THE_MISSING, FORMAT, RunResult, partial_hint
+from testlanes.model.results import ADD_THE_MISSING, FORMAT, RunResult, Shard, partial_hint
 
 _LARGEST_NUMBER = 2**53
 
@@ -49,6 +49,15 @@ def read_results(path: str) -> RunResult:
     except (msgspec.ValidationError, ValueError) as error:
         raise _refusal(path, f"it is not a run's results ({error})") from None
     return run if "accepted_gaps" in document else _with_kinds(run)
+
+
+def shard_in(path: Path) -> tuple[str, Shard] | None:
+    """The plan and the shard whose results the file holds, if it does."""
+    try:
+        run = read_results(str(path)) if path.is_file() else None
+    except UsageError:
+        return None
+    return (run.plan, run.shard) if run and run.shard else None
 
 
 def _with_kinds(run: RunResult) -> RunResult:

@@ -16,8 +16,9 @@ from testlanes.config.file import load_config
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.model.storage import write_atomically
-from testlanes.store.publishing import SOURCE_SUFFIXES, remove_report
+from testlanes.store.publishing import is_report, remove_report
 from testlanes.store.runs import STORE
+from testlanes.store.saved import shard_in
 
 _REPORT_FLAGS = ("--junit-xml", "--junitxml", "--json", "--html")
 # For each choice of lanes: the reports that the config or pytest's addopts named last time.
@@ -44,8 +45,8 @@ def discard(words: Sequence[str], *, is_run: bool) -> None:
     if is_run:
         reports |= _remembered(words).difference(mentioned)
         reports -= _configured_inputs(words)
-    for path in reports:
-        if not path.name.endswith(SOURCE_SUFFIXES):
+    for path in filter(is_report, reports):
+        if is_run or not shard_in(path):
             remove_report(path)
 
 

@@ -170,6 +170,37 @@ def kill_group(leader: int) -> None:
             os.killpg(leader, signal.SIGKILL)
 
 
+class Bell:
+    """Wakes another process at once. Without named pipes, that one looks every few milliseconds."""
+
+    def __init__(self, path: str, create: bool = False) -> None:
+        # Bound now, because tests replace these in their module.
+        self._read, self._write = os.read, os.write
+        if sys.platform == "win32":
+            self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        else:
+            if create:
+                os.mkfifo(path)
+            # Open at both ends, so that it never waits for a peer, nor sees an end.
+            self._descriptor = os.open(path, os.O_RDWR)
+
+    @property
+    def descriptors(self) -> list[int]:
+        """What becomes readable when it has rung."""
+        return [self._descriptor] if POSIX else []
+
+    def ring(self) -> None:
+        self._write(self._descriptor, b".")
+
+    def wait(self) -> None:
+        """Until one ring, which it uses up."""
+        while not self._read(self._descriptor, 1):
+            time.sleep(0.005)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 def send_with_descriptors(sock: socket.socket, data: bytes, descriptors: Sequence[int]) -> None:
     if sys.platform != "win32" and descriptors:
         data = data[socket.send_fds(sock, [data], descriptors) :]
@@ -213,3 +244,14 @@ def try_lock(descriptor: int) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+@contextlib.contextmanager
+def holding_lock(path: str) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
+    try:
+        while not try_lock(descriptor):
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,73 @@
+"""The runs of a file's tests that must stay in one process, and in order."""
+
+import heapq
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import pytest
+
+from testlanes.child.protocol import Part
+
+# Markers by which a test leans on earlier ones. Apart, it would be skipped, or fail.
+_CHAINING_MARKERS = ("dependency", "depends", "incremental", "order")
+
+
+def starts(items: Sequence[pytest.Item]) -> list[int]:
+    """The positions, after the first, that no group of tests reaches across."""
+    if len(set(items)) < len(items):
+        return []
+    groups = [list(_groups(item)) for item in items]
+    last = {group: position for position, own in enumerate(groups) for group in own}
+    found, reach = [], 0
+    for position, own in enumerate(groups):
+        if position > reach:
+            found.append(position)
+        reach = max(reach, position, *(last[group] for group in own))
+    return found
+
+
+def items_of_part(items: Sequence[pytest.Item], part: Part) -> list[pytest.Item]:
+    """Every shard divides them alike, in whatever order it has collected them."""
+    typical = statistics.median(part.durations.values()) if part.durations else 1.0
+    by_weight = sorted(
+        (-sum(part.durations.get(nodeid, typical) for nodeid in block), sorted(block))
+        for block in _connected(items)
+    )
+    # Each block goes to the piece with least to do, and among equals with fewest blocks.
+    loads = [(0.0, 0, index) for index in range(part.total)]
+    mine: set[str] = set()
+    for weight, block in by_weight:
+        load, count, index = loads[0]
+        heapq.heapreplace(loads, (load - weight, count + 1, index))
+        mine.update(block if index in part.indexes else ())
+    return [item for item in items if item.nodeid in mine]
+
+
+def _connected(items: Sequence[pytest.Item]) -> Iterator[list[str]]:
+    """The node ids of each set of tests that groups hold together."""
+    members: dict[object, list[pytest.Item]] = defaultdict(list)
+    for item in items:
+        for group in _groups(item):
+            members[group].append(item)
+    seen: set[pytest.Item] = set()
+    for first in items:
+        block, waiting = set(), [first]
+        while waiting:
+            if (item := waiting.pop()) not in seen:
+                seen.add(item)
+                block.add(item.nodeid)
+                waiting += itertools.chain(*(members.pop(group, ()) for group in _groups(item)))
+        if block:
+            yield sorted(block)
+
+
+def _groups(item: pytest.Item) -> Iterator[object]:
+    yield item.nodeid
+    yield from (node for node in item.listchain() if isinstance(node, pytest.Class))
+    for marker in item.iter_markers():
+        if marker.name == "xdist_group":
+            yield "xdist_group", str(next(iter([*marker.args, *marker.kwargs.values()]), "default"))
+        elif marker.name in _CHAINING_MARKERS:
+            yield "chained"

@@ -1,0 +1,47 @@
+"""What the journal keeps of one of pytest's reports."""
+
+import os
+from typing import Any
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.protocol import clip
+
+MESSAGE_CHARACTERS = 1000
+
+
+def outcome_of(report: pytest.TestReport) -> str:
+    if report.failed:
+        return "error" if report.when in ("setup", "teardown") else "failed"
+    if not (report.passed or report.skipped):
+        return "rerun"
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    return report.outcome
+
+
+def message_of(report: Any) -> str:
+    if hasattr(report, "wasxfail") and not report.failed:
+        text = str(report.wasxfail).removeprefix("reason: ")
+    elif isinstance(report.longrepr, tuple):
+        text = str(report.longrepr[2]).removeprefix("Skipped: ")
+    elif (crash := internals.crash_message(report)) is not None:
+        text = crash
+    else:
+        text = report.longreprtext.strip().rpartition("\n")[2]
+    return clip(text, MESSAGE_CHARACTERS)
+
+
+def line_of(report: pytest.TestReport) -> int | None:
+    """The last line of the test's own file in the traceback, or else the test's first."""
+    name = os.path.basename(report.nodeid.partition("::")[0])
+    places = internals.traceback_places(report)
+    if lines := [line for path, line in places if os.path.basename(path) == name]:
+        return lines[-1]
+    first = report.location[1]
+    return None if first is None else first + 1
+
+
+def output_of(report: pytest.TestReport) -> str:
+    return clip("\n".join(f"--- {title} ---\n{clip(text)}" for title, text in report.sections))

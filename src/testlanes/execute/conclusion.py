@@ -1,0 +1,96 @@
+"""What is made of a process's end, or of a unit's: an attempt, findings, and a look at devices."""
+
+import os
+import time
+
+from testlanes.child.protocol import COVERAGE_SUFFIX
+from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.journal import Journal
+from testlanes.execute.process import Process
+from testlanes.execute.verdict import Ending, Verdict
+from testlanes.execute.work import Findings, Unit, Work
+from testlanes.model.errors import UsageError, suggest
+from testlanes.model.events import Notice
+from testlanes.model.results import Attempt, Outcome, Status
+from testlanes.model.wording import signal_name
+
+
+def require_known_node_ids(journal: Journal) -> None:
+    if journal.not_found:
+        node_id, known = journal.not_found
+        raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
+
+
+def attempt_of(
+    host: Host, work: Work, process: Process, ending: Ending, journal: Journal, began: float
+) -> Attempt:
+    """All but its log, command and fault."""
+    duration, code = time.monotonic() - began, ending.returncode
+    startup = journal.collection.at - began if journal.collection else duration
+    return Attempt(
+        started=round(began - host.began, 6),
+        duration=round(duration, 6),
+        startup=round(min(max(startup, 0), duration), 6),
+        exit_code=code if code is not None and code >= 0 else None,
+        signal=signal_name(-code) if code is not None and code < 0 else None,
+        devices=work.placement.devices,
+        log="",
+        reason=work.order.reason if isinstance(work, Unit) else "first",
+        launcher=process.launcher,
+        slot=work.placement.slot,
+        worker=host.worker,
+        peak_memory=process.memory() if ending.lives_on else process.peak_memory,
+        leaked=ending.leaked,
+    )
+
+
+def findings_of(work: Work, setup: ProcessSetup, ending: Ending) -> Findings:
+    journal = setup.evidence.journal
+    findings = Findings(list(journal.warnings.values()), journal.suite_properties)
+    if not ending.lives_on:
+        findings.import_seconds.append(journal.import_seconds)
+        findings.fixture_seconds.append(journal.fixture_seconds)
+        findings.seconds_in_pools = journal.seconds_in_pools
+        has_data = os.path.exists(setup.request.part + COVERAGE_SUFFIX)
+        findings.lost_coverage = work.job.suite.coverage and not has_data
+    if work.job.survey is not None and journal.collection:
+        findings.collected = journal.collection.tests
+        findings.survey = journal.collection.survey
+    return findings
+
+
+def may_have_harmed_devices(verdict: Verdict) -> bool:
+    if verdict.fault and verdict.fault.status in (Status.CRASHED, Status.TIMEOUT):
+        return True
+    outcomes = {test.outcome for test in verdict.tests.values()}
+    return not outcomes.isdisjoint([Outcome.CRASHED, Outcome.TIMEOUT])
+
+
+def look_after_devices(
+    host: Host, work: Work, setup: ProcessSetup, ending: Ending, is_suspect: bool
+) -> None:
+    path, needs_check = work.job.path, is_suspect and work.job.settings.device_check
+    for device in work.placement.devices:
+        if ending.survivors:
+            host.health.retire(device, f"a process of {path} still holds it")
+            # Never given back, so that other runs keep off it while this one lasts.
+            host.locks.take(device, "")
+        elif needs_check and host.check_device(device, setup.lease, path, setup.request.folder):
+            host.emit(Notice(f"device {device} failed its check after {path}, and was reset"))
+
+
+def postscript(setup: ProcessSetup, verdict: Verdict, ending: Ending) -> str:
+    """What a log lacks when pytest has not printed its summary."""
+    lines = [f"run-tests: killed {process}, which was left behind" for process in ending.leaked]
+    if verdict.ended_abruptly or ending.lives_on:
+        unreported = setup.evidence.journal.exit_code is None
+        for test in verdict.tests.values():
+            if test.outcome.is_failure and (unreported or not test.phase):
+                lines.append(f"run-tests: {test.nodeid} {test.outcome.value}: {test.message}")
+                lines += [test.detail if test.detail != ending.log_tail else "", test.output]
+    if verdict.fault:
+        lines.append(f"run-tests: {verdict.fault.message}")
+        lines.append(verdict.fault.detail if ending.killed_for or ending.lives_on else "")
+    if verdict.ended_abruptly:
+        lines.append(setup.evidence.stacks(whole=True))
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,131 @@
+"""Tells the dispatcher what a running unit's journal has gained."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from testlanes.child.protocol import claim
+from testlanes.execute.evidence import Evidence
+from testlanes.execute.journal import Collection
+from testlanes.execute.work import Unit
+from testlanes.model import events
+from testlanes.model.results import CaseResult
+from testlanes.model.wording import counted
+
+# Roughly what starting and ending a process adds to the time until it has collected.
+_PROCESS_SECONDS = 0.1
+# From this many items, collecting them again for each test is most of a run.
+_MANY_ITEMS = 500
+
+
+class Progress:
+    """`command` reproduces the unit. A new shared process would take `reopening` seconds."""
+
+    def __init__(
+        self,
+        unit: Unit,
+        evidence: Evidence,
+        emit: Callable[[events.Event], None],
+        command: Callable[[], str],
+        reopening: float = 0,
+    ) -> None:
+        self._unit, self._evidence, self._emit = unit, evidence, emit
+        self._command, self._reopening = command, reopening
+        self._job, self._ticket = unit.job.id, unit.placement.ticket
+        self._announced: set[str] = set()
+        self._seen_results = 0
+        self._current_test: str | None = None
+        self._has_collected = False
+        self._has_offered = False
+        self._asked_to_stop = False
+        # Held for a cut, so that the dispatcher hears of it before the unit's end.
+        self._lock = threading.Lock()
+        self._is_over = False
+        self.began = time.monotonic()
+
+    def tick(self) -> None:
+        journal = self._evidence.journal
+        self._report()
+        if (running := journal.running) and running.key != self._current_test:
+            self._current_test = running.key
+            self._emit(events.CaseStarted(self._job, running.nodeid))
+        if journal.collection and journal.collection.cut_points and self._may_be_cut():
+            self._report_pace(journal.collection)
+
+    def cut(self, label: str, position: int) -> None:
+        """Take the tests from `position` on away from the process, unless it has claimed them."""
+        with self._lock:
+            if not self._is_over and label == self._unit.label:
+                is_taken = claim(self._evidence.folder, label, position)
+                self._emit(events.Cut(self._job, self._ticket, is_taken))
+
+    def end(self) -> None:
+        with self._lock:
+            self._is_over = True
+
+    def report_last(self, tests: dict[str, CaseResult]) -> None:
+        """`tests` are the verdict's, with the one that took the blame for a fault."""
+        self._report(tests)
+
+    def _report(self, final: dict[str, CaseResult] | None = None) -> None:
+        journal, job = self._evidence.journal, self._unit.job
+        if job.stream and (text := self._evidence.new_output()):
+            self._emit(events.Output(self._job, text))
+        if journal.collection and not self._has_collected:
+            self._has_collected = True
+            self._warn_of_collecting_again(journal.collection)
+        if final is not None or len(journal.results) > self._seen_results:
+            fresh = list(journal.results.items())[self._seen_results :]
+            self._seen_results = len(journal.results)
+            for key, test in fresh if final is None else final.items():
+                self._announce(key, test)
+        # A conftest that runs the tests its own way ends each file with pytest.exit.
+        is_own_loop = job.settings.trust_exit_code and not (journal.results or journal.open)
+        is_meant = not is_own_loop and job.survey is None
+        if journal.stop_request and is_meant and not self._asked_to_stop:
+            self._asked_to_stop = True
+            self._emit(events.StopAsked(self._job, journal.stop_request))
+
+    def _announce(self, key: str, test: CaseResult) -> None:
+        is_final = test.outcome.is_failure and not self._unit.job.settings.retries
+        if is_final and key not in self._announced:
+            self._announced.add(key)
+            self._emit(events.CaseFailed(self._job, self._ticket, test, self._command()))
+
+    def _may_be_cut(self) -> bool:
+        # Until its fixtures are set up, nobody knows what another process would cost.
+        return not (self._unit.order.first_only or self._evidence.journal.in_shared_setup)
+
+    def _report_pace(self, collection: Collection) -> None:
+        journal, now = self._evidence.journal, time.monotonic()
+        if not self._has_offered:
+            self._has_offered = True
+            tests, points = tuple(collection.tests), tuple(collection.cut_points)
+            self._emit(events.Splittable(self._job, self._ticket, tests, points))
+        in_fixtures = sum(journal.shared_setup_seconds.values())
+        done = len(journal.results)
+        pace = events.Pace(
+            job=self._job,
+            ticket=self._ticket,
+            done=done,
+            seconds_per_test=max(now - collection.at - in_fixtures, 0) / (done + 1),
+            elapsed=now - self.began,
+            cost=max(collection.at - self.began, 0) + in_fixtures + _PROCESS_SECONDS,
+            reopening=self._reopening,
+        )
+        self._emit(pace)
+
+    def _warn_of_collecting_again(self, collection: Collection) -> None:
+        order = self._unit.order
+        if (
+            order.reason in ("isolate", "retry")
+            and order.only
+            and collection.collected >= _MANY_ITEMS
+        ):
+            self._emit(
+                events.Notice(
+                    f"each process for one test of {self._unit.job.path} must collect "
+                    f"{counted(collection.collected, 'test')} again, so the time grows with the "
+                    "square of their number. Spread them over more functions or files."
+                )
+            )

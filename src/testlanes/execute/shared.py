@@ -1,0 +1,210 @@
+"""The runner's end of a process that serves file after file."""
+
+import contextlib
+import functools
+import os
+import pickle
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from testlanes import system
+from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL, Assignment
+from testlanes.execute import conclusion
+from testlanes.execute.environment import plain_command
+from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.process import Process
+from testlanes.execute.progress import Progress
+from testlanes.execute.reaper import Reaper
+from testlanes.execute.tasks import assignment_of, lease_of
+from testlanes.execute.verdict import Ending, Terms, Verdict, judge
+from testlanes.execute.watchdog import Watch
+from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
+from testlanes.model.events import StopAsked
+from testlanes.model.plan import Job
+from testlanes.model.results import Status
+from testlanes.model.wording import counted
+
+# A message or a command names this many of the files that came before, the latest.
+_FILES_NAMED, _FILES_IN_A_COMMAND = 10, 200
+
+
+class SharedProcess:
+    def __init__(
+        self,
+        host: Host,
+        opening: Opening,
+        starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]],
+    ) -> None:
+        self._host, self._opening = host, opening
+        self._resources = contextlib.ExitStack()
+        self._setup, self._process = self._resources.enter_context(starting)
+        self._began = time.monotonic()
+        self._childs_bell, self._runners_bell = (
+            self._resources.enter_context(contextlib.closing(system.Bell(self._path(name))))
+            for name in (CHILDS_BELL, RUNNERS_BELL)
+        )
+        self._is_alive = True
+        self._served: dict[int, Job] = {}
+        # The unit whose log takes what the process writes from here on.
+        self._log_name = opening.name
+        self._has_failures = False
+        self._is_suspect = False
+        # What a new process would have to do again before it could take over tests.
+        self._reopening = 0.0
+
+    def open(self) -> WorkDone:
+        opening = self._opening
+        limits = {
+            self._absolute(job): job.settings.startup_limit(job.suite.timeout)
+            for job in opening.jobs
+        }
+        # Outside any file, the most patient of them holds. 0 is no limit.
+        longest = min(limits.values()) and max(limits.values())
+        watch = Watch(settings=opening.job.settings, startup_limit=longest, startup_limits=limits)
+        ending = self._supervise(watch)
+        journal = self._setup.evidence.journal
+        conclusion.require_known_node_ids(journal)
+        if journal.stop_request:
+            self._host.emit(StopAsked(self._culprits()[0], journal.stop_request))
+        if not ending.lives_on:
+            done = self._conclude(opening, ending, self._judge(ending, Terms()), self._began)
+            return replace(done, culprits=self._culprits())
+        self._reopening = (time.monotonic() - self._began) / len(opening.jobs)
+        ids = {job.target: job.id for job in opening.jobs}
+        return WorkDone(
+            ticket=opening.placement.ticket,
+            is_open=True,
+            findings=conclusion.findings_of(opening, self._setup, ending),
+            route=tuple(ids[target] for target in journal.route if target),
+            obstacle=journal.obstacle,
+        )
+
+    def progress_of(self, unit: Unit) -> Progress:
+        command = functools.cache(lambda: self._command(unit.job))
+        return Progress(unit, self._setup.evidence, self._host.emit, command, self._reopening)
+
+    def serve(self, unit: Unit, progress: Progress) -> WorkDone:
+        self._hand_over(assignment_of(unit))
+        self._log_name = unit.name
+        try:
+            ending = self._supervise(Watch.of(unit, progress.began, progress.tick))
+        finally:
+            progress.end()
+        journal = self._setup.evidence.journal
+        if journal.collection and journal.collection.needs is not None and ending.lives_on:
+            return WorkDone(
+                ticket=unit.placement.ticket, is_open=True, needs=journal.collection.needs
+            )
+        self._served[unit.job.id] = unit.job
+        self._reopening += journal.shared_setup_seconds["session"]
+        verdict = self._judge(ending, Terms.of(unit.job, unit.failures_left))
+        progress.report_last(verdict.tests)
+        return self._conclude(unit, ending, verdict, progress.began)
+
+    def close(self, closing: Closing) -> WorkDone:
+        began, settings = time.monotonic(), closing.job.settings
+        self._hand_over(None)
+        ending = self._supervise(Watch(settings=settings, startup_limit=settings.exit_timeout))
+        if how := self._setup.evidence.journal.stop_request:
+            self._host.emit(StopAsked(closing.job.id, how))
+        return self._conclude(closing, ending, self._judge(ending, Terms(), is_end=True), began)
+
+    def release(self) -> None:
+        if self._is_alive:
+            self._is_alive = False
+            Reaper(self._process, self._setup.evidence, 0, self._host.control).kill()
+            self._process.release()
+        self._resources.close()
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._setup.request.folder, name)
+
+    def _absolute(self, job: Job) -> str:
+        return os.path.normpath(os.path.join(self._host.cwd, job.target))
+
+    def _hand_over(self, assignment: Assignment | None) -> None:
+        self._setup.evidence.begin_unit()
+        with open(self._path(ASSIGNMENT), "ab") as assignments:
+            assignments.write(pickle.dumps(assignment))
+        self._childs_bell.ring()
+
+    def _supervise(self, watch: Watch) -> Ending:
+        self._is_alive = False
+        ending = self._host.supervise(
+            self._setup, self._process, replace(watch, bell=self._runners_bell)
+        )
+        self._is_alive = ending.lives_on
+        return ending
+
+    def _judge(self, ending: Ending, terms: Terms, is_end: bool = False) -> Verdict:
+        journal = self._setup.evidence.journal
+        verdict = judge(journal, ending, replace(terms, had_failures=self._has_failures))
+        self._has_failures |= any(test.outcome.is_failure for test in verdict.tests.values())
+        if len(self._served) > 1 or (is_end and self._served):
+            return _naming_the_files(verdict, journal.failed_across_files, self._served_text())
+        return verdict
+
+    def _conclude(self, work: Work, ending: Ending, verdict: Verdict, began: float) -> WorkDone:
+        host, setup = self._host, self._setup
+        journal, is_red = setup.evidence.journal, verdict.is_red
+        log = os.path.join(host.logs, f"{self._log_name}.log")
+        attempt = replace(
+            conclusion.attempt_of(host, work, self._process, ending, journal, began),
+            log=log,
+            command=self._command(work.job) if is_red else self._command(work.job, alone=True),
+            fault=verdict.fault,
+        )
+        setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))
+        setup.evidence.move_log(log)
+        self._is_suspect |= conclusion.may_have_harmed_devices(verdict)
+        if not ending.lives_on:
+            conclusion.look_after_devices(host, work, setup, ending, self._is_suspect)
+        # A device is checked, and perhaps reset, only once no process of ours holds it.
+        needs_check = self._is_suspect and bool(work.job.settings.device_check and attempt.devices)
+        return WorkDone(
+            ticket=work.placement.ticket,
+            verdict=verdict,
+            attempt=attempt,
+            findings=conclusion.findings_of(work, setup, ending),
+            names=(self._log_name, *([] if ending.lives_on else [self._opening.name])),
+            left_survivors=bool(ending.survivors),
+            is_open=ending.lives_on,
+            must_close=needs_check,
+        )
+
+    def _culprits(self) -> tuple[int, ...]:
+        """The files at or below the one that it was collecting. Between two, it may be any."""
+        collecting, jobs = self._setup.evidence.journal.collecting, self._opening.jobs
+        paths = {job.id: Path(self._absolute(job)) for job in jobs}
+        below = [
+            job for job, path in paths.items() if collecting and path.is_relative_to(collecting)
+        ]
+        return tuple(below or paths)
+
+    def _command(self, job: Job, alone: bool = False) -> str:
+        before = [] if alone else [other for other in self._served.values() if other is not job]
+        lease = replace(lease_of(self._opening), settings=job.settings)
+        return plain_command(job, lease, self._host.interpreter, before[-_FILES_IN_A_COMMAND:])
+
+    def _served_text(self) -> str:
+        paths = [job.path for job in self._served.values()]
+        names = ", ".join(["..."] * (len(paths) > _FILES_NAMED) + paths[-_FILES_NAMED:])
+        return f"The process had served {counted(len(paths), 'file')}: {names}"
+
+
+def _naming_the_files(verdict: Verdict, blamed: set[str], served: str) -> Verdict:
+    """A fault outside the file's own code may come from any file before it."""
+    tests = dict(verdict.tests)
+    for key in blamed & tests.keys():
+        test = tests[key]
+        tests[key] = replace(
+            test, message=f"{test.message}\n{served}", detail=f"{test.detail}\n\n{served}"
+        )
+    fault = verdict.fault
+    is_stray = fault is not None and fault.status is not Status.NOT_RUN and not verdict.is_own_fault
+    if fault and is_stray:
+        fault = replace(fault, message=f"{fault.message}. {served}")
+    return replace(
+        verdict, tests=tests, fault=fault, is_stray=is_stray, stray_tests=frozenset(blamed)
+    )

@@ -1,0 +1,114 @@
+"""Does one piece of the dispatcher's work, and says what happened. It decides nothing."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from testlanes.devices.locks import DeviceBusy
+from testlanes.execute import conclusion
+from testlanes.execute.environment import plain_command
+from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.process import Process
+from testlanes.execute.progress import Progress
+from testlanes.execute.shared import SharedProcess
+from testlanes.execute.tasks import lease_of, task_of
+from testlanes.execute.verdict import Terms, judge
+from testlanes.execute.watchdog import Watch
+from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
+from testlanes.model.control import StopLevel, Stopped
+
+
+class Slots:
+    """All the slots of one host. Each call of `run` has a thread to itself."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        # Both by ticket.
+        self._shared: dict[int, SharedProcess] = {}
+        self._running: dict[int, Progress] = {}
+
+    def run(self, work: Work) -> WorkDone:
+        ticket, devices = work.placement.ticket, work.placement.devices
+        try:
+            done = self._run(work)
+        except DeviceBusy as busy:
+            done = WorkDone(ticket=ticket, busy=(busy.device, busy.holder))
+        except Stopped:
+            done = WorkDone(ticket=ticket)
+        except BaseException:
+            self._abandon(ticket)
+            raise
+        finally:
+            self._running.pop(ticket, None)
+        if not done.is_open:
+            self._abandon(ticket)
+        return replace(done, retired=self._host.health.retired_among(devices))
+
+    def cut(self, ticket: int, label: str, position: int) -> None:
+        if progress := self._running.get(ticket):
+            progress.cut(label, position)
+
+    def close(self) -> None:
+        for ticket in list(self._shared):
+            self._abandon(ticket)
+
+    def _run(self, work: Work) -> WorkDone:
+        host, ticket = self._host, work.placement.ticket
+        if isinstance(work, Closing):
+            return self._shared[ticket].close(work)
+        is_retired = bool(host.health.retired_among(work.placement.devices))
+        if is_retired or host.control.level > StopLevel.RUN:
+            return WorkDone(ticket=ticket, is_open=ticket in self._shared, must_close=True)
+        if isinstance(work, Opening):
+            self._shared[ticket] = SharedProcess(host, work, self._started(work))
+            return self._shared[ticket].open()
+        if work.is_shared:
+            self._running[ticket] = self._shared[ticket].progress_of(work)
+            return self._shared[ticket].serve(work, self._running[ticket])
+        with self._started(work) as (setup, process):
+            return self._run_alone(work, setup, process)
+
+    def _abandon(self, ticket: int) -> None:
+        if shared := self._shared.pop(ticket, None):
+            shared.release()
+
+    @contextlib.contextmanager
+    def _started(self, work: Unit | Opening) -> Iterator[tuple[ProcessSetup, Process]]:
+        host, job = self._host, work.job
+        holder = f"run-tests (pid {os.getpid()}) in {host.root}, running {job.path}"
+        task = task_of(work, host.scratch)
+        with (
+            host.locks.holding(work.placement.devices, holder) as locks,
+            host.process_setup(work.name, job.arguments, lease_of(work), task) as setup,
+        ):
+            key = setup.template_key.preloading(job)
+            yield setup, host.launcher.launch(setup.request, key, job.settings, job.suite, locks)
+
+    def _run_alone(self, unit: Unit, setup: ProcessSetup, process: Process) -> WorkDone:
+        host, job, ticket = self._host, unit.job, unit.placement.ticket
+        command = plain_command(job, setup.lease, host.interpreter)
+        progress = Progress(unit, setup.evidence, host.emit, lambda: command)
+        self._running[ticket] = progress
+        try:
+            ending = host.supervise(setup, process, Watch.of(unit, progress.began, progress.tick))
+        finally:
+            progress.end()
+        journal = setup.evidence.journal
+        conclusion.require_known_node_ids(journal)
+        attempt = conclusion.attempt_of(host, unit, process, ending, journal, progress.began)
+        verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
+        needs = journal.collection.needs if journal.collection else None
+        done = WorkDone(ticket=ticket, names=(unit.name,), left_survivors=bool(ending.survivors))
+        if needs is not None and not ending.survivors:
+            # It only collected, and starts again with the right number of devices.
+            done = replace(done, needs=needs)
+        else:
+            progress.report_last(verdict.tests)
+            setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))
+            attempt = replace(attempt, log=setup.request.log, command=command, fault=verdict.fault)
+            findings = conclusion.findings_of(unit, setup, ending)
+            done = replace(done, verdict=verdict, attempt=attempt, findings=findings)
+        is_suspect = conclusion.may_have_harmed_devices(verdict)
+        conclusion.look_after_devices(host, unit, setup, ending, is_suspect)
+        return done

@@ -1,0 +1,68 @@
+"""From the dispatcher's work to what a pytest process is told."""
+
+import os
+from collections.abc import Sequence
+
+from testlanes.child.protocol import Assignment, Part, TestTask
+from testlanes.execute.environment import Lease
+from testlanes.execute.work import Opening, Unit, Work
+from testlanes.model.plan import Job
+from testlanes.model.settings import DEFAULT_TIMEOUT
+
+
+def lease_of(work: Work) -> Lease:
+    devices = work.placement.devices if work.pool_size else None
+    return Lease(work.job.settings, work.placement.slot, devices)
+
+
+def assignment_of(unit: Unit) -> Assignment:
+    job, order, settings = unit.job, unit.order, unit.job.settings
+    part = None
+    if piece := job.piece:
+        part = Part(indexes=piece.indexes, total=piece.total, durations=piece.durations)
+    return Assignment(
+        target=job.target,
+        label=unit.label,
+        only=order.only,
+        first_only=order.first_only,
+        may_prune=order.may_prune and not unit.is_shared,
+        last_failed=job.last_failed,
+        part=part,
+        may_split=unit.may_split,
+        in_pytests_order=unit.in_pytests_order,
+        timeout=settings.timeout,
+        startup_limit=settings.startup_limit(job.suite.timeout),
+        maxfail=0 if settings.retries else unit.failures_left,
+        devices_per_process=unit.devices_per_process,
+        devices_granted=len(unit.placement.devices) if unit.may_ask_for_devices else None,
+    )
+
+
+def task_of(work: Unit | Opening, scratch: str) -> TestTask:
+    job, settings, suite = work.job, work.job.settings, work.job.suite
+    jobs: Sequence[Job] = work.jobs if isinstance(work, Opening) else [job]
+    if suite.basetemp:
+        os.makedirs(suite.basetemp, exist_ok=True)
+    # A shared process may have run a part of any file.
+    sharing = "shared" if settings.isolate == "slot" else job.id
+    return TestTask(
+        targets=[each.target for each in jobs],
+        assignment=assignment_of(work) if isinstance(work, Unit) else None,
+        marker=job.marker,
+        keyword=job.keyword,
+        borrowed_imports=list(
+            dict.fromkeys(name for each in jobs for name in each.borrowed_imports)
+        ),
+        other_conftests=job.other_conftests,
+        survey=job.survey,
+        default_timeout=DEFAULT_TIMEOUT,
+        timeout_method=settings.timeout_method,
+        stream=job.stream,
+        keep_passing_output=suite.junit_logs_passes,
+        basetemp=suite.basetemp and os.path.join(suite.basetemp, work.name),
+        random_seed=suite.random_seed,
+        mask=lease_of(work).mask,
+        run_mask=settings.device_mask,
+        pool_size=work.pool_size,
+        finish_lock=os.path.join(scratch, f"finish-{sharing}") if settings.split else "",
+    )

@@ -1,0 +1,119 @@
+"""What the dispatcher hands to a slot, here or on a worker, and what it gets back."""
+
+import re
+from dataclasses import dataclass, field
+
+from testlanes.execute.verdict import Verdict
+from testlanes.model.plan import Job, Order, Placement
+from testlanes.model.results import Attempt, WarningGroup
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Work:
+    """`job` gives the settings. `pool_size` is None if it uses no pool."""
+
+    job: Job
+    placement: Placement
+    pool_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unit(_Work):
+    """Some tests of one file: in a process of their own, or else in the slot's shared one."""
+
+    order: Order
+    is_shared: bool = False
+    in_pytests_order: bool = False
+    may_split: bool = False
+    devices_per_process: int = 0
+    # Collection may show that the file needs another number of devices.
+    may_ask_for_devices: bool = False
+    failures_left: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{part_prefix(self.job)}{self.order.number}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.job.id}-{self.order.number}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Opening(_Work):
+    """Start the slot's shared process, and have it collect these files."""
+
+    jobs: tuple[Job, ...]
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"{part_prefix(self.job)}0{self.number}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Closing(_Work):
+    """End the slot's shared process. `job` is the file that it served last."""
+
+
+Work = Unit | Opening | Closing
+
+
+@dataclass
+class Findings:
+    """What processes told besides results, for the run to merge."""
+
+    warnings: list[WarningGroup] = field(default_factory=list)
+    suite_properties: dict[str, str] = field(default_factory=dict)
+    # One entry for each process.
+    import_seconds: list[dict[str, float]] = field(default_factory=list)
+    fixture_seconds: list[dict[str, float]] = field(default_factory=list)
+    seconds_in_pools: float = 0
+    lost_coverage: bool = False
+    # For a survey: every test, and those that each selection takes.
+    collected: list[str] = field(default_factory=list)
+    survey: list[list[str]] = field(default_factory=list)
+
+    def add(self, other: "Findings") -> None:
+        self.warnings += other.warnings
+        self.suite_properties |= other.suite_properties
+        self.import_seconds += other.import_seconds
+        self.fixture_seconds += other.fixture_seconds
+        self.seconds_in_pools += other.seconds_in_pools
+        self.lost_coverage |= other.lost_coverage
+        self.collected = other.collected or self.collected
+        self.survey = other.survey or self.survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkDone:
+    """It has a verdict and an attempt, unless nothing ran, or an opening went well."""
+
+    ticket: int
+    verdict: Verdict | None = None
+    attempt: Attempt | None = None
+    findings: Findings = field(default_factory=Findings)
+    # The logs and other parts that are complete, by the start of their names.
+    names: tuple[str, ...] = ()
+
+    # The number of devices that the file asked for instead.
+    needs: int | None = None
+    # A device that another run holds, and which run that is.
+    busy: tuple[str, str] | None = None
+    retired: dict[str, str] = field(default_factory=dict)
+    left_survivors: bool = False
+
+    # The slot has a shared process, which waits for more.
+    is_open: bool = False
+    must_close: bool = False
+    # After an opening: the jobs as their tests come in pytest's order, or those that it failed
+    # for, or why the files cannot share a process.
+    route: tuple[int, ...] = ()
+    culprits: tuple[int, ...] = ()
+    obstacle: str = ""
+
+
+def part_prefix(job: Job) -> str:
+    """The start of the names of a file's logs and other parts."""
+    name = re.sub(r"[^\w.-]+", "_", "-".join(filter(None, [job.lane, job.path])), flags=re.ASCII)
+    return f"{job.id:04}-{name[-120:]}."

@@ -1,0 +1,76 @@
+"""This shard's part of the jobs, and the digests on which all shards of one plan agree."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from testlanes.model.plan import Job, Piece
+from testlanes.plan.choice import Choice
+from testlanes.plan.workspace import Workspace
+from testlanes.selection import fingerprint, shards
+from testlanes.selection.imports import is_installed
+from testlanes.store.saved import read_results
+
+
+@dataclass(frozen=True)
+class Sharding:
+    mine: list[Job]
+    # How many entries the results of all shards have together.
+    entries: int
+    selected_by: dict[str, str]
+
+
+def shard_of(
+    workspace: Workspace, choices: list[Choice], jobs: list[Job], durations_from: str
+) -> Sharding:
+    if (shard := workspace.sources.invocation.shard) is None:
+        return Sharding(jobs, len(jobs), {})
+    index, total = shard
+    saved = read_results(durations_from).files if durations_from else ()
+    timed = {(file.lane or "", file.path): file for file in saved if file.attempts}
+    by_key = {(job.lane or "", job.path): job for job in jobs}
+    durations = shards.estimates(by_key, {key: file.duration for key, file in timed.items()})
+    divisible = {key for key, job in by_key.items() if _may_be_divided(job) and key in timed}
+    homes = shards.split_with_pieces(durations, total, divisible)
+    mine, weights = [], {}
+    for key, job in by_key.items():
+        piece = None
+        if len(set(homes[key])) > 1:
+            weights[key] = {test.nodeid: test.duration for test in timed[key].tests}
+            indexes = tuple(number for number, home in enumerate(homes[key]) if home == index)
+            piece = Piece(indexes=indexes, total=len(homes[key]), durations=weights[key])
+        if index in homes[key]:
+            mine.append(replace(job, piece=piece))
+    inputs: dict[str, list[object]] = defaultdict(list)
+    inputs["the split"] = [total, sorted(homes.items()), sorted(weights.items())]
+    inputs["the test files"] = [fingerprint.of_file(by_key[key].target) for key in sorted(by_key)]
+    for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
+        for name, value in _selectors(workspace, choice):
+            inputs[name].append((choice.scope.lane, value))
+    selected_by = {name: fingerprint.of_value(values) for name, values in inputs.items()}
+    return Sharding(mine, sum(len(set(each)) for each in homes.values()), selected_by)
+
+
+def _may_be_divided(job: Job) -> bool:
+    settings = job.settings
+    is_tied = settings.exclusive or settings.group or settings.has_shard_mask
+    return settings.split and not (is_tied or settings.trust_exit_code)
+
+
+def _selectors(workspace: Workspace, choice: Choice) -> Iterator[tuple[str, object]]:
+    """Whatever chooses among the tests of a lane's files, by the name that a user knows it by."""
+    scope, listing, invocation = choice.scope, choice.listing, workspace.sources.invocation
+    yield "the paths", [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
+    yield "--marker", scope.marker(listing)
+    yield "-k", scope.keyword(listing)
+    yield "--device-mask", scope.settings.device_mask
+    yield "--last-failed", invocation.last_failed
+    yield from listing.options.selectors
+    own_plugins = [path for path in listing.plugins if not is_installed(path)]
+    own_plugins = [path for path in own_plugins if path.startswith(workspace.root + os.sep)]
+    for path in filter(None, [listing.options.ini_file, *listing.conftests, *own_plugins]):
+        yield workspace.relative(path), fingerprint.of_file(path)
+    for path in (*listing.conftests, *own_plugins):
+        for name in fingerprint.variables_that_select(path):
+            yield f"${name}", scope.settings.env.get(name, os.environ.get(name))

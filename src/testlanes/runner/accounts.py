@@ -1,0 +1,97 @@
+"""Every file's ledger, and the run's tally, which takes each file once nothing more can come."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from testlanes.execute.work import Findings
+from testlanes.model.events import Event, FileFinished, FilePaused, FileStarted
+from testlanes.model.plan import Job
+from testlanes.model.results import Fault, FileResult, Problem
+from testlanes.runner.ledger import Ledger
+
+
+@dataclass
+class Tally:
+    files: dict[int, FileResult] = field(default_factory=dict)
+    findings: dict[int, Findings] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    retirements: dict[str, None] = field(default_factory=dict)
+    devices: dict[str, None] = field(default_factory=dict)
+    slots: int = 0
+
+
+class Accounts:
+    def __init__(self, jobs: Sequence[Job], emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self.jobs = {job.id: job for job in jobs}
+        self.ledgers = {job.id: Ledger(job.settings) for job in jobs}
+        self.tally = Tally(findings={job.id: Findings() for job in jobs})
+        # The units that run a file now, and the shared processes whose end it awaits.
+        self._holds: Counter[int] = Counter()
+        self._shown_running: set[int] = set()
+        self._abandoned: dict[int, tuple[str, Fault | None]] = {}
+        self._changed: dict[int, None] = {}
+        self._failures: Counter[int] = Counter()
+        self.failures = 0
+
+    def is_wanted(self, job: int) -> bool:
+        return job in self.ledgers and job not in self._abandoned
+
+    def hold(self, job: int) -> None:
+        self._holds[job] += 1
+        if job not in self._shown_running:
+            self._shown_running.add(job)
+            self._emit(FileStarted(self.jobs[job]))
+
+    def let_go(self, job: int) -> None:
+        self._holds[job] -= 1
+        self.look_at(job)
+
+    def look_at(self, job: int) -> None:
+        self._changed[job] = None
+
+    def abandon(self, job: int, why: str, fault: Fault | None = None) -> None:
+        """Nothing more of it starts. What it still owes is `not-run`, for this reason."""
+        self._abandoned.setdefault(job, (why, fault))
+        self.look_at(job)
+
+    def abandon_all(self, why: str) -> None:
+        for job in self.ledgers:
+            self.abandon(job, why)
+
+    def count_failures(self, job: int, count: int) -> None:
+        self._failures[job] += count
+        self.failures += count
+
+    def count_if_settled(self, job: int) -> None:
+        """Before the file is finished, so that -x lets nothing else start in the meantime."""
+        ledger = self.ledgers[job]
+        if ledger.is_settled:
+            result = ledger.close(self.jobs[job])
+            self.count_failures(job, _failures_in(result) - self._failures[job])
+
+    def finish_what_is_done(self) -> None:
+        changed, self._changed = self._changed, {}
+        for job in changed:
+            if self._holds[job] or job not in self.ledgers:
+                continue
+            if self.ledgers[job].is_settled or job in self._abandoned:
+                self._finish(job)
+            elif job in self._shown_running:
+                self._shown_running.remove(job)
+                self._emit(FilePaused(job))
+
+    def _finish(self, job: int) -> None:
+        why, fault = self._abandoned.get(job, ("", None))
+        result = self.ledgers.pop(job).close(self.jobs[job], why)
+        if fault:
+            result = replace(result, status=fault.status, fault=fault)
+        self.tally.files[job] = result
+        self.count_failures(job, _failures_in(result) - self._failures[job])
+        self._emit(FileFinished(job, result))
+
+
+def _failures_in(result: FileResult) -> int:
+    return sum(test.outcome.is_failure for test in result.tests) or int(result.fault is not None)

@@ -1,0 +1,94 @@
+"""Which files share a process, and which of them a shared process takes next. Decisions only."""
+
+import itertools
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from testlanes.model.plan import Job, Order
+
+# After this many faults, a new process collects only a window of the files that are owed.
+# Collecting all each time would take the square of their number.
+_FAULTS_WITH_ALL_FILES = 2
+_SMALLEST_WINDOW = 16
+
+
+def sharing_key(job: Job, devices: int) -> Hashable | None:
+    """Equal for files that one process can serve. None for one that needs its own."""
+    settings = job.settings
+    # Under a spread mask, a file's node ids depend on the device that it gets.
+    is_spread = devices > 0 and settings.has_shard_mask
+    if (
+        settings.isolate != "slot"
+        or settings.trust_exit_code
+        or job.survey is not None
+        or is_spread
+    ):
+        return None
+    return (
+        job.lane,
+        devices,
+        settings.pytest_args,
+        tuple(settings.env.items()),
+        settings.preload,
+        settings.start,
+        settings.pass_argv,
+        settings.skip_shutdown,
+        settings.timeout_method,
+        settings.group,
+        settings.exclusive,
+        settings.device_env,
+        settings.device_check,
+    )
+
+
+@dataclass
+class Batch:
+    """The orders that wait for a shared process."""
+
+    sample: Job
+    devices: int
+    # Only one process can serve it, which then keeps to pytest's own order.
+    is_solo: bool
+    waiting: dict[int, deque[Order]] = field(default_factory=dict)
+    faults: int = 0
+    window: int = _SMALLEST_WINDOW
+
+    def add(self, job: int, order: Order) -> None:
+        self.waiting.setdefault(job, deque()).append(order)
+
+    def files_to_collect(self, first: int | None = None) -> list[int]:
+        owed = sorted(self.waiting) if self.is_solo else list(self.waiting)
+        if first in self.waiting:
+            owed = list(dict.fromkeys([first, *owed]))
+        return owed if self.faults <= _FAULTS_WITH_ALL_FILES else owed[: self.window]
+
+    def note_end(self, served: int, was_fault: bool) -> None:
+        self.faults += was_fault
+        self.window = max(_SMALLEST_WINDOW, 2 * served)
+
+    def take(self, process: "SharedState") -> tuple[int, Order] | None:
+        """The next order among the files that the process has collected."""
+        while process.route and process.route[0] not in self.waiting:
+            process.route.popleft()
+        in_order = [process.route.popleft()] if process.route else []
+        collected = (job for job in self.waiting if job in process.collected)
+        if (job := next(itertools.chain(in_order, collected), None)) is None:
+            return None
+        order = self.waiting[job].popleft()
+        if not self.waiting[job]:
+            del self.waiting[job]
+        return job, order
+
+
+@dataclass
+class SharedState:
+    """What the dispatcher knows of a shared process that is alive."""
+
+    collected: set[int]
+    # The files that it is to take first, in this order.
+    route: deque[int]
+    served: int = 0
+    # Its last file stays unfinished until it takes another, or has ended well.
+    last: tuple[int, Order] | None = None
+    must_close: bool = False

@@ -1,0 +1,362 @@
+"""Decides what each slot does next. It starts nothing itself, and reads no clock.
+
+A ticket is a claim on a slot and its devices. One for an order keeps its place while its file has
+more to run. One for a batch keeps it while the batch has.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
+from testlanes.model.errors import ExitCode
+from testlanes.model.plan import Job, Order, Placement, Plan
+from testlanes.model.results import Problem, Status
+from testlanes.model.wording import counted
+from testlanes.runner.accounts import Accounts
+from testlanes.runner.needs import Needs
+from testlanes.runner.scheduler import Scheduler
+from testlanes.runner.sharing import Batch, SharedState, sharing_key
+
+
+@dataclass(eq=False)
+class Ticket:
+    id: int
+    job: Job
+    devices: int
+    # One of these two.
+    order: Order | None = None
+    batch: Batch | None = None
+    placement: Placement | None = None
+    work: Work | None = None
+    process: SharedState | None = None
+    # Its device is bad, or a process of it cannot be killed: it does nothing more there.
+    is_spent: bool = False
+    # The file that its last shared process died in, whose node ids may name its devices.
+    resumes: int | None = None
+
+
+class Tickets:
+    def __init__(self, plan: Plan, accounts: Accounts, needs: Needs, scheduler: Scheduler) -> None:
+        self._plan, self._accounts, self._needs, self._scheduler = plan, accounts, needs, scheduler
+        self._numbers = itertools.count(1)
+        self._batches: dict[Hashable, Batch] = {}
+        self._unsharable: set[int] = set()
+        # The number of devices that each file has shown to need.
+        self._devices: dict[int, int] = {}
+        self._waiting: dict[int, Ticket] = {}
+        self._queued_batches: set[int] = set()
+        self._paused: set[Ticket] = set()
+        self.placed: dict[int, Ticket] = {}
+        self.is_stopped = False
+
+    def submit_all(self) -> None:
+        for job in self._plan.jobs:
+            self._submit_waiting(job, first=False)
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self._scheduler.withdraw_all()
+        self._waiting.clear()
+        self._paused.clear()
+
+    def resume_paused(self) -> None:
+        self._paused.clear()
+
+    def next_work(self, failures_left: int) -> Iterator[Work]:
+        for ticket in [ticket for ticket in self.placed.values() if not ticket.work]:
+            yield from self._advance(ticket, failures_left)
+        while placement := self._scheduler.place_next():
+            ticket = self.placed[placement.ticket] = self._waiting.pop(placement.ticket)
+            ticket.placement = placement
+            self._queued_batches.discard(id(ticket.batch))
+            yield from self._advance(ticket, failures_left)
+
+    def take_back(self, done: WorkDone) -> None:
+        ticket = self.placed[done.ticket]
+        work = self._end_work(ticket)
+        ticket.is_spent |= bool(done.retired or done.left_survivors)
+        self._accounts.tally.findings[work.job.id].add(done.findings)
+        match work:
+            case Unit():
+                self._unit_done(ticket, work, done)
+            case Opening():
+                self._opening_done(ticket, work, done)
+            case Closing():
+                self._closing_done(ticket, done)
+        if ticket.process and done.is_open:
+            ticket.process.must_close |= done.must_close
+        elif ticket.process:
+            self._forget_process(ticket, was_fault=not isinstance(work, Closing))
+
+    def lose(self, number: int) -> list[int]:
+        """Its worker is gone, or its work could not be done. Returns the files that it concerns."""
+        ticket = self.placed.pop(number)
+        work = self._end_work(ticket) if ticket.work else None
+        concerned = [ticket.process.last[0]] if ticket.process and ticket.process.last else []
+        if ticket.process:
+            self._lose_exit(ticket.process)
+            self._forget_process(ticket, was_fault=True)
+        if isinstance(work, Unit):
+            concerned = [work.job.id]
+            self._accounts.let_go(work.job.id)
+            ticket.order = self._accounts.ledgers[work.job.id].again(work.order)
+            ticket.job = work.job
+        elif isinstance(work, Opening):
+            concerned = [job.id for job in work.jobs]
+        self._hand_on(ticket)
+        return concerned
+
+    def give_up_on_impossible(self) -> None:
+        for need in self._scheduler.withdraw_impossible():
+            ticket = self._waiting.pop(need.ticket)
+            self._queued_batches.discard(id(ticket.batch))
+            why = f"it needs {counted(need.devices, 'device')}, and too few healthy ones are left"
+            if need.exclusive and not need.devices:
+                why = "it is exclusive, and a process cannot be killed"
+            if ticket.batch is None:
+                self._accounts.abandon(ticket.job.id, why)
+            elif not self._serving(ticket.batch):
+                for job in ticket.batch.waiting:
+                    self._accounts.abandon(job, why)
+                ticket.batch.waiting.clear()
+
+    def helpers_for(self, ticket: Ticket, unit: Unit) -> tuple[int, bool]:
+        """How many slots could take tests of the unit now, and whether each needs a new process."""
+        if self.is_stopped:
+            return 0, False
+        if unit.is_shared and (idle := self._idle_with(unit.job.id)):
+            return idle, False
+        return self._scheduler.room_for(self._needs.of(0, unit.job, ticket.devices)), True
+
+    def hand_out_tail(self, ticket: Ticket, job: Job) -> None:
+        """The file's ledger has new orders, cut from the unit that the ticket runs."""
+        self._devices[job.id] = ticket.devices
+        self._submit_waiting(job, first=True)
+
+    def _submit_waiting(self, job: Job, first: bool) -> None:
+        while order := self._accounts.ledgers[job.id].take():
+            self._submit(job, order, first)
+
+    def _submit(self, job: Job, order: Order, first: bool) -> None:
+        if self.is_stopped or not self._accounts.is_wanted(job.id):
+            return
+        devices = self._devices[job.id] if job.id in self._devices else self._needs.guess(job)
+        may_share = not order.is_retry and job.id not in self._unsharable
+        if not may_share or (key := sharing_key(job, devices)) is None:
+            self._queue(Ticket(next(self._numbers), job, devices, order=order), first)
+            return
+        if key not in self._batches:
+            self._batches[key] = Batch(job, devices, is_solo=self._needs.runs_alone(job, devices))
+        self._batches[key].add(job.id, order)
+        self._queue_for(self._batches[key], first)
+
+    def _queue(self, ticket: Ticket, first: bool) -> None:
+        self._waiting[ticket.id] = ticket
+        self._scheduler.submit(self._needs.of(ticket.id, ticket.job, ticket.devices), first=first)
+
+    def _queue_for(self, batch: Batch, first: bool) -> None:
+        """One ticket at a time waits for a batch. Once placed, it calls for the next."""
+        if id(batch) not in self._queued_batches and batch.waiting and not self.is_stopped:
+            self._queued_batches.add(id(batch))
+            self._queue(
+                Ticket(next(self._numbers), batch.sample, batch.devices, batch=batch), first
+            )
+
+    def _advance(self, ticket: Ticket, failures_left: int) -> Iterator[Work]:
+        if ticket in self._paused:
+            return
+        if ticket.batch:
+            ticket.work = self._next_shared(ticket, ticket.batch, failures_left)
+        elif ticket.order and self._may_go_on(ticket) and self._accounts.is_wanted(ticket.job.id):
+            ticket.work = self._unit(ticket, ticket.job, ticket.order, failures_left)
+            ticket.order = None
+        if ticket.work:
+            yield ticket.work
+        elif not ticket.process:
+            del self.placed[ticket.id]
+            self._scheduler.finish(ticket.id)
+            self._hand_on(ticket)
+
+    def _may_go_on(self, ticket: Ticket) -> bool:
+        return not (self.is_stopped or ticket.is_spent)
+
+    def _hand_on(self, ticket: Ticket) -> None:
+        """It has lost its place, so what it was to do needs another ticket."""
+        if ticket.order:
+            self._submit(ticket.job, ticket.order, first=True)
+        if ticket.batch and (ticket.is_spent or not self._serving(ticket.batch)):
+            self._queue_for(ticket.batch, first=True)
+        if ticket.is_spent:
+            self.give_up_on_impossible()
+
+    def _next_shared(self, ticket: Ticket, batch: Batch, failures_left: int) -> Work | None:
+        process, may_go_on = ticket.process, self._may_go_on(ticket)
+        if process is None:
+            return self._opening(ticket, batch) if may_go_on else None
+        may_go_on = may_go_on and not process.must_close
+        while may_go_on and (taken := batch.take(process)):
+            job, order = taken
+            if self._accounts.is_wanted(job):
+                return self._unit(ticket, self._accounts.jobs[job], order, failures_left)
+        if may_go_on and self._may_soon_help(ticket, batch):
+            return None
+        job = process.last[0] if process.last else ticket.job.id
+        return Closing(**self._common(ticket, self._accounts.jobs[job]))
+
+    def _opening(self, ticket: Ticket, batch: Batch) -> Opening | None:
+        for job in [job for job in batch.waiting if not self._accounts.is_wanted(job)]:
+            del batch.waiting[job]
+        starting = sum(isinstance(other.work, Opening) for other in self._serving(batch))
+        orders = sum(map(len, batch.waiting.values()))
+        if orders <= starting:
+            return None
+        if orders > starting + 1:
+            self._queue_for(batch, first=True)
+        jobs = tuple(self._accounts.jobs[job] for job in batch.files_to_collect(ticket.resumes))
+        return Opening(**self._common(ticket, jobs[0]), jobs=jobs, number=next(self._numbers))
+
+    def _may_soon_help(self, ticket: Ticket, batch: Batch) -> bool:
+        """An idle process has paid for its imports and fixtures, so it waits for a file's tail."""
+        units = [other.work for other in self._serving(batch) if isinstance(other.work, Unit)]
+        collected = ticket.process.collected if ticket.process else ()
+        is_slot_wanted = batch.waiting or any(
+            other.batch is not batch for other in self._waiting.values()
+        )
+        return not is_slot_wanted and any(
+            unit.may_split and unit.job.id in collected for unit in units
+        )
+
+    def _serving(self, batch: Batch) -> list[Ticket]:
+        return [ticket for ticket in self.placed.values() if ticket.batch is batch]
+
+    def _idle_with(self, job: int) -> int:
+        idle = [ticket.process for ticket in self.placed.values() if not ticket.work]
+        return sum(job in process.collected for process in idle if process)
+
+    def _common(self, ticket: Ticket, job: Job) -> dict[str, Any]:
+        pool_size = self._needs.pool_size if self._needs.uses_pool(job) else None
+        return {"job": job, "placement": ticket.placement, "pool_size": pool_size}
+
+    def _unit(self, ticket: Ticket, job: Job, order: Order, failures_left: int) -> Unit:
+        self._accounts.hold(job.id)
+        is_solo = bool(ticket.batch and ticket.batch.is_solo)
+        is_one_test = order.is_retry and order.only is not None
+        return Unit(
+            **self._common(ticket, job),
+            order=order,
+            is_shared=ticket.batch is not None,
+            in_pytests_order=is_solo,
+            may_split=self._needs.may_split(job, ticket.devices) and not (is_solo or is_one_test),
+            devices_per_process=self._needs.default_need(job),
+            may_ask_for_devices=self._needs.uses_pool(job) and job.id not in self._devices,
+            failures_left=failures_left,
+        )
+
+    def _end_work(self, ticket: Ticket) -> Work:
+        assert ticket.work is not None
+        work, ticket.work = ticket.work, None
+        return work
+
+    def _unit_done(self, ticket: Ticket, unit: Unit, done: WorkDone) -> None:
+        job, ledger = unit.job, self._accounts.ledgers[unit.job.id]
+        self._accounts.let_go(job.id)
+        if not (done.verdict and done.attempt):
+            self._unit_did_not_run(ticket, unit, done)
+            return
+        if done.verdict.selected is not None:
+            self._devices.setdefault(job.id, ticket.devices)
+        ledger.record(unit.order, done.verdict, done.attempt)
+        if done.left_survivors:
+            self._accounts.abandon(job.id, "a process of it could not be killed")
+        if process := ticket.process:
+            process.served += 1
+            self._move_hold(process, (job.id, unit.order) if done.is_open else None)
+            ticket.resumes = None if done.is_open else job.id
+        else:
+            self._share_out_tests(ticket, job)
+            # On the same devices, which its node ids may name.
+            ticket.order = ledger.take()
+        self._submit_waiting(job, first=True)
+        if unit.failures_left:
+            self._accounts.count_if_settled(job.id)
+
+    def _share_out_tests(self, ticket: Ticket, job: Job) -> None:
+        if job.settings.isolate != "test" or not self._needs.may_split(job, ticket.devices):
+            return
+        if self._scheduler.room_for(self._needs.of(0, job, ticket.devices)):
+            self._accounts.ledgers[job.id].halve_waiting()
+
+    def _unit_did_not_run(self, ticket: Ticket, unit: Unit, done: WorkDone) -> None:
+        if done.needs is not None:
+            self._devices[unit.job.id] = done.needs
+        if done.busy and unit.order.only is not None:
+            # It waits for the devices that it began on.
+            ticket.order = unit.order
+            self._paused.add(ticket)
+            return
+        self._submit(unit.job, unit.order, first=True)
+        if done.needs is not None:
+            self.give_up_on_impossible()
+
+    def _opening_done(self, ticket: Ticket, opening: Opening, done: WorkDone) -> None:
+        batch = ticket.batch
+        assert batch is not None
+        if done.is_open:
+            first = (
+                done.route if batch.is_solo else [] if ticket.resumes is None else [ticket.resumes]
+            )
+            ticket.process = SharedState({job.id for job in opening.jobs}, deque(first))
+        if done.obstacle:
+            self._stop_sharing(batch)
+        elif done.verdict and done.attempt:
+            batch.note_end(served=0, was_fault=True)
+            for job in filter(self._accounts.is_wanted, done.culprits):
+                # Another process may have met the same fault, or collected the file soundly.
+                for order in batch.waiting.pop(job, ()):
+                    self._accounts.ledgers[job].record(order, done.verdict, done.attempt)
+                    self._accounts.look_at(job)
+                    self._accounts.count_if_settled(job)
+                    self._submit_waiting(self._accounts.jobs[job], first=True)
+        ticket.is_spent |= bool(done.busy)
+
+    def _stop_sharing(self, batch: Batch) -> None:
+        waiting, batch.waiting = batch.waiting, {}
+        self._unsharable.update(waiting)
+        for job, orders in waiting.items():
+            for order in orders:
+                self._submit(self._accounts.jobs[job], order, first=False)
+
+    def _closing_done(self, ticket: Ticket, done: WorkDone) -> None:
+        if not (ticket.process and done.verdict and done.attempt):
+            return
+        if ticket.process.last:
+            job, order = ticket.process.last
+            self._accounts.ledgers[job].record_exit(order, done.verdict, done.attempt)
+        elif (fault := done.verdict.fault) and fault.status is not Status.NOT_RUN:
+            message = f"a process that had only collected files failed: {fault.message}"
+            problem = Problem(
+                exit_code=ExitCode.FAILED, message=f"{message}. See {done.attempt.log}"
+            )
+            self._accounts.tally.problems.append(problem)
+
+    def _lose_exit(self, process: SharedState) -> None:
+        """Its files have results, but the third witness, its exit, will never come."""
+        if process.last:
+            job, order = process.last
+            self._accounts.ledgers[job].record_lost_exit(order)
+
+    def _forget_process(self, ticket: Ticket, was_fault: bool) -> None:
+        assert ticket.process is not None and ticket.batch is not None
+        self._move_hold(ticket.process, None)
+        ticket.batch.note_end(ticket.process.served, was_fault)
+        ticket.process = None
+
+    def _move_hold(self, process: SharedState, last: tuple[int, Order] | None) -> None:
+        if last:
+            self._accounts.hold(last[0])
+        if process.last:
+            self._accounts.let_go(process.last[0])
+        process.last = last
