@@ -62,3 +62,11 @@ def test_lanes_share_a_template_unless_their_paths_have_their_own_pytest_config(
         )
     run = suite.write({"c/pytest.ini": "[pytest]"}).run("--lane=a,b,c")
     assert run.code == 0 and len(run.outcomes) == 3 and run.debug_log.count("to fork pytest") == 2
+
+
+def test_an_options_value_that_is_a_path_elsewhere_does_not_move_the_rootdir(suite, tmp_path):
+    conftest = "def pytest_addoption(parser): parser.addoption('--data')"
+    source = "def test_it(pytestconfig): assert pytestconfig.inipath.parent.name == 'suite'"
+    suite.write({"t/conftest.py": conftest, "t/test_a.py": source, "../data/input": ""})
+    assert suite.pytest("t", "--data", tmp_path / "data").code == 0
+    assert suite.run("t", "--", "--data", tmp_path / "data").code == 0

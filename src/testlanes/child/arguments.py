@@ -54,7 +54,9 @@ class ArgumentsOfWhatRan:
             # Fixtures may read -k, but a plugin that sums up would take it for the selection.
             config.option.keyword = ""
         # Plugins now read, change and write back what they keep for each file.
-        lock = self._finish_lock
+        # After an early stop, fixtures are torn down here too, which must not wait for another's.
+        was_stopped = session.shouldfail or session.exitstatus == pytest.ExitCode.INTERRUPTED
+        lock = "" if was_stopped else self._finish_lock
         with system.holding_lock(lock) if lock else contextlib.nullcontext():
             return (yield)
 

@@ -25,7 +25,7 @@ import _pytest.warnings
 import pluggy
 import pytest
 
-from testlanes.child.protocol import head_and_tail
+from testlanes.child.protocol import Request, head_and_tail
 
 __tracebackhide__ = True
 
@@ -56,19 +56,17 @@ def changed_options(config: pytest.Config) -> Iterator[tuple[str, str, object]]:
                 yield group.name, max(option.names(), key=len), value
 
 
-def replace_arguments(
-    config: pytest.Config, args: list[str], opening: Sequence[str], own: Sequence[str]
-) -> None:
-    """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing.
-
-    `own` may have paths in front, which `opening` lacks.
-    """
+def replace_arguments(config: pytest.Config, args: list[str], request: Request) -> None:
+    """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing."""
+    opening, own = request.opening_args, request.args
     args[len(args) - len(opening) :] = own
     config.invocation_params = dataclasses.replace(config.invocation_params, args=tuple(own))
     early = config.known_args_namespace
     parsed = vars(config._parser.parse_known_args(args, namespace=copy.copy(config.option)))
     # The first conftests are chosen by these, and a placeholder's value is no test path.
-    parsed["file_or_dir"] = [*own[: len(own) - len(opening)], *early.file_or_dir]
+    opening_paths = opening[: len(opening) - len(own) + request.path_count]
+    others = [path for path in early.file_or_dir if path not in opening_paths]
+    parsed["file_or_dir"] = [*own[: request.path_count], *others]
     del parsed["confcutdir"]
     vars(early).update(parsed)
 

@@ -58,7 +58,7 @@ class _Bootstrap:
         work = self._work = self._get_work(early_config)
         request, journal = work.request, work.journal
         if request.args != request.opening_args:
-            internals.replace_arguments(early_config, args, request.opening_args, request.args)
+            internals.replace_arguments(early_config, args, request)
         plugins: list[object] = [OptionSetter(request, early_config)]
         guard = None
         match request.task:

@@ -103,13 +103,12 @@ class Host:
         self._scratch.cleanup()
 
     def template_key(self, paths: Sequence[str], settings: Settings) -> TemplateKey:
-        """Paths that cannot change pytest's rootdir stay out of it, so that lanes share one."""
+        """Paths that give pytest the same rootdir as `.` does count as that, so lanes share one."""
         asked = tuple(paths)
         if asked not in self._are_plain:
             self._are_plain[asked] = all(_is_plainly_below(self.cwd, path) for path in paths)
-        return TemplateKey.of(
-            () if self._are_plain[asked] and not settings.pass_argv else paths, settings
-        )
+        is_like_here = bool(paths) and self._are_plain[asked] and not settings.pass_argv
+        return TemplateKey.of([os.curdir] if is_like_here else paths, settings)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -198,6 +197,9 @@ def _is_plainly_below(cwd: str, argument: str) -> bool:
     """Whether it lies in the current folder, with nothing on the way that may configure pytest."""
     path = Path(argument.partition("::")[0])
     if path.is_absolute() or os.pardir in path.parts or not os.path.exists(Path(cwd, path)):
+        return False
+    if cwd == os.path.dirname(cwd):
+        # pytest does not take the top of a file system for its rootdir.
         return False
     for folder in (Path(cwd, step) for step in (path, *path.parents) if step.parts):
         with contextlib.suppress(OSError):

@@ -96,7 +96,7 @@ class Journal:
         self.exit_code: int | None = None
         # Of a shared process: the path that it is collecting, how its opening ended, and whether
         # it waits for its next unit.
-        self.collecting = ""
+        self.collecting = self.stopped_at = ""
         self.route: list[str | None] = []
         self.obstacle = ""
         self.is_paused = False
@@ -179,7 +179,8 @@ class Journal:
         self.shared_setup_seconds[scope] += seconds or 0
 
     def _on_stop_asked(self, how: str) -> None:
-        self.stop_request = self.stop_request or how
+        if not self.stop_request:
+            self.stop_request, self.stopped_at = how, self.collecting
 
     def _on_collected(self, **fields: Any) -> None:
         self.collection = Collection(**fields)

@@ -66,10 +66,10 @@ class SharedProcess:
         journal = self._setup.evidence.journal
         conclusion.require_known_node_ids(journal)
         if journal.stop_request:
-            self._host.emit(StopAsked(self._culprits()[0], journal.stop_request))
+            self._host.emit(StopAsked(self._jobs_at(journal.stopped_at)[0], journal.stop_request))
         if not ending.lives_on:
             done = self._conclude(opening, ending, self._judge(ending, Terms()), self._began)
-            return replace(done, culprits=self._culprits())
+            return replace(done, culprits=self._jobs_at(journal.collecting))
         self._reopening = (time.monotonic() - self._began) / len(opening.jobs)
         ids = {job.target: job.id for job in opening.jobs}
         return WorkDone(
@@ -173,9 +173,9 @@ class SharedProcess:
             must_close=needs_check,
         )
 
-    def _culprits(self) -> tuple[int, ...]:
+    def _jobs_at(self, collecting: str) -> tuple[int, ...]:
         """The files at or below the one that it was collecting. Between two, it may be any."""
-        collecting, jobs = self._setup.evidence.journal.collecting, self._opening.jobs
+        jobs = self._opening.jobs
         paths = {job.id: Path(self._absolute(job)) for job in jobs}
         below = [
             job for job, path in paths.items() if collecting and path.is_relative_to(collecting)

@@ -11,7 +11,7 @@ from testlanes.model.wording import counted
 from testlanes.plan.scope import Scope
 from testlanes.plan.workspace import Workspace
 from testlanes.selection.expression import names_in, parse
-from testlanes.selection.prescan import Prescan, conftests_marking_any_test
+from testlanes.selection.prescan import Prescan, far_reaching_conftests
 from testlanes.selection.source import unreadable
 
 
@@ -58,43 +58,61 @@ def filtered(workspace: Workspace, scope: Scope) -> Choice:
 def prescan(workspace: Workspace, choices: list[Choice]) -> list[str]:
     """Drop what certainly has no matching test. Returns what the user should be told."""
     notes = []
-    for choice in choices:
-        choice.marking_conftests = _marking_conftests(workspace, choice)
     for listing in {id(choice.listing): choice.listing for choice in choices}.values():
-        sharing = [it for it in choices if it.listing is listing and it.scope.marker(listing)]
-        expressions = [parse(it.scope.marker(listing), "the -m in addopts") for it in sharing]
-        names = {it.name for expression in expressions for it in names_in(expression)}
+        sharing = [choice for choice in choices if choice.listing is listing]
+        names = {name for choice in sharing for name in _marker_names(choice)}
+        files = {path for it in sharing if it.scope.marker(listing) for path in it.files.values()}
+        conftests = [_far_reaching_conftests(workspace, choice) for choice in sharing]
+        if any(conftests):
+            names.update(name for choice in sharing for name in _names_in_keyword(choice))
         if not names:
             continue
-        files = {path for choice in sharing for path in choice.files.values()}
         scan = Prescan(workspace.root, listing, names, files)
-        for choice, expression in zip(sharing, expressions, strict=True):
+        for choice, candidates in zip(sharing, conftests, strict=True):
+            asked = {*_marker_names(choice), *(_names_in_keyword(choice) if candidates else ())}
+            choice.marking_conftests = [path for path in candidates if scan.may_apply(path, asked)]
             notes += _require_known_markers(scan, choice)
-            if not choice.scope.settings.no_prescan:
-                marker = choice.scope.marker(listing)
-                # Only pytest can tell whether a node id exists.
-                ids = [it.partition("::") for it in choice.scope.arguments or ()]
-                named = {os.path.abspath(file) for file, separator, _ in ids if separator}
-                paths = [(it, path) for it, path in choice.files.items() if path not in named]
-                dropped = {it for it, path in paths if not scan.may_match(expression, path)}
-                reasons = dict.fromkeys(dropped, f"no test in it can match {marker!r}")
-                choice.drop("pre-scan", f"the pre-scan for {marker!r}", reasons.get)
+            if choice.scope.marker(listing) and not choice.scope.settings.no_prescan:
+                _drop_what_cannot_match(scan, choice)
         notes += scan.notes
     return notes
 
 
-def _marking_conftests(workspace: Workspace, choice: Choice) -> list[str]:
+def _drop_what_cannot_match(scan: Prescan, choice: Choice) -> None:
+    marker = choice.scope.marker(choice.listing)
+    expression = parse(marker)
+    # Only pytest can tell whether a node id exists.
+    node_ids = [argument for argument in choice.scope.arguments or () if "::" in argument]
+    named = {os.path.abspath(node_id.partition("::")[0]) for node_id in node_ids}
+    reasons = {
+        path: f"no test in it can match {marker!r}"
+        for path, absolute in choice.files.items()
+        if absolute not in named and not scan.may_match(expression, absolute)
+    }
+    choice.drop("pre-scan", f"the pre-scan for {marker!r}", reasons.get)
+
+
+def _marker_names(choice: Choice) -> set[str]:
+    expression = parse(choice.scope.marker(choice.listing), "the -m in addopts")
+    return {name.name for name in names_in(expression)}
+
+
+def _names_in_keyword(choice: Choice) -> set[str]:
+    """-k matches a part of a marker's name too, in any case."""
+    expression = parse(choice.scope.keyword(choice.listing), "the -k in addopts")
+    words = {word.name for word in names_in(expression)}
+    markers = choice.listing.markers
+    return words | {name for name in markers for word in words if word.lower() in name.lower()}
+
+
+def _far_reaching_conftests(workspace: Workspace, choice: Choice) -> list[str]:
     scope, listing = choice.scope, choice.listing
-    names = {it.name for it in names_in(parse(scope.marker(listing), "the -m in addopts"))}
-    for word in (it.name for it in names_in(parse(scope.keyword(listing), "the -k in addopts"))):
-        # -k matches a part of a marker's name, in any case.
-        names.update([word], (name for name in listing.markers if word.lower() in name.lower()))
+    if not (scope.marker(listing) or scope.keyword(listing)):
+        return []
     excluded = [rule for rule in scope.rules if rule.kind == "exclude-paths"]
     return [
         conftest
-        for conftest in conftests_marking_any_test(
-            workspace.root, listing, names, choice.files.values()
-        )
+        for conftest in far_reaching_conftests(listing, choice.files.values())
         if all(rule.keeps(workspace.relative(conftest)) for rule in excluded)
     ]
 

@@ -207,13 +207,15 @@ def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
     """Last failures first; then exclusive files last, as each drains the machine; then longest."""
     timed = [replace(job, expected_duration=history.duration(job.lane, job.path)) for job in jobs]
 
-    def urgency(job: Job) -> tuple[bool, bool, bool, float]:
+    def urgency(job: Job) -> tuple[bool, bool, bool, float, int]:
         # A node id that does not exist ends the run, so that is found out first.
         has_node_ids = any(argument.startswith(f"{job.target}::") for argument in job.arguments)
         # A new file may be the longest.
         duration = float("inf") if job.expected_duration is None else job.expected_duration
         is_red = history.is_red(job.lane, job.path)
-        return not has_node_ids, not is_red, job.settings.exclusive, -duration
+        # Without a history, the largest is the likeliest to need splitting.
+        size = os.path.getsize(job.target) if job.settings.split else 0
+        return not has_node_ids, not is_red, job.settings.exclusive, -duration, -size
 
     return tuple(sorted(timed, key=urgency))
 

@@ -16,7 +16,7 @@ from testlanes.plan.workspace import Workspace
 from testlanes.runner.accounts import Tally
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.selection.expression import names_in, parse
-from testlanes.selection.prescan import Prescan, conftests_marking_any_test
+from testlanes.selection.prescan import Prescan, far_reaching_conftests
 
 
 def survey(
@@ -27,14 +27,16 @@ def survey(
     markers = [it for it in suite.listing.markers if it.isidentifier()]
     selections = [(lane.marker, lane.keyword) for lane in lanes.values()]
     selections += [(marker, "") for marker in markers]
-    names = {it.name for marker, _ in selections for it in names_in(parse(marker))}
-    conftests = conftests_marking_any_test(
-        workspace.root, suite.listing, names, suite.files.values()
-    )
+    marker_scan = Prescan(workspace.root, suite.listing, markers, suite.files.values())
+    names = {name.name for marker, _ in selections for name in names_in(parse(marker))}
+    conftests = [
+        conftest
+        for conftest in far_reaching_conftests(suite.listing, suite.files.values())
+        if scan.may_apply(conftest, names) or marker_scan.may_apply(conftest, names)
+    ]
     jobs = _jobs(workspace, suite, tuple(selections), tuple(map(workspace.from_cwd, conftests)))
     tally = _collect(workspace, jobs)
     findings = [Finding(kind="uncollectable", message=it.message) for it in tally.problems]
-    marker_scan = Prescan(workspace.root, suite.listing, markers, suite.files.values())
     wrong: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for job in jobs:
         file, found = tally.files[job.id], tally.findings[job.id]

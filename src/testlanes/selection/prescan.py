@@ -46,21 +46,15 @@ _MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|imp
 Reach = dict[str, tuple[str, int]]
 
 
-def conftests_marking_any_test(
-    root: str, listing: Listing, names: Collection[str], files: Collection[str]
-) -> list[str]:
-    """Those that a process for another folder's file would not load, but must."""
-    late = [
+def far_reaching_conftests(listing: Listing, files: Collection[str]) -> list[str]:
+    """Those whose hooks may see the tests of files for which pytest would not load them."""
+    return [
         path
         for path in listing.conftests
-        if names and path not in listing.initial_conftests and path not in listing.broken
-        if _MAY_SEE_ALL_TESTS.search(read_source(path))
+        if path not in listing.initial_conftests and path not in listing.broken
         if not all(file.startswith(os.path.dirname(path) + os.sep) for file in files)
+        if _MAY_SEE_ALL_TESTS.search(read_source(path))
     ]
-    if not late:
-        return []
-    scan = Prescan(root, replace(listing, conftests=tuple(late), plugins=()), names, ())
-    return [path for path in late if scan.may_apply_any(path)]
 
 
 class Prescan:
@@ -99,8 +93,8 @@ class Prescan:
             self._note(hook, {COMPUTED, *(it.name for it in names_in(expression))})
         return True
 
-    def may_apply_any(self, path: str) -> bool:
-        return bool(self._reach.get(path))
+    def may_apply(self, path: str, names: Collection[str]) -> bool:
+        return bool(names) and not self._reach.get(path, {}).keys().isdisjoint([COMPUTED, *names])
 
     def spelled_in(self, path: str) -> set[str]:
         """The markers that the file itself applies, of those that were asked for."""
@@ -190,13 +184,15 @@ class Prescan:
 
     def _scan(self, path: str, text: str) -> Marks:
         named = [name for name in self._names if name in text and _word(name).search(text)]
+        if named and is_installed(path) and path not in self._listing.files:
+            named = named if _SPEAKS_OF_MARKS.search(text) else []
         # In another encoding the name's bytes differ.
         may_hide = "\0" in text or not all(map(str.isascii, self._names))
         if not (named or may_hide or _may_compute(text)):
             return Marks()
         # Parsing is most of the scan's time, and a word like "slow" is in many comments.
         code = code_only(text)
-        spelled = self._spelled(named, path, text, code)
+        spelled = self._spelled(named, text, code)
         may_compute = _may_compute(code)
         if not (spelled or may_compute or may_hide):
             return Marks()
@@ -219,20 +215,15 @@ class Prescan:
         wanted = {name: line for name, line in applied.items() if name in (*self._names, COMPUTED)}
         return Marks(wanted, {}, marks.on_every_test, marks.registered)
 
-    def _spelled(self, named: list[str], path: str, text: str, code: str) -> list[str]:
+    def _spelled(self, named: list[str], text: str, code: str) -> list[str]:
         """The names that the file may apply or register, of those that its text has."""
-        if (
-            is_installed(path)
-            and path not in self._listing.files
-            and not _SPEAKS_OF_MARKS.search(text)
-        ):
-            return []
         takes_texts = _TAKES_A_NAME_AS_TEXT.search(code)
         return [
             name
             for name in named
             # As an attribute, perhaps of a `pytest.mark` under another name.
-            if _attribute(name).search(code) or (takes_texts and _in_text(name).search(text))
+            if (name in code and _attribute(name).search(code))
+            or (takes_texts and _in_text(name).search(text))
         ]
 
     def _spread(self) -> None:

@@ -1,6 +1,8 @@
 // All that is known of a file, a test or a process: in the list of failures, and in the dialog.
 
-const REASONS = { first: "first run", resume: "resume", isolate: "isolated test", retry: "retry" };
+const REASONS = {
+  first: "first run", resume: "resume", isolate: "isolated test", retry: "retry", split: "share",
+};
 
 function codeBlock(title, text, content = text) {
   if (!text) return null;
