@@ -142,7 +142,13 @@ def globbing_only_folders() -> Iterator[None]:
 
 
 def is_only_implemented_by_pytest(config: pytest.Config, hook: str) -> bool:
-    return all(map(_is_pytests_or_ours, getattr(config.hook, hook).get_hookimpls()))
+    return all(map(_is_pytests_or_ours, _implementations(config, hook)))
+
+
+def _implementations(config: pytest.Config, hook: str) -> list[pluggy.HookImpl]:
+    # In pytest 8, `config.hook` is a proxy whose hooks are plain functions.
+    caller: pluggy.HookCaller = getattr(config.pluginmanager.hook, hook)
+    return caller.get_hookimpls()
 
 
 def _is_pytests_or_ours(implementation: pluggy.HookImpl) -> bool:
@@ -257,13 +263,13 @@ def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
 
 
 def has_other_run_loop(config: pytest.Config) -> bool:
-    loops = config.hook.pytest_runtestloop.get_hookimpls()
+    loops = _implementations(config, "pytest_runtestloop")
     plain = [loop for loop in loops if not (loop.wrapper or loop.hookwrapper)]
     return not all(map(_is_pytests_or_ours, plain))
 
 
 def has_conftest_hook(config: pytest.Config, hook: str) -> bool:
-    implementations = getattr(config.hook, hook).get_hookimpls()
+    implementations = _implementations(config, hook)
     return any(it.plugin_name.endswith("conftest.py") for it in implementations)
 
 
