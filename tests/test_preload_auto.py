@@ -70,3 +70,20 @@ def test_an_options_value_that_is_a_path_elsewhere_does_not_move_the_rootdir(sui
     suite.write({"t/conftest.py": conftest, "t/test_a.py": source, "../data/input": ""})
     assert suite.pytest("t", "--data", tmp_path / "data").code == 0
     assert suite.run("t", "--", "--data", tmp_path / "data").code == 0
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"conftest.py": "def pytest_configure():\n  import settings\n  settings.FLAG = True"},
+        {"conftest.py": "from settings import turn_on\nturn_on()"},
+        {"first.py": "import settings\nsettings.FLAG = True"},
+    ],
+    ids=["hook", "call", "another import"],
+)
+def test_it_preloads_nothing_past_code_that_may_change_an_import(suite, files):
+    suite.write({"settings.py": "FLAG = False\ndef turn_on():\n  global FLAG; FLAG = True"})
+    suite.write({"app.py": "from settings import FLAG", "first.py": ""} | files)
+    suite.write({"test_a.py": "import first, app\ndef test_a(): assert not app.FLAG"})
+    run = suite.write({"test_b.py": "import app\n" + PASSING}).run("--preload=auto")
+    assert run.outcomes["test_a"] == "failed" and suite.pytest().code == 1

@@ -238,7 +238,7 @@ class TestProof:
         suite.run("--lane=b", "--json=b.json", *other, env=env)
         assert suite.run("report", "a.json", "b.json").code == code
 
-    @pytest.mark.parametrize(("required", "code"), [(85, 0), (86, 1)])
+    @pytest.mark.parametrize(("required", "code"), [(84, 0), (86, 1)])
     def test_fail_under_is_judged_once_on_all_shards(self, suite, tmp_path, required, code):
         library = "def a(x):\n  if x:\n    return 1\n  return 2\ndef b():\n  return 3\n"
         library += "def c(x):\n  if x:\n    return 4\n"

@@ -103,6 +103,14 @@ def test_a_fault_at_the_end_names_the_files_and_no_retry_clears_it(suite, teardo
     suite.write({"conftest.py": RIG, "test_0.py": waits} | files("ab"))
     run = suite.run(f"-j{jobs}", "--retries=1", env={"TEARDOWN": only_together})
     assert run.code == 1 and "had served 2 files: test_a.py, test_b.py" in run.out
+    assert "--include-files test_a.py,test_b.py" in run.out
+    assert list(suite.run("--lf").files) == ["test_a.py", "test_b.py"]
+
+
+def test_a_leak_names_the_files_that_may_have_left_it(suite):
+    leaks = "import subprocess\ndef test_a(): subprocess.Popen(['sleep', '999'])"
+    run = suite.write({"test_a.py": leaks, "test_b.py": PASSING}).run(SLOT)
+    assert run.code == 0 and "had served 2 files: test_a.py, test_b.py" in run.out
 
 
 def test_an_override_keeps_files_apart_and_a_timeout_does_not(suite):

@@ -50,6 +50,9 @@ class ArgumentsOfWhatRan:
         if any(item.nodeid not in self._ran for item in self._collected):
             self._show(config, self._what_ran())
             self._is_narrowed = True
+        elif not config.option.file_or_dir:
+            # With no path, syrupy 4 takes other files' snapshots for unused ones.
+            config.option.file_or_dir = list(config.args)
         if self._is_narrowed:
             # Fixtures may read -k, but a plugin that sums up would take it for the selection.
             config.option.keyword = ""

@@ -155,6 +155,11 @@ class SharedProcess:
             command=self._command(work.job) if is_red else self._command(work.job, alone=True),
             fault=verdict.fault,
         )
+        if verdict.is_stray or verdict.stray_tests:
+            attempt = replace(attempt, served=tuple(job.path for job in self._served.values()))
+        if len(self._served) > 1:
+            leaked = tuple(f"{process}. {self._served_text()}" for process in attempt.leaked)
+            attempt = replace(attempt, leaked=leaked)
         setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))
         setup.evidence.move_log(log)
         self._is_suspect |= conclusion.may_have_harmed_devices(verdict)

@@ -115,6 +115,8 @@ class Attempt:
     leaked: tuple[str, ...] = ()
     fault: Fault | None = None
     command: str = ""
+    # After a fault that any of them may have caused: the files that its process had served.
+    served: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -149,6 +151,11 @@ class FileResult:
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(test.outcome for test in self.tests)
+
+    @property
+    def suspects(self) -> list[str]:
+        """The files that must all run again to show that its shared process's fault is gone."""
+        return [path for attempt in self.attempts for path in attempt.served]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

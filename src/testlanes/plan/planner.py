@@ -175,7 +175,10 @@ def _with_automatic_preloads(
         modules = tuple(common_imports(workspace.root, listings[sharing[0].lane], paths))
         chosen |= {job.id: modules for job in sharing}
     if chosen and not any(chosen.values()):
-        notes.append("--preload auto chose nothing: no module is imported first by every file")
+        notes.append(
+            "--preload auto chose nothing: no module is imported by every file before "
+            "other code, such as a conftest's, could change it"
+        )
     return [replace(job, auto_preload=chosen[job.id]) if job.id in chosen else job for job in jobs]
 
 

@@ -176,7 +176,8 @@ def _merge_log_files(workspace: Workspace, plan: Plan) -> None:
 
 def _rerun_command(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> str:
     """It works here by the history, and in another checkout by the files' names."""
-    red = list(dict.fromkeys(file.path for file in files if file.status.is_red))
+    red_files = [file for file in files if file.status.is_red]
+    red = list(dict.fromkeys(path for file in red_files for path in (*file.suspects, file.path)))
     if not red:
         return ""
     invocation = workspace.sources.invocation

@@ -20,7 +20,6 @@ from testlanes.model.results import (
     digest_of_tests,
 )
 from testlanes.model.settings import Settings
-from testlanes.model.wording import counted
 
 _REDEEMING = (Outcome.PASSED, Outcome.FLAKY, Outcome.XPASSED, Outcome.XFAILED)
 
@@ -137,6 +136,7 @@ class Ledger:
             exit_code=ending.exit_code,
             signal=ending.signal,
             leaked=ending.leaked,
+            served=ending.served or attempt.served,
             peak_memory=max(attempt.peak_memory, ending.peak_memory),
             fault=attempt.fault or verdict.fault,
             command=ending.command if verdict.fault else attempt.command,
@@ -227,7 +227,7 @@ class Ledger:
         elif not owed or sweep.is_over:
             return
         elif not may_go_on:
-            self._give_up_on_node_ids(sweep, len(owed))
+            self._give_up_on_node_ids(sweep)
         elif sweep.restarts > self._settings.max_restarts:
             sweep.gave_up_because = (
                 f"the file reached its max-restarts of {self._settings.max_restarts}"
@@ -236,11 +236,11 @@ class Ledger:
             is_next_test = self._settings.isolate == "test" and not verdict.ended_abruptly
             self._add("isolate" if is_next_test else "resume", owed, spent)
 
-    def _give_up_on_node_ids(self, sweep: _Sweep, count: int) -> None:
+    def _give_up_on_node_ids(self, sweep: _Sweep) -> None:
         if not sweep.fault:
             sweep.gave_up_because = "a fresh process did not collect it again"
             message = (
-                f"{counted(count, 'test')} did not run: a fresh process did not collect the same "
+                "some tests did not run: a fresh process did not collect the same "
                 "node ids. Give each test an id that does not change from one process to the next."
             )
             sweep.fault = Fault(status=Status.ERROR, message=message)

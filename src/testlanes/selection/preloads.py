@@ -1,15 +1,14 @@
 """Finds the modules that each of some test files imports anyway, before it does anything else."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
 
 from testlanes.model.plan import Listing
 from testlanes.selection.imports import ModuleFinder, is_installed
+from testlanes.selection.meddling import may_meddle
 from testlanes.selection.source import leading_imports, read_source
-
-# A conftest with one of these may change what a later import gives.
-_STEERS_IMPORTS = ("sys.modules", "sys.meta_path", "register_assert_rewrite")
 
 
 def common_imports(root: str, listing: Listing, files: Iterable[str]) -> list[str]:
@@ -28,19 +27,20 @@ def common_imports(root: str, listing: Listing, files: Iterable[str]) -> list[st
 
 class _Reader:
     def __init__(self, root: str, listing: Listing) -> None:
-        self._listing = listing
+        self._root, self._listing = root, listing
+        self._may_meddle = functools.cache(may_meddle)
         self._finder = ModuleFinder(root, listing.options.sys_path)
         self._direct: dict[str, list[str]] = {}
 
     def imports_of_process(self, path: str) -> dict[str, None]:
         found: dict[str, None] = {}
-        if self._listing.files[path] == "other":
-            return found
-        conftests = [it for it in self._listing.conftests if _is_above(it, path)]
-        for source in (*conftests, path):
-            found |= dict.fromkeys(self._through_helpers(source, set()))
-            if source != path and any(word in read_source(source) for word in _STEERS_IMPORTS):
-                break
+        if self._listing.files[path] != "other":
+            conftests = [it for it in self._listing.conftests if _is_above(it, path)]
+            for source in (*conftests, path):
+                if not self._follow(source, found, set()):
+                    break
+                if source != path and self._may_meddle(source, is_for_tests=True):
+                    break
         return found
 
     def may_preload(self, name: str, test_folders: set[str]) -> bool:
@@ -57,16 +57,25 @@ class _Reader:
         )
         return bool(homes) and not is_shadowed and (not rest or self._finder.is_submodule(name))
 
-    def _through_helpers(self, source: str, seen: set[str]) -> Iterator[str]:
-        """What a test's helper modules import, the test imports too."""
+    def _follow(self, source: str, found: dict[str, None], seen: set[str]) -> bool:
+        """Adds its first imports, and its helpers'. False after one that may meddle."""
         seen.add(source)
         if source not in self._direct:
             self._direct[source] = list(_absolute_imports(source))
         for name in self._direct[source]:
-            yield from _with_parents(name)
-            if _is_for_tests(name):
-                for helper in sorted(self._finder.files_for(name, source) - seen):
-                    yield from () if is_installed(helper) else self._through_helpers(helper, seen)
+            found |= dict.fromkeys(_with_parents(name))
+            for module in sorted(self._finder.files_for(name, source) - seen):
+                if is_installed(module):
+                    continue
+                is_helper = _is_for_tests(name) and _is_for_tests(self._name_of(module))
+                if is_helper and not self._follow(module, found, seen):
+                    return False
+                if self._may_meddle(module, is_for_tests=is_helper):
+                    return False
+        return True
+
+    def _name_of(self, module: str) -> str:
+        return os.path.relpath(module, self._root).removesuffix(".py").replace(os.sep, ".")
 
 
 def _absolute_imports(source: str) -> Iterator[str]:

@@ -50,6 +50,9 @@ class History:
         jobs = {(job.lane, job.path): job for job in plan.jobs}
         for file in run.files:
             history._learn(jobs[file.lane, file.path], file)
+        for file in run.files:
+            for path in file.suspects:
+                history._stored.files[path][file.lane or ""].red_as_a_whole = True
         # The run's own results report a disk that is full or read-only.
         with contextlib.suppress(OSError):
             write_atomically(_path(plan.root), [json.dumps(msgspec.to_builtins(history._stored))])
