@@ -131,6 +131,7 @@ class Slots:
         if self.is_unlucky():
             verdict = judge(journal_of(None, {}, None), Ending(returncode=-11), Terms())
             culprits = (self.rng.choice(work.jobs).id,)
+            self.bad_exits += 1
             self.post(WorkDone(ticket=ticket, verdict=verdict, attempt=ATTEMPT, culprits=culprits))
         else:
             self.processes[ticket] = work

@@ -10,10 +10,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, Order, Placement, Plan
-from testlanes.model.results import Problem, Status
+from testlanes.model.results import Attempt, Problem, Status
 from testlanes.model.wording import counted
 from testlanes.runner.accounts import Accounts
 from testlanes.runner.needs import Needs
@@ -44,6 +45,8 @@ class Tickets:
         self._numbers = itertools.count(1)
         self._batches: dict[Hashable, Batch] = {}
         self._unsharable: set[int] = set()
+        # The files whose collection has ended a shared process.
+        self._blamed: set[int] = set()
         # The number of devices that each file has shown to need.
         self._devices: dict[int, int] = {}
         self._waiting: dict[int, Ticket] = {}
@@ -305,22 +308,35 @@ class Tickets:
         batch = ticket.batch
         assert batch is not None
         if done.is_open:
-            first = (
-                done.route if batch.is_solo else [] if ticket.resumes is None else [ticket.resumes]
-            )
+            resumed = () if ticket.resumes is None else (ticket.resumes,)
+            first = done.route if batch.is_solo else resumed
             ticket.process = SharedState({job.id for job in opening.jobs}, deque(first))
         if done.obstacle:
             self._stop_sharing(batch)
         elif done.verdict and done.attempt:
             batch.note_end(served=0, was_fault=True)
-            for job in filter(self._accounts.is_wanted, done.culprits):
-                # Another process may have met the same fault, or collected the file soundly.
-                for order in batch.waiting.pop(job, ()):
-                    self._accounts.ledgers[job].record(order, done.verdict, done.attempt)
-                    self._accounts.look_at(job)
-                    self._accounts.count_if_settled(job)
-                    self._submit_waiting(self._accounts.jobs[job], first=True)
+            self._blame_for_opening(batch, done.culprits, done.verdict, done.attempt)
         ticket.is_spent |= bool(done.busy)
+
+    def _blame_for_opening(
+        self, batch: Batch, culprits: tuple[int, ...], verdict: Verdict, attempt: Attempt
+    ) -> None:
+        for job in filter(self._accounts.is_wanted, culprits):
+            for order in batch.waiting.pop(job, ()):
+                self._blamed.add(job)
+                self._accounts.ledgers[job].record(order, verdict, attempt)
+                self._accounts.look_at(job)
+                self._accounts.count_if_settled(job)
+                self._submit_waiting(self._accounts.jobs[job], first=True)
+        if self._blamed.isdisjoint(culprits):
+            # Another process collected these files soundly, and has taken them.
+            self._report_unowned(verdict, attempt)
+
+    def _report_unowned(self, verdict: Verdict, attempt: Attempt) -> None:
+        if verdict.fault and verdict.fault.status is not Status.NOT_RUN:
+            what = f"a process that had only collected files failed: {verdict.fault.message}"
+            problem = Problem(exit_code=ExitCode.FAILED, message=f"{what}. See {attempt.log}")
+            self._accounts.tally.problems.append(problem)
 
     def _stop_sharing(self, batch: Batch) -> None:
         waiting, batch.waiting = batch.waiting, {}
@@ -335,12 +351,8 @@ class Tickets:
         if ticket.process.last:
             job, order = ticket.process.last
             self._accounts.ledgers[job].record_exit(order, done.verdict, done.attempt)
-        elif (fault := done.verdict.fault) and fault.status is not Status.NOT_RUN:
-            message = f"a process that had only collected files failed: {fault.message}"
-            problem = Problem(
-                exit_code=ExitCode.FAILED, message=f"{message}. See {done.attempt.log}"
-            )
-            self._accounts.tally.problems.append(problem)
+        else:
+            self._report_unowned(done.verdict, done.attempt)
 
     def _lose_exit(self, process: SharedState) -> None:
         """Its files have results, but the third witness, its exit, will never come."""
