@@ -1,6 +1,7 @@
 """Builds small suites on disk, and runs the real command on them."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -31,9 +32,8 @@ _NOT_INHERITED = (
     *("RUN_TESTS_", "PYTEST_", "GITHUB_", "COVERAGE_", "COV_CORE_", "CUDA_", "DJANGO_"),
     *("NO_COLOR", "FORCE_COLOR", "COLUMNS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"),
 )
-_OPTIONAL_PLUGINS = {
-    *("randomly", "django", "asyncio", "rerunfailures", "hypothesispytest", "benchmark", "syrupy")
-}
+_PLUGINS = {entry.name for entry in importlib.metadata.entry_points(group="pytest11")}
+_USUAL_PLUGINS = {"timeout", "pytest_cov", "xdist"}
 # For generated tests, which wait on each other's files and never on the clock.
 EVENTS = """
 import os, pathlib, time
@@ -149,8 +149,11 @@ class Suite:
         return self.write({"pytest.ini": ini} | ({"run-tests.toml": ours} if ours else {}))
 
     def use_installed_plugins(self, *names):
+        """By the names of their entry points."""
+        if missing := {*names} - _PLUGINS:
+            pytest.skip(f"needs the plugin {missing.pop()}")
         del self.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], self.env["PYTEST_PLUGINS"]
-        others = _OPTIONAL_PLUGINS - {*names}
+        others = _PLUGINS - _USUAL_PLUGINS - {*names}
         self.env["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in others)
         return self
 

@@ -45,6 +45,14 @@ def items_of_part(items: Sequence[pytest.Item], part: Part) -> list[pytest.Item]
     return [item for item in items if item.nodeid in mine]
 
 
+def xdist_groups(items: Sequence[pytest.Item]) -> list[str]:
+    return sorted({_name_of(mark) for item in items for mark in item.iter_markers("xdist_group")})
+
+
+def _name_of(group: pytest.Mark) -> str:
+    return str(next(iter([*group.args, *group.kwargs.values()]), "default"))
+
+
 def _connected(items: Sequence[pytest.Item]) -> Iterator[list[str]]:
     """The node ids of each set of tests that groups hold together."""
     members: dict[object, list[pytest.Item]] = defaultdict(list)
@@ -68,6 +76,6 @@ def _groups(item: pytest.Item) -> Iterator[object]:
     yield from (node for node in item.listchain() if isinstance(node, pytest.Class))
     for marker in item.iter_markers():
         if marker.name == "xdist_group":
-            yield "xdist_group", str(next(iter([*marker.args, *marker.kwargs.values()]), "default"))
+            yield "xdist_group", _name_of(marker)
         elif marker.name in _CHAINING_MARKERS:
             yield "chained"

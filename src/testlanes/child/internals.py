@@ -9,7 +9,7 @@ import io
 import os
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,11 +30,13 @@ from testlanes.child.protocol import Request, head_and_tail
 __tracebackhide__ = True
 
 Entries = list[Any]
+Hook = pluggy.HookImpl
 
 # A patch that only buys speed is off outside these versions, since it may no longer be harmless.
 _OLDEST_TESTED, _NEWEST_TESTED = (8, 0), (9, 2)
 _RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
 _builtin_fixtures: dict[object, list[str]] = {}
+_replaced_functions: dict[Hook, Callable[..., object]] = {}
 
 
 def is_tested_version() -> bool:
@@ -152,7 +154,127 @@ def _implementations(config: pytest.Config, hook: str) -> list[pluggy.HookImpl]:
 
 
 def _is_pytests_or_ours(implementation: pluggy.HookImpl) -> bool:
-    return str(implementation.function.__module__).startswith(("_pytest.", "testlanes.child."))
+    module = original_function(implementation).__module__
+    return str(module).startswith(("_pytest.", "testlanes.child."))
+
+
+def hooks_of_others(config: pytest.Config, name: str, wrappers: bool = True) -> list[Hook]:
+    """Those of plugins and conftests."""
+    if not hasattr(config.pluginmanager.hook, name):
+        return []
+    others = [hook for hook in _implementations(config, name) if not _is_pytests_or_ours(hook)]
+    return [hook for hook in others if wrappers or not (hook.wrapper or hook.hookwrapper)]
+
+
+def original_function(hook: Hook) -> Callable[..., object]:
+    return _replaced_functions.get(hook, hook.function)
+
+
+def replace_hook(hook: Hook, function: Callable[..., object]) -> None:
+    """It holds for a call that is under way too."""
+    _replaced_functions.setdefault(hook, hook.function)
+    hook.function = function  # type: ignore[misc]
+
+
+def mute(hooks: Iterable[Hook]) -> None:
+    def pass_through(*_: object) -> Generator[None, object, object]:
+        return (yield)
+
+    for hook in hooks:
+        replace_hook(hook, pass_through if hook.wrapper or hook.hookwrapper else lambda *_: None)
+
+
+def start_session_for(session: pytest.Session, hooks: Collection[Hook]) -> None:
+    manager, owners = session.config.pluginmanager, [hook.plugin for hook in hooks]
+    others = [plugin for plugin in manager.get_plugins() if plugin not in owners]
+    manager.subset_hook_caller("pytest_sessionstart", others)(session=session)
+
+
+def answer_for_missing_attributes(
+    config: pytest.Config, answer: Callable[[str, types.FrameType], object]
+) -> None:
+    """`answer` is given the name and the frame that asks, and may raise `AttributeError`."""
+    members = {"__getattr__": lambda _, name: answer(name, sys._getframe(1))}
+    config.__class__ = type("Config", (type(config),), members | {"__module__": config.__module__})
+
+
+def register_despite_block(config: pytest.Config, plugin: object, name: str) -> None:
+    config.pluginmanager._name2plugin.pop(name, None)
+    config.pluginmanager.register(plugin, name)
+
+
+def has_hook_spec(config: pytest.Config, name: str) -> bool:
+    caller = getattr(config.pluginmanager.hook, name, None)
+    return caller is not None and bool(caller.has_spec())
+
+
+def load_conftests_of(config: pytest.Config, path: Path) -> None:
+    """Those of its folder, and of the folders above."""
+    options: dict[str, Any] = {}
+    if pytest.version_tuple >= (8, 1):
+        options["consider_namespace_packages"] = config.getini("consider_namespace_packages")
+    mode = config.getoption("importmode")
+    config.pluginmanager._loadconftestmodules(path, mode, config.rootpath, **options)
+
+
+def adopt_basetemp(config: pytest.Config, folder: Path) -> None:
+    """As `--basetemp` does, without emptying it: the workers' folders are in there."""
+    if factory := getattr(config, "_tmp_path_factory", None):
+        folder.mkdir(parents=True, exist_ok=True)
+        factory._basetemp = folder
+
+
+def print_only_summaries(config: pytest.Config) -> None:
+    """The runner shows failures, warnings and totals itself."""
+    if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is None:
+        return
+    reporter.ensure_newline()
+    for name in ("summary_errors", "summary_failures", "summary_warnings", "summary_stats"):
+        setattr(reporter, name, lambda: None)
+    if config.option.reportchars == _pytest.terminal._REPORTCHARS_DEFAULT:
+        reporter.reportchars = ""
+
+
+def can_syrupy_merge() -> bool:
+    """Older ones give up on unused snapshots under xdist."""
+    return hasattr(sys.modules.get("syrupy.utils"), "decompress_json")
+
+
+def settle_snapshots(
+    config: pytest.Config,
+    sessions: int,
+    arguments: Sequence[str],
+    keyword: str,
+    has_deselected: bool,
+) -> None:
+    """Let syrupy judge the whole run. It takes the first worker's collection for everyone's."""
+    reports = getattr(getattr(config, "_syrupy", None), "_worker_reports", None)
+    if not reports or not can_syrupy_merge():
+        return
+    utils = sys.modules["syrupy.utils"]
+    items = {
+        it["nodeid"]: it for each in reports for it in utils.decompress_json(each["collected"])
+    }
+    collected = list(items.values())
+    if has_deselected and collected:
+        # With a test that is collected and not selected, it looks only at those that ran.
+        collected.append(collected[0] | {"nodeid": "deselected"})
+    reports[0]["collected"] = utils.compress_json(collected)
+    # With fewer reports than this, it judges and deletes nothing, and warns.
+    config.option.numprocesses, config.option.maxprocesses = sessions, None
+    config.option.pythonwarnings = [*(config.option.pythonwarnings or ()), "ignore:syrupy"]
+    config.option.file_or_dir, config.option.keyword = list(arguments), keyword
+
+
+def missed_dependency(call: pytest.CallInfo[object]) -> str | None:
+    """The name that pytest-dependency has skipped a test for, if this process never ran it."""
+    if call.excinfo is None or call.excinfo.type is not pytest.skip.Exception:
+        return None
+    for entry in call.excinfo.traceback:
+        names = entry.frame.f_locals
+        if entry.frame.f_globals.get("__name__") == "pytest_dependency" and "i" in names:
+            return None if names["i"] in names["self"].results else str(names["i"])
+    return None
 
 
 class _CaptureFile(io.FileIO):
@@ -399,7 +521,7 @@ def remembering_builtin_fixtures() -> Iterator[None]:
         is_instance = not issubclass(type(holder), types.ModuleType | type)
         owner: Any = type(holder) if is_instance else holder
         module = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
-        if module.startswith("testlanes.child."):
+        if module.startswith("testlanes.child.") and is_instance:
             return []
         if not module.startswith("_pytest."):
             return dir(holder)

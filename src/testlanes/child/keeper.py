@@ -24,6 +24,11 @@ def keep(channel: Channel) -> str:
             if child_ended:
                 _report_exits(channel, running, locks)
             for message in channel.receive() if has_mail else ():
+                if "unlock" in message:
+                    # What is left is a server that serves the whole run.
+                    _close_all(locks)
+                    channel.send(unlocked=True)
+                    continue
                 locks += channel.take_descriptors()
                 try:
                     pid = system.fork_test_process()

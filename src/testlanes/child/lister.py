@@ -12,8 +12,10 @@ from testlanes.child import coverage, internals, suite
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import SCRATCH_PREFIX, ListTask, Step, clip
+from testlanes.child.protocol import SCRATCH_PREFIX, TMP_PATHS_PREFIX, ListTask, Step, clip
+from testlanes.child.wishes import Wishes
 
+_OUR_FOLDERS = (SCRATCH_PREFIX, TMP_PATHS_PREFIX)
 _COLLECTOR_HOOKS = (
     "pytest_collect_file",
     "pytest_pycollect_makemodule",
@@ -23,12 +25,18 @@ _COLLECTOR_HOOKS = (
 
 class Lister:
     def __init__(
-        self, task: ListTask, folder: str, journal: JournalWriter, guard: ConftestGuard
+        self,
+        task: ListTask,
+        folder: str,
+        journal: JournalWriter,
+        guard: ConftestGuard,
+        wishes: Wishes,
     ) -> None:
         self._temp_folder = Path(folder).parents[1]
         self._options_only = task.options_only
         self._journal = journal
         self._guard = guard
+        self._wishes = wishes
         self._files: dict[str, str] = {}
         self._unreadable: dict[str, str] = {}
         self._options: dict[str, object] = {}
@@ -89,6 +97,7 @@ class Lister:
             internals.end_session(session)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
         self._options["sys_path"] = suite.import_path(config, self._files)
+        self._options["lead"] = self._wishes.of(self._files)
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
         self._options["variables_set"] = [(name, os.environ.get(name)) for name in sorted(changed)]
         self._journal.write(
@@ -112,7 +121,7 @@ class Lister:
         entries, config = scan(), session.config
         if folder == self._temp_folder:
             # It lies in the checkout. Runs keep their warm-up and each tmp_path there.
-            entries = [entry for entry in entries if not entry.name.startswith(SCRATCH_PREFIX)]
+            entries = [entry for entry in entries if not entry.name.startswith(_OUR_FOLDERS)]
         if not any(str(it) in self._arguments for it in (folder, *folder.parents)):
             return entries
         patterns, is_ignored = config.getini("python_files"), internals.ignore_test(session, folder)

@@ -14,12 +14,17 @@ from testlanes import system
 
 # Each run has a folder of this name in the temp folder, and each process one inside that.
 SCRATCH_PREFIX = "run-tests-"
+# And one of this name, for its `tmp_path`s, which outlasts it.
+TMP_PATHS_PREFIX = "pytest-run-"
 # Files in a process's private folder.
 REQUEST, JOURNAL, STACKS, STOP, TMP = "request", "journal", "stacks", "stop", "tmp"
-# For a shared process: its next assignment, and a bell that each side rings for the other.
+# For a shared process or a lead: its next message, and a bell that each side rings for the other.
 ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL = "assignment", "childs-bell", "runners-bell"
 CAPTURES = ("stdout", "stderr")
 COVERAGE_SUFFIX, LOG_FILE_SUFFIX = ".coverage", ".log-file"
+# For a lead: a unit's reports, and a process's `workeroutput`.
+REPORTS_SUFFIX, OUTPUT_SUFFIX = ".reports", ".output"
+WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
 # The exit codes of a child that cannot go on writing its journal.
 JOURNAL_CLOSED, JOURNAL_UNWRITABLE = 213, 214
@@ -59,6 +64,9 @@ class Step(str, Enum):
     TEARDOWN_FAILED = "teardown_failed"
     UNIT_ENDED = "unit_ended"
     WARNED = "warned"
+    BENCHMARKED = "benchmarked"
+    DEPENDENCY_MISSED = "dependency_missed"
+    LEAD_WANTED = "lead_wanted"
     SUITE_PROPERTY = "suite_property"
     COSTS = "costs"
     CONFTEST = "conftest"
@@ -97,6 +105,10 @@ class Assignment:
     devices_per_process: int = 1
     # If the tests need another number, the process says so and runs none.
     devices_granted: int | None = None
+    # The same for the names of their `xdist_group` markers.
+    groups_granted: Sequence[str] | None = None
+    # Where its reports go, if a lead is to hear them.
+    reports: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +137,8 @@ class TestTask:
     pool_size: int | None = None
     # Held while the session finishes, by processes that may have run parts of one file.
     finish_lock: str = ""
+    # A pattern for files that each name a server which is to outlive the process.
+    server_pid_files: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +147,10 @@ class ListTask:
     # Do what pytest does once a run, such as clearing the cache.
     prepare_run: bool = False
     options_only: bool = False
+    # The runner can start a lead, and list again.
+    may_want_lead: bool = False
+    # The lane's `env`.
+    variables: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +161,97 @@ class CoverageTask:
     is_shard: bool
 
 
-Task = TestTask | ListTask | CoverageTask
+@dataclass(frozen=True, kw_only=True)
+class LeadTask:
+    workers: int
+    run_id: str
+    # Those that pytest would meet only on its way.
+    conftests: Sequence[str]
+    skips_conftests: bool
+    # Every conftest takes part, not only those that are seen to have a reason.
+    is_forced: bool
+    tmp_root: str
+    random_seed: int | None
+
+
+Task = TestTask | ListTask | CoverageTask | LeadTask
+
+
+@dataclass(frozen=True)
+class Node:
+    """A process, as xdist would tell it who it is."""
+
+    id: str = "gw0"
+    count: int = 1
+    run_id: str = ""
+    is_worker: bool = True
+    is_led: bool = False
+    # A lead has started, and has given it this pickled `workerinput` and these variables.
+    is_configured: bool = False
+    input: bytes = b""
+    env: dict[str, str] = field(default_factory=dict)
+    unset: Sequence[str] = ()
+    # There is no lead, and the suite's own code fails as a worker without one.
+    is_plain_to_conftests: bool = False
+
+    def first_input(self) -> dict[str, object]:
+        return {
+            "workerid": self.id,
+            "workercount": self.count,
+            "testrunuid": self.run_id,
+            "mainargv": ["pytest"],
+        }
+
+    def variables(self) -> dict[str, str]:
+        return {
+            WORKER_VARIABLE: self.id,
+            "PYTEST_XDIST_WORKER_COUNT": str(self.count),
+            "PYTEST_XDIST_TESTRUNUID": self.run_id,
+        }
+
+
+@dataclass(frozen=True)
+class NodeDown:
+    node: Node
+    # The file with its `workeroutput`, which a process that died has not written.
+    output: str
+    has_started: bool
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FinalTest:
+    """A test's result. `reports` is the file with those of the try that gave it."""
+
+    nodeid: str
+    suffix: str
+    outcome: str
+    is_red: bool
+    text: str
+    duration: float
+    reports: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalFile:
+    nodeid: str
+    tests: Sequence[FinalTest]
+    failure: str
+    skip_reason: str | None
+    # Each is a text, a location and a node id.
+    warnings: Sequence[tuple[str, str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finale:
+    """A lead's last message: the results, and the selection that they are of."""
+
+    is_complete: bool
+    files: Sequence[FinalFile] = ()
+    conftests: Sequence[str] = ()
+    arguments: Sequence[str] = ()
+    keyword: str = ""
+    # The runner has left out tests that pytest would have collected, and then deselected.
+    has_deselected: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,10 +271,16 @@ class Request:
     env: dict[str, str]
     # The start of the names of the files that the runner merges.
     part: str
+    node: Node | None = None
 
     @property
     def runs_tests(self) -> bool:
         return isinstance(self.task, TestTask)
+
+    @property
+    def only_looks(self) -> bool:
+        is_survey = isinstance(self.task, TestTask) and self.task.survey is not None
+        return is_survey or isinstance(self.task, ListTask | CoverageTask)
 
     def save(self) -> None:
         Path(self.folder, REQUEST).write_bytes(pickle.dumps(self))
@@ -242,6 +356,25 @@ def claim(folder: str, label: str, position: int) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def plain(value: object, depth: int = 20) -> object:
+    """In built-in types alone, so that whoever unpickles it imports none of the suite's code."""
+    if value is None or type(value) in (str, int, float, bool, bytes):
+        return value
+    if depth and isinstance(value, dict):
+        return {plain(key, depth - 1): plain(part, depth - 1) for key, part in value.items()}
+    for kind in (list, tuple, set, frozenset) if depth else ():
+        if isinstance(value, kind):
+            return kind(plain(part, depth - 1) for part in value)
+    for number in (int, float):
+        if isinstance(value, number):
+            return number(value)
+    try:
+        # The second step makes a subclass's instance a string proper.
+        return str.__str__(value if isinstance(value, str) else str(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
 
 
 def clip(text: str, limit: int = KEPT_CHARACTERS) -> str:

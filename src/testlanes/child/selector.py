@@ -31,6 +31,12 @@ class Selection:
     unmet: dict[str, str]
     # The number of devices that it must start again with, if it has the wrong one.
     needs: int | None
+    # Its `xdist_group`s, if it must start again to hold them.
+    groups: list[str]
+
+    @property
+    def must_start_again(self) -> bool:
+        return self.needs is not None or bool(self.groups)
 
 
 class Selector:
@@ -71,6 +77,8 @@ class Selector:
         need = max((count for key, count in needs.items() if key not in unmet), default=None)
         runnable = [item for item in items if item.stash[KEY] not in unmet]
         keys = {item.stash[KEY] for item in items}
+        granted = assignment.groups_granted
+        groups = [] if granted is None else blocks.xdist_groups(items)
         return Selection(
             items=list(items),
             to_run=runnable[:1] if assignment.first_only else runnable,
@@ -80,6 +88,7 @@ class Selector:
             masked=len(narrowed) - len(unmasked),
             unmet={key: why for key, why in unmet.items() if key in keys},
             needs=None if assignment.devices_granted in (None, need) else need,
+            groups=[] if set(groups) <= set(granted or ()) else groups,
         )
 
     def announce(self, config: pytest.Config, selection: Selection, may_split: bool) -> list[int]:
@@ -98,6 +107,7 @@ class Selector:
             masked=selection.masked,
             unmet=selection.unmet,
             needs=selection.needs,
+            groups=selection.groups,
             cut_points=cut_points,
             survey=self._survey(config, items),
             at=self._journal.clock(),

@@ -2,25 +2,29 @@
 
 import faulthandler
 import os
+import sys
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import internals, xdist_names
 from testlanes.child.arguments import ArgumentsOfWhatRan
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
 from testlanes.child.coverage import CoverageMerger
 from testlanes.child.focus import Focus
 from testlanes.child.journal import JournalWriter
+from testlanes.child.lead import Lead
 from testlanes.child.lister import Lister
 from testlanes.child.one_file import OneFile
+from testlanes.child.onlooker import Onlooker
 from testlanes.child.options import OptionSetter
 from testlanes.child.protocol import (
     CAPTURES,
     EVERY_CONFTEST,
     CoverageTask,
+    LeadTask,
     ListTask,
     Request,
     TestTask,
@@ -28,6 +32,9 @@ from testlanes.child.protocol import (
 from testlanes.child.recorder import Recorder
 from testlanes.child.selector import Selector
 from testlanes.child.shared import SharedSession
+from testlanes.child.ties import Ties
+from testlanes.child.wishes import Wishes
+from testlanes.child.worker import Forwarder, Worker
 
 __tracebackhide__ = True
 
@@ -60,16 +67,29 @@ class _Bootstrap:
         if request.args != request.opening_args:
             internals.replace_arguments(early_config, args, request)
         plugins: list[object] = [OptionSetter(request, early_config)]
+        if not internals.has_hook_spec(early_config, "pytest_configure_node"):
+            early_config.pluginmanager.register(xdist_names)
+        worker = None
+        if request.node and request.node.is_worker:
+            plugins.append(worker := Worker(request.node, request, early_config))
+        if request.only_looks:
+            plugins.append(Onlooker())
         guard = None
         match request.task:
             case TestTask() as task:
                 plugins += _test_plugins(work, task)
             case ListTask() as task:
+                assert worker is not None
                 guard = ConftestGuard(early_config, task.skipped_conftests, journal)
-                plugins.append(Lister(task, request.folder, journal, guard))
+                wishes = Wishes(task, request.folder, worker, journal, early_config)
+                plugins += [wishes, Lister(task, request.folder, journal, guard, wishes)]
             case CoverageTask() as task:
                 guard = ConftestGuard(early_config, [EVERY_CONFTEST], journal)
                 plugins.append(CoverageMerger(task, request.folder, journal))
+            case LeadTask() as task:
+                if task.skips_conftests:
+                    guard = ConftestGuard(early_config, [EVERY_CONFTEST], journal)
+                plugins.append(Lead(task, request.folder, journal, early_config))
         for plugin in plugins:
             early_config.pluginmanager.register(plugin, f"run-tests-{type(plugin).__name__}")
         captures = [os.path.join(request.folder, name) for name in CAPTURES]
@@ -93,6 +113,10 @@ def _test_plugins(work: Work, task: TestTask) -> list[object]:
     recorder = Recorder(task, request.folder, journal)
     arguments = ArgumentsOfWhatRan(task, request.path_count)
     plugins: list[object] = [selector, recorder, arguments, Costs(journal)]
+    if request.node and request.node.is_led:
+        plugins.append(Forwarder(request.node, journal, lambda: recorder.assignment.reports))
+    if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
+        plugins.append(Ties(journal))
     if task.assignment is None:
         shared = SharedSession(task, request.folder, journal, selector, recorder)
         return [Focus(task, journal, shared.keep_for_file, work.preloaded), shared, *plugins]

@@ -1,11 +1,7 @@
 """A session that collects many files once, and then runs unit after unit as it is handed them."""
 
-import contextlib
-import io
 import itertools
 import os
-import pickle
-import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Generator
@@ -14,15 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from testlanes import system
-from testlanes.child import internals
+from testlanes.child import blocks, internals
 from testlanes.child.claims import Claims
 from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
+from testlanes.child.mailbox import Mailbox
 from testlanes.child.protocol import (
-    ASSIGNMENT,
-    CHILDS_BELL,
-    RUNNERS_BELL,
     Assignment,
     Step,
     TestTask,
@@ -47,9 +40,7 @@ class SharedSession:
         self._selector, self._recorder = selector, recorder
         # Tests may change the current folder.
         self._paths = {target: Path(os.path.abspath(target)) for target in task.targets}
-        self._own_bell = system.Bell(os.path.join(folder, CHILDS_BELL))
-        self._runners_bell = system.Bell(os.path.join(folder, RUNNERS_BELL))
-        self._assignments = io.FileIO(os.path.join(folder, ASSIGNMENT))
+        self._mailbox = Mailbox(folder, journal)
         self._notes: dict[Path, list[tuple[Step, dict[str, object]]]] = defaultdict(list)
         self._items: dict[Path, list[pytest.Item]] = defaultdict(list)
         # Each item's successor in pytest's order, and the number of its file's unbroken stretch.
@@ -78,7 +69,7 @@ class SharedSession:
         session.testsfailed = 0
         self._default_timeout = session.config.option.timeout
         self._report_opening(session)
-        while assignment := self._next_assignment():
+        while assignment := self._mailbox.receive():
             self._serve(session, assignment)
             if session.shouldfail:
                 raise session.Failed(session.shouldfail)
@@ -92,7 +83,7 @@ class SharedSession:
         return True
 
     def pytest_unconfigure(self) -> None:
-        self._assignments.close()
+        self._mailbox.close()
 
     def _report_opening(self, session: pytest.Session) -> None:
         targets = {path: target for target, path in self._paths.items()}
@@ -108,21 +99,14 @@ class SharedSession:
             obstacle = "a conftest or a plugin has its own pytest_runtestloop"
         elif None in route:
             obstacle = "a collector makes tests that belong to no file"
-        self._pause(Step.OPENED, route=route, obstacle=obstacle)
+        groups = {
+            target: blocks.xdist_groups(self._items[path]) for target, path in self._paths.items()
+        }
+        self._pause(Step.OPENED, route=route, obstacle=obstacle, groups=groups)
 
     def _pause(self, step: Step, **fields: object) -> None:
         self._recorder.flush_warnings()
-        # The unit's log is cut here. A test may have closed or replaced a stream.
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
-        self._journal.write(step, **fields)
-        self._runners_bell.ring()
-
-    def _next_assignment(self) -> Assignment | None:
-        """The runner appends each one whole, and then rings."""
-        self._own_bell.wait()
-        assignment: Assignment | None = _unpickle(self._assignments.readall())
-        return assignment
+        self._mailbox.pause(step, **fields)
 
     def _serve(self, session: pytest.Session, assignment: Assignment) -> None:
         config, path = session.config, self._paths[assignment.target]
@@ -136,7 +120,7 @@ class SharedSession:
             selection = replace(selection, to_run=to_run)
         cut_points = self._selector.announce(config, selection, assignment.may_split)
         items = selection.to_run[:]
-        if selection.needs is not None or not items:
+        if selection.must_start_again or not items:
             return
         self._recorder.assignment = assignment
         timeout = self._default_timeout if assignment.timeout is None else assignment.timeout
@@ -173,7 +157,3 @@ class SharedSession:
             self._journal.write(
                 Step.TEARDOWN_FAILED, message=clip(cause, 1000), detail=clip(detail)
             )
-
-
-# Bound now, because tests replace it.
-_unpickle = pickle.loads

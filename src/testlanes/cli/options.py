@@ -128,6 +128,9 @@ RUNNING = [
     ),
     _setting(_RUN, "--split", "", "Idle slots take over tests of a long file."),
     _setting(
+        _RUN, "--lead", "auto|always|never", "A session that sees the whole run, for plugins."
+    ),
+    _setting(
         _RUN, "--skip-shutdown", "", "Exit after atexit handlers. A later crash or hang is unseen."
     ),
     _setting(_RUN, "--pass-argv", "", "Put pytest's arguments in the tests' sys.argv."),

@@ -134,6 +134,7 @@ class _Visit:
                 job.suite,
                 sys_path=tuple(map(self.here, own_path)),
                 basetemp=self.here(job.suite.basetemp),
+                cache_dir=self.here(job.suite.cache_dir),
             ),
         )
 

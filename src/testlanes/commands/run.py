@@ -9,11 +9,14 @@ from testlanes.model.plan import Plan
 from testlanes.plan.partitions import require_sound_partitions
 from testlanes.plan.planner import make_plan, with_options_of_overrides
 from testlanes.plan.scope import Scope
+from testlanes.plan.ties import require_sound_plugins
 from testlanes.plan.workspace import Workspace
 from testlanes.report.terminal import Terminal
 from testlanes.runner.assembly import assemble
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.emptiness import checked_for_emptiness
+from testlanes.runner.leading import finish_leads, start_leads
+from testlanes.runner.nodes import WithNodes
 from testlanes.runner.resources import backend_for
 from testlanes.store import stale
 from testlanes.store.history import History
@@ -28,6 +31,10 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     _require_supported_options(plan)
     plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
     backend, slots = backend_for(workspace, plan)
+    workspace.leads.assign(plan.jobs)
+    cautions = (*plan.cautions, *dict.fromkeys(require_sound_plugins(plan, slots)))
+    plan = replace(plan, cautions=cautions, notes=(*plan.notes, *workspace.leads.notes()))
+    backend = WithNodes(backend, workspace.host, workspace.leads, bool(plan.settings.cluster))
     destinations = Destinations.of(plan.settings, plan.suites)
     destinations.clear()
     folder = RunFolder.create(plan.root)
@@ -38,7 +45,9 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     verbosity = workspace.sources.invocation.verbosity
     with Terminal(plan.settings.color, verbosity, host.control.interrupt) as terminal:
         terminal.handle(RunStarted(plan, slots, workspace.from_cwd(str(folder.logs))))
+        start_leads(workspace, slots)
         tally = Dispatcher(plan, backend, terminal.handle, host.control, host.began).run()
+        finish_leads(workspace, plan, tally)
         checked = tuple(checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
         result = with_exit_code(assemble(workspace, replace(plan, lanes=checked), tally))
         if not is_refused(result.problems):

@@ -107,6 +107,7 @@ KEYS: dict[str, Key] = {
     "preload": _names(_FILE, '["torch"]'),
     "isolate": _choice(_FILE, "file", "test", "slot"),
     "split": _switch(_FILE),
+    "lead": _choice(_RUN, "auto", "always", "never"),
     "env": Key(_FILE, dict[str, str], '{ NAME = "text" }', values.environment),
     "pytest-args": Key(_FILE, list[str], '["--device", "{devices}"]', values.pytest_args),
     "group": Key(_FILE, str, '"renderer"'),

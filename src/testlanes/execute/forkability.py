@@ -10,9 +10,9 @@ from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
 
 _READ_AT_START = re.compile(
-    r"(LD_|DYLD_|PYTHON|PYTEST_|MALLOC_|LC_).*|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS"
+    r"(LD_|DYLD_|PYTHON|PYTEST_(?!XDIST_)|MALLOC_|LC_).*|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS"
 )
-_NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|XDG_.*|HOME|TMPDIR")
+_NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|PYTEST_XDIST_.*|XDG_.*|HOME|TMPDIR")
 
 
 def any_doubt(

@@ -1,11 +1,13 @@
 """One machine's part in a run: its scratch folder, launcher and locks."""
 
 import contextlib
+import glob
 import itertools
 import os
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +19,8 @@ from testlanes.child.protocol import (
     RUNNERS_BELL,
     SCRATCH_PREFIX,
     TMP,
+    LeadTask,
+    Node,
     Request,
     Task,
     TestTask,
@@ -37,6 +41,8 @@ from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
 from testlanes.execute.process import Process
+from testlanes.execute.reaper import Reaper
+from testlanes.execute.tmp_paths import TmpPaths
 from testlanes.execute.verdict import Ending
 from testlanes.execute.watchdog import Watch, Watchdog
 from testlanes.model.control import CommandResult, Control
@@ -96,9 +102,19 @@ class Host:
         )
         self.locks = DeviceLocks()
         self.health = DeviceHealth(self.control)
+        self.tmp_paths = TmpPaths()
+        self.run_id = uuid.uuid4().hex
+        # The processes that have ended, and left a server to the rest of the run.
+        self._with_servers: list[tuple[Process, Reaper]] = []
 
     def close(self) -> None:
+        for process, reaper in self._with_servers:
+            process.spare(())
+            reaper.terminate()
+            reaper.kill()
+            process.release()
         self.launcher.close()
+        self.tmp_paths.close()
         self.locks.close()
         self._scratch.cleanup()
 
@@ -118,7 +134,7 @@ class Host:
 
     @contextlib.contextmanager
     def process_setup(
-        self, name: str, paths: Sequence[str], lease: Lease, task: Task
+        self, name: str, paths: Sequence[str], lease: Lease, task: Task, node: Node | None = None
     ) -> Iterator[ProcessSetup]:
         """`name` is the start of the names of its log and its other parts."""
         settings = lease.settings
@@ -130,13 +146,20 @@ class Host:
         os.makedirs(tmp if wants_tmp else folder)
         is_test = isinstance(task, TestTask)
         is_shared = isinstance(task, TestTask) and task.assignment is None
-        if is_shared:
+        if is_shared or isinstance(task, LeadTask):
             Path(folder, ASSIGNMENT).touch()
             for bell in (CHILDS_BELL, RUNNERS_BELL):
                 system.Bell(os.path.join(folder, bell), create=True).close()
         values = lease.values(tmp) if is_test else sample_values(tmp)
         key = self.template_key(paths, settings)
         env = lease.env(values)
+        if node:
+            identity = (
+                node.variables()
+                if node.is_worker and is_test and not node.is_plain_to_conftests
+                else {}
+            )
+            env = node.env | identity | env
         args = [*paths, *lease.args(values)]
         request = Request(
             folder=folder,
@@ -149,6 +172,7 @@ class Host:
             path_count=len(paths),
             env=env | bookkeeping(env, folder),
             task=task,
+            node=node,
         )
         try:
             with contextlib.closing(Evidence(request, Journal(self._budget))) as evidence:
@@ -165,7 +189,13 @@ class Host:
 
         if settings.on_hang:
             watch = replace(watch, on_hang=run_on_hang)
-        return Watchdog(process, setup.evidence, watch, self.control).run()
+        if isinstance(task := setup.request.task, TestTask):
+            watch = replace(watch, servers=lambda: _pids_in(task.server_pid_files))
+        ending = Watchdog(process, setup.evidence, watch, self.control).run()
+        if process.spared:
+            reaper = Reaper(process, setup.evidence, settings.grace, self.control)
+            self._with_servers.append((process, reaper))
+        return ending
 
     def device_pool(self, settings: Settings) -> tuple[str, ...]:
         return usable_pool(settings, lambda command: self._run(command, settings, {}))
@@ -191,6 +221,14 @@ class Host:
             cwd=self.root,
             env=inherited_environment() | env,
         )
+
+
+def _pids_in(pattern: str) -> list[int]:
+    pids = []
+    for path in glob.glob(pattern):
+        with contextlib.suppress(OSError, ValueError):
+            pids.append(int(Path(path).read_bytes()))
+    return pids
 
 
 def _is_plainly_below(cwd: str, argument: str) -> bool:

@@ -66,8 +66,14 @@ class Collection:
     # Why each of these cannot run on the devices that there are.
     unmet: dict[str, str] = field(default_factory=dict)
     needs: int | None = None
+    groups: list[str] = field(default_factory=list)
     survey: list[list[str]] = field(default_factory=list)
     at: float = 0
+
+    @property
+    def must_start_again(self) -> bool:
+        """It has only collected, and needs other devices, or a hold on its `xdist_group`s."""
+        return self.needs is not None or bool(self.groups)
 
 
 def nodeid_of(key: str) -> str:
@@ -99,6 +105,7 @@ class Journal:
         self.collecting = self.stopped_at = ""
         self.route: list[str | None] = []
         self.obstacle = ""
+        self.groups: dict[str, list[str]] = {}
         self.is_paused = False
         # The running test's limit, and a count that changes whenever its clock restarts.
         self.limit = 0.0
@@ -111,6 +118,10 @@ class Journal:
         self.conftest_loading: str | None = None
         self.failed_conftests: dict[str, str] = {}
         self.answer: dict[str, Any] | None = None
+        self.lead_wish: dict[str, Any] = {}
+        self.has_benchmarks = False
+        # The name that each test was skipped for want of.
+        self.missed_dependencies: dict[str, str] = {}
 
     @property
     def running(self) -> Trace | None:
@@ -160,7 +171,10 @@ class Journal:
         self.collecting = path
         self.restarts_of_clock += 1
 
-    def _on_opened(self, route: list[str | None], obstacle: str) -> None:
+    def _on_opened(
+        self, route: list[str | None], obstacle: str, groups: dict[str, list[str]]
+    ) -> None:
+        self.groups = groups
         self.route, self.obstacle, self.is_paused = route, obstacle, True
 
     def _on_unit_ended(self) -> None:
@@ -291,6 +305,15 @@ class Journal:
 
     def _on_answered(self, **fields: Any) -> None:
         self.answer = fields
+
+    def _on_lead_wanted(self, wish: dict[str, Any]) -> None:
+        self.lead_wish = wish
+
+    def _on_benchmarked(self) -> None:
+        self.has_benchmarks = True
+
+    def _on_dependency_missed(self, nodeid: str, name: str) -> None:
+        self.missed_dependencies[nodeid] = name
 
     def _on_ended(self, exit_code: int) -> None:
         self.exit_code = exit_code

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask
+from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Node
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal
@@ -28,19 +28,34 @@ _EXITS_WITHIN = 10.0
 _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
 
+class LeadFirst(Exception):
+    """The suite's own code counts on a lead's work, and must be listed as its worker."""
+
+    def __init__(self, suite: SuiteOptions) -> None:
+        self.suite = suite
+
+
 def list_files(
-    host: Host, paths: Sequence[str], settings: Settings, *, prepare_run: bool, options_only: bool
+    host: Host, paths: Sequence[str], settings: Settings, task: ListTask, node: Node
 ) -> Listing:
     """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
     broken: dict[str, str] = {}
     while True:
-        task = ListTask(
-            skipped_conftests=[*broken], prepare_run=prepare_run, options_only=options_only
-        )
-        journal, ending = ask_pytest(host, paths, settings, task)
+        task = replace(task, skipped_conftests=[*broken])
+        journal, ending = ask_pytest(host, paths, settings, task, node)
+        options = journal.answer["options"] if journal.answer else {"lead": journal.lead_wish}
+        suite = msgspec.convert(options, SuiteOptions)
+        if task.may_want_lead and suite.lead.sets_up and not task.options_only:
+            raise LeadFirst(suite)
+        has_failed = journal.answer is None or journal.failed_conftests
+        is_alone = not (node.is_configured or node.is_plain_to_conftests)
+        if has_failed and suite.lead.sets_up and is_alone:
+            plain = replace(node, is_plain_to_conftests=True)
+            return list_files(host, paths, settings, replace(task, may_want_lead=False), plain)
         broken |= journal.failed_conftests
         if journal.answer is not None:
-            return _listing(journal.answer, broken)
+            suite = replace(suite, fails_as_worker=node.is_plain_to_conftests)
+            return _listing(journal.answer, suite, broken)
         is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = complaint_in(ending.log_tail)
@@ -56,11 +71,11 @@ def list_files(
 
 
 def ask_pytest(
-    host: Host, paths: Sequence[str], settings: Settings, task: ListTask | CoverageTask
+    host: Host, paths: Sequence[str], settings: Settings, task: ListTask | CoverageTask, node: Node
 ) -> tuple[Journal, Ending]:
     """Run a pytest that answers a question, and no test."""
     settings = replace(settings, exit_timeout=min(settings.exit_timeout or 1e9, _EXITS_WITHIN))
-    with host.process_setup("pytest", paths, Lease(settings), task) as setup:
+    with host.process_setup("pytest", paths, Lease(settings), task, node) as setup:
         process = host.launcher.launch(setup.request, setup.template_key, settings, SuiteOptions())
         if isinstance(task, ListTask) and task.prepare_run:
             host.launcher.warm_up(setup.template_key)
@@ -92,7 +107,7 @@ def _why(journal: Journal, ending: Ending) -> str:
     return fault.message if fault else ""
 
 
-def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
+def _listing(answer: dict[str, Any], suite: SuiteOptions, broken: dict[str, str]) -> Listing:
     files: dict[str, FileKind] = answer["files"]
     for conftest in answer["skipped_conftests"]:
         folder = os.path.dirname(conftest) + os.sep
@@ -103,7 +118,7 @@ def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
             files[conftest] = "module"
     return Listing(
         files=files,
-        options=msgspec.convert(answer["options"], SuiteOptions),
+        options=suite,
         markers=tuple(answer["markers"]),
         conftests=tuple(answer["conftests"]),
         initial_conftests=tuple(answer["initial_conftests"]),

@@ -9,7 +9,14 @@ from pathlib import Path
 
 import msgspec
 
-from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, CoverageTask
+from testlanes.child.protocol import (
+    COVERAGE_SUFFIX,
+    LOG_FILE_SUFFIX,
+    OUTPUT_SUFFIX,
+    REPORTS_SUFFIX,
+    CoverageTask,
+    Node,
+)
 from testlanes.execute.host import Host
 from testlanes.execute.listing import ask_pytest, complaint_in
 from testlanes.execute.work import part_prefix
@@ -34,12 +41,12 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
     parts = [
         str(path)
         for path in sorted(Path(host.parts).glob(f"*{COVERAGE_SUFFIX}*"))
-        if not path.name.endswith((LOG_FILE_SUFFIX, "-journal"))
+        if not path.name.endswith((LOG_FILE_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, "-journal"))
     ]
     task = CoverageTask(
         data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard
     )
-    journal, ending = ask_pytest(host, job.arguments, job.settings, task)
+    journal, ending = ask_pytest(host, job.arguments, job.settings, task, Node())
     if (answer := journal.answer) is None:
         message = (
             f"pytest-cov could not write the coverage report: {complaint_in(ending.log_tail)}\n"

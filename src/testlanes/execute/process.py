@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import psutil
@@ -15,6 +15,7 @@ from testlanes.child.protocol import Channel, Request
 from testlanes.model import variables
 
 _BELL_CHECKED_EVERY = 0.01
+_UNLOCKS_WITHIN = 5
 
 
 class Process(ABC):
@@ -23,6 +24,7 @@ class Process(ABC):
     returncode: int | None = None
     peak_memory = 0
     lost_its_keeper = False
+    spared: Sequence[psutil.Process] = ()
 
     @abstractmethod
     def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
@@ -33,11 +35,20 @@ class Process(ABC):
         """Whether it has ended, and all its descendants too."""
 
     @abstractmethod
-    def tree(self) -> list[psutil.Process]:
-        """The live processes that belong to it. psutil never signals a reused pid."""
+    def _members(self) -> list[psutil.Process]: ...
 
     @abstractmethod
     def release(self) -> None: ...
+
+    def tree(self) -> list[psutil.Process]:
+        """The live processes that belong to it. psutil never signals a reused pid."""
+        others = {it for server in self.spared for it in (server, *_descendants(server))}
+        return _alive([member for member in self._members() if member not in others])
+
+    def spare(self, pids: Collection[int]) -> None:
+        """These, and no others, are left out of its tree, with their descendants."""
+        self.spared = ()
+        self.spared = [member for member in self.tree() if member.pid in set(pids) - {self.pid}]
 
     def memory(self) -> int:
         """What the process itself has now."""
@@ -62,7 +73,7 @@ class KeptProcess(Process):
         self._keeper = keeper
         self._folder = folder
         self._give_back = give_back
-        self._is_empty = False
+        self._is_empty = self._is_unlocked = False
         self.pid = 0
 
     def wait_for_start(self, seconds: float) -> bool:
@@ -75,16 +86,23 @@ class KeptProcess(Process):
         return self._listen(seconds, lambda: self.returncode is not None)
 
     def wait_for_tree(self, seconds: float) -> bool:
+        if self.spared:
+            return self.wait(seconds) and _until(seconds, lambda: not self.tree())
         if not self._listen(seconds, lambda: self._is_empty or self.lost_its_keeper):
             return False
         return not self._orphans_escape or _until(seconds, lambda: not self.tree())
 
-    def tree(self) -> list[psutil.Process]:
+    def _members(self) -> list[psutil.Process]:
         found = _descendants(self._keeper.process)
-        return _alive([*found, *(_tagged(self._folder) if self._orphans_escape else ())])
+        return [*found, *(_tagged(self._folder) if self._orphans_escape else ())]
 
     def release(self) -> None:
-        if self._is_empty and not self.lost_its_keeper:
+        if self.spared:
+            # The keeper stays with the servers, and must not keep the next file off the devices.
+            with contextlib.suppress(OSError):
+                self._keeper.channel.send(unlock=True)
+                self._listen(_UNLOCKS_WITHIN, lambda: self._is_unlocked)
+        elif self._is_empty and not self.lost_its_keeper:
             self._give_back()
         else:
             self._keeper.channel.close()
@@ -111,6 +129,7 @@ class KeptProcess(Process):
                 self.returncode = message.get("returncode", self.returncode)
                 self.peak_memory = message.get("peak_memory", self.peak_memory)
                 self._is_empty = message.get("empty", self._is_empty)
+                self._is_unlocked = message.get("unlocked", self._is_unlocked)
         return True
 
 
@@ -151,8 +170,8 @@ class DirectProcess(Process):
     def wait_for_tree(self, seconds: float) -> bool:
         return self.wait(seconds) and _until(seconds, lambda: not self.tree())
 
-    def tree(self) -> list[psutil.Process]:
-        return _alive([self._handle, *_descendants(self._handle), *_tagged(self._folder)])
+    def _members(self) -> list[psutil.Process]:
+        return [self._handle, *_descendants(self._handle), *_tagged(self._folder)]
 
     def release(self) -> None:
         self._popen.poll()

@@ -3,20 +3,17 @@
 import contextlib
 import functools
 import os
-import pickle
 import time
 from dataclasses import replace
 from pathlib import Path
 
-from testlanes import system
-from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL, Assignment
 from testlanes.execute import conclusion
+from testlanes.execute.dialogue import Dialogue
 from testlanes.execute.environment import plain_command
 from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.process import Process
 from testlanes.execute.progress import Progress
-from testlanes.execute.reaper import Reaper
-from testlanes.execute.tasks import assignment_of, lease_of
+from testlanes.execute.tasks import assignment_of, basetemp_of, lease_of
 from testlanes.execute.verdict import Ending, Terms, Verdict, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
@@ -37,14 +34,9 @@ class SharedProcess:
         starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]],
     ) -> None:
         self._host, self._opening = host, opening
-        self._resources = contextlib.ExitStack()
-        self._setup, self._process = self._resources.enter_context(starting)
+        self._dialogue = Dialogue(host, starting)
+        self._setup, self._process = self._dialogue.setup, self._dialogue.process
         self._began = time.monotonic()
-        self._childs_bell, self._runners_bell = (
-            self._resources.enter_context(contextlib.closing(system.Bell(self._path(name))))
-            for name in (CHILDS_BELL, RUNNERS_BELL)
-        )
-        self._is_alive = True
         self._served: dict[int, Job] = {}
         # The unit whose log takes what the process writes from here on.
         self._log_name = opening.name
@@ -62,7 +54,7 @@ class SharedProcess:
         # Outside any file, the most patient of them holds. 0 is no limit.
         longest = min(limits.values()) and max(limits.values())
         watch = Watch(settings=opening.job.settings, startup_limit=longest, startup_limits=limits)
-        ending = self._supervise(watch)
+        ending = self._dialogue.supervise(watch)
         journal = self._setup.evidence.journal
         conclusion.require_known_node_ids(journal)
         if journal.stop_request:
@@ -78,6 +70,7 @@ class SharedProcess:
             findings=conclusion.findings_of(opening, self._setup, ending),
             route=tuple(ids[target] for target in journal.route if target),
             obstacle=journal.obstacle,
+            groups={ids[target]: tuple(names) for target, names in journal.groups.items()},
         )
 
     def progress_of(self, unit: Unit) -> Progress:
@@ -85,10 +78,10 @@ class SharedProcess:
         return Progress(unit, self._setup.evidence, self._host.emit, command, self._reopening)
 
     def serve(self, unit: Unit, progress: Progress) -> WorkDone:
-        self._hand_over(assignment_of(unit))
+        self._dialogue.send(assignment_of(unit, self._host))
         self._log_name = unit.name
         try:
-            ending = self._supervise(Watch.of(unit, progress.began, progress.tick))
+            ending = self._dialogue.supervise(Watch.of(unit, progress.began, progress.tick))
         finally:
             progress.end()
         journal = self._setup.evidence.journal
@@ -104,38 +97,19 @@ class SharedProcess:
 
     def close(self, closing: Closing) -> WorkDone:
         began, settings = time.monotonic(), closing.job.settings
-        self._hand_over(None)
-        ending = self._supervise(Watch(settings=settings, startup_limit=settings.exit_timeout))
+        self._dialogue.send(None)
+        ending = self._dialogue.supervise(
+            Watch(settings=settings, startup_limit=settings.exit_timeout)
+        )
         if how := self._setup.evidence.journal.stop_request:
             self._host.emit(StopAsked(closing.job.id, how))
         return self._conclude(closing, ending, self._judge(ending, Terms(), is_end=True), began)
 
     def release(self) -> None:
-        if self._is_alive:
-            self._is_alive = False
-            Reaper(self._process, self._setup.evidence, 0, self._host.control).kill()
-            self._process.release()
-        self._resources.close()
-
-    def _path(self, name: str) -> str:
-        return os.path.join(self._setup.request.folder, name)
+        self._dialogue.release()
 
     def _absolute(self, job: Job) -> str:
         return os.path.normpath(os.path.join(self._host.cwd, job.target))
-
-    def _hand_over(self, assignment: Assignment | None) -> None:
-        self._setup.evidence.begin_unit()
-        with open(self._path(ASSIGNMENT), "ab") as assignments:
-            assignments.write(pickle.dumps(assignment))
-        self._childs_bell.ring()
-
-    def _supervise(self, watch: Watch) -> Ending:
-        self._is_alive = False
-        ending = self._host.supervise(
-            self._setup, self._process, replace(watch, bell=self._runners_bell)
-        )
-        self._is_alive = ending.lives_on
-        return ending
 
     def _judge(self, ending: Ending, terms: Terms, is_end: bool = False) -> Verdict:
         journal = self._setup.evidence.journal
@@ -164,6 +138,8 @@ class SharedProcess:
         setup.evidence.move_log(log)
         self._is_suspect |= conclusion.may_have_harmed_devices(verdict)
         if not ending.lives_on:
+            folder = basetemp_of(self._opening, host)
+            host.tmp_paths.settle(folder, work.job.suite, is_red or self._has_failures)
             conclusion.look_after_devices(host, work, setup, ending, self._is_suspect)
         # A device is checked, and perhaps reset, only once no process of ours holds it.
         needs_check = self._is_suspect and bool(work.job.settings.device_check and attempt.devices)

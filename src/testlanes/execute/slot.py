@@ -12,7 +12,7 @@ from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.process import Process
 from testlanes.execute.progress import Progress
 from testlanes.execute.shared import SharedProcess
-from testlanes.execute.tasks import lease_of, task_of
+from testlanes.execute.tasks import basetemp_of, lease_of, node_of, task_of
 from testlanes.execute.verdict import Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
@@ -77,10 +77,12 @@ class Slots:
     def _started(self, work: Unit | Opening) -> Iterator[tuple[ProcessSetup, Process]]:
         host, job = self._host, work.job
         holder = f"run-tests (pid {os.getpid()}) in {host.root}, running {job.path}"
-        task = task_of(work, host.scratch)
+        task = task_of(work, host)
         with (
             host.locks.holding(work.placement.devices, holder) as locks,
-            host.process_setup(work.name, job.arguments, lease_of(work), task) as setup,
+            host.process_setup(
+                work.name, job.arguments, lease_of(work), task, node_of(work)
+            ) as setup,
         ):
             key = setup.template_key.preloading(job)
             yield setup, host.launcher.launch(setup.request, key, job.settings, job.suite, locks)
@@ -98,11 +100,11 @@ class Slots:
         conclusion.require_known_node_ids(journal)
         attempt = conclusion.attempt_of(host, unit, process, ending, journal, progress.began)
         verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
-        needs = journal.collection.needs if journal.collection else None
+        collection = journal.collection
+        host.tmp_paths.settle(basetemp_of(unit, host), job.suite, verdict.is_red)
         done = WorkDone(ticket=ticket, names=(unit.name,), left_survivors=bool(ending.survivors))
-        if needs is not None and not ending.survivors:
-            # It only collected, and starts again with the right number of devices.
-            done = replace(done, needs=needs)
+        if collection and collection.must_start_again and not ending.survivors:
+            done = replace(done, needs=collection.needs, groups={job.id: tuple(collection.groups)})
         else:
             progress.report_last(verdict.tests)
             setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))

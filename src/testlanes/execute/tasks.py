@@ -1,13 +1,18 @@
 """From the dispatcher's work to what a pytest process is told."""
 
+import glob
 import os
 from collections.abc import Sequence
 
-from testlanes.child.protocol import Assignment, Part, TestTask
+from testlanes.child.protocol import REPORTS_SUFFIX, Assignment, Node, Part, TestTask
 from testlanes.execute.environment import Lease
+from testlanes.execute.host import Host
 from testlanes.execute.work import Opening, Unit, Work
 from testlanes.model.plan import Job
 from testlanes.model.settings import DEFAULT_TIMEOUT
+
+# pytest-xprocess shares a server among sessions through these, in pytest's cache.
+_XPROCESS_PID_FILES = ("d", ".xprocess", "*", "xprocess.PID")
 
 
 def lease_of(work: Work) -> Lease:
@@ -15,7 +20,14 @@ def lease_of(work: Work) -> Lease:
     return Lease(work.job.settings, work.placement.slot, devices)
 
 
-def assignment_of(unit: Unit) -> Assignment:
+def node_of(work: Work) -> Node | None:
+    if work.job.survey is None:
+        return work.node
+    # As for a listing, so that plugins write no report.
+    return Node(is_plain_to_conftests=work.job.suite.fails_as_worker)
+
+
+def assignment_of(unit: Unit, host: Host) -> Assignment:
     job, order, settings = unit.job, unit.order, unit.job.settings
     part = None
     if piece := job.piece:
@@ -35,19 +47,31 @@ def assignment_of(unit: Unit) -> Assignment:
         maxfail=0 if settings.retries else unit.failures_left,
         devices_per_process=unit.devices_per_process,
         devices_granted=len(unit.placement.devices) if unit.may_ask_for_devices else None,
+        groups_granted=unit.groups,
+        reports=os.path.join(host.parts, unit.name + REPORTS_SUFFIX) if unit.is_led else "",
     )
 
 
-def task_of(work: Unit | Opening, scratch: str) -> TestTask:
-    job, settings, suite = work.job, work.job.settings, work.job.suite
-    jobs: Sequence[Job] = work.jobs if isinstance(work, Opening) else [job]
+def basetemp_of(work: Unit | Opening, host: Host) -> str:
+    suite = work.job.suite
+    if work.job.survey is not None:
+        return ""
     if suite.basetemp:
         os.makedirs(suite.basetemp, exist_ok=True)
+        return os.path.join(suite.basetemp, work.name)
+    # Short, since a socket's path has at most 107 bytes.
+    name = work.label if isinstance(work, Unit) else f"shared-{work.number}"
+    return os.path.join(host.tmp_paths.root(suite), name)
+
+
+def task_of(work: Unit | Opening, host: Host) -> TestTask:
+    job, settings, suite = work.job, work.job.settings, work.job.suite
+    jobs: Sequence[Job] = work.jobs if isinstance(work, Opening) else [job]
     # A shared process may have run a part of any file.
     sharing = "shared" if settings.isolate == "slot" else job.id
     return TestTask(
         targets=[each.target for each in jobs],
-        assignment=assignment_of(work) if isinstance(work, Unit) else None,
+        assignment=assignment_of(work, host) if isinstance(work, Unit) else None,
         marker=job.marker,
         keyword=job.keyword,
         borrowed_imports=list(
@@ -59,10 +83,11 @@ def task_of(work: Unit | Opening, scratch: str) -> TestTask:
         timeout_method=settings.timeout_method,
         stream=job.stream,
         keep_passing_output=suite.junit_logs_passes,
-        basetemp=suite.basetemp and os.path.join(suite.basetemp, work.name),
+        basetemp=basetemp_of(work, host),
         random_seed=suite.random_seed,
         mask=lease_of(work).mask,
         run_mask=settings.device_mask,
         pool_size=work.pool_size,
-        finish_lock=os.path.join(scratch, f"finish-{sharing}") if settings.split else "",
+        finish_lock=os.path.join(host.scratch, f"finish-{sharing}") if settings.split else "",
+        server_pid_files=os.path.join(glob.escape(suite.cache_dir), *_XPROCESS_PID_FILES),
     )

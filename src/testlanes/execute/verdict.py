@@ -88,7 +88,7 @@ class Verdict:
 
 def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     collection = journal.collection
-    if collection and collection.needs is not None:
+    if collection and collection.must_start_again:
         terms = replace(terms, runs_tests=False, trust_exit_code=False)
     tests = dict(journal.results)
     if terms.trust_exit_code and not tests and not journal.open:

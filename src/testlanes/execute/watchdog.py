@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -32,6 +32,10 @@ class Watch:
     on_hang: Callable[[int], str] = field(default=lambda pid: "")
     # A shared process rings it when it waits for its next unit.
     bell: system.Bell | None = None
+    # For a process that the run's stops do not reach directly.
+    control: Control | None = None
+    # The pids of servers that are to outlive it.
+    servers: Callable[[], Collection[int]] = field(default=lambda: ())
 
     @classmethod
     def of(cls, unit: Unit, began: float, on_tick: Callable[[], None]) -> "Watch":
@@ -54,7 +58,7 @@ class Watchdog:
         self._journal = evidence.journal
         self._watch = watch
         self._settings = watch.settings
-        self._control = control
+        self._control = watch.control or control
         self._phase: object = None
         self._phase_began = time.monotonic()
         self._is_final = False
@@ -76,6 +80,8 @@ class Watchdog:
     def _end(self, reaper: Reaper, cause: Fault | None) -> Ending:
         try:
             time_in_test = time.monotonic() - self._phase_began
+            if not self._process.wait_for_tree(0):
+                self._process.spare(self._watch.servers())
             leaked = () if cause else reaper.leftovers()
             if cause and cause.status is Status.TIMEOUT:
                 if report := self._watch.on_hang(self._process.pid):

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from testlanes.child.protocol import Node
 from testlanes.execute.verdict import Verdict
 from testlanes.model.plan import Job, Order, Placement
 from testlanes.model.results import Attempt, WarningGroup
@@ -15,6 +16,7 @@ class _Work:
     job: Job
     placement: Placement
     pool_size: int | None = None
+    node: Node | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,9 @@ class Unit(_Work):
     devices_per_process: int = 0
     # Collection may show that the file needs another number of devices.
     may_ask_for_devices: bool = False
+    # The `xdist_group`s that it holds. None if it need hold none.
+    groups: tuple[str, ...] | None = None
+    is_led: bool = False
     failures_left: int = 0
 
     @property
@@ -70,6 +75,8 @@ class Findings:
     fixture_seconds: list[dict[str, float]] = field(default_factory=list)
     seconds_in_pools: float = 0
     lost_coverage: bool = False
+    processes_with_benchmarks: int = 0
+    missed_dependencies: dict[str, str] = field(default_factory=dict)
     # For a survey: every test, and those that each selection takes.
     collected: list[str] = field(default_factory=list)
     survey: list[list[str]] = field(default_factory=list)
@@ -81,6 +88,8 @@ class Findings:
         self.fixture_seconds += other.fixture_seconds
         self.seconds_in_pools += other.seconds_in_pools
         self.lost_coverage |= other.lost_coverage
+        self.processes_with_benchmarks += other.processes_with_benchmarks
+        self.missed_dependencies |= other.missed_dependencies
         self.collected = other.collected or self.collected
         self.survey = other.survey or self.survey
 
@@ -98,6 +107,8 @@ class WorkDone:
 
     # The number of devices that the file asked for instead.
     needs: int | None = None
+    # The `xdist_group`s that files have shown to have, by job.
+    groups: dict[int, tuple[str, ...]] = field(default_factory=dict)
     # A device that another run holds, and which run that is.
     busy: tuple[str, str] | None = None
     retired: dict[str, str] = field(default_factory=dict)

@@ -1,10 +1,57 @@
 """What pytest would collect, and what a run makes of it."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
 from testlanes.model.results import LaneResult, LeftOut, Reason, Shard
 from testlanes.model.settings import Settings
+
+Values = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeadWish:
+    """Who in a suite needs a session that sees the whole run."""
+
+    plugins: tuple[str, ...] = ()
+    # pytest's own, such as `-r`.
+    flags: tuple[str, ...] = ()
+    # One of them asks whether a process is a worker, so each must be one, with one job too.
+    needs_workers: bool = False
+    # Those of the plugins whose work in a controller the tests count on.
+    sets_up: tuple[str, ...] = ()
+    conftests: tuple[str, ...] = ()
+    # A conftest that takes a port, a lock or a device before any session starts.
+    holds: str = ""
+    # The options and variables that those which set up have a use for, and the others.
+    setup_values: Values = ()
+    report_values: Values = ()
+    # Each plugin that writes a report, with the paths that it is given.
+    outputs: Values = ()
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.plugins or self.flags)
+
+    @property
+    def starts_late(self) -> bool:
+        return bool(self.holds) and not self.sets_up
+
+    def describe(self) -> str:
+        return ", ".join((*self.plugins, *self.flags)) or "every plugin"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneProcessPlugins:
+    """What is in use of the plugins that are right only if one process has all the tests."""
+
+    benchmark_saving: str = ""
+    splits: int = 0
+    testmon_selects: bool = False
+    testmon_records: bool = False
+    has_dependency: bool = False
+    has_order: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +88,12 @@ class SuiteOptions:
     ini_file: str = ""
     # What conftests and plugins put in the environment. None is a variable that they remove.
     variables_set: tuple[tuple[str, str | None], ...] = ()
+    tmp_runs_kept: int = 3
+    tmp_keeps_only_failed: bool = False
+    lead: LeadWish = LeadWish()
+    one_process_plugins: OneProcessPlugins = OneProcessPlugins()
+    # Its conftests could be listed only as plain pytest's, not as a worker's without a lead.
+    fails_as_worker: bool = False
 
 
 # "module": only pytest's own Python collector. "doctest": its doctests too. "other": anything else.
@@ -111,6 +164,11 @@ class Job:
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
     survey: tuple[tuple[str, str], ...] | None = None
+
+    def file_id(self, root: str) -> str:
+        """The file's own node id."""
+        path = os.path.relpath(os.path.join(root, self.path), self.suite.rootdir)
+        return path.replace(os.sep, "/")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -169,7 +169,7 @@ class LeftOut:
 
 
 # Steps that more than one stage names.
-SKIP_LIST, SHARD = "skip list", "shard"
+SKIP_LIST, SHARD, PRE_SCAN = "skip list", "shard", "pre-scan"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,6 +286,8 @@ class RunResult:
     rerun: str = ""
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
+    # What plugins, `-r` and `--durations` have printed at the end of a lead's session.
+    plugin_summary: str = ""
     coverage_gates: tuple[CoverageGate, ...] = ()
     warning_gates: tuple[WarningGate, ...] = ()
     junit_suite: str = "pytest"

@@ -47,6 +47,7 @@ class Settings:
     preload: tuple[str, ...] = ()
     isolate: Literal["file", "test", "slot"] = "file"
     split: bool = False
+    lead: Literal["auto", "always", "never"] = "auto"
     env: dict[str, str] = field(default_factory=dict)
     pytest_args: tuple[str, ...] = ()
     group: str = ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from testlanes.model.errors import UsageError, lookalike, suggest
 from testlanes.model.plan import Listing
-from testlanes.model.results import SKIP_LIST, LeftOut
+from testlanes.model.results import PRE_SCAN, SKIP_LIST, LeftOut
 from testlanes.model.wording import counted
 from testlanes.plan.scope import Scope
 from testlanes.plan.workspace import Workspace
@@ -89,7 +89,7 @@ def _drop_what_cannot_match(scan: Prescan, choice: Choice) -> None:
         for path, absolute in choice.files.items()
         if absolute not in named and not scan.may_match(expression, absolute)
     }
-    choice.drop("pre-scan", f"the pre-scan for {marker!r}", reasons.get)
+    choice.drop(PRE_SCAN, f"the pre-scan for {marker!r}", reasons.get)
 
 
 def _marker_names(choice: Choice) -> set[str]:

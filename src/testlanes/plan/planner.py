@@ -88,8 +88,15 @@ def _own_options(workspace: Workspace, job: Job) -> SuiteOptions:
     except UsageError:
         # The file's own process will report it, and the other files still run.
         return lane
+    # One-time work is the lane's. Only a report of its own calls for another lead.
+    wish = replace(own.lead, sets_up=lane.lead.sets_up, setup_values=lane.lead.setup_values)
+    has_own_report = not set(own.lead.report_values) <= set(lane.lead.report_values)
     return replace(
-        own, sys_path=lane.sys_path, variables_set=lane.variables_set, random_seed=lane.random_seed
+        own,
+        sys_path=lane.sys_path,
+        variables_set=lane.variables_set,
+        random_seed=lane.random_seed,
+        lead=wish if has_own_report else lane.lead,
     )
 
 

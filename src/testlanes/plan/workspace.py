@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from testlanes import system
+from testlanes.child.protocol import ListTask, Node, NodeDown
 from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
 from testlanes.execute.environment import TemplateKey
 from testlanes.execute.host import Host
 from testlanes.execute.interpreter import Interpreter
-from testlanes.execute.listing import list_files
+from testlanes.execute.listing import LeadFirst, list_files
 from testlanes.model.control import Stopped
 from testlanes.model.errors import CommandError, Interrupted, OutputError, UsageError, lookalike
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.plan.environments import other_environment
+from testlanes.plan.leads import Leads
 
 _COMMANDS = ("run", "list", "lanes", "check", "report")
 
@@ -29,6 +31,7 @@ class Workspace:
         self.sources = sources
         self.config = sources.config
         self.host = host
+        self.leads = Leads(host)
         self.signals = host.control.signals
         self.listings: dict[TemplateKey, Listing] = {}
         self._options: dict[TemplateKey, SuiteOptions] = {}
@@ -89,13 +92,7 @@ class Workspace:
             limit = min(settings.startup_limit() or settings.run_timeout, settings.run_timeout)
             settings = replace(settings, startup_timeout=limit)
         try:
-            listing = list_files(
-                self.host,
-                arguments,
-                settings,
-                prepare_run=self._runs_tests,
-                options_only=options_only,
-            )
+            listing = self._list(arguments, settings, options_only)
         except UsageError as error:
             if 0 < settings.run_timeout < time.monotonic() - self.host.began:
                 message = "the run-timeout passed while the files were being listed"
@@ -103,6 +100,28 @@ class Workspace:
             raise self._explained(error, arguments) from None
         self._root = self.host.root = self._root or listing.options.rootdir
         return listing
+
+    def _list(self, arguments: Sequence[str], settings: Settings, options_only: bool) -> Listing:
+        """As a worker, so that plugins write no report, and conftests do no one-time work."""
+        host, node = self.host, Node(run_id=self.host.run_id)
+        task = ListTask(
+            prepare_run=self._runs_tests,
+            options_only=options_only,
+            may_want_lead=options_only or (self._runs_tests and settings.lead != "never"),
+            variables=TemplateKey.of(arguments, settings).env,
+        )
+        try:
+            return list_files(host, arguments, settings, task, node)
+        except LeadFirst as wanted:
+            suite = wanted.suite
+        lead = self.leads.serving(arguments, settings, suite)
+        workers = settings.jobs or len(host.device_pool(settings)) * settings.processes_per_device
+        lead.start(max(workers, 1))
+        node = lead.node_up(replace(node, count=max(workers, 1)))
+        task = replace(task, may_want_lead=False, prepare_run=False)
+        listing = list_files(host, arguments, settings, task, node)
+        lead.node_down(NodeDown(Node(run_id=host.run_id), output="", has_started=False))
+        return replace(listing, options=replace(listing.options, lead=suite.lead))
 
     def _explained(self, error: UsageError, arguments: Sequence[str]) -> UsageError:
         for argument in arguments:
@@ -133,7 +152,7 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
     host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process())
     with contextlib.closing(host):
         workspace = Workspace(sources, host, runs_tests)
-        with _catching_signals(host.control.interrupt):
+        with _catching_signals(host.control.interrupt), contextlib.closing(workspace.leads):
             try:
                 yield workspace
             except OutputError:

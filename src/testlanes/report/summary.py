@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from testlanes.model.exit_code import all_problems
-from testlanes.model.results import SKIP_LIST, FileResult, Outcome, RunResult, Status
+from testlanes.model.results import PRE_SCAN, SKIP_LIST, FileResult, Outcome, RunResult, Status
 from testlanes.model.wording import counted, device_name, duration_text, size_text
 from testlanes.report.blocks import counts_text, file_name
 from testlanes.report.console import STYLES, error, note, plain_table
@@ -23,8 +23,8 @@ _SHORT = {"passed": "pass", "failed": "fail", "skipped": "skip", "memory": "mem"
 
 def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableType]:
     few = None if verbosity > 0 else _FEW
-    if run.coverage:
-        yield Text("\n" + printable(run.coverage))
+    for text in filter(None, [run.plugin_summary, run.coverage]):
+        yield Text("\n" + printable(text))
     if rows := _rows(run.files, verbosity):
         yield Text()
         yield _table(rows, width)
@@ -172,7 +172,7 @@ def _totals(run: RunResult) -> Iterator[Text]:
 
 
 def _step_name(step: str) -> str:
-    return one_line(f"the {step}" if step in (SKIP_LIST, "pre-scan") else step)
+    return one_line(f"the {step}" if step in (SKIP_LIST, PRE_SCAN) else step)
 
 
 def _labelled(label: str, parts: list[Text]) -> Text:

@@ -1,7 +1,6 @@
 """Joins what the files gave, and what each process kept private, into the run's result."""
 
 import contextlib
-import os
 import shlex
 import time
 from collections import defaultdict
@@ -27,6 +26,7 @@ from testlanes.model.wording import counted, signal_name
 from testlanes.plan.workspace import Workspace
 from testlanes.runner.accounts import Tally
 from testlanes.runner.hints import Timing, closing_hints
+from testlanes.runner.ties import broken_ties
 
 _FILES_NAMED = 5
 _NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color")
@@ -36,6 +36,9 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
     files = tuple(file for _, file in sorted(tally.files.items()))
     coverages = list(_coverages(workspace, plan, files))
     problems = [*tally.problems, *_unlisted(workspace, plan)]
+    leads = workspace.leads.all
+    problems += [lead.problem for lead in leads if lead.problem]
+    problems += broken_ties(plan, tally)
     problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
     try:
         _merge_log_files(workspace, plan)
@@ -78,6 +81,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
         rerun="" if is_refused(problems) else _rerun_command(workspace, plan, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
+        plugin_summary="\n\n".join(lead.summary for lead in leads if lead.summary),
         coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
         warning_gates=warning_gates,
         junit_suite=junit.junit_suite,
@@ -160,10 +164,7 @@ def _merge_pytest_caches(plan: Plan, tally: Tally) -> None:
     by_cache: dict[str, list[tuple[str, FileResult]]] = defaultdict(list)
     for job in sorted(plan.jobs, key=lambda job: job.id):
         if job.suite.cache_dir:
-            file_id = os.path.relpath(os.path.join(plan.root, job.path), job.suite.rootdir)
-            by_cache[job.suite.cache_dir].append(
-                (file_id.replace(os.sep, "/"), tally.files[job.id])
-            )
+            by_cache[job.suite.cache_dir].append((job.file_id(plan.root), tally.files[job.id]))
     for cache_dir, files in by_cache.items():
         merge_pytest_cache(cache_dir, files)
 

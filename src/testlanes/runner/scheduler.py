@@ -7,7 +7,7 @@ it only by needing something else. That is why nothing starves.
 import copy
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from testlanes.model.plan import Placement, Worker
@@ -21,6 +21,9 @@ class Need:
     devices: int = 0
     exclusive: bool = False
     groups: tuple[str, ...] = ()
+    # Only one owner at a time holds each of these, over all hosts.
+    xdist_groups: tuple[str, ...] = ()
+    owner: object = None
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class Scheduler:
                 yield worker
 
     def _fits(self, need: Need, worker: Worker, reserved: set[tuple[str, str]]) -> bool:
-        wanted = (*need.groups, *([_DEVICES] if need.devices else []))
+        wanted = (*need.groups, *_marked(need.xdist_groups), *([_DEVICES] if need.devices else []))
         return (
             not any((worker.host, it) in reserved for it in wanted)
             and not (need.exclusive and self._on_host(worker.host))
@@ -139,11 +142,14 @@ class Scheduler:
         if full := self._full_groups(need, worker.host):
             # Until its group has room, holding devices back would only idle them.
             return full
-        return (*need.groups, *([_DEVICES] if need.devices else []))
+        return (*need.groups, *_marked(need.xdist_groups), *([_DEVICES] if need.devices else []))
 
     def _full_groups(self, need: Need, host: str) -> tuple[str, ...]:
         members = [group for it in self._on_host(host) for group in it.need.groups]
-        return tuple(it for it in need.groups if members.count(it) >= self._group_limits[it])
+        full = [it for it in need.groups if members.count(it) >= self._group_limits[it]]
+        rivals = [it.need for it in self._running.values() if it.need.owner != need.owner]
+        taken = {name for rival in rivals for name in rival.xdist_groups}
+        return (*full, *_marked(taken.intersection(need.xdist_groups)))
 
     def _on_host(self, host: str) -> list[_Running]:
         return [it for it in self._running.values() if it.host == host]
@@ -168,3 +174,8 @@ class Scheduler:
         )
         self._running[need.ticket] = _Running(need, placement, worker.host)
         return placement
+
+
+def _marked(xdist_groups: Iterable[str]) -> list[str]:
+    """Apart from the config's groups of the same names."""
+    return [f"\0xdist_group {name}" for name in xdist_groups]

@@ -50,6 +50,7 @@ class Batch:
     devices: int
     # Only one process can serve it, which then keeps to pytest's own order.
     is_solo: bool
+    xdist_groups: tuple[str, ...] = ()
     waiting: dict[int, deque[Order]] = field(default_factory=dict)
     faults: int = 0
     window: int = _SMALLEST_WINDOW

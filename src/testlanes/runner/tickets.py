@@ -82,6 +82,7 @@ class Tickets:
         work = self._end_work(ticket)
         ticket.is_spent |= bool(done.retired or done.left_survivors)
         self._accounts.tally.findings[work.job.id].add(done.findings)
+        self._needs.note_xdist_groups(done.groups)
         match work:
             case Unit():
                 self._unit_done(ticket, work, done)
@@ -151,14 +152,18 @@ class Tickets:
         if not may_share or (key := sharing_key(job, devices)) is None:
             self._queue(Ticket(next(self._numbers), job, devices, order=order), first)
             return
+        groups = self._needs.linked_xdist_groups(job)
+        key = key, groups
         if key not in self._batches:
-            self._batches[key] = Batch(job, devices, is_solo=self._needs.runs_alone(job, devices))
+            is_solo = bool(groups) or self._needs.runs_alone(job, devices)
+            self._batches[key] = Batch(job, devices, is_solo, groups)
         self._batches[key].add(job.id, order)
         self._queue_for(self._batches[key], first)
 
     def _queue(self, ticket: Ticket, first: bool) -> None:
         self._waiting[ticket.id] = ticket
-        self._scheduler.submit(self._needs.of(ticket.id, ticket.job, ticket.devices), first=first)
+        need = self._needs.of(ticket.id, ticket.job, ticket.devices, ticket.batch)
+        self._scheduler.submit(need, first=first)
 
     def _queue_for(self, batch: Batch, first: bool) -> None:
         """One ticket at a time waits for a batch. Once placed, it calls for the next."""
@@ -255,6 +260,7 @@ class Tickets:
             may_split=self._needs.may_split(job, ticket.devices) and not (is_solo or is_one_test),
             devices_per_process=self._needs.default_need(job),
             may_ask_for_devices=self._needs.uses_pool(job) and job.id not in self._devices,
+            groups=None if ticket.batch else self._needs.xdist_groups(job),
             failures_left=failures_left,
         )
 
@@ -311,12 +317,20 @@ class Tickets:
             resumed = () if ticket.resumes is None else (ticket.resumes,)
             first = done.route if batch.is_solo else resumed
             ticket.process = SharedState({job.id for job in opening.jobs}, deque(first))
+        self._regroup(batch, [job for job, names in done.groups.items() if names])
         if done.obstacle:
             self._stop_sharing(batch)
         elif done.verdict and done.attempt:
             batch.note_end(served=0, was_fault=True)
             self._blame_for_opening(batch, done.culprits, done.verdict, done.attempt)
         ticket.is_spent |= bool(done.busy)
+
+    def _regroup(self, batch: Batch, jobs: list[int]) -> None:
+        """Files that an `xdist_group` ties together get one process."""
+        for job in (self._accounts.jobs[number] for number in jobs):
+            if self._needs.linked_xdist_groups(job) != batch.xdist_groups:
+                for order in batch.waiting.pop(job.id, ()):
+                    self._submit(job, order, first=True)
 
     def _blame_for_opening(
         self, batch: Batch, culprits: tuple[int, ...], verdict: Verdict, attempt: Attempt

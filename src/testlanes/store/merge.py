@@ -65,6 +65,7 @@ def _joined(runs: list[RunResult]) -> RunResult:
     shards = {run.shard.as_selection for run in runs if run.shard and not is_alone}
     return replace(
         runs[0],
+        plugin_summary="\n\n".join(filter(None, (run.plugin_summary for run in runs))),
         started_at=min(run.started_at for run in runs),
         duration=max(run.duration for run in runs),
         selections=_once_each(

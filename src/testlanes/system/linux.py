@@ -90,6 +90,16 @@ def open_descriptors() -> set[tuple[str, str]]:
     return {(number, target) for number, target in found if target not in _STATELESS_DEVICES}
 
 
+def scarce_holdings() -> set[str]:
+    """The sockets, devices, locks and children that the process has."""
+    found = {f"process {pid}" for pid in (children() if has_children() else ())}
+    for number, target in open_descriptors():
+        is_locked = any(line.startswith("lock:") for line in _own_proc_lines(f"fdinfo/{number}"))
+        if is_locked or target.startswith(("socket:", "/dev/")):
+            found.add(target)
+    return found
+
+
 def shared_memory() -> set[str]:
     """The mappings that a fork would share, and could write to."""
     mappings = _own_proc_lines("maps")

@@ -234,6 +234,13 @@ def dump_stacks_on_signal(descriptor: int) -> None:
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
 
 
+def is_ours(path: os.PathLike[str]) -> bool:
+    if sys.platform == "win32":
+        # Each user has a temp folder of their own.
+        return True
+    return os.stat(path).st_uid == os.getuid()
+
+
 def try_lock(descriptor: int) -> bool:
     """Take a lock that lasts until every copy of the descriptor is closed."""
     try:

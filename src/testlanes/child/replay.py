@@ -1,0 +1,117 @@
+"""Tells a lead's plugins each test's final result, once."""
+
+import contextlib
+import pickle
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import pytest
+
+from testlanes.child.protocol import FinalFile, FinalTest
+
+__tracebackhide__ = True
+
+Reports = dict[str, list[dict[str, Any]]]
+
+
+class Replay:
+    def __init__(self, session: pytest.Session, run_id: str, node_of: Callable[[str], Any]) -> None:
+        self._session, self._config = session, session.config
+        self._run_id, self._node_of = run_id, node_of
+        self._nodes: dict[str, Any] = {}
+
+    def file(self, file: FinalFile) -> Iterator[None]:
+        """Yields after each test."""
+        hook = self._config.hook
+        kept = {path: _load(path) for path in {test.reports for test in file.tests}}
+        for test in file.tests:
+            reports = self._reports(test, kept[test.reports].pop(test.nodeid, []))
+            nodeid, location = test.nodeid + test.suffix, reports[0].location
+            hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
+            for report in reports:
+                self._label(report, nodeid)
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+            self._session.testscollected += 1
+            yield
+        if file.failure:
+            report_of_file = pytest.CollectReport(file.nodeid, "failed", file.failure, [])
+            hook.pytest_collectreport(report=report_of_file)
+        elif file.skip_reason is not None:
+            place = (str(self._config.rootpath / file.nodeid), 1, f"Skipped: {file.skip_reason}")
+            hook.pytest_collectreport(
+                report=pytest.CollectReport(file.nodeid, "skipped", place, [])
+            )
+        for text, location_text, nodeid in file.warnings:
+            self._warn(text, location_text, nodeid)
+        yield
+
+    def _reports(self, test: FinalTest, kept: list[dict[str, Any]]) -> list[pytest.TestReport]:
+        config = self._config
+        reports = [
+            config.hook.pytest_report_from_serializable(config=config, data=it) for it in kept
+        ]
+        is_whole = bool(reports) and reports[-1].when == "teardown"
+        # A process that died, or was killed, has told only a part, or what no longer holds.
+        if is_whole and (not test.is_red or any(report.failed for report in reports)):
+            return reports
+        return _made_up(test, reports[0] if reports else None)
+
+    def _label(self, report: Any, nodeid: str) -> None:
+        """With what xdist adds."""
+        name = getattr(report, "worker_id", "gw0")
+        if name not in self._nodes:
+            self._nodes[name] = self._node_of(name)
+        report.nodeid = nodeid
+        report.node, report.worker_id = self._nodes[name], name
+        report.item_index, report.testrun_uid = self._session.testscollected, self._run_id
+
+    def _warn(self, text: str, location: str, nodeid: str) -> None:
+        name, _, message = text.partition(": ")
+        file, _, line = location.rpartition(":")
+        category = type(name, (Warning,), {})
+        warning = warnings.WarningMessage(category(message), category, file, int(line or 0))
+        when = "runtest" if nodeid else "collect"
+        self._config.hook.pytest_warning_recorded.call_historic(
+            kwargs={"warning_message": warning, "when": when, "nodeid": nodeid, "location": None}
+        )
+
+
+def _made_up(test: FinalTest, first: pytest.TestReport | None) -> list[pytest.TestReport]:
+    path, _, name = test.nodeid.partition("::")
+    location = first.location if first else (path, None, name.replace("::", "."))
+
+    def report(
+        when: Literal["setup", "call", "teardown"],
+        outcome: Literal["passed", "failed", "skipped"] = "passed",
+        longrepr: str | tuple[str, int, str] | None = None,
+    ) -> pytest.TestReport:
+        made = pytest.TestReport(
+            test.nodeid, location, first.keywords if first else {}, outcome, longrepr, when
+        )
+        made.duration = test.duration if when == "call" else 0
+        return made
+
+    if test.outcome in ("not-run", "error"):
+        return [report("setup", "failed", test.text), report("teardown")]
+    if test.is_red:
+        call = report("call", "failed", test.text)
+    elif test.outcome in ("skipped", "xfailed"):
+        call = report("call", "skipped", (path, 1, f"Skipped: {test.text}"))
+    else:
+        call = report("call")
+    if test.outcome in ("xfailed", "xpassed"):
+        call.wasxfail = test.text
+    return [report("setup"), call, report("teardown")]
+
+
+def _load(path: str) -> Reports:
+    """By node id. A kill may have cut the last one short."""
+    reports: Reports = defaultdict(list)
+    with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), open(path, "rb") as file:
+        while True:
+            data = pickle.load(file)
+            reports[data["nodeid"]].append(data)
+    return reports

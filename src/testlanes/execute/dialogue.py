@@ -1,0 +1,52 @@
+"""The runner's end of a process that lasts, which is handed message after message."""
+
+import contextlib
+import os
+import pickle
+from dataclasses import replace
+
+from testlanes import system
+from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL
+from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.process import Process
+from testlanes.execute.reaper import Reaper
+from testlanes.execute.verdict import Ending
+from testlanes.execute.watchdog import Watch
+
+
+class Dialogue:
+    def __init__(
+        self, host: Host, starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]]
+    ) -> None:
+        self._host = host
+        self._resources = contextlib.ExitStack()
+        self.setup, self.process = self._resources.enter_context(starting)
+        self._childs_bell, self._runners_bell = (
+            self._resources.enter_context(contextlib.closing(system.Bell(self._path(name))))
+            for name in (CHILDS_BELL, RUNNERS_BELL)
+        )
+        self.is_alive = True
+
+    def send(self, message: object) -> None:
+        self.setup.evidence.begin_unit()
+        with open(self._path(ASSIGNMENT), "ab") as mail:
+            mail.write(pickle.dumps(message))
+        self._childs_bell.ring()
+
+    def supervise(self, watch: Watch) -> Ending:
+        """Until it waits for the next message, or has ended."""
+        self.is_alive = False
+        watch = replace(watch, bell=self._runners_bell)
+        ending = self._host.supervise(self.setup, self.process, watch)
+        self.is_alive = ending.lives_on
+        return ending
+
+    def release(self) -> None:
+        if self.is_alive:
+            self.is_alive = False
+            Reaper(self.process, self.setup.evidence, 0, self._host.control).kill()
+            self.process.release()
+        self._resources.close()
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.setup.request.folder, name)

@@ -1,0 +1,186 @@
+"""The runner's end of one lead: its start, its workers' comings and goings, and its end."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from testlanes.child.protocol import Finale, LeadTask, Node, NodeDown, clip, head_and_tail
+from testlanes.execute.dialogue import Dialogue
+from testlanes.execute.environment import Lease
+from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.listing import complaint_in
+from testlanes.execute.process import Process
+from testlanes.execute.verdict import Ending, Terms, judge
+from testlanes.execute.watchdog import Watch
+from testlanes.model import variables
+from testlanes.model.control import Control, StopLevel
+from testlanes.model.errors import ExitCode
+from testlanes.model.plan import SuiteOptions
+from testlanes.model.results import Problem, Status
+from testlanes.model.settings import Settings
+
+_TESTS_FAILED, _NO_TESTS_COLLECTED = 1, 5
+# They say something of one process, or of pytest's own state.
+_NOT_PASSED_ON = ("PYTEST_VERSION", "PYTEST_XDIST_", "COV_CORE_", "COVERAGE_", variables.PROCESS)
+
+
+class Lead:
+    """Once it has failed, it does nothing more, and the tests go on without it."""
+
+    def __init__(
+        self, host: Host, name: str, paths: Sequence[str], settings: Settings, suite: SuiteOptions
+    ) -> None:
+        self._host, self._name, self._paths = host, name, paths
+        self._settings, self._suite = settings, suite
+        self._dialogue: Dialogue | None = None
+        # Its own, so that it outlives a stop of the tests, and can report them.
+        self._control = Control(log=host.control.log)
+        self._stopped_at: float | None = None
+        self._downs: list[NodeDown] = []
+        self._variables: dict[str, str | None] = {}
+        self._inputs: dict[str, bytes] = {}
+        self._output = os.path.join(host.scratch, f"{name}.output")
+        self.wish = suite.lead
+        self.configures_nodes = False
+        self.problem: Problem | None = None
+        self.summary = ""
+
+    @property
+    def is_alive(self) -> bool:
+        return self._dialogue is not None and self._dialogue.is_alive
+
+    def start(self, workers: int) -> None:
+        if self._dialogue is None:
+            self._dialogue = Dialogue(self._host, self._started(workers))
+            answer = self._await("as it started", self._settings.startup_limit())
+            self.configures_nodes = answer.get("configures_nodes", False)
+
+    def node_up(self, node: Node) -> Node:
+        """What a process that is about to start gets from it."""
+        if self.configures_nodes:
+            limit = self._settings.startup_limit()
+            if answer := self._ask(node, "in pytest_configure_node or pytest_testnodedown", limit):
+                self._inputs[node.id] = bytes.fromhex(answer["input"])
+        passed_on = self._variables if self.wish.needs_workers else {}
+        return replace(
+            node,
+            is_led=True,
+            is_configured=bool(self._inputs) or self.is_alive,
+            input=self._inputs.get(node.id) or next(iter(self._inputs.values()), b""),
+            env={name: value for name, value in passed_on.items() if value is not None},
+            unset=tuple(name for name, value in passed_on.items() if value is None),
+        )
+
+    def node_down(self, down: NodeDown) -> None:
+        """It hears of it with its next message."""
+        self._downs.append(down)
+
+    def finish(self, finale: Finale, workers: int) -> None:
+        settings = self._settings
+        self._control.level, self._stopped_at = StopLevel.RUN, None
+        self.start(workers)
+        limit = min(filter(None, [settings.startup_limit(), settings.exit_timeout]), default=0)
+        answer = self._ask(finale, "as it was told the results", limit)
+        if answer and self._dialogue:
+            self._dialogue.send(None)
+            ending = self._supervise(settings.exit_timeout)
+            self._conclude(self._dialogue, ending, answer["has_failures"])
+        self.close()
+
+    def close(self) -> None:
+        if self._dialogue:
+            self._dialogue.release()
+        with contextlib.suppress(FileNotFoundError):
+            Path(self._log).write_bytes(head_and_tail(self._output))
+
+    @property
+    def _log(self) -> str:
+        return os.path.join(self._host.logs, f"{self._name}.log")
+
+    @contextlib.contextmanager
+    def _started(self, workers: int) -> Iterator[tuple[ProcessSetup, Process]]:
+        host, settings, wish = self._host, self._settings, self.wish
+        is_forced = settings.lead == "always"
+        task = LeadTask(
+            workers=workers,
+            run_id=host.run_id,
+            conftests=wish.conftests,
+            skips_conftests=not (wish.plugins or is_forced),
+            is_forced=is_forced,
+            tmp_root=self._suite.basetemp or host.tmp_paths.root(self._suite),
+            random_seed=self._suite.random_seed,
+        )
+        with host.process_setup(self._name, self._paths, Lease(settings), task) as setup:
+            key = setup.template_key
+            yield setup, host.launcher.launch(setup.request, key, settings, SuiteOptions())
+
+    def _ask(self, message: Node | Finale, when: str, limit: float) -> dict[str, Any]:
+        if not (self._dialogue and self._dialogue.is_alive):
+            return {}
+        downs, self._downs = self._downs, []
+        self._dialogue.send([*downs, message])
+        return self._await(when, limit)
+
+    def _await(self, when: str, limit: float) -> dict[str, Any]:
+        assert self._dialogue is not None
+        ending, evidence = self._supervise(limit), self._dialogue.setup.evidence
+        answer = evidence.journal.answer if ending.lives_on else None
+        if answer is None:
+            self._fail(self._dialogue, ending, when)
+            return {}
+        evidence.move_log(self._output)
+        changed = answer["variables"].items()
+        self._variables = {k: v for k, v in changed if not k.startswith(_NOT_PASSED_ON)}
+        return answer
+
+    def _supervise(self, limit: float) -> Ending:
+        assert self._dialogue is not None
+        settings = replace(self._settings, memory_limit=0, exit_timeout=limit)
+        watch = Watch(
+            settings=settings,
+            startup_limit=limit,
+            on_tick=self._follow_the_run,
+            control=self._control,
+        )
+        return self._dialogue.supervise(watch)
+
+    def _follow_the_run(self) -> None:
+        """When the run is stopped, it has `grace` to answer."""
+        level = self._host.control.level
+        if level > StopLevel.DRAIN:
+            self._stopped_at = self._stopped_at or time.monotonic()
+            is_late = time.monotonic() - self._stopped_at > self._settings.grace
+            if is_late or level is StopLevel.KILL:
+                self._control.level = level
+
+    def _conclude(self, dialogue: Dialogue, ending: Ending, has_failures: bool) -> None:
+        evidence = dialogue.setup.evidence
+        codes = {evidence.journal.exit_code, ending.returncode}
+        expected = {0, _NO_TESTS_COLLECTED, _TESTS_FAILED if has_failures else 0}
+        if evidence.journal.exit_code is not None:
+            self.summary = clip(head_and_tail(evidence.log).decode(errors="replace").strip("\n"))
+        if ending.killed_for or ending.survivors or not codes <= expected:
+            self._fail(dialogue, ending, "at the end of its session")
+        evidence.move_log(self._output)
+
+    def _fail(self, dialogue: Dialogue, ending: Ending, when: str) -> None:
+        evidence = dialogue.setup.evidence
+        journal = evidence.journal
+        fault = judge(journal, ending, Terms(runs_tests=False, had_failures=True)).fault
+        if ending.killed_for and ending.killed_for.status is Status.TIMEOUT:
+            what, detail = "hung, and was killed,", ending.stacks
+        elif fault and (journal.exit_code is None or (ending.returncode or 0) < 0):
+            what, detail = "died", f"{fault.message}\n{fault.detail}"
+        else:
+            what = f"exited with code {ending.returncode or journal.exit_code}"
+            detail = "" if self.summary else complaint_in(ending.log_tail)
+        evidence.finish_log(evidence.stacks(whole=True))
+        evidence.move_log(self._output)
+        message = f"the lead, which serves {self.wish.describe()}, {what} {when}"
+        hint = "Its plugins' reports may be missing. --lead never runs without it."
+        lines = [message, clip(detail.strip(), 2000), "" if self.summary else hint]
+        self.problem = Problem(exit_code=ExitCode.FAILED, message="\n".join(filter(None, lines)))

@@ -1,0 +1,66 @@
+"""The folder of a run's `tmp_path`s, which is kept as pytest's retention settings say."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+from testlanes import system
+from testlanes.child.protocol import TMP_PATHS_PREFIX
+from testlanes.model.plan import SuiteOptions
+
+_LOCK = ".lock"
+
+
+class TmpPaths:
+    """Each process has a folder in it. So `getbasetemp().parent` is the run's, as under xdist."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._root = ""
+        self._lock = -1
+        self._runs_kept = 0
+        self._was_used = self._has_kept_any = False
+
+    def root(self, suite: SuiteOptions) -> str:
+        with self._guard:
+            self._runs_kept = max(self._runs_kept, suite.tmp_runs_kept)
+            if not self._root:
+                parent = os.environ.get("PYTEST_DEBUG_TEMPROOT") or None
+                self._root = tempfile.mkdtemp(prefix=TMP_PATHS_PREFIX, dir=parent)
+                self._lock = os.open(os.path.join(self._root, _LOCK), os.O_RDWR | os.O_CREAT)
+                system.try_lock(self._lock)
+            return self._root
+
+    def settle(self, folder: str, suite: SuiteOptions, is_red: bool) -> None:
+        """Its process has ended."""
+        if suite.basetemp or not os.path.exists(folder):
+            return
+        self._was_used = True
+        if not suite.tmp_runs_kept or (suite.tmp_keeps_only_failed and not is_red):
+            shutil.rmtree(folder, ignore_errors=True)
+        self._has_kept_any |= os.path.exists(folder)
+
+    def close(self) -> None:
+        if not self._root:
+            return
+        os.close(self._lock)
+        root, self._root = Path(self._root), ""
+        if not self._has_kept_any:
+            shutil.rmtree(root, ignore_errors=True)
+        if self._was_used:
+            _prune(root.parent, self._runs_kept)
+
+
+def _prune(parent: Path, kept: int) -> None:
+    ages = {}
+    for folder in parent.glob(f"{TMP_PATHS_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if not folder.is_symlink() and system.is_ours(folder):
+                ages[folder] = (folder / _LOCK).stat().st_mtime_ns
+    for old in sorted(ages, key=ages.__getitem__, reverse=True)[kept:]:
+        with contextlib.suppress(OSError), open(old / _LOCK, "ab") as lock:
+            if system.try_lock(lock.fileno()):
+                shutil.rmtree(old, ignore_errors=True)

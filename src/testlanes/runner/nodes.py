@@ -1,0 +1,105 @@
+"""Gives each process an identity, and has its lead configure it, on the way to any backend."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from testlanes.child.protocol import OUTPUT_SUFFIX, Node, NodeDown
+from testlanes.execute.backend import Backend, Message, WorkerLost, WorkersJoined, WorkFailed
+from testlanes.execute.host import Host
+from testlanes.execute.lead import Lead
+from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
+from testlanes.model.control import StopLevel
+from testlanes.plan.leads import Leads
+
+
+class WithNodes:
+    """A backend. A slot keeps its name, `gw0` and on, so no two live processes have the same."""
+
+    def __init__(self, backend: Backend, host: Host, leads: Leads, is_cluster: bool) -> None:
+        self._backend, self._host, self._leads = backend, host, leads
+        self._is_cluster = is_cluster
+        self._first_numbers: dict[str, int] = {}
+        self._slots = 0
+        self._guard = threading.Lock()
+        # The work that started each live process, by its ticket.
+        self._live: dict[int, Unit | Opening] = {}
+        # A lead is asked here, so that the dispatcher never waits for one.
+        self._errands = ThreadPoolExecutor(1, thread_name_prefix="lead")
+
+    def open(self, post: Callable[[Message], None]) -> None:
+        self._post = post
+        self._backend.open(self._receive)
+
+    def start(self, work: Work) -> None:
+        lead = self._leads.by_job.get(work.job.id)
+        if lead and isinstance(work, Unit):
+            work = replace(work, is_led=True)
+        if isinstance(work, Closing) or (isinstance(work, Unit) and work.is_shared):
+            self._backend.start(work)
+        elif lead:
+            self._errands.submit(self._start_led, work, lead)
+        else:
+            self._backend.start(replace(work, node=self._node(work, None)))
+
+    def cut(self, unit: Unit, position: int) -> None:
+        self._backend.cut(unit, position)
+
+    def set_level(self, level: StopLevel) -> None:
+        self._backend.set_level(level)
+
+    def close(self) -> None:
+        self._errands.submit(lambda: None).result()
+        self._backend.close()
+        for ticket in list(self._live):
+            self._note_end(ticket)
+        self._errands.shutdown()
+
+    def _node(self, work: Work, lead: Lead | None) -> Node:
+        place = work.placement
+        number = self._first_numbers[place.worker] + place.slot
+        # More workers may join a cluster.
+        is_worker = self._slots > 1 or self._is_cluster or bool(lead and lead.wish.needs_workers)
+        return Node(f"gw{number}", self._slots, self._host.run_id, is_worker=is_worker)
+
+    def _start_led(self, work: Unit | Opening, lead: Lead) -> None:
+        try:
+            work = replace(work, node=lead.node_up(self._node(work, lead)))
+            with self._guard:
+                self._live[work.placement.ticket] = work
+            self._backend.start(work)
+        except BaseException as error:
+            self._post(WorkFailed(work.placement.ticket, error))
+
+    def _receive(self, message: Message) -> None:
+        match message:
+            case WorkersJoined(workers):
+                for worker in workers:
+                    self._first_numbers[worker.name] = self._slots
+                    self._slots += worker.slots
+            case WorkDone(is_open=False):
+                self._note_end(message.ticket, has_started=bool(message.names))
+            case WorkFailed(ticket, _):
+                self._note_end(ticket)
+            case WorkerLost(name, _):
+                with self._guard:
+                    lost = [it for it, work in self._live.items() if work.placement.worker == name]
+                for ticket in lost:
+                    self._note_end(ticket)
+        self._post(message)
+
+    def _note_end(self, ticket: int, has_started: bool = True) -> None:
+        with self._guard:
+            work = self._live.pop(ticket, None)
+        if work is None or work.node is None or not work.node.is_worker:
+            return
+        # The same order may run again, with other devices.
+        output = os.path.join(self._host.parts, work.name + OUTPUT_SUFFIX)
+        kept = os.path.join(self._host.parts, f"{ticket}-{work.name}{OUTPUT_SUFFIX}")
+        if os.path.exists(output):
+            os.replace(output, kept)
+        node = Node(work.node.id, work.node.count, work.node.run_id)
+        lead = self._leads.by_job[work.job.id]
+        self._errands.submit(lead.node_down, NodeDown(node, kept, has_started))
