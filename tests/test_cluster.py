@@ -305,3 +305,25 @@ def test_a_long_file_is_split_over_workers(suite, pair, isolate):
     assert sorted(map(int, suite.lines("ran"))) == list(range(30))
     attempts = run.files["test_a.py"]["attempts"]
     assert len(attempts) > 1 and all((suite.root / it["log"]).exists() for it in attempts)
+
+
+def test_a_lead_serves_the_workers_of_a_cluster(suite, cluster):
+    conftest = """
+        import os
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"): os.environ["BUILT"] = "yes"
+        def pytest_configure_node(node): node.workerinput["mine"] = node.gateway.id
+    """
+    source = f"""
+        import os, pathlib, time, pytest
+        def test_it(request, worker_id):
+            assert (os.environ["BUILT"], request.config.workerinput["mine"]) == ("yes", worker_id)
+            pathlib.Path("{suite.root}", worker_id).touch()
+            while len(list(pathlib.Path("{suite.root}").glob("gw*"))) < 2: time.sleep(0.01)
+        def test_crashes(): os.abort()
+    """
+    cluster.add_worker("one").add_worker("two")
+    suite.write({"conftest.py": conftest, "test_a.py": source, "test_b.py": source})
+    run = suite.run("--cluster", cluster.address, "--cluster-source=snapshot", "--", "-rpf")
+    for name in ("test_a.py", "test_b.py"):
+        assert f"PASSED {name}::test_it" in run.out and f"FAILED {name}::test_crashes" in run.out

@@ -288,3 +288,17 @@ def test_a_report_with_objects_of_the_suite_reaches_the_lead(suite):
     """
     assert suite.write({"conftest.py": LISTENER, "test_a.py": source}).run().code == 0
     assert heard(suite) == [("test_a.py::test_it", "passed")]
+
+
+@pytest.mark.parametrize(
+    "check", ["hasattr(config, 'workerinput')", "'PYTEST_XDIST_WORKER' in os.environ"]
+)
+def test_an_installed_plugin_that_refuses_xdist_is_not_told(suite, check):
+    plugin = f"""
+        import os, pytest
+        def pytest_configure(config):
+            if {check}: raise pytest.UsageError("not with xdist")
+    """
+    suite.configure(pytest="addopts = -p picky").write({"site-packages/picky.py": plugin})
+    env = {"PYTHONPATH": str(suite.root / "site-packages")}
+    assert suite.write({"test_a.py": PASSING}).run("-j2", env=env).code == 0

@@ -243,6 +243,7 @@ ORDERED = "import pytest\n@pytest.mark.order({})\ndef test_it(): pass\n"
         ("pytest-split", [PASSING] * 2, ["--splits=2", "--group=1"], "--shard I/2"),
         ("benchmark", [BENCHMARK] * 2, ["--benchmark-json=b.json"], "-j 1 --isolate slot"),
         ("benchmark", [BENCHMARK] * 2, ["--benchmark-autosave"], "-j 1 --isolate slot"),
+        ("pytest-bdd", [PASSING] * 2, ["--cucumber-json=c.json"], "-j 1 --isolate slot"),
         ("dependency", [PROVIDES, DEPENDS.format("'built'")], [], "-j 1 --isolate slot"),
         (
             "dependency",
@@ -258,7 +259,7 @@ ORDERED = "import pytest\n@pytest.mark.order({})\ndef test_it(): pass\n"
             "-j 1 --isolate slot",
         ),
     ],
-    ids=["testmon", "split", "json", "autosave", "name", "node id", "position", "after"],
+    ids=["testmon", "split", "json", "autosave", "bdd", "name", "node id", "position", "after"],
 )
 def test_what_would_be_wrong_is_refused_before_any_test(suite, plugin, sources, arguments, way):
     suite.use_installed_plugins(plugin).write(
@@ -326,4 +327,7 @@ def test_a_plugins_rerun_is_flaky_in_a_worker_too(suite):
     source = "import pytest, events\n@pytest.mark.flaky(reruns=1)\ndef test_it(): assert not events.first_time('x')"
     suite.use_installed_plugins("rerunfailures", "html", "metadata").write({"test_a.py": source})
     assert suite.run("-j2", "--", "--html=r.html").outcomes == {"test_it": "flaky"}
-    assert in_html(suite) == {"test_a.py::test_it": ["Rerun", "Passed"]}
+    ours = in_html(suite)
+    (suite.root / "x").unlink()
+    suite.pytest("--html=r.html")
+    assert ours == in_html(suite)

@@ -52,9 +52,6 @@ CASES = {
     "instafail": Case(FAILING, ["--instafail"]),
     "pytest-bdd": Case(
         "from pytest_bdd import scenarios, given\nscenarios('a.feature')\n@given('a card')\ndef _(): pass",
-        ["--cucumber-json=c.json"],
-        pattern=r'"status": "\w+"',
-        report="c.json",
         files={"a.feature": "Feature: f\n  Scenario: s\n    Given a card\n"},
     ),
     "pytest-durations": Case(

@@ -1,11 +1,12 @@
 """A session that collects nothing, and is to plugins what xdist's controller is."""
 
+import functools
 import os
 import pickle
 import platform
 import sys
 import types
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.mailbox import Mailbox
-from testlanes.child.plugins import Plugin, is_always_apart, plugins_of
+from testlanes.child.plugins import START_HOOKS, Plugin, is_always_apart, plugins_of
 from testlanes.child.protocol import (
     WORKER_VARIABLE,
     Finale,
@@ -62,6 +63,7 @@ class Lead:
         self._mailbox = Mailbox(folder, journal)
         self._nodes: dict[str, _NodeView] = {}
         self._sessions = 0
+        self._has_replayed = False
         self._waiting: list[internals.Hook] = []
         os.environ.pop(WORKER_VARIABLE, None)
         self._first_environment = dict(os.environ)
@@ -69,6 +71,9 @@ class Lead:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         self._load(self._task.conftests)
+        for plugin in filter(self._is_apart, plugins_of(config)):
+            for hook in (it for name in START_HOOKS for it in plugin.hooks.get(name, ())):
+                internals.replace_hook(hook, functools.partial(self._as_if_alone, hook.function))
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -107,6 +112,18 @@ class Lead:
             node = self._node_up(last)
             self._answer(input=pickle.dumps(plain(node.workerinput)).hex())
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self._has_replayed:
+            # The runner shows what is printed from here on.
+            internals.print_only_summaries(session.config)
+            self._answer(has_failures=bool(session.testsfailed))
+            self._mailbox.receive()
+            # To the runner, the end is a unit with no test.
+            self._journal.write(Step.REACHED)
+            self._journal.write(Step.COLLECTED, tests=[], to_run=0)
+        return (yield)
+
     def pytest_unconfigure(self) -> None:
         self._mailbox.close()
 
@@ -118,7 +135,16 @@ class Lead:
 
     def _has_live(self, hook: str) -> bool:
         plugins = plugins_of(self._config)
-        return any(hook in it.hooks and not is_always_apart(it.name) for it in plugins)
+        return any(hook in it.hooks and not self._is_apart(it) for it in plugins)
+
+    def _is_apart(self, plugin: Plugin) -> bool:
+        return plugin.name in self._task.apart or is_always_apart(plugin.name)
+
+    def _as_if_alone(self, function: Callable[..., object], *arguments: object) -> object:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self._config.option, "numprocesses", 0, raising=False)
+            patch.setattr(self._config.option, "dist", "no", raising=False)
+            return function(*arguments)
 
     def _load(self, conftests: Sequence[str]) -> None:
         for path in conftests:
@@ -132,7 +158,7 @@ class Lead:
         for plugin in plugins:
             hooks = plugin.hooks
             has_nodes = "pytest_configure_node" in hooks or "pytest_testnodedown" in hooks
-            if is_always_apart(plugin.name):
+            if self._is_apart(plugin):
                 for name in hooks.keys() - {"pytest_unconfigure", "pytest_sessionstart"}:
                     internals.mute(hooks[name])
             elif not plugin.is_own or has_nodes or plugin.knows_xdist_in("pytest_sessionstart"):
@@ -190,9 +216,4 @@ class Lead:
             keyword=finale.keyword,
             has_deselected=finale.has_deselected,
         )
-        internals.print_only_summaries(config)
-        self._answer(has_failures=bool(session.testsfailed))
-        self._mailbox.receive()
-        # To the runner, the end is a unit with no test.
-        self._journal.write(Step.REACHED)
-        self._journal.write(Step.COLLECTED, tests=[], to_run=0)
+        self._has_replayed = True

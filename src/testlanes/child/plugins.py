@@ -19,6 +19,8 @@ _OTHER_HOOKS = ("pytest_runtest_logreport", "pytest_configure_node", "pytest_tes
 
 # Each of these does its work right within one process, and would not as xdist's worker.
 _ALWAYS_APART = {
+    "inline_snapshot",  # turns itself off
+    "pytest_bdd",  # in 9, leaves its steps out of the reports that a controller gets
     "pytest_benchmark",  # turns itself off
     "pytest_cov",  # hands its data to a controller; we combine it, over crashes and shards too
     "pytest_randomly",  # asks a controller for the seed, which the listing has drawn
@@ -67,7 +69,7 @@ class Plugin:
             "pytest_terminal_summary" in self.hooks
             or (hears_reports and not self.hooks.keys().isdisjoint(END_HOOKS))
             or self.knows_xdist_in(*END_HOOKS)
-            or not _SIGNS_OF_SUMMING_UP.isdisjoint(self._words_in("pytest_sessionfinish"))
+            or not _SIGNS_OF_SUMMING_UP.isdisjoint(self._words_in(*END_HOOKS))
         )
 
     @property
@@ -119,9 +121,12 @@ def is_always_apart(package: str) -> bool:
     return package in _ALWAYS_APART or (package == "syrupy" and not internals.can_syrupy_merge())
 
 
-def expects_a_controller(module: dict[str, object]) -> bool:
+@functools.cache
+def expects_a_controller(package: str) -> bool:
     """As a worker, it would look for what its `pytest_configure_node` has put in `workerinput`."""
-    return b"def pytest_configure_node" in source_of(str(module.get("__file__")))
+    modules = [it for name, it in list(sys.modules.items()) if name.partition(".")[0] == package]
+    files = [str(vars(module).get("__file__")) for module in modules]
+    return any(b"def pytest_configure_node" in source_of(file) for file in files)
 
 
 @functools.cache

@@ -170,6 +170,7 @@ class LeadTask:
     skips_conftests: bool
     # Every conftest takes part, not only those that are seen to have a reason.
     is_forced: bool
+    apart: Sequence[str]
     tmp_root: str
     random_seed: int | None
 
@@ -193,6 +194,9 @@ class Node:
     unset: Sequence[str] = ()
     # There is no lead, and the suite's own code fails as a worker without one.
     is_plain_to_conftests: bool = False
+    # The installed plugins that refuse to run in a worker, and are not told that this is one.
+    apart: tuple[str, ...] = ()
+    is_remote: bool = False
 
     def first_input(self) -> dict[str, object]:
         return {

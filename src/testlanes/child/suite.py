@@ -98,6 +98,7 @@ def _one_process_plugins(config: pytest.Config) -> dict[str, object]:
     is_testmon_on = not options.get("no-testmon")
     return {
         "benchmark_saving": saves[0] if saves else "",
+        "writes_cucumber_json": bool(options.get("cucumber_json_path")),
         "splits": options.get("splits") or 0,
         "testmon_selects": bool(is_testmon_on and (selects or options.get("testmon_forceselect"))),
         "testmon_records": bool(is_testmon_on and options.get("testmon_noselect")),

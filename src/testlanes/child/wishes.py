@@ -64,7 +64,9 @@ class Wishes:
         finally:
             # A listing that has failed may have done so for want of a lead.
             if not self._has_answered:
-                self._journal.write(Step.LEAD_WANTED, wish=self.of(()))
+                self._journal.write(
+                    Step.LEAD_WANTED, wish=self.of(()), last_asker=self._worker.last_asker
+                )
 
     def of(self, files: Collection[str]) -> dict[str, object]:
         """The fields of a `LeadWish`."""
@@ -74,7 +76,7 @@ class Wishes:
         for name, module in askers.items():
             file = str(module.get("__file__"))
             plugin = everyone.get(name) or Plugin(name, is_suites_own(file), {file})
-            is_setup = plugin.is_own or expects_a_controller(module)
+            is_setup = plugin.is_own or expects_a_controller(name)
             (self._setting_up if is_setup else self._summing_up)[name] = plugin
         if "syrupy" in self._summing_up and not _has_snapshots(config, files):
             del self._summing_up["syrupy"]
@@ -108,6 +110,7 @@ class Wishes:
 
     def _look_at_plugins(self) -> list[Plugin]:
         plugins = [it for it in plugins_of(self._config) if not is_always_apart(it.name)]
+        plugins = [plugin for plugin in plugins if plugin.name not in self._worker.node.apart]
         for plugin in plugins:
             if plugin.is_own and plugin.sets_up:
                 self._setting_up.setdefault(plugin.name, plugin)

@@ -18,17 +18,18 @@ from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, plain
 __tracebackhide__ = True
 
 # Plugins that are kept apart, and that tell a worker by the environment.
-_READ_THE_VARIABLE = ("pytest_benchmark", "syrupy")
+_READ_THE_VARIABLE = ("inline_snapshot", "pytest_benchmark", "syrupy")
 
 
 class Worker:
     def __init__(self, node: Node, request: Request, config: pytest.Config) -> None:
-        self._node, self._request, self._config = node, request, config
+        self.node, self._request = node, request
         self._input = node.first_input() | (pickle.loads(node.input) if node.input else {})
         self._output: dict[str, object] = {}
         self._pid, self._getpid = os.getpid(), os.getpid
         # The globals of each module that has asked whether this is a worker, by its plugin.
         self.askers: dict[str, dict[str, object]] = {}
+        self.last_asker = ""
         for name in node.unset:
             os.environ.pop(name, None)
         if request.only_looks and not node.is_plain_to_conftests:
@@ -51,7 +52,7 @@ class Worker:
         self._output["shouldfail"] = session.shouldfail
         self._output["shouldstop"] = session.shouldstop
         result = yield
-        if self._node.is_led and self._request.runs_tests and self._getpid() == self._pid:
+        if self.node.is_led and self._request.runs_tests and self._getpid() == self._pid:
             _append(self._request.part + OUTPUT_SUFFIX, self._output)
         return result
 
@@ -59,29 +60,31 @@ class Worker:
         """Not stored on the config, so that the answer can depend on who asks."""
         if name not in ("workerinput", "workeroutput"):
             raise AttributeError(name)
-        while plugins.package_of(caller.f_globals) == "xdist" and caller.f_back:
+        while plugins.package_of(caller.f_globals) in ("xdist", "testlanes") and caller.f_back:
             caller = caller.f_back
         module = caller.f_globals
         package = plugins.package_of(module)
         if self._is_package_apart(package):
             raise AttributeError(name)
         if name == "workerinput" and package not in ("_pytest", "pluggy"):
-            self.askers[plugins.owner_of(module)] = module
+            self.last_asker = plugins.owner_of(module)
+            self.askers[self.last_asker] = module
         if self._is_module_apart(module):
             raise AttributeError(name)
         return self._input if name == "workerinput" else self._output
 
     def _is_package_apart(self, package: str) -> bool:
         # With no lead to judge its snapshots, syrupy must do so in each process.
-        is_left_alone = package == "syrupy" and not self._node.is_led
-        return is_left_alone or plugins.is_always_apart(package)
+        is_left_alone = package == "syrupy" and not self.node.is_led
+        return is_left_alone or package in self.node.apart or plugins.is_always_apart(package)
 
     def _is_module_apart(self, module: dict[str, object]) -> bool:
-        node = self._node
-        if node.is_configured:
-            return False
-        is_own = plugins.is_suites_own(str(module.get("__file__")))
-        return (is_own and node.is_plain_to_conftests) or plugins.expects_a_controller(module)
+        node = self.node
+        if plugins.is_suites_own(str(module.get("__file__"))):
+            return node.is_plain_to_conftests
+        # What a lead gives may be a port on its own machine.
+        is_served = node.is_configured and not node.is_remote
+        return not is_served and plugins.expects_a_controller(plugins.package_of(module))
 
 
 class Forwarder:

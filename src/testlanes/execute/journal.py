@@ -118,7 +118,9 @@ class Journal:
         self.conftest_loading: str | None = None
         self.failed_conftests: dict[str, str] = {}
         self.answer: dict[str, Any] | None = None
+        # Of a listing that has failed. The asker is who last looked for `workerinput`.
         self.lead_wish: dict[str, Any] = {}
+        self.last_asker = ""
         self.has_benchmarks = False
         # The name that each test was skipped for want of.
         self.missed_dependencies: dict[str, str] = {}
@@ -306,8 +308,8 @@ class Journal:
     def _on_answered(self, **fields: Any) -> None:
         self.answer = fields
 
-    def _on_lead_wanted(self, wish: dict[str, Any]) -> None:
-        self.lead_wish = wish
+    def _on_lead_wanted(self, wish: dict[str, Any], last_asker: str) -> None:
+        self.lead_wish, self.last_asker = wish, last_asker
 
     def _on_benchmarked(self) -> None:
         self.has_benchmarks = True

@@ -111,6 +111,7 @@ class Lead:
             conftests=wish.conftests,
             skips_conftests=not (wish.plugins or is_forced),
             is_forced=is_forced,
+            apart=self._suite.plugins_apart,
             tmp_root=self._suite.basetemp or host.tmp_paths.root(self._suite),
             random_seed=self._suite.random_seed,
         )

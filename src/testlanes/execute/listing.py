@@ -45,16 +45,23 @@ def list_files(
         journal, ending = ask_pytest(host, paths, settings, task, node)
         options = journal.answer["options"] if journal.answer else {"lead": journal.lead_wish}
         suite = msgspec.convert(options, SuiteOptions)
+        asker = journal.last_asker
+        if journal.answer is None and asker.isidentifier() and asker not in suite.lead.sets_up:
+            # An installed plugin has failed on hearing that this is a worker.
+            node = replace(node, apart=(*node.apart, asker))
+            continue
+        suite = replace(suite, fails_as_worker=node.is_plain_to_conftests, plugins_apart=node.apart)
         if task.may_want_lead and suite.lead.sets_up and not task.options_only:
             raise LeadFirst(suite)
         has_failed = journal.answer is None or journal.failed_conftests
+        # A plugin may refuse the mere variable.
+        is_suspect = suite.lead.sets_up or journal.exit_code == _PYTEST_USAGE_ERROR
         is_alone = not (node.is_configured or node.is_plain_to_conftests)
-        if has_failed and suite.lead.sets_up and is_alone:
+        if has_failed and is_suspect and is_alone:
             plain = replace(node, is_plain_to_conftests=True)
             return list_files(host, paths, settings, replace(task, may_want_lead=False), plain)
         broken |= journal.failed_conftests
         if journal.answer is not None:
-            suite = replace(suite, fails_as_worker=node.is_plain_to_conftests)
             return _listing(journal.answer, suite, broken)
         is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:

@@ -46,7 +46,9 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
     task = CoverageTask(
         data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard
     )
-    journal, ending = ask_pytest(host, job.arguments, job.settings, task, Node())
+    journal, ending = ask_pytest(
+        host, job.arguments, job.settings, task, Node(apart=job.suite.plugins_apart)
+    )
     if (answer := journal.answer) is None:
         message = (
             f"pytest-cov could not write the coverage report: {complaint_in(ending.log_tail)}\n"

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from testlanes.child.protocol import REPORTS_SUFFIX, Assignment, Node, Part, TestTask
 from testlanes.execute.environment import Lease
@@ -21,10 +22,13 @@ def lease_of(work: Work) -> Lease:
 
 
 def node_of(work: Work) -> Node | None:
-    if work.job.survey is None:
-        return work.node
-    # As for a listing, so that plugins write no report.
-    return Node(is_plain_to_conftests=work.job.suite.fails_as_worker)
+    suite = work.job.suite
+    # A survey is a worker as a listing is, so that plugins write no report.
+    node = work.node if work.job.survey is None else Node()
+    if node is None:
+        return None
+    is_plain = suite.fails_as_worker and not node.is_configured
+    return replace(node, is_plain_to_conftests=is_plain, apart=suite.plugins_apart)
 
 
 def assignment_of(unit: Unit, host: Host) -> Assignment:

@@ -47,6 +47,7 @@ class OneProcessPlugins:
     """What is in use of the plugins that are right only if one process has all the tests."""
 
     benchmark_saving: str = ""
+    writes_cucumber_json: bool = False
     splits: int = 0
     testmon_selects: bool = False
     testmon_records: bool = False
@@ -94,6 +95,8 @@ class SuiteOptions:
     one_process_plugins: OneProcessPlugins = OneProcessPlugins()
     # Its conftests could be listed only as plain pytest's, not as a worker's without a lead.
     fails_as_worker: bool = False
+    # The installed plugins that could not.
+    plugins_apart: tuple[str, ...] = ()
 
 
 # "module": only pytest's own Python collector. "doctest": its doctests too. "other": anything else.

@@ -46,6 +46,8 @@ def _check_options(plan: Plan, jobs: list[Job], slots: int) -> Iterator[str]:
                 "pytest-testmon needs one session that collects the whole suite",
                 "Run it under plain pytest, and here pass: -- --no-testmon",
             )
+        if plugins.writes_cucumber_json and not is_one_process(jobs, slots):
+            raise UsageError("pytest-bdd's --cucumber-json would hold only one file", ONE_PROCESS)
         if plugins.testmon_records and not is_one_process(jobs, slots):
             yield "pytest-testmon records one file at a time, so its data may differ from pytest's"
 

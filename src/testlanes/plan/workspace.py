@@ -117,7 +117,7 @@ class Workspace:
         lead = self.leads.serving(arguments, settings, suite)
         workers = settings.jobs or len(host.device_pool(settings)) * settings.processes_per_device
         lead.start(max(workers, 1))
-        node = lead.node_up(replace(node, count=max(workers, 1)))
+        node = lead.node_up(replace(node, count=max(workers, 1), apart=suite.plugins_apart))
         task = replace(task, may_want_lead=False, prepare_run=False)
         listing = list_files(host, arguments, settings, task, node)
         lead.node_down(NodeDown(Node(run_id=host.run_id), output="", has_started=False))

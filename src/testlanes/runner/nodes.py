@@ -62,7 +62,13 @@ class WithNodes:
         number = self._first_numbers[place.worker] + place.slot
         # More workers may join a cluster.
         is_worker = self._slots > 1 or self._is_cluster or bool(lead and lead.wish.needs_workers)
-        return Node(f"gw{number}", self._slots, self._host.run_id, is_worker=is_worker)
+        return Node(
+            f"gw{number}",
+            self._slots,
+            self._host.run_id,
+            is_worker=is_worker,
+            is_remote=self._is_cluster,
+        )
 
     def _start_led(self, work: Unit | Opening, lead: Lead) -> None:
         try:
