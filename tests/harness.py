@@ -30,6 +30,7 @@ PATIENCE = 90
 _NOT_INHERITED = (
     *variables.OWN,
     *("RUN_TESTS_", "PYTEST_", "GITHUB_", "COVERAGE_", "COV_CORE_", "CUDA_", "DJANGO_"),
+    *("HIP_", "ROCR_", "ASCEND_"),
     *("NO_COLOR", "FORCE_COLOR", "COLUMNS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"),
 )
 _PLUGINS = {entry.name for entry in importlib.metadata.entry_points(group="pytest11")}
@@ -182,17 +183,17 @@ class Suite:
         self.started.append(process)
         return process
 
-    def finish(self, process):
-        out, err = process.communicate(timeout=PATIENCE)
+    def finish(self, process, patience=PATIENCE):
+        out, err = process.communicate(timeout=patience)
         run = Run(self, process.returncode, out or "", err or "")
         print(run.text)
         assert "a bug in run-tests" not in run.text
         assert "Traceback (most recent call last)" not in run.err
         return run
 
-    def run(self, *arguments, **options):
+    def run(self, *arguments, patience=PATIENCE, **options):
         """Every run is also held to leaving no process and no temp folder."""
-        run = self.finish(self.start(*arguments, **options))
+        run = self.finish(self.start(*arguments, **options), patience)
         if all(process.poll() is not None for process in self.started):
             assert not self.processes()
             assert not list(self.temp.glob("run-tests-*"))

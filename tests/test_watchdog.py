@@ -27,10 +27,13 @@ class Process:
         self.script.get(self.now, lambda journal: None)(self.journal)
         return False
 
+    def parting(self, tree):
+        return None
+
     def __getattr__(self, name):
         """As its own evidence and reaper, it notes what is done to it."""
         is_noted = name in ("take_stacks", "interrupt", "terminate", "kill")
-        return lambda: (is_noted and self.steps.append(name)) or ""
+        return lambda *_: (is_noted and self.steps.append(name)) or ""
 
 
 @pytest.fixture

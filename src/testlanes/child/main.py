@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from testlanes import system
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
+from testlanes.child.rank import become_a_rank
 
 
 def main() -> NoReturn:
@@ -34,17 +35,29 @@ def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoRe
 
     request = Request.load(Template(descriptor, scratch).serve(Inheritance()))
     _redirect_output(request.log)
-    os.execve(sys.executable, [*own_command, "run", request.folder], os.environ | request.env)
+    command = [*request.wrapper, *own_command, "run", request.folder]
+    # Python ignores these, and a program that it starts would too.
+    system.restore_signals()
+    try:
+        os.execvpe(command[0], command, os.environ | request.env)
+    except OSError as error:
+        print(f"cannot start {command[0]}: {error.strerror}", flush=True)
+        os._exit(127)
 
 
 def _run_spawned(folder: str) -> NoReturn:
-    request = Request.load(folder)
+    request, rank = Request.load(folder), None
+    if request.wrapper:
+        request, rank = become_a_rank(request)
+        _redirect_output(request.log)
     journal, stacks = _begin(request)
     # Only now, so that a hang or a crash in these imports has a stack.
     with _without_collections():
         from testlanes.child.session import Work, run_pytest
 
-    code = run_pytest(request.opening_args, lambda config: Work(request, journal, stacks))
+    code = run_pytest(
+        request.opening_args, lambda config: Work(request, journal, stacks, rank=rank)
+    )
     _end(request, journal, stacks, code)
 
 
@@ -111,6 +124,10 @@ def _begin(request: Request) -> tuple[JournalWriter, int]:
 
 def _end(request: Request, journal: JournalWriter, stacks: int, code: int) -> NoReturn:
     journal.write(Step.ENDED, exit_code=code)
+    if request.wrapper:
+        # The journal has the code. So any other than 0 is the wrapper's own finding, and a
+        # launcher sees no reason to kill the ranks that are still ending.
+        code = 0
     # pytest has pointed it back at standard error.
     faulthandler.enable(stacks)
     if request.skip_shutdown:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import demands, internals
 from testlanes.child.plugins import is_always_apart, plugins_of
 from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
@@ -112,9 +112,8 @@ class OptionSetter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        config.addinivalue_line(
-            "markers", "device_count(n): how many devices run-tests leases to this test's process"
-        )
+        for line in demands.MARKERS:
+            config.addinivalue_line("markers", line)
         internals.leave_run_history_alone(config)
 
 

@@ -16,10 +16,21 @@ from testlanes import system
 SCRATCH_PREFIX = "run-tests-"
 # And one of this name, for its `tmp_path`s, which outlasts it.
 TMP_PATHS_PREFIX = "pytest-run-"
+# The file in the first that names the second, and the lock in the second.
+TMP_PATHS_POINTER, TMP_PATHS_LOCK = "tmp-paths", ".lock"
 # Files in a process's private folder.
 REQUEST, JOURNAL, STACKS, STOP, TMP = "request", "journal", "stacks", "stop", "tmp"
 # For a shared process or a lead: its next message, and a bell that each side rings for the other.
 ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL = "assignment", "childs-bell", "runners-bell"
+# Under a wrapper, each rank has such a folder inside, with these too: who it is, its word at each
+# meeting, its stacks at a SIGTERM, and a file that goes as its process ends well.
+RANK_PREFIX, IDENTITY, WORDS, TERMINATED, UNFINISHED = (
+    "rank-",
+    "identity",
+    "words",
+    "terminated",
+    "unfinished",
+)
 CAPTURES = ("stdout", "stderr")
 COVERAGE_SUFFIX, LOG_FILE_SUFFIX = ".coverage", ".log-file"
 # For a lead: a unit's reports, and a process's `workeroutput`.
@@ -60,6 +71,8 @@ class Step(str, Enum):
     ABORTED = "aborted"
     FINISHED = "finished"
     STOP_ASKED = "stop_asked"
+    AWAITS_RANKS = "awaits_ranks"
+    STOOD_DOWN = "stood_down"
     CUT = "cut"
     TEARDOWN_FAILED = "teardown_failed"
     UNIT_ENDED = "unit_ended"
@@ -103,8 +116,8 @@ class Assignment:
     startup_limit: float = 0
     maxfail: int = 0
     devices_per_process: int = 1
-    # If the tests need another number, the process says so and runs none.
-    devices_granted: int | None = None
+    # Devices, and bytes on each. If the tests need others, the process says so and runs none.
+    granted: tuple[int, int] | None = None
     # The same for the names of their `xdist_group` markers.
     groups_granted: Sequence[str] | None = None
     # Where its reports go, if a lead is to hear them.
@@ -134,7 +147,8 @@ class TestTask:
     # The process's own, and the one that was spread over the pool to give it.
     mask: str = ""
     run_mask: str = ""
-    pool_size: int | None = None
+    # The bytes that each device of the pool holds, the largest first. 0 is not known.
+    capacities: Sequence[int] | None = None
     # Held while the session finishes, by processes that may have run parts of one file.
     finish_lock: str = ""
     # A pattern for files that each name a server which is to outlive the process.
@@ -276,6 +290,7 @@ class Request:
     # The start of the names of the files that the runner merges.
     part: str
     node: Node | None = None
+    wrapper: Sequence[str] = ()
 
     @property
     def runs_tests(self) -> bool:
@@ -360,6 +375,10 @@ def claim(folder: str, label: str, position: int) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def log_of_rank(log: str, number: int) -> str:
+    return f"{log.removesuffix('.log')}.rank{number}.log"
 
 
 def plain(value: object, depth: int = 20) -> object:

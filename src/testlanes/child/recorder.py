@@ -16,7 +16,7 @@ from testlanes.child.selector import KEY
 
 __tracebackhide__ = True
 
-_ASKED_BY_THE_RUNNER = "run-tests asked this process to stop"
+ASKED_BY_THE_RUNNER = "run-tests asked this process to stop"
 
 
 class Recorder:
@@ -58,7 +58,7 @@ class Recorder:
         self._finish(key, journal.clock() - began, item.user_properties)
         self._report_stop_flags(item.session)
         if self._stop_file_exists(self._stop_file, os.F_OK):
-            item.session.shouldfail = _ASKED_BY_THE_RUNNER
+            item.session.shouldfail = ASKED_BY_THE_RUNNER
         return result
 
     def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
@@ -139,7 +139,7 @@ class Recorder:
         # The runner counts failures over the whole run, and decides on those itself.
         reason = session.shouldfail
         is_maxfail = self.assignment.maxfail and str(reason).startswith("stopping after ")
-        if reason and reason != _ASKED_BY_THE_RUNNER and not is_maxfail:
+        if reason and reason != ASKED_BY_THE_RUNNER and not is_maxfail:
             self._ask_to_stop(f"session.shouldfail = {reason!r}")
 
     def _ask_to_stop(self, how: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import blocks, internals
+from testlanes.child import blocks, demands, internals
 from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment, Step, TestTask
@@ -29,8 +29,8 @@ class Selection:
     deselected: int
     masked: int
     unmet: dict[str, str]
-    # The number of devices that it must start again with, if it has the wrong one.
-    needs: int | None
+    # The devices, and bytes on each, that it must start again with, if it has others.
+    needs: tuple[int, int] | None
     # Its `xdist_group`s, if it must start again to hold them.
     groups: list[str]
 
@@ -69,12 +69,7 @@ class Selector:
         if assignment.part and assignment.only is None:
             whole = [item.nodeid for item in dict.fromkeys(items)]
             items = blocks.items_of_part(items, assignment.part)
-        needs = self._device_needs(items, assignment.devices_per_process)
-        for key, count in needs.items():
-            if count > (self._task.pool_size or 0):
-                devices = "1 device" if count == 1 else f"{count} devices"
-                unmet[key] = f"it needs {devices}, more than the pool has: widen --devices"
-        need = max((count for key, count in needs.items() if key not in unmet), default=None)
+        need = self._demand(items, assignment.devices_per_process, unmet)
         runnable = [item for item in items if item.stash[KEY] not in unmet]
         keys = {item.stash[KEY] for item in items}
         granted = assignment.groups_granted
@@ -87,7 +82,7 @@ class Selector:
             deselected=len(deselected),
             masked=len(narrowed) - len(unmasked),
             unmet={key: why for key, why in unmet.items() if key in keys},
-            needs=None if assignment.devices_granted in (None, need) else need,
+            needs=None if assignment.granted in (None, need) else need,
             groups=[] if set(groups) <= set(granted or ()) else groups,
         )
 
@@ -141,10 +136,18 @@ class Selector:
         config.hook.pytest_deselected(items=[item for item in items if not is_kept[item]])
         return [item for item in items if is_kept[item]]
 
-    def _device_needs(self, items: list[pytest.Item], default: int) -> dict[str, int]:
-        if self._task.pool_size is None:
-            return {}
-        return {item.stash[KEY]: _device_count(item, default) for item in items}
+    def _demand(
+        self, items: list[pytest.Item], default: int, unmet: dict[str, str]
+    ) -> tuple[int, int] | None:
+        """That of all the tests which the pool can serve. The others are added to `unmet`."""
+        if (capacities := self._task.capacities) is None:
+            return None
+        each = {item.stash[KEY]: demands.demand_of(item, default) for item in items}
+        for key, demand in each.items():
+            if why := demands.shortfall(demand, capacities):
+                unmet[key] = why
+        met = [demand for key, demand in each.items() if key not in unmet]
+        return demands.joint_demand(met) if met else None
 
     def _survey(self, config: pytest.Config, items: list[pytest.Item]) -> list[list[str]]:
         return [
@@ -182,15 +185,3 @@ def _function(item: pytest.Item) -> str:
 
 def _device_parameter(item: pytest.Item) -> str:
     return str(internals.parameter(item, "device"))
-
-
-def _device_count(item: pytest.Item, default: int) -> int:
-    marker = item.get_closest_marker("device_count")
-    if marker is None:
-        return default
-    match [*marker.args, *marker.kwargs.values()]:
-        case [int(count)] if count >= 0:
-            return count
-    raise pytest.UsageError(
-        f"{item.nodeid}: device_count takes one whole number, as in device_count(2)"
-    )

@@ -17,6 +17,7 @@ from testlanes.child.focus import Focus
 from testlanes.child.journal import JournalWriter
 from testlanes.child.lead import Lead
 from testlanes.child.lister import Lister
+from testlanes.child.lockstep import Lockstep
 from testlanes.child.one_file import OneFile
 from testlanes.child.onlooker import Onlooker
 from testlanes.child.options import OptionSetter
@@ -29,6 +30,7 @@ from testlanes.child.protocol import (
     Request,
     TestTask,
 )
+from testlanes.child.rank import Rank
 from testlanes.child.recorder import Recorder
 from testlanes.child.selector import Selector
 from testlanes.child.shared import SharedSession
@@ -45,6 +47,7 @@ class Work:
     journal: JournalWriter
     stacks: int
     preloaded: Sequence[str] = ()
+    rank: Rank | None = None
 
 
 def run_pytest(args: Sequence[str], get_work: Callable[[pytest.Config], Work]) -> int:
@@ -108,9 +111,9 @@ class _Bootstrap:
 
 
 def _test_plugins(work: Work, task: TestTask) -> list[object]:
-    request, journal = work.request, work.journal
+    request, journal, rank = work.request, work.journal, work.rank
     selector = Selector(task, journal)
-    recorder = Recorder(task, request.folder, journal)
+    recorder = Recorder(task, rank.home if rank else request.folder, journal)
     arguments = ArgumentsOfWhatRan(task, request.path_count)
     plugins: list[object] = [selector, recorder, arguments, Costs(journal)]
     if request.node and request.node.is_led:
@@ -123,4 +126,7 @@ def _test_plugins(work: Work, task: TestTask) -> list[object]:
     focus = Focus(
         task, journal, lambda _, step, fields: journal.write(step, **fields), work.preloaded
     )
+    if rank and rank.size > 1:
+        # Last, so that its wrappers are the outermost.
+        plugins.append(Lockstep(rank, journal))
     return [focus, OneFile(task.assignment, request.folder, selector, arguments, journal), *plugins]

@@ -12,12 +12,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import NoReturn
 
 from testlanes import system
 from testlanes.child.inheritance import ImportWatch
 from testlanes.child.keeper import keep
-from testlanes.child.protocol import Channel, Inheritance
+from testlanes.child.protocol import TMP_PATHS_LOCK, TMP_PATHS_POINTER, Channel, Inheritance
 
 _KEEPERS_EXIT_WITHIN = 5
 
@@ -51,6 +52,10 @@ class Template:
             return keep(keeper_channel)
         self._end_children()
         # The runner may have been killed.
+        with contextlib.suppress(OSError):
+            tmp_paths = os.fsdecode(Path(self._scratch, TMP_PATHS_POINTER).read_bytes())
+            if os.listdir(tmp_paths) == [TMP_PATHS_LOCK]:
+                shutil.rmtree(tmp_paths)
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(0)
 

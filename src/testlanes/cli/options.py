@@ -133,6 +133,7 @@ RUNNING = [
     _setting(
         _RUN, "--skip-shutdown", "", "Exit after atexit handlers. A later crash or hang is unseen."
     ),
+    _setting(_RUN, "--wrapper", "COMMAND", "In front of each test process, as valgrind or mpirun."),
     _setting(_RUN, "--pass-argv", "", "Put pytest's arguments in the tests' sys.argv."),
     _setting(
         _LIMITS,
@@ -163,6 +164,12 @@ RUNNING = [
         _DEVICES, "--devices-per-process", "N", "Default: 1. A device_count(n) marker changes it."
     ),
     _setting(_DEVICES, "--processes-per-device", "N", "Let processes share a device. Default: 1."),
+    _setting(
+        _DEVICES,
+        "--device-memory",
+        "SIZE",
+        "What each device holds. Default: as its vendor's tool says.",
+    ),
 ]
 DEVICE_MASK = _setting(
     _DEVICES,

@@ -151,8 +151,9 @@ class Link:
                     file.write(content)
         host.control.log.extend([f"{self.address} {line}" for line in delivery.debug_lines])
         if done.attempt:
-            log = os.path.join(host.logs, Path(done.attempt.log).name)
-            done = replace(done, attempt=replace(done.attempt, log=log))
+            theirs = done.attempt.log, *done.attempt.rank_logs
+            log, *of_ranks = (os.path.join(host.logs, Path(path).name) for path in theirs)
+            done = replace(done, attempt=replace(done.attempt, log=log, rank_logs=tuple(of_ranks)))
         for message in (*delivery.events, done):
             self._post(message)
 

@@ -128,6 +128,7 @@ class _Visit:
             settings=replace(
                 settings,
                 pytest_args=tuple(map(self.here, settings.pytest_args)),
+                wrapper=tuple(map(self.here, settings.wrapper)),
                 env={name: self.here(value) for name, value in settings.env.items()},
             ),
             suite=replace(
@@ -181,11 +182,16 @@ def _join(briefing: Briefing, archive: bytes | None, name: str, slots: int) -> t
         raise UsageError(f"its {variables.DEVICES}: {error}") from None
     visit = _visits[briefing.run] = _Visit(briefing, archive, name)
     try:
-        pool = visit.host.device_pool(replace(briefing.settings, devices=named))
+        pool = visit.host.find_pool(replace(briefing.settings, devices=named))
     finally:
         visit.last_heard = time.monotonic()
         threading.Thread(target=visit.watch_for_silence, daemon=True).start()
-    return Worker(name=name, host=socket.gethostname(), slots=slots, devices=pool), visit.base
+    for caution in pool.cautions:
+        visit.host.say_once(f"worker {name}: {caution}")
+    offer = Worker(
+        name=name, host=socket.gethostname(), slots=slots, devices=pool.ids, memory=pool.memory
+    )
+    return offer, visit.base
 
 
 def _leave(run: str) -> None:

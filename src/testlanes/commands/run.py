@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from testlanes.execute.commands import find_program
 from testlanes.model.errors import UsageError
 from testlanes.model.events import RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
+from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Plan
 from testlanes.plan.partitions import require_sound_partitions
 from testlanes.plan.planner import make_plan, with_options_of_overrides
@@ -29,10 +31,15 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     Destinations.of(workspace.sources.run_settings(lanes)).clear(is_sure_to_run=False)
     plan = with_options_of_overrides(workspace, make_plan(workspace, scopes))
     _require_supported_options(plan)
+    _require_usable_wrappers(workspace, plan)
     plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
     backend, slots = backend_for(workspace, plan)
     workspace.leads.assign(plan.jobs)
-    cautions = (*plan.cautions, *dict.fromkeys(require_sound_plugins(plan, slots)))
+    cautions = (
+        *plan.cautions,
+        *workspace.host.pool.cautions,
+        *dict.fromkeys(require_sound_plugins(plan, slots)),
+    )
     plan = replace(plan, cautions=cautions, notes=(*plan.notes, *workspace.leads.notes()))
     backend = WithNodes(backend, workspace.host, workspace.leads, bool(plan.settings.cluster))
     destinations = Destinations.of(plan.settings, plan.suites)
@@ -65,3 +72,21 @@ def _require_supported_options(plan: Plan) -> None:
             f"pytest's addopts or PYTEST_ADDOPTS has {flag}, which run-tests cannot honour",
             "Remove it there. For one run, unset the variable, or pass: -- -o addopts=",
         )
+
+
+def _require_usable_wrappers(workspace: Workspace, plan: Plan) -> None:
+    for settings in {id(job.settings): job.settings for job in plan.jobs}.values():
+        if not settings.wrapper or settings.cluster:
+            continue
+        program, path = settings.wrapper[0], settings.env.get("PATH")
+        folders = workspace.sources.cwd, workspace.root
+        if not placeholders_in(program) and not find_program(program, *folders, path=path):
+            raise UsageError(
+                f"the wrapper {program} cannot be found, or is not executable",
+                "Install it, or correct its name or PATH.",
+            )
+        if "device_count" in placeholders_in(*settings.wrapper) and not settings.devices:
+            raise UsageError(
+                "the wrapper has {device_count}, but there is no pool to count devices in",
+                "Pass --devices. Without real ones, any ids will do, as in --devices 0-3.",
+            )

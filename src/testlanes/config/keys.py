@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 
 from testlanes.config import values
+from testlanes.sizes import parse_size
 
 Table = Literal["top", "lane", "override"]
 
@@ -110,6 +111,7 @@ KEYS: dict[str, Key] = {
     "lead": _choice(_RUN, "auto", "always", "never"),
     "env": Key(_FILE, dict[str, str], '{ NAME = "text" }', values.environment),
     "pytest-args": Key(_FILE, list[str], '["--device", "{devices}"]', values.pytest_args),
+    "wrapper": Key(_FILE, str | list[str], '["mpirun", "-n", "{device_count}"]', values.wrapper),
     "group": Key(_FILE, str, '"renderer"'),
     "exclusive": _switch(_FILE),
     "trust-exit-code": _switch(_FILE),
@@ -122,7 +124,7 @@ KEYS: dict[str, Key] = {
     "file-timeout": _time(),
     "run-timeout": _time(_RUN, is_shared=True),
     "grace": _time(),
-    "memory-limit": Key(_FILE, int | str, '"8G"', values.size),
+    "memory-limit": Key(_FILE, int | str, '"8G"', parse_size),
     "on-hang": Key(_FILE, list[str], '["py-spy", "dump", "--pid", "{pid}"]', values.words("pid")),
     "command-timeout": _time(),
     "retries": Key(_FILE, Count, "2"),
@@ -132,6 +134,7 @@ KEYS: dict[str, Key] = {
     "devices": Key(_RUN, int | str | list[int | str], '"0,2"', values.devices, is_shared=True),
     "devices-per-process": Key(_FILE, Count, "2"),
     "processes-per-device": Key(_RUN, Positive, "2", is_shared=True),
+    "device-memory": Key(_RUN, int | str, '"80G"', parse_size, is_shared=True),
     "device-mask": Key(_RUN, str, '"110"', values.mask, is_shared=True),
     "device-env": Key(_FILE, list[str], '["CUDA_VISIBLE_DEVICES"]', values.variable_names),
     "device-check": Key(_FILE, list[str], '["./healthy", "{devices}"]', values.words()),

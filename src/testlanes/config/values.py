@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Sequence
 
 from testlanes import system
@@ -36,14 +37,6 @@ def seconds(value: float | str) -> float:
         number = math.nan
     if not number <= _MAX_SECONDS:
         raise ValueError(f"{value!r} is not a time: write seconds, or 90s, 30m or 1h, up to a year")
-    return number
-
-
-def size(value: int | str) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(?:I?B)?)?\s*", str(value).upper())
-    number = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else -1
-    if number and number < 2**20:
-        raise ValueError(f"{value!r} is not a size of 1M or more: write 512M or 8G, or 0 for none")
     return number
 
 
@@ -107,6 +100,11 @@ def words(*extra_placeholders: str) -> Callable[[Sequence[str]], tuple[str, ...]
         return tuple(value)
 
     return check
+
+
+def wrapper(value: str | Sequence[str]) -> tuple[str, ...]:
+    """A list, or one text that is split as a shell would."""
+    return words()(shlex.split(value) if isinstance(value, str) else value)
 
 
 def variable_names(value: Sequence[str]) -> tuple[str, ...]:

@@ -1,97 +1,256 @@
-"""Finds the devices of the pool, and how a process numbers them."""
+"""Finds the pool: which devices, of which vendor, and how a process numbers them."""
 
 import itertools
 import os
 import re
-import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from testlanes.devices.pool import Device, Pool
+from testlanes.devices.vendors import ASCEND, NVIDIA, VENDORS, Card, ToolFailed, Vendor
 from testlanes.mask import Mask
+from testlanes.model import variables
 from testlanes.model.control import RunCommand
 from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.settings import Settings
 
-_VISIBILITY_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ASCEND_RT_VISIBLE_DEVICES",
-)
-_VENDOR_TOOLS = {
-    ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader"): r"(?m)^\s*(\d+)\s*$",
-    ("rocm-smi", "--showid"): r"GPU\[(\d+)\]",
-    ("npu-smi", "info", "-l"): r"NPU ID\s*:\s*(\d+)",
-}
 _NAME_THEM = "Name the devices, as in --devices 0,1."
+_PCI_ORDER = "PCI_BUS_ID"
 
 
-def usable_pool(settings: Settings, run: RunCommand) -> tuple[str, ...]:
+@dataclass(frozen=True)
+class _Machine:
+    """What the environment and the vendor's tool say, before any pool is chosen."""
+
+    environment: Mapping[str, str]
+    vendor: Vendor | None
+    cards: list[Card]
+    tool_failure: str
+    # The variable that limits what a process sees, and those devices in its order.
+    variable: str
+    visible: tuple[str, ...]
+
+    def card(self, name: str) -> Card | None:
+        """An index, or a UUID, which may be cut short."""
+        if self.variable != variables.ROCR and self.vendor not in (NVIDIA, ASCEND):
+            # HIP counts among the devices that ROCR has left.
+            left = _listed(self.environment.get(variables.ROCR, ""))
+            name = left[int(name)] if name.isdecimal() and int(name) < len(left) else name
+        if name.isdecimal():
+            return next((card for card in self.cards if card.index == name), None)
+        matches = [card for card in self.cards if card.uuid.lower().startswith(name.lower())]
+        return matches[0] if len(matches) == 1 else None
+
+    def same(self, name: str, among: Sequence[str]) -> str | None:
+        """The one of those that is the same device."""
+        card = self.card(name)
+        return next((it for it in among if it == name or (card and self.card(it) == card)), None)
+
+
+def find_pool(settings: Settings, run: RunCommand) -> Pool:
     """The devices to lease: those named or found, and under a shard mask only its active ones."""
-    pool = _discover(settings, run) if settings.devices == ("auto",) else settings.devices
-    if not (pool and settings.has_shard_mask):
-        return pool
-    mask = Mask(settings.device_mask)
-    pool = _as_visible(pool, settings)
-    if not (active := tuple(it for it in pool if mask.allows(f"cuda:{ordinal(it, settings)}"))):
-        raise UsageError(
-            f"the device mask {mask.text} makes none of the devices {', '.join(pool)} active",
-            "Position 0 of a mask is cpu, and position k is cuda:(k-1). Change one of the two.",
+    if not settings.devices:
+        return Pool()
+    machine = _look_around(settings, run)
+    is_auto = settings.devices == ("auto",)
+    outer, outer_folder = _outer_lease()
+    ids = _discover(machine, outer if outer_folder else None) if is_auto else settings.devices
+    _require_distinct(machine, ids)
+    if machine.vendor is ASCEND or machine.variable == variables.ASCEND:
+        ids = tuple(sorted(ids, key=lambda name: name.rjust(9)))
+    env, cautions = _order(machine, is_auto), list(_outside_the_allocation(machine, ids, settings))
+    ordinals = dict.fromkeys(ids, 0)
+    if settings.has_shard_mask:
+        ordinals, shown = _spread(machine, ids, Mask(settings.device_mask))
+        env |= shown
+    is_unsure = _has_unknown_order(machine, env)
+    if is_unsure and any(name.isdecimal() for name in ordinals):
+        cautions.append(
+            "the GPUs differ, so CUDA may number them unlike nvidia-smi, and each is locked as if "
+            f"it could be any. Set {variables.CUDA_ORDER}={_PCI_ORDER}, or use UUIDs."
         )
-    return active
-
-
-def visible_devices(settings: Settings) -> tuple[str, tuple[str, ...]] | None:
-    """The variable that limits which devices a process sees, and those devices in its order."""
-    fixed = {name: value for name, value in settings.env.items() if not placeholders_in(value)}
-    environment = os.environ | fixed
-    for name in (*settings.device_env, *_VISIBILITY_VARIABLES):
-        if name in environment:
-            listed = filter(None, map(str.strip, environment[name].split(",")))
-            # CUDA ignores everything from the first invalid index on.
-            return name, tuple(dict.fromkeys(itertools.takewhile("-1".__ne__, listed)))
-    return None
-
-
-def ordinal(device: str, settings: Settings) -> int:
-    """The N of `cuda:N`, for a process that inherits our view of the devices."""
-    visible = visible_devices(settings)
-    return visible[1].index(device) if visible else int(device)
-
-
-def _as_visible(pool: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
-    """A mask hides no device, so each must be one that the process sees anyway."""
-    are_numbers = all(device.isdecimal() for device in pool)
-    if (visible := visible_devices(settings)) is None:
-        if not are_numbers:
-            message = (
-                f"the device mask {settings.device_mask} goes by index, but the pool has UUIDs"
-            )
-            raise UsageError(message, _NAME_THEM)
-        return pool
-    name, ids = visible
-    if set(pool) <= set(ids):
-        return pool
-    if are_numbers and max(map(int, pool)) < len(ids):
-        return tuple(ids[int(position)] for position in pool)
-    raise UsageError(
-        f"under the device mask {settings.device_mask}, tests see only {name}={','.join(ids)}, "
-        f"but the pool is {','.join(pool)}",
-        f"Pass --devices auto, or unset {name}.",
+    devices = {}
+    for name, ordinal in ordinals.items():
+        device = (
+            _any_card(machine, name) if is_unsure and name.isdecimal() else _one_card(machine, name)
+        )
+        devices[name] = replace(
+            device,
+            memory=settings.device_memory or device.memory,
+            lock_folder=outer_folder if machine.same(name, outer) else "",
+            ordinal=ordinal,
+        )
+    return Pool(
+        devices=devices,
+        vendor=machine.vendor,
+        variables=_lease_variables(machine, settings, is_auto),
+        env=env,
+        cautions=tuple(cautions),
     )
 
 
-def _discover(settings: Settings, run: RunCommand) -> tuple[str, ...]:
-    if visible := visible_devices(settings):
-        name, ids = visible
-        if not ids:
+def _listed(text: str) -> tuple[str, ...]:
+    """The runtimes ignore everything from the first invalid entry on, such as -1."""
+    words = filter(None, map(str.strip, text.split(",")))
+    is_valid = re.compile(r"\d+|\w+-[\w/-]+").fullmatch
+    return tuple(dict.fromkeys(itertools.takewhile(is_valid, words)))
+
+
+def _look_around(settings: Settings, run: RunCommand) -> _Machine:
+    fixed = {name: value for name, value in settings.env.items() if not placeholders_in(value)}
+    environment = os.environ | fixed
+    installed = [vendor for vendor in VENDORS if vendor.is_installed]
+    named = [it for it in installed if any(name in environment for name in it.variables)]
+    vendor, cards, failure = None, [], ""
+    for candidate in named or installed:
+        try:
+            vendor, cards = candidate, candidate.cards(run)
+            break
+        except ToolFailed as error:
+            failure = failure or str(error)
+    own = [*(settings.device_env or ()), *(vendor.variables if vendor else ())]
+    others = [name for each in VENDORS for name in each.variables if name in environment]
+    # Launchers set those of every vendor, or hide those of the others.
+    others.sort(key=lambda name: not _listed(environment[name]))
+    variable = next((name for name in (*own, *others) if name in environment), "")
+    if vendor and variable and variable not in own:
+        vendor, cards = None, []
+    visible = _listed(environment.get(variable, ""))
+    return _Machine(environment, vendor, cards, failure, variable, visible)
+
+
+def _outer_lease() -> tuple[tuple[str, ...], str]:
+    ids, _, folder = os.environ.get(variables.LEASE, "").partition(" ")
+    return (_listed(ids), folder) if os.path.isdir(folder) else ((), "")
+
+
+def _discover(machine: _Machine, outer: tuple[str, ...] | None) -> tuple[str, ...]:
+    if outer is not None and not (machine.visible and set(machine.visible) <= set(outer)):
+        if not outer:
+            message = "--devices auto found none, because the test that runs it has leased none"
+            raise UsageError(message, "Raise that test's device_count.")
+        return outer
+    if name := machine.variable:
+        if not machine.visible:
             message = f"--devices auto found none, because {name} hides them"
             raise UsageError(message, f"Unset {name}, or leave out --devices.")
-        return ids
-    for command, pattern in _VENDOR_TOOLS.items():
-        if shutil.which(command[0]):
-            result = run(command)
-            if result.failure or not (found := re.findall(pattern, result.output)):
-                raise UsageError(f"--devices auto found none:\n{result}", _NAME_THEM)
-            return tuple(dict.fromkeys(found))
-    tools = ", ".join(command[0] for command in _VENDOR_TOOLS)
+        return machine.visible
+    if machine.cards:
+        # A GPU that is divided can only be used through its instances.
+        divided = {card.parent for card in machine.cards}
+        indexes = [card.index for card in machine.cards if card not in divided]
+        return tuple(sorted(indexes, key=lambda name: int(name) if name.isdecimal() else 2**31))
+    if machine.tool_failure:
+        raise UsageError(f"--devices auto found none:\n{machine.tool_failure}", _NAME_THEM)
+    tools = ", ".join(vendor.tool for vendor in VENDORS)
     raise UsageError(f"--devices auto has no tool to ask: none of {tools} is on PATH", _NAME_THEM)
+
+
+def _require_distinct(machine: _Machine, ids: Sequence[str]) -> None:
+    cards = {name: card for name in ids if (card := machine.card(name))}
+    for (one, first), (other, second) in itertools.combinations(cards.items(), 2):
+        if first in (second, second.parent) or second == first.parent:
+            raise UsageError(
+                f"the devices {one} and {other} are one card",
+                "Name it once. To share it, set processes-per-device.",
+            )
+
+
+def _order(machine: _Machine, is_auto: bool) -> dict[str, str]:
+    """nvidia-smi counts in PCI order, and CUDA by default puts the fastest first."""
+    is_callers_choice = machine.variable or (
+        variables.CUDA_ORDER in machine.environment and not is_auto
+    )
+    return (
+        {variables.CUDA_ORDER: _PCI_ORDER}
+        if machine.vendor is NVIDIA and not is_callers_choice
+        else {}
+    )
+
+
+def _has_unknown_order(machine: _Machine, env: Mapping[str, str]) -> bool:
+    """CUDA leaves cards of one model in PCI order."""
+    order = {**machine.environment, **env}.get(variables.CUDA_ORDER)
+    models = {card.model for card in machine.cards if not card.parent}
+    return machine.vendor is NVIDIA and order != _PCI_ORDER and len(models) > 1
+
+
+def _one_card(machine: _Machine, name: str) -> Device:
+    card = machine.card(name)
+    if card is None or not card.uuid:
+        return Device(card=card, memory=card.memory if card else 0, lock=name)
+    # Version 0.1 locks whichever name it was given. Another container's card may have this index.
+    aliases = {name, card.index, *([card.parent.index, card.parent.uuid] if card.parent else ())}
+    shared = tuple(sorted(aliases - {card.uuid, ""}))
+    return Device(card=card, memory=card.memory, lock=card.uuid, shared_locks=shared)
+
+
+def _any_card(machine: _Machine, name: str) -> Device:
+    gpus = [card for card in machine.cards if not card.parent]
+    uuids = tuple(card.uuid for card in gpus if card.uuid)
+    return Device(memory=min(card.memory for card in gpus), lock=name, shared_locks=uuids)
+
+
+def _outside_the_allocation(
+    machine: _Machine, ids: Sequence[str], settings: Settings
+) -> Iterator[str]:
+    outside = [name for name in ids if not machine.same(name, machine.visible)]
+    # Otherwise no variable is changed, and the ids are positions among the visible devices.
+    is_hiding = not settings.has_shard_mask and settings.device_env != ()
+    if machine.variable and outside and is_hiding:
+        given = f"{machine.variable}={machine.environment[machine.variable]}"
+        yield (
+            f"the pool reaches {', '.join(outside)}, outside {given}, which may be someone "
+            "else's. --devices auto keeps to that list."
+        )
+
+
+def _lease_variables(machine: _Machine, settings: Settings, is_auto: bool) -> tuple[str, ...]:
+    # A suite that is handed ids which the user has named picks among all devices itself.
+    is_handed_ids = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
+    if is_handed_ids and not is_auto:
+        return (variables.CUDA,)
+    variable = machine.variable or (machine.vendor.variable if machine.vendor else variables.CUDA)
+    twins = (variables.CUDA, variables.HIP)
+    if variable in twins:
+        # HIP reads both, and frameworks refuse two that differ.
+        return tuple(name for name in twins if name == variable or name in machine.environment)
+    return (variable,)
+
+
+def _spread(
+    machine: _Machine, ids: Sequence[str], mask: Mask
+) -> tuple[dict[str, int], dict[str, str]]:
+    """The position of each active device as a process sees it, and what makes it see them so."""
+    shown: dict[str, str] = {}
+    cards = [machine.card(name) for name in ids]
+    indexes = [card.index if card else name for name, card in zip(ids, cards, strict=True)]
+    if machine.variable:
+        ordinals = _among_the_visible(machine, ids, mask)
+    elif all(index.isdecimal() for index in indexes):
+        ordinals = {name: int(index) for name, index in zip(ids, indexes, strict=True)}
+    else:
+        shown = {machine.vendor.variable if machine.vendor else variables.CUDA: ",".join(ids)}
+        ordinals = {name: position for position, name in enumerate(ids)}
+    if not (active := {name: at for name, at in ordinals.items() if mask.allows(f"cuda:{at}")}):
+        raise UsageError(
+            f"the device mask {mask.text} makes none of the devices {', '.join(ordinals)} active",
+            "Position 0 of a mask is cpu, and position k is cuda:(k-1). Change one of the two.",
+        )
+    return active, shown
+
+
+def _among_the_visible(machine: _Machine, ids: Sequence[str], mask: Mask) -> dict[str, int]:
+    """A mask hides no device, so each must be one that the process sees anyway."""
+    visible = machine.visible
+    twins = {name: twin for name in ids if (twin := machine.same(name, visible))}
+    if len(twins) == len(ids):
+        return {name: visible.index(twin) for name, twin in twins.items()}
+    if all(name.isdecimal() and int(name) < len(visible) for name in ids):
+        return {visible[int(position)]: int(position) for position in ids}
+    raise UsageError(
+        f"under the device mask {mask.text}, tests see only {machine.variable}="
+        f"{','.join(visible)}, but the pool is {','.join(ids)}",
+        f"Pass --devices auto, or unset {machine.variable}.",
+    )

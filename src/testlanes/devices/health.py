@@ -1,42 +1,74 @@
 """Checks a device after a fault, and retires one that a reset does not cure."""
 
+import contextlib
 import threading
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from testlanes.model.control import Control, RunCommand, StopLevel
+from testlanes.model.control import TICK, Control, RunCommand, StopLevel
 from testlanes.model.settings import Settings
 
 
 class DeviceHealth:
+    """Processes are known by their tickets."""
+
     def __init__(self, control: Control) -> None:
         self._control = control
-        # Held during a check, so that a process which shares the device starts only after it.
-        self._checking: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._changed = threading.Condition()
+        self._users: dict[int, Sequence[str]] = {}
+        # No process starts on these.
+        self._in_care: set[str] = set()
         self._retired: dict[str, str] = {}
 
+    def enter(self, ticket: int, devices: Sequence[str]) -> None:
+        """Before a process starts. It waits while one of them is checked or reset."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._in_care.isdisjoint(devices))
+            self._users[ticket] = devices
+
+    def leave(self, ticket: int) -> None:
+        with self._changed:
+            self._users.pop(ticket, None)
+            self._changed.notify_all()
+
+    def is_in_care(self, devices: Sequence[str]) -> bool:
+        return not self._in_care.isdisjoint(devices)
+
     def retired_among(self, devices: Sequence[str]) -> dict[str, str]:
-        found = {}
-        for device in devices:
-            with self._checking[device]:
-                if device in self._retired:
-                    found[device] = self._retired[device]
-        return found
+        return {device: self._retired[device] for device in devices if device in self._retired}
 
     def retire(self, device: str, why: str) -> None:
         self._retired.setdefault(device, why)
 
     def check(self, device: str, settings: Settings, holder: str, run: RunCommand) -> bool:
         """Check, reset and check again, and retire what stays bad. True if a reset cured it."""
-        with self._checking[device]:
+        with self._caring_for(device):
+            if device in self._retired:
+                return False
             results = [run(settings.device_check)]
-            if (
-                results[0].failure
-                and settings.device_reset
-                and self._control.level < StopLevel.STOP
-            ):
+            if results[0].failure and settings.device_reset and self._wait_until_unused(device):
                 results += [run(settings.device_reset), run(settings.device_check)]
             if results[-1].failure and self._control.level < StopLevel.STOP:
                 story = "\n".join(map(str, results))
                 self.retire(device, f"it failed its check after {holder} held it\n{story}")
             return len(results) > 1 and not results[-1].failure
+
+    @contextlib.contextmanager
+    def _caring_for(self, device: str) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: device not in self._in_care)
+            self._in_care.add(device)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._in_care.remove(device)
+                self._changed.notify_all()
+
+    def _wait_until_unused(self, device: str) -> bool:
+        """False if the run is stopped first."""
+        with self._changed:
+            while self._control.level < StopLevel.STOP:
+                if not any(device in devices for devices in self._users.values()):
+                    return True
+                self._changed.wait(TICK)
+        return False

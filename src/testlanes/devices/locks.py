@@ -5,11 +5,12 @@ import os
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
 
 from testlanes import system
+from testlanes.devices.pool import Device
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
 
@@ -21,48 +22,82 @@ class DeviceBusy(Exception):
 
 
 class DeviceLocks:
-    """A lock file for each device, which the kernel frees when its holder dies."""
+    """Lock files for each device, which the kernel frees when their holder dies."""
 
     def __init__(self) -> None:
         self._guard = threading.Lock()
-        self._held: dict[str, int] = {}
+        self._held: dict[str, list[int]] = {}
         self._users: Counter[str] = Counter()
 
     @contextlib.contextmanager
-    def holding(self, devices: Sequence[str], holder: str) -> Iterator[list[int]]:
+    def holding(self, devices: Mapping[str, Device], holder: str) -> Iterator[list[int]]:
         """All of them or none, so that two runs cannot each wait for the other."""
         with contextlib.ExitStack() as stack:
-            for device in devices:
-                self.take(device, holder)
-                stack.callback(self._give_back, device)
-            yield [self._held[device] for device in devices]
+            for name, device in devices.items():
+                self._take(name, device, holder)
+                stack.callback(self._give_back, name)
+            yield [descriptor for name in devices for descriptor in self._held[name]]
 
-    def take(self, device: str, holder: str) -> None:
+    def keep(self, name: str) -> None:
+        """One that is held stays so until the run ends."""
         with self._guard:
-            if device not in self._held:
-                descriptor = _open_lock_file(device)
-                if not system.try_lock(descriptor):
-                    with open(descriptor, errors="replace") as file:
-                        raise DeviceBusy(device, file.read(500) or "another run")
-                self._held[device] = descriptor
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, os.fsencode(holder))
-            self._users[device] += 1
+            self._users[name] += 1
 
     def close(self) -> None:
         while self._held:
-            os.close(self._held.popitem()[1])
+            _close_all(self._held.popitem()[1])
 
-    def _give_back(self, device: str) -> None:
+    def _take(self, name: str, device: Device, holder: str) -> None:
         with self._guard:
-            self._users[device] -= 1
-            if not self._users[device]:
-                os.close(self._held.pop(device))
+            if name not in self._held:
+                self._held[name] = _lock(name, device, holder)
+            self._users[name] += 1
+
+    def _give_back(self, name: str) -> None:
+        with self._guard:
+            self._users[name] -= 1
+            if not self._users[name]:
+                _close_all(self._held.pop(name))
 
 
-def _open_lock_file(device: str) -> int:
+def _lock(name: str, device: Device, holder: str) -> list[int]:
+    descriptors: list[int] = []
+    with contextlib.ExitStack() as undo:
+        undo.callback(_close_all, descriptors)
+        for lock in (device.lock, *device.shared_locks):
+            descriptors.append(_open_lock_file(lock, device.lock_folder))
+            if not _try_lock(descriptors[-1], is_shared=lock != device.lock):
+                other = os.read(descriptors[-1], 500).decode(errors="replace")
+                raise DeviceBusy(name, other or "another run")
+        for descriptor in descriptors:
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, os.fsencode(holder))
+        undo.pop_all()
+    return descriptors
+
+
+def _try_lock(descriptor: int, is_shared: bool) -> bool:
+    try:
+        return system.try_lock(descriptor, is_shared)
+    except OSError as error:
+        raise UsageError(
+            f"the file system of {_lock_folder()} cannot lock files (flock: {error.strerror})",
+            f"Point {variables.LOCK_FOLDER} at a folder on a local disk, the same for every run.",
+        ) from None
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _lock_folder() -> str:
     shared = os.path.join(tempfile.gettempdir(), "run-tests-devices")
-    folder = os.environ.get(variables.LOCK_FOLDER) or shared
+    return os.environ.get(variables.LOCK_FOLDER) or shared
+
+
+def _open_lock_file(device: str, outer_folder: str) -> int:
+    folder = os.path.join(outer_folder, "locks") if outer_folder else _lock_folder()
     path = os.path.join(folder, quote(device, safe="") + ".lock")
     flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
     try:

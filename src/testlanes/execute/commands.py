@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,13 @@ from testlanes import system
 from testlanes.child.protocol import KEPT_CHARACTERS, head_and_tail
 from testlanes.model.control import TICK, CommandResult, Control, StopLevel
 from testlanes.model.wording import limit_text
+
+
+def find_program(name: str, *folders: str, path: str | None = None) -> str | None:
+    """One with a slash is sought from each of the folders, and another on the path."""
+    if not os.path.dirname(name):
+        return shutil.which(name, path=path)
+    return next(filter(None, (shutil.which(os.path.join(it, name)) for it in folders)), None)
 
 
 def run_command(

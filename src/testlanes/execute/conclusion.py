@@ -26,6 +26,9 @@ def attempt_of(
 ) -> Attempt:
     """All but its log, command and fault."""
     duration, code = time.monotonic() - began, ending.returncode
+    if code == 0 and work.job.settings.wrapper:
+        code = journal.exit_code or 0
+    ticket = work.placement.ticket
     startup = journal.collection.at - began if journal.collection else duration
     return Attempt(
         started=round(began - host.began, 6),
@@ -41,6 +44,9 @@ def attempt_of(
         worker=host.worker,
         peak_memory=process.memory() if ending.lives_on else process.peak_memory,
         leaked=ending.leaked,
+        device_memory=work.placement.memory,
+        peak_device_memory=host.meter.take_peak(ticket),
+        device_memory_left=0 if ending.lives_on else host.meter.end(ticket),
     )
 
 
@@ -65,6 +71,9 @@ def may_have_harmed_devices(verdict: Verdict) -> bool:
     if verdict.fault and verdict.fault.status in (Status.CRASHED, Status.TIMEOUT):
         return True
     outcomes = {test.outcome for test in verdict.tests.values()}
+    # A failure with no phase is that of ranks which had to be ended.
+    if any(test.outcome is Outcome.FAILED and not test.phase for test in verdict.tests.values()):
+        return True
     return not outcomes.isdisjoint([Outcome.CRASHED, Outcome.TIMEOUT])
 
 
@@ -72,11 +81,12 @@ def look_after_devices(
     host: Host, work: Work, setup: ProcessSetup, ending: Ending, is_suspect: bool
 ) -> None:
     path, needs_check = work.job.path, is_suspect and work.job.settings.device_check
+    host.health.leave(work.placement.ticket)
     for device in work.placement.devices:
         if ending.survivors:
             host.health.retire(device, f"a process of {path} still holds it")
             # Never given back, so that other runs keep off it while this one lasts.
-            host.locks.take(device, "")
+            host.locks.keep(device)
         elif needs_check and host.check_device(device, setup.lease, path, setup.request.folder):
             host.emit(Notice(f"device {device} failed its check after {path}, and was reset"))
 

@@ -3,9 +3,9 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from testlanes.devices.discovery import ordinal
+from testlanes.devices.pool import Pool
 from testlanes.execute.interpreter import Interpreter
 from testlanes.mask import MASK_VARIABLES, Mask
 from testlanes.model import variables
@@ -14,7 +14,14 @@ from testlanes.model.plan import Job
 from testlanes.model.settings import AUTO_PRELOAD, Settings
 
 # What pytest sees for each placeholder until the process has its own value.
-_SAMPLES = {"devices": "0", "device_count": "1", "mask": "110", "slot": "0", "tmp": "{tmp}"}
+_SAMPLES = {
+    "devices": "0",
+    "device_count": "1",
+    "device_memory": "0",
+    "mask": "110",
+    "slot": "0",
+    "tmp": "{tmp}",
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,9 @@ class Lease:
     settings: Settings
     slot: int = 0
     devices: tuple[str, ...] | None = None
+    # What it has declared for each of them.
+    memory: int = 0
+    pool: Pool = field(default_factory=Pool)
 
     @property
     def is_spread(self) -> bool:
@@ -72,14 +82,16 @@ class Lease:
     @property
     def mask(self) -> str:
         if self.is_spread and self.devices:
-            return Mask.of_gpus([ordinal(device, self.settings) for device in self.devices]).text
+            return Mask.of_gpus([self.pool.devices[name].ordinal for name in self.devices]).text
         return self.settings.device_mask
 
     def values(self, tmp: str) -> dict[str, str]:
         devices = self.devices or ()
+        smallest = min((self.pool.devices[name].memory for name in devices), default=0)
         return {
             "devices": ",".join(devices),
             "device_count": str(len(devices)),
+            "device_memory": str(self.memory or smallest // self.settings.processes_per_device),
             "mask": self.mask,
             "slot": str(self.slot),
             "tmp": tmp,
@@ -88,12 +100,22 @@ class Lease:
     def env(self, values: Mapping[str, str]) -> dict[str, str]:
         env = dict.fromkeys(MASK_VARIABLES, self.mask) if self.mask else {}
         if self.devices is not None:
-            names = (variables.DEVICES, *(() if self.is_spread else self.settings.device_env))
-            env |= dict.fromkeys(names, values["devices"])
+            hiding = (
+                self.pool.variables
+                if self.settings.device_env is None
+                else self.settings.device_env
+            )
+            names = (variables.DEVICES, *(() if self.is_spread else hiding))
+            env |= self.pool.env | dict.fromkeys(names, values["devices"])
         return env | {name: fill(value, values) for name, value in self.settings.env.items()}
 
     def args(self, values: Mapping[str, str]) -> list[str]:
         return [fill(argument, values) for argument in self.settings.pytest_args]
+
+    def wrapper(self, values: Mapping[str, str]) -> list[str]:
+        # A file that needs no device still needs one rank.
+        counted = {**values, "device_count": str(max(len(self.devices or ()), 1))}
+        return [fill(word, counted) for word in self.settings.wrapper]
 
 
 def sample_values(tmp: str) -> dict[str, str]:
@@ -107,7 +129,10 @@ def inherited_environment() -> dict[str, str]:
 
 def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
     given = [f"{name}={value}" for name, value in env.items() if name in variables.OWN]
-    return {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
+    kept = {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
+    if variables.DEVICES in env:
+        kept[variables.LEASE] = f"{env[variables.DEVICES]} {folder}"
+    return kept
 
 
 def plain_command(
@@ -123,7 +148,7 @@ def plain_command(
         return '"$tmp"'.join(part and shlex.quote(part) for part in text.split(tmp)) or "''"
 
     values = lease.values(tmp)
-    words = interpreter.pytest_command()
+    words = [*lease.wrapper(values), *interpreter.pytest_command()]
     words += lease.args(values)
     if job.marker != job.suite.marker:
         words += ["-m", job.marker]

@@ -4,6 +4,10 @@ import contextlib
 import os
 import re
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
 
 from testlanes import system
 from testlanes.child.protocol import (
@@ -12,10 +16,12 @@ from testlanes.child.protocol import (
     KEPT_BYTES,
     KEPT_CHARACTERS,
     STACKS,
+    TERMINATED,
     Request,
     head_and_tail,
 )
 from testlanes.execute.journal import Journal
+from testlanes.model.results import Fault
 
 _STREAMED_PER_TICK = 2**18
 _BLOCK = 2**16
@@ -31,20 +37,49 @@ _FRAME_OF_THE_RUNNER = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Parting:
+    """Why some ranks wait for others in vain, if that lasts this many times `grace`."""
+
+    fault: Fault
+    graces: float = 1
+
+
 class Evidence:
-    def __init__(self, request: Request, journal: Journal) -> None:
+    def __init__(self, request: Request, journal: Journal, is_new: bool = True) -> None:
         self.journal = journal
         self.log = request.log
         self.folder = request.folder
         self._captures = {name: os.path.join(request.folder, name) for name in CAPTURES}
         self._streamed = 0
-        open(self.log, "wb").close()
-        self._journal_file = open(os.path.join(request.folder, JOURNAL), "w+b", buffering=0)  # noqa: SIM115
+        journal_path = os.path.join(request.folder, JOURNAL)
+        for path in (self.log, journal_path) if is_new else ():
+            open(path, "wb").close()
+        self._journal_file = open(journal_path, "rb", buffering=0)  # noqa: SIM115
 
     @property
     def can_dump_stacks(self) -> bool:
         """The process makes this file as it installs its handler."""
         return os.path.exists(os.path.join(self.folder, STACKS))
+
+    @property
+    def rank_logs(self) -> tuple[str, ...]:
+        return ()
+
+    def pythons(self, pid: int) -> list[int]:
+        """The processes that run pytest, given the one that was started."""
+        return [pid]
+
+    def parting(self, tree: Callable[[], list[psutil.Process]]) -> Parting | None:
+        return None
+
+    def final_fault(self, returncode: int | None) -> Fault | None:
+        """What cut a wrapper's ranks short, once it has ended."""
+        return None
+
+    def wrappers_fault(self, returncode: int | None) -> Fault | None:
+        """What is wrong with a wrapper's end, although pytest has reached its own."""
+        return None
 
     def close(self) -> None:
         self._journal_file.close()
@@ -86,16 +121,19 @@ class Evidence:
         return ""
 
     def stacks(self, whole: bool = False) -> str:
-        text = _text(os.path.join(self.folder, STACKS))
+        # A rank that its launcher has ended has them in the second.
+        text = text_of(os.path.join(self.folder, STACKS)) or text_of(
+            os.path.join(self.folder, TERMINATED)
+        )
         return text if whole else (_FRAME_OF_THE_RUNNER.sub("", text).strip())
 
     def captured(self) -> str:
         """What the running test printed, which pytest had no chance to report."""
-        texts = {name: _text(path) for name, path in self._captures.items()}
+        texts = {name: text_of(path) for name, path in self._captures.items()}
         return "\n".join(f"--- Captured {name} ---\n{it}" for name, it in texts.items() if it)
 
     def log_tail(self) -> str:
-        return _SAID_ELSEWHERE.sub("", _text(self.log)).strip()
+        return _SAID_ELSEWHERE.sub("", text_of(self.log)).strip()
 
     def finish_log(self, postscript: str) -> None:
         """Cut it to its head and tail, and add what the process could not write itself."""
@@ -109,7 +147,7 @@ class Evidence:
                 text.write(f"\n{postscript}\n")
 
 
-def _text(path: str) -> str:
+def text_of(path: str) -> str:
     try:
         return head_and_tail(path, KEPT_CHARACTERS // 2).decode(errors="replace")
     except FileNotFoundError:

@@ -69,13 +69,13 @@ def conftest_values_come_late(
 
 def _may_use(imports: Inheritance, name: str, settings: Settings) -> bool:
     # Drivers read the device variables when they first open a device, and that is a doubt.
-    is_read_later = name in (*MASK_VARIABLES, *settings.device_env)
+    is_read_later = name in (*MASK_VARIABLES, *variables.OF_VENDORS, *(settings.device_env or ()))
     is_read_later = is_read_later or bool(_NOT_READ_BY_LIBRARIES_AT_LOAD.fullmatch(name))
     return _python_code_may_use(imports, name) or (imports.has_native_code and not is_read_later)
 
 
 def _python_code_may_use(imports: Inheritance, name: str) -> bool:
     if imports.walked_variables:
-        # Only the runner has a use for these two in a copy.
-        return name not in (variables.PROCESS, variables.GIVEN)
+        # Only the runner has a use for these in a copy.
+        return name not in (variables.PROCESS, variables.GIVEN, variables.LEASE)
     return name in imports.variables_used

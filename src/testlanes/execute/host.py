@@ -4,6 +4,7 @@ import contextlib
 import glob
 import itertools
 import os
+import random
 import shutil
 import tempfile
 import time
@@ -25,10 +26,13 @@ from testlanes.child.protocol import (
     Task,
     TestTask,
 )
-from testlanes.devices.discovery import usable_pool
+from testlanes.child.rank import outside_values
+from testlanes.devices.discovery import find_pool
 from testlanes.devices.health import DeviceHealth
 from testlanes.devices.locks import DeviceLocks
-from testlanes.execute.commands import run_command
+from testlanes.devices.meter import Meter
+from testlanes.devices.pool import Pool
+from testlanes.execute.commands import find_program, run_command
 from testlanes.execute.environment import (
     Lease,
     TemplateKey,
@@ -41,6 +45,7 @@ from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
 from testlanes.execute.process import Process
+from testlanes.execute.ranks import WrappedEvidence
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.tmp_paths import TmpPaths
 from testlanes.execute.verdict import Ending
@@ -100,9 +105,11 @@ class Host:
             self.control,
             self.say_once,
         )
+        self.pool = Pool()
+        self.meter = Meter(self.pool, lambda command: self._run(command, Settings(), {}))
         self.locks = DeviceLocks()
         self.health = DeviceHealth(self.control)
-        self.tmp_paths = TmpPaths()
+        self.tmp_paths = TmpPaths(self.scratch)
         self.run_id = uuid.uuid4().hex
         # The processes that have ended, and left a server to the rest of the run.
         self._with_servers: list[tuple[Process, Reaper]] = []
@@ -114,6 +121,7 @@ class Host:
             reaper.kill()
             process.release()
         self.launcher.close()
+        self.meter.close()
         self.tmp_paths.close()
         self.locks.close()
         self._scratch.cleanup()
@@ -141,7 +149,7 @@ class Host:
         folder = os.path.join(self.scratch, str(next(self._numbers)))
         tmp = os.path.join(folder, TMP)
         wants_tmp = "tmp" in placeholders_in(
-            *settings.pytest_args, *settings.env.values(), *settings.on_hang
+            *settings.pytest_args, *settings.env.values(), *settings.on_hang, *settings.wrapper
         )
         os.makedirs(tmp if wants_tmp else folder)
         is_test = isinstance(task, TestTask)
@@ -160,6 +168,13 @@ class Host:
                 else {}
             )
             env = node.env | identity | env
+        wrapper = (
+            self._wrapper(lease, values)
+            if isinstance(task, TestTask) and task.survey is None
+            else []
+        )
+        if wrapper:
+            env |= _for_ranks(inherited_environment() | env)
         args = [*paths, *lease.args(values)]
         request = Request(
             folder=folder,
@@ -173,9 +188,11 @@ class Host:
             env=env | bookkeeping(env, folder),
             task=task,
             node=node,
+            wrapper=wrapper,
         )
+        kind = WrappedEvidence if wrapper else Evidence
         try:
-            with contextlib.closing(Evidence(request, Journal(self._budget))) as evidence:
+            with contextlib.closing(kind(request, Journal(self._budget))) as evidence:
                 yield ProcessSetup(request, key, lease, values, evidence)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -197,8 +214,12 @@ class Host:
             self._with_servers.append((process, reaper))
         return ending
 
-    def device_pool(self, settings: Settings) -> tuple[str, ...]:
-        return usable_pool(settings, lambda command: self._run(command, settings, {}))
+    def find_pool(self, settings: Settings) -> Pool:
+        """Once, since a run has one."""
+        if not self.pool.devices:
+            self.pool = find_pool(settings, lambda command: self._run(command, settings, {}))
+            self.meter = Meter(self.pool, lambda command: self._run(command, settings, {}))
+        return self.pool
 
     def check_device(self, device: str, lease: Lease, holder: str, tmp: str) -> bool:
         """True if it failed its check, and a reset cured it."""
@@ -211,6 +232,12 @@ class Host:
 
         return self.health.check(device, lease.settings, holder, run)
 
+    def _wrapper(self, lease: Lease, values: dict[str, str]) -> list[str]:
+        words = lease.wrapper(values)
+        if words and os.path.dirname(words[0]):
+            words[0] = find_program(words[0], self.cwd, self.root) or words[0]
+        return words
+
     def _run(
         self, command: Sequence[str], settings: Settings, env: dict[str, str]
     ) -> CommandResult:
@@ -221,6 +248,13 @@ class Host:
             cwd=self.root,
             env=inherited_environment() | env,
         )
+
+
+def _for_ranks(environment: dict[str, str]) -> dict[str, str]:
+    # So that a set has one order on all of them.
+    seed = environment.get("PYTHONHASHSEED") or "random"
+    seed = str(random.randrange(1, 2**32)) if seed == "random" else seed
+    return outside_values(environment) | {"PYTHONHASHSEED": seed}
 
 
 def _pids_in(pattern: str) -> list[int]:

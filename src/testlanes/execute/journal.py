@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from testlanes.child.protocol import REPEAT_SEPARATOR, Step
+from testlanes.model.plan import Demand
 from testlanes.model.results import CaseResult, Fault, Outcome, Status, WarningGroup
 from testlanes.model.wording import limit_text
 
@@ -65,10 +66,15 @@ class Collection:
     masked: int = 0
     # Why each of these cannot run on the devices that there are.
     unmet: dict[str, str] = field(default_factory=dict)
-    needs: int | None = None
+    # A number of devices, and bytes on each.
+    needs: list[int] | None = None
     groups: list[str] = field(default_factory=list)
     survey: list[list[str]] = field(default_factory=list)
     at: float = 0
+
+    @property
+    def demand(self) -> Demand | None:
+        return None if self.needs is None else Demand(*self.needs)
 
     @property
     def must_start_again(self) -> bool:
@@ -92,6 +98,8 @@ class Journal:
         # A node id that the file lacks, and those that it has.
         self.not_found: tuple[str, list[str]] | None = None
         self.stop_request = ""
+        # Of a rank: it has collected; and it has stopped, with the others, after a test.
+        self.awaits_ranks = self.has_stood_down = False
         self.open: dict[str, Trace] = {}
         self.results: dict[str, CaseResult] = {}
         self.failed_in_shared_teardown: set[str] = set()
@@ -181,6 +189,12 @@ class Journal:
 
     def _on_unit_ended(self) -> None:
         self.is_paused = True
+
+    def _on_awaits_ranks(self) -> None:
+        self.awaits_ranks = True
+
+    def _on_stood_down(self) -> None:
+        self.has_stood_down = True
 
     def _on_cut(self, to_run: int) -> None:
         if self.collection:

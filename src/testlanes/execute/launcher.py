@@ -65,12 +65,14 @@ class Launcher:
     ) -> Process:
         request.save()
         try:
+            if request.wrapper:
+                raise _CannotFork("it has a wrapper")
             if not _wants_fork(settings):
                 raise _CannotFork(f"start is {settings.start}")
             process = self._fork(request, key, settings, suite, locks)
             how = "forked"
         except _CannotFork as why:
-            if request.runs_tests and _wants_fork(settings):
+            if request.runs_tests and _wants_fork(settings) and not request.wrapper:
                 self._notify(f"spawning instead of forking, because {why}")
             process = self._spawn(request, settings, locks)
             how = f"spawned, because {why}"
@@ -148,7 +150,8 @@ class Launcher:
     def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
         if not self.uses_keepers:
             env = inherited_environment() | request.env
-            return DirectProcess(request, [*self._command, "run", request.folder], self._cwd, env)
+            command = [*request.wrapper, *self._command, "run", request.folder]
+            return DirectProcess(request, command, self._cwd, env)
         limit = max(settings.startup_limit(), _BARE_TEMPLATE_STARTS_WITHIN)
         while template := self._template(None):
             try:

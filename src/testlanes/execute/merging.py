@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,8 +72,8 @@ def merge_log_files(host: Host, suite: SuiteOptions, jobs: Sequence[Job]) -> Non
     Path(suite.log_file).parent.mkdir(parents=True, exist_ok=True)
     with open(suite.log_file, "ab" if suite.log_file_appends else "wb") as merged:
         for path in sorted(Path(host.parts).glob(f"*{LOG_FILE_SUFFIX}")):
-            # Between the prefix and the suffix is the attempt's number.
-            if path.name.removesuffix(LOG_FILE_SUFFIX).rstrip("0123456789") in prefixes:
+            # Between the prefix and the suffix is the attempt's number, and perhaps a rank's.
+            if re.sub(r"\d+(\.rank\d+)?$", "", path.name.removesuffix(LOG_FILE_SUFFIX)) in prefixes:
                 with path.open("rb") as part:
                     shutil.copyfileobj(part, merged)
 

@@ -32,15 +32,18 @@ class Reaper:
         self._control = control
 
     def take_stacks(self) -> None:
-        main = self._main_process()
-        if main and system.POSIX and self._evidence.can_dump_stacks:
-            self._send(main, system.STACK_SIGNAL)
-            if not self._await_stacks():
+        if not (system.POSIX and self._evidence.can_dump_stacks):
+            return
+        pythons = self._pythons()
+        for python in pythons:
+            self._send(python, system.STACK_SIGNAL)
+        if pythons and not self._await_stacks():
+            for python in pythons:
                 # Native code has blocked the signal. It is pending, so it comes once unblocked.
-                unblock = threading.Thread(target=system.unblock_signals, args=(main.pid,))
+                unblock = threading.Thread(target=system.unblock_signals, args=(python.pid,))
                 unblock.start()
                 unblock.join()
-                self._await_stacks()
+            self._await_stacks()
 
     def _await_stacks(self) -> bool:
         deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, ""
@@ -52,8 +55,9 @@ class Reaper:
 
     def interrupt(self) -> None:
         """As Ctrl-C would, so that fixtures are torn down."""
-        if (main := self._main_process()) and system.POSIX and self._control.level < StopLevel.KILL:
-            self._send(main, signal.SIGINT)
+        if system.POSIX and self._control.level < StopLevel.KILL and (pythons := self._pythons()):
+            for python in pythons:
+                self._send(python, signal.SIGINT)
             self._allow_grace(self._process.wait)
 
     def terminate(self) -> None:
@@ -85,8 +89,9 @@ class Reaper:
             return ()
         return _describe(self._process.tree())
 
-    def _main_process(self) -> psutil.Process | None:
-        return next((it for it in self._process.tree() if it.pid == self._process.pid), None)
+    def _pythons(self) -> list[psutil.Process]:
+        pids = self._evidence.pythons(self._process.pid)
+        return [member for member in self._process.tree() if member.pid in pids]
 
     def _send(self, process: psutil.Process, number: int) -> None:
         self._control.log.write(f"{signal_name(number)} to pid {process.pid}")

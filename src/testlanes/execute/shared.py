@@ -87,7 +87,7 @@ class SharedProcess:
         journal = self._setup.evidence.journal
         if journal.collection and journal.collection.needs is not None and ending.lives_on:
             return WorkDone(
-                ticket=unit.placement.ticket, is_open=True, needs=journal.collection.needs
+                ticket=unit.placement.ticket, is_open=True, needs=journal.collection.demand
             )
         self._served[unit.job.id] = unit.job
         self._reopening += journal.shared_setup_seconds["session"]
@@ -165,7 +165,7 @@ class SharedProcess:
 
     def _command(self, job: Job, alone: bool = False) -> str:
         before = [] if alone else [other for other in self._served.values() if other is not job]
-        lease = replace(lease_of(self._opening), settings=job.settings)
+        lease = replace(lease_of(self._opening, self._host), settings=job.settings)
         return plain_command(job, lease, self._host.interpreter, before[-_FILES_IN_A_COMMAND:])
 
     def _served_text(self) -> str:

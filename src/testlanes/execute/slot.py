@@ -57,8 +57,16 @@ class Slots:
         host, ticket = self._host, work.placement.ticket
         if isinstance(work, Closing):
             return self._shared[ticket].close(work)
-        is_retired = bool(host.health.retired_among(work.placement.devices))
-        if is_retired or host.control.level > StopLevel.RUN:
+        devices = work.placement.devices
+        if ticket not in self._shared:
+            host.health.enter(ticket, devices)
+        # A reset waits for a shared process to end.
+        is_wanted_gone = ticket in self._shared and host.health.is_in_care(devices)
+        if (
+            host.health.retired_among(devices)
+            or is_wanted_gone
+            or host.control.level > StopLevel.RUN
+        ):
             return WorkDone(ticket=ticket, is_open=ticket in self._shared, must_close=True)
         if isinstance(work, Opening):
             self._shared[ticket] = SharedProcess(host, work, self._started(work))
@@ -72,20 +80,26 @@ class Slots:
     def _abandon(self, ticket: int) -> None:
         if shared := self._shared.pop(ticket, None):
             shared.release()
+        self._host.health.leave(ticket)
+        self._host.meter.forget(ticket)
 
     @contextlib.contextmanager
     def _started(self, work: Unit | Opening) -> Iterator[tuple[ProcessSetup, Process]]:
         host, job = self._host, work.job
         holder = f"run-tests (pid {os.getpid()}) in {host.root}, running {job.path}"
-        task = task_of(work, host)
+        task, ticket = task_of(work, host), work.placement.ticket
+        devices = {name: host.pool.devices[name] for name in work.placement.devices}
         with (
-            host.locks.holding(work.placement.devices, holder) as locks,
+            host.locks.holding(devices, holder) as locks,
             host.process_setup(
-                work.name, job.arguments, lease_of(work), task, node_of(work)
+                work.name, job.arguments, lease_of(work, host), task, node_of(work)
             ) as setup,
         ):
             key = setup.template_key.preloading(job)
-            yield setup, host.launcher.launch(setup.request, key, job.settings, job.suite, locks)
+            host.meter.begin(ticket, work.placement.devices)
+            process = host.launcher.launch(setup.request, key, job.settings, job.suite, locks)
+            host.meter.follow(ticket, lambda: [member.pid for member in process.tree()])
+            yield setup, process
 
     def _run_alone(self, unit: Unit, setup: ProcessSetup, process: Process) -> WorkDone:
         host, job, ticket = self._host, unit.job, unit.placement.ticket
@@ -104,11 +118,17 @@ class Slots:
         host.tmp_paths.settle(basetemp_of(unit, host), job.suite, verdict.is_red)
         done = WorkDone(ticket=ticket, names=(unit.name,), left_survivors=bool(ending.survivors))
         if collection and collection.must_start_again and not ending.survivors:
-            done = replace(done, needs=collection.needs, groups={job.id: tuple(collection.groups)})
+            done = replace(done, needs=collection.demand, groups={job.id: tuple(collection.groups)})
         else:
             progress.report_last(verdict.tests)
             setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))
-            attempt = replace(attempt, log=setup.request.log, command=command, fault=verdict.fault)
+            attempt = replace(
+                attempt,
+                log=setup.request.log,
+                rank_logs=setup.evidence.rank_logs,
+                command=command,
+                fault=verdict.fault,
+            )
             findings = conclusion.findings_of(unit, setup, ending)
             done = replace(done, verdict=verdict, attempt=attempt, findings=findings)
         is_suspect = conclusion.may_have_harmed_devices(verdict)

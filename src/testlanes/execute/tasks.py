@@ -16,9 +16,10 @@ from testlanes.model.settings import DEFAULT_TIMEOUT
 _XPROCESS_PID_FILES = ("d", ".xprocess", "*", "xprocess.PID")
 
 
-def lease_of(work: Work) -> Lease:
-    devices = work.placement.devices if work.pool_size else None
-    return Lease(work.job.settings, work.placement.slot, devices)
+def lease_of(work: Work, host: Host) -> Lease:
+    place = work.placement
+    devices = place.devices if work.capacities else None
+    return Lease(work.job.settings, place.slot, devices, place.memory, host.pool)
 
 
 def node_of(work: Work) -> Node | None:
@@ -33,7 +34,7 @@ def node_of(work: Work) -> Node | None:
 
 def assignment_of(unit: Unit, host: Host) -> Assignment:
     job, order, settings = unit.job, unit.order, unit.job.settings
-    part = None
+    place, part = unit.placement, None
     if piece := job.piece:
         part = Part(indexes=piece.indexes, total=piece.total, durations=piece.durations)
     return Assignment(
@@ -50,7 +51,7 @@ def assignment_of(unit: Unit, host: Host) -> Assignment:
         startup_limit=settings.startup_limit(job.suite.timeout),
         maxfail=0 if settings.retries else unit.failures_left,
         devices_per_process=unit.devices_per_process,
-        devices_granted=len(unit.placement.devices) if unit.may_ask_for_devices else None,
+        granted=(len(place.devices), place.memory) if unit.may_ask_for_devices else None,
         groups_granted=unit.groups,
         reports=os.path.join(host.parts, unit.name + REPORTS_SUFFIX) if unit.is_led else "",
     )
@@ -89,9 +90,11 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
         keep_passing_output=suite.junit_logs_passes,
         basetemp=basetemp_of(work, host),
         random_seed=suite.random_seed,
-        mask=lease_of(work).mask,
+        mask=lease_of(work, host).mask,
         run_mask=settings.device_mask,
-        pool_size=work.pool_size,
-        finish_lock=os.path.join(host.scratch, f"finish-{sharing}") if settings.split else "",
+        capacities=work.capacities,
+        finish_lock=os.path.join(host.scratch, f"finish-{sharing}")
+        if settings.split and not settings.wrapper
+        else "",
         server_pid_files=os.path.join(glob.escape(suite.cache_dir), *_XPROCESS_PID_FILES),
     )

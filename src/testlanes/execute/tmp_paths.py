@@ -8,16 +8,15 @@ import threading
 from pathlib import Path
 
 from testlanes import system
-from testlanes.child.protocol import TMP_PATHS_PREFIX
+from testlanes.child.protocol import TMP_PATHS_LOCK, TMP_PATHS_POINTER, TMP_PATHS_PREFIX
 from testlanes.model.plan import SuiteOptions
-
-_LOCK = ".lock"
 
 
 class TmpPaths:
     """Each process has a folder in it. So `getbasetemp().parent` is the run's, as under xdist."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: str) -> None:
+        self._pointer = Path(scratch, TMP_PATHS_POINTER)
         self._guard = threading.Lock()
         self._root = ""
         self._lock = -1
@@ -30,8 +29,13 @@ class TmpPaths:
             if not self._root:
                 parent = os.environ.get("PYTEST_DEBUG_TEMPROOT") or None
                 self._root = tempfile.mkdtemp(prefix=TMP_PATHS_PREFIX, dir=parent)
-                self._lock = os.open(os.path.join(self._root, _LOCK), os.O_RDWR | os.O_CREAT)
-                system.try_lock(self._lock)
+                self._pointer.write_bytes(os.fsencode(self._root))
+                self._lock = os.open(
+                    os.path.join(self._root, TMP_PATHS_LOCK), os.O_RDWR | os.O_CREAT
+                )
+                # Where nothing can be locked, nothing is pruned either.
+                with contextlib.suppress(OSError):
+                    system.try_lock(self._lock)
             return self._root
 
     def settle(self, folder: str, suite: SuiteOptions, is_red: bool) -> None:
@@ -59,8 +63,8 @@ def _prune(parent: Path, kept: int) -> None:
     for folder in parent.glob(f"{TMP_PATHS_PREFIX}*"):
         with contextlib.suppress(OSError):
             if not folder.is_symlink() and system.is_ours(folder):
-                ages[folder] = (folder / _LOCK).stat().st_mtime_ns
+                ages[folder] = (folder / TMP_PATHS_LOCK).stat().st_mtime_ns
     for old in sorted(ages, key=ages.__getitem__, reverse=True)[kept:]:
-        with contextlib.suppress(OSError), open(old / _LOCK, "ab") as lock:
+        with contextlib.suppress(OSError), open(old / TMP_PATHS_LOCK, "ab") as lock:
             if system.try_lock(lock.fileno()):
                 shutil.rmtree(old, ignore_errors=True)

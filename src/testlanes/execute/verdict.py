@@ -27,6 +27,8 @@ class Ending:
     # It is a shared process, which has ended its unit and waits for the next.
     lives_on: bool = False
     killed_for: Fault | None = None
+    # pytest has reached its end, but its wrapper has not ended well.
+    wrappers_fault: Fault | None = None
     # The file's or the run's deadline passed, or the run was stopped: nothing more may start.
     is_final: bool = False
     was_drained: bool = False
@@ -46,6 +48,7 @@ class Terms:
     runs_tests: bool = True
     stops_at_failures: bool = False
     trust_exit_code: bool = False
+    is_wrapped: bool = False
     # Earlier units of the same process had failures, which its exit code tells of.
     had_failures: bool = False
 
@@ -55,6 +58,7 @@ class Terms:
             runs_tests=job.survey is None,
             stops_at_failures=bool(failures_left) and not job.settings.retries,
             trust_exit_code=job.settings.trust_exit_code and job.survey is None,
+            is_wrapped=bool(job.settings.wrapper),
         )
 
 
@@ -92,7 +96,7 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         terms = replace(terms, runs_tests=False, trust_exit_code=False)
     tests = dict(journal.results)
     if terms.trust_exit_code and not tests and not journal.open:
-        return _trusting_exit_code(journal, ending)
+        return _trusting_exit_code(journal, ending, terms)
     mishap = _mishap(journal, ending)
     culprit = journal.running
     fault = None
@@ -105,7 +109,7 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         fault = mishap if ending.is_final else None
     else:
         fault = mishap or journal.collection_error or _disagreement(journal, ending, terms)
-    fault = fault or journal.teardown_error
+    fault = fault or journal.teardown_error or ending.wrappers_fault
     for key, message in collection.unmet.items() if collection else ():
         tests[key] = CaseResult(nodeid=nodeid_of(key), outcome=Outcome.ERROR, message=message)
     cut_off = [culprit.key] if culprit and culprit.in_shared_teardown else []
@@ -197,6 +201,8 @@ def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | Non
     missing = to_run - sum(key in journal.results for key in collection.tests) if collection else 0
     was_stopped = ending.was_drained or bool(journal.stop_request)
     was_stopped = was_stopped or (terms.stops_at_failures and failed)
+    if ending.wrappers_fault:
+        return ending.wrappers_fault
     if journal.is_damaged:
         problem = "something else wrote into the process's journal"
     elif collection is None:
@@ -213,10 +219,16 @@ def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | Non
     return Fault(status=Status.ERROR, message=problem, detail=ending.log_tail)
 
 
-def _trusting_exit_code(journal: Journal, ending: Ending) -> Verdict:
-    code = ending.returncode
-    fault = journal.collection_error
-    if ending.killed_for or code is None or code < 0:
+def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
+    # Under a wrapper, only the journal has pytest's code.
+    code = (
+        (journal.exit_code or 0)
+        if terms.is_wrapped and ending.returncode == 0
+        else ending.returncode
+    )
+    fault = journal.collection_error or ending.wrappers_fault
+    is_unseen = terms.is_wrapped and journal.exit_code is None
+    if ending.killed_for or code is None or code < 0 or is_unseen:
         fault = _mishap(journal, ending)
     elif not fault and code not in (0, _NO_TESTS_COLLECTED):
         message = f"the process exited with code {code}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from testlanes import system
 from testlanes.child.protocol import STOP
-from testlanes.execute.evidence import Evidence
+from testlanes.execute.evidence import Evidence, Parting
 from testlanes.execute.process import Process
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
@@ -61,6 +61,8 @@ class Watchdog:
         self._control = watch.control or control
         self._phase: object = None
         self._phase_began = time.monotonic()
+        self._parting: Parting | None = None
+        self._parted_at = 0.0
         self._is_final = False
         self._was_drained = False
 
@@ -84,14 +86,16 @@ class Watchdog:
                 self._process.spare(self._watch.servers())
             leaked = () if cause else reaper.leftovers()
             if cause and cause.status is Status.TIMEOUT:
-                if report := self._watch.on_hang(self._process.pid):
+                pids = self._evidence.pythons(self._process.pid) or [self._process.pid]
+                if report := "\n\n".join(filter(None, map(self._watch.on_hang, pids))):
                     cause = replace(cause, detail=report + "\n\n")
+            if cause and (cause.status is Status.TIMEOUT or self._parting):
                 reaper.take_stacks()
             # The run's or the file's end is no sign that the test hangs, so it may tear down.
             if self._is_final:
                 reaper.interrupt()
             # A process that is eating memory gets no time to eat more.
-            if leaked or (cause and cause.status is not Status.CRASHED):
+            if leaked or (cause and (cause.status is not Status.CRASHED or self._parting)):
                 reaper.terminate()
         finally:
             survivors = reaper.kill()
@@ -101,13 +105,16 @@ class Watchdog:
         if cause is None:
             # Otherwise it stays as it was when the cause arose, and the blame with it.
             self._evidence.read_journal()
+            cause = self._evidence.final_fault(self._process.returncode)
+        wrappers_fault = None if cause else self._evidence.wrappers_fault(self._process.returncode)
         is_clean = self._process.returncode == 0 and self._journal.exit_code == 0 and not cause
         is_clean = is_clean and not self._journal.open and bool(self._journal.results)
         return Ending(
             returncode=self._process.returncode,
             killed_for=cause,
+            wrappers_fault=wrappers_fault,
             is_final=self._is_final,
-            was_drained=self._was_drained,
+            was_drained=self._was_drained or self._journal.has_stood_down,
             stacks="" if is_clean else self._evidence.stacks(),
             captured="" if is_clean else self._evidence.captured(),
             log_tail="" if is_clean else self._evidence.log_tail(),
@@ -126,7 +133,7 @@ class Watchdog:
                 return None
             self._evidence.cap_floods()
             self._watch.on_tick()
-            if cause := self._stop() or self._overdue() or self._over_memory():
+            if cause := self._stop() or self._parted() or self._overdue() or self._over_memory():
                 return cause
         self._evidence.read_journal()
         self._current_phase()
@@ -147,6 +154,19 @@ class Watchdog:
             return None
         self._is_final = True
         return cause
+
+    def _parted(self) -> Fault | None:
+        """Ranks that wait for one which has failed or died get `grace`, not the test's time."""
+        before, self._parting = self._parting, self._evidence.parting(self._process.tree)
+        if self._parting is None:
+            return None
+        if before is None:
+            self._parted_at = time.monotonic()
+        limit = self._settings.grace * self._parting.graces
+        if time.monotonic() - self._parted_at <= limit:
+            return None
+        fault = self._parting.fault
+        return replace(fault, message=f"{fault.message}; all were ended after {limit_text(limit)}")
 
     def _overdue(self) -> Fault | None:
         limit, grace, message = self._current_phase()

@@ -5,17 +5,18 @@ from dataclasses import dataclass, field
 
 from testlanes.child.protocol import Node
 from testlanes.execute.verdict import Verdict
-from testlanes.model.plan import Job, Order, Placement
+from testlanes.model.plan import Demand, Job, Order, Placement
 from testlanes.model.results import Attempt, WarningGroup
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Work:
-    """`job` gives the settings. `pool_size` is None if it uses no pool."""
+    """`job` gives the settings. `capacities` is None if it uses no pool."""
 
     job: Job
     placement: Placement
-    pool_size: int | None = None
+    # The bytes that each device of the pool holds, the largest first. 0 is not known.
+    capacities: tuple[int, ...] | None = None
     node: Node | None = None
 
 
@@ -28,7 +29,7 @@ class Unit(_Work):
     in_pytests_order: bool = False
     may_split: bool = False
     devices_per_process: int = 0
-    # Collection may show that the file needs another number of devices.
+    # Collection may show that the file needs other devices.
     may_ask_for_devices: bool = False
     # The `xdist_group`s that it holds. None if it need hold none.
     groups: tuple[str, ...] | None = None
@@ -105,8 +106,8 @@ class WorkDone:
     # The logs and other parts that are complete, by the start of their names.
     names: tuple[str, ...] = ()
 
-    # The number of devices that the file asked for instead.
-    needs: int | None = None
+    # What the file asked for instead.
+    needs: Demand | None = None
     # The `xdist_group`s that files have shown to have, by job.
     groups: dict[int, tuple[str, ...]] = field(default_factory=dict)
     # A device that another run holds, and which run that is.

@@ -164,6 +164,8 @@ class Job:
     auto_preload: tuple[str, ...] = ()
     piece: Piece | None = None
     expected_duration: float | None = None
+    # It failed last time, or has a node id to check.
+    is_urgent: bool = False
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
     survey: tuple[tuple[str, str], ...] | None = None
@@ -205,6 +207,16 @@ class Worker:
     host: str = ""
     slots: int
     devices: tuple[str, ...] = ()
+    # The bytes that each device holds, where that is known.
+    memory: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a process needs of the pool. With a `memory` of 0 it has not said how much."""
+
+    devices: int = 0
+    memory: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,3 +225,5 @@ class Placement:
     worker: str = ""
     slot: int = 0
     devices: tuple[str, ...] = ()
+    # What it has declared, and is given, on each of them.
+    memory: int = 0

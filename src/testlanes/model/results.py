@@ -117,6 +117,13 @@ class Attempt:
     command: str = ""
     # After a fault that any of them may have caused: the files that its process had served.
     served: tuple[str, ...] = ()
+    # Bytes on a device: what its markers declared, the most that the vendor's tool saw it take,
+    # and what was still taken once it had ended. 0 is none, or not known.
+    device_memory: int = 0
+    peak_device_memory: int = 0
+    device_memory_left: int = 0
+    # If a wrapper started several ranks. `log` then has the wrapper's own output.
+    rank_logs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

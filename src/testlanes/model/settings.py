@@ -50,6 +50,7 @@ class Settings:
     lead: Literal["auto", "always", "never"] = "auto"
     env: dict[str, str] = field(default_factory=dict)
     pytest_args: tuple[str, ...] = ()
+    wrapper: tuple[str, ...] = ()
     group: str = ""
     exclusive: bool = False
     trust_exit_code: bool = False
@@ -76,7 +77,9 @@ class Settings:
     devices_per_process: int = 1
     processes_per_device: int = 1
     device_mask: str = ""
-    device_env: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
+    device_memory: int = 0
+    # None is the vendor's own variable.
+    device_env: tuple[str, ...] | None = None
     device_check: tuple[str, ...] = ()
     device_reset: tuple[str, ...] = ()
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from testlanes.config.keys import KEYS
 from testlanes.config.patterns import idle_lines
+from testlanes.execute.commands import find_program
 from testlanes.model.errors import UsageError
+from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job
 from testlanes.plan.choice import Choice
 from testlanes.plan.scope import paths_outside
@@ -23,7 +25,25 @@ def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> It
         yield f"{path} lies outside the lanes' paths, and does not run"
     yield from _idle_rules(workspace, choices)
     yield from _idle_patterns(workspace, choices)
+    yield from _missing_commands(workspace, jobs)
     yield from list(_unseen_arguments(workspace, choices, jobs))[:_NAMED]
+
+
+def _missing_commands(workspace: Workspace, jobs: list[Job]) -> Iterator[str]:
+    for settings in {id(job.settings): job.settings for job in jobs}.values():
+        commands = {
+            "device-check": settings.device_check,
+            "device-reset": settings.device_reset,
+            "on-hang": settings.on_hang,
+        }
+        # A cluster's workers run them, and have a PATH of their own.
+        for key, command in commands.items() if not settings.cluster else ():
+            if (
+                command
+                and not placeholders_in(command[0])
+                and not find_program(command[0], workspace.root)
+            ):
+                yield f"the {key} command {command[0]} cannot be found, or is not executable"
 
 
 def _idle_rules(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:

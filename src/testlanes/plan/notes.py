@@ -52,12 +52,14 @@ def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
         settings = job.settings
         if settings.preload and job.suite.coverage:
             yield "nothing is preloaded, because coverage would miss what runs at import"
-        elif settings.preload and settings.start == "spawn":
+        elif settings.preload and (settings.start == "spawn" or settings.wrapper):
             yield "nothing is preloaded, because each process is spawned"
         if settings.isolate == "slot" and settings.trust_exit_code:
             yield "a file with trust-exit-code gets its own process, whose exit code it needs"
         elif settings.isolate == "slot" and settings.devices and settings.has_shard_mask:
             yield "each file gets its own process, since a device mask is spread over the pool"
+        if settings.wrapper and (settings.isolate == "slot" or settings.split):
+            yield "a file with a wrapper gets its own process, and is not split"
         uses_devices = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
         if uses_devices and not (settings.devices or settings.cluster):
             yield "{devices} is empty, because there is no pool: pass --devices"

@@ -227,7 +227,8 @@ def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
         size = os.path.getsize(job.target) if job.settings.split else 0
         return not has_node_ids, not is_red, job.settings.exclusive, -duration, -size
 
-    return tuple(sorted(timed, key=urgency))
+    ranked = sorted(((urgency(job), job) for job in timed), key=lambda pair: pair[0])
+    return tuple(replace(job, is_urgent=not all(rank[:2])) for rank, job in ranked)
 
 
 def _lane_result(workspace: Workspace, choice: Choice, jobs: list[Job]) -> LaneResult:

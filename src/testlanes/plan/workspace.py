@@ -115,7 +115,7 @@ class Workspace:
         except LeadFirst as wanted:
             suite = wanted.suite
         lead = self.leads.serving(arguments, settings, suite)
-        workers = settings.jobs or len(host.device_pool(settings)) * settings.processes_per_device
+        workers = settings.jobs or len(host.find_pool(settings).ids) * settings.processes_per_device
         lead.start(max(workers, 1))
         node = lead.node_up(replace(node, count=max(workers, 1), apart=suite.plugins_apart))
         task = replace(task, may_want_lead=False, prepare_run=False)

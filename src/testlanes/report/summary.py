@@ -33,6 +33,7 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield Text()
     yield from _section("warnings", list(_warnings(run)), few)
     yield from _section("flaky", list(_flaky(run)), None)
+    yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
     yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
     yield from _section("did not run", list(_not_run(run)), few)
     yield from _totals(run)
@@ -129,6 +130,17 @@ def _flaky(run: RunResult) -> Iterator[str]:
         if faults and file.status is Status.FLAKY:
             tries = [f"{fault.status.value} ({fault.message})" for fault in faults]
             yield f"{file.path}: {', then '.join([*tries, 'passed'])}"
+
+
+def _device_memory(run: RunResult) -> Iterator[str]:
+    for file in run.files:
+        over = [it for it in file.attempts if 0 < it.device_memory < it.peak_device_memory]
+        if worst := max(over, key=lambda attempt: attempt.peak_device_memory, default=None):
+            taken, declared = size_text(worst.peak_device_memory), size_text(worst.device_memory)
+            yield f"{file_name(file)} took {taken}, more than the {declared} that it declared"
+        for attempt in (it for it in file.attempts if it.device_memory_left):
+            left, devices = size_text(attempt.device_memory_left), ",".join(attempt.devices)
+            yield f"{left} was not given back on device {devices}, after {file_name(file)}"
 
 
 def _skip_listed(run: RunResult) -> Iterator[str]:

@@ -20,6 +20,7 @@ class Tally:
     retirements: dict[str, None] = field(default_factory=dict)
     devices: dict[str, None] = field(default_factory=dict)
     slots: int = 0
+    capacities: tuple[int, ...] = ()
 
 
 class Accounts:

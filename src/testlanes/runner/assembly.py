@@ -99,7 +99,7 @@ def _timing(plan: Plan, tally: Tally) -> Timing:
     first = min((attempt.started for attempt in attempts), default=0)
     last = max((attempt.started + attempt.duration for attempt in attempts), default=0)
     files = [(job, tally.files[job.id]) for job in plan.jobs]
-    return Timing(files, findings, tally.slots, last - first)
+    return Timing(files, findings, tally.slots, last - first, tally.capacities)
 
 
 def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:

@@ -163,6 +163,7 @@ class Dispatcher:
             self._scheduler.add_worker(worker)
             self._needs.add_worker(worker)
             self._tally.slots += worker.slots
+            self._tally.capacities = self._needs.capacities
             names = (device_name(worker.name, device) for device in worker.devices)
             self._tally.devices |= dict.fromkeys(names)
         if not self._is_submitted and self._level is StopLevel.RUN:

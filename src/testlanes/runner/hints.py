@@ -27,6 +27,7 @@ class Timing:
     findings: Findings
     slots: int
     seconds: float
+    capacities: tuple[int, ...] = ()
 
     @property
     def busy(self) -> float:
@@ -46,6 +47,7 @@ class Timing:
 def closing_hints(plan: Plan, timing: Timing) -> Iterator[str]:
     yield from _wrong_environment(plan, timing)
     yield from _lost_session_ends(timing)
+    yield from _idle_memory_markers(plan, timing)
     for advice in (_preload, _share_a_process, _split, _cap_threads):
         yield from advice(timing)
     yield from _more_jobs(plan, timing)
@@ -56,6 +58,18 @@ def _wrong_environment(plan: Plan, timing: Timing) -> Iterator[str]:
     is_missing = any("ModuleNotFoundError" in fault.message + fault.detail for fault in faults)
     if is_missing and (hint := other_environment(plan.root)):
         yield hint
+
+
+def _idle_memory_markers(plan: Plan, timing: Timing) -> Iterator[str]:
+    sizes = [attempt.device_memory for _, file in timing.files for attempt in file.attempts]
+    smallest, capacities = min(filter(None, sizes), default=0), timing.capacities
+    if not smallest or len(timing.files) <= len(capacities):
+        return
+    are_slots_chosen = plan.settings.jobs or plan.settings.cluster
+    if not any(capacities):
+        yield "no files shared a device, since its size is not known: pass --device-memory"
+    elif timing.slots <= len(capacities) and 2 * smallest <= capacities[0] and not are_slots_chosen:
+        yield "more files would fit a device, by markers that only collection showed: pass --jobs"
 
 
 def _lost_session_ends(timing: Timing) -> Iterator[str]:
@@ -78,7 +92,8 @@ def _preload(timing: Timing) -> Iterator[str]:
         module for job, _ in timing.files for module in (*job.settings.preload, *job.auto_preload)
     }
     can_fork = any(
-        not job.suite.coverage and job.settings.start != "spawn" for job, _ in timing.files
+        not job.suite.coverage and job.settings.start != "spawn" and not job.settings.wrapper
+        for job, _ in timing.files
     )
     if timing.is_worth(saving) and name not in tried and can_fork:
         yield (

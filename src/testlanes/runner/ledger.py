@@ -138,6 +138,8 @@ class Ledger:
             leaked=ending.leaked,
             served=ending.served or attempt.served,
             peak_memory=max(attempt.peak_memory, ending.peak_memory),
+            peak_device_memory=max(attempt.peak_device_memory, ending.peak_device_memory),
+            device_memory_left=ending.device_memory_left,
             fault=attempt.fault or verdict.fault,
             command=ending.command if verdict.fault else attempt.command,
         )

@@ -1,36 +1,55 @@
 """What each job asks of the scheduler: devices, groups, and the machine to itself."""
 
+import contextlib
+import itertools
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from testlanes.model.plan import Job, Plan, Worker
-from testlanes.runner.scheduler import Need
+from testlanes.model.plan import Demand, Job, Plan, Worker
+from testlanes.runner.ordering import Load, packing_order
+from testlanes.runner.scheduler import Need, Scheduler
 from testlanes.runner.sharing import Batch
+from testlanes.sizes import parse_size
+
+_WITHOUT_DEVICES = "\0without devices"
 
 
 class Needs:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        # The most devices that any worker has offered.
-        self.pool_size = 0
+        # The most that any worker has offered: the memory of each device, the largest first.
+        self.capacities: tuple[int, ...] = ()
         self._slots = 0
+        limits = {_lane_group(job): _lane_limit(job) for job in plan.jobs}
+        self.group_limits = plan.groups | {name: limit for name, limit in limits.items() if limit}
         self._xdist_groups: dict[int, tuple[str, ...]] = {}
 
     def add_worker(self, worker: Worker) -> None:
-        self.pool_size = max(self.pool_size, len(worker.devices))
+        offered = sorted((worker.memory.get(name, 0) for name in worker.devices), reverse=True)
+        self.capacities = tuple(
+            map(max, itertools.zip_longest(self.capacities, offered, fillvalue=0))
+        )
         self._slots += worker.slots
+        # Slots that were added for small needs are not for files that need no device.
+        held = self.pool_size * self._plan.settings.processes_per_device
+        self.group_limits[_WITHOUT_DEVICES] = max(held, 1)
 
     @property
-    def group_limits(self) -> dict[str, int]:
-        limits = {_lane_group(job): _lane_limit(job) for job in self._plan.jobs}
-        return self._plan.groups | {name: limit for name, limit in limits.items() if limit}
+    def pool_size(self) -> int:
+        return len(self.capacities)
 
-    def of(self, ticket: int, job: Job, devices: int, batch: Batch | None = None) -> Need:
+    def of(self, ticket: int, job: Job, demand: Demand, batch: Batch | None = None) -> Need:
         groups = [job.settings.group, _lane_group(job) if _lane_limit(job) else ""]
+        if job.settings.devices and not (
+            demand.devices or job.settings.jobs or job.settings.cluster
+        ):
+            groups.append(_WITHOUT_DEVICES)
         return Need(
             ticket=ticket,
-            devices=devices,
+            devices=demand.devices,
+            memory=demand.memory,
             exclusive=job.settings.exclusive,
             groups=tuple(filter(None, groups)),
             xdist_groups=batch.xdist_groups if batch else self.xdist_groups(job) or (),
@@ -38,13 +57,35 @@ class Needs:
             owner=("shared", ticket) if batch else job.id,
         )
 
+    def in_packing_order(self, scheduler: Scheduler) -> list[Job]:
+        """The plan's order, unless files share cards by memory. The urgent stay first."""
+        jobs = self._plan.jobs
+        movable = {job.id: job for job in jobs if not (job.is_urgent or job.settings.exclusive)}
+        demands = {job.id: self.guess(job) for job in movable.values() if any(self.capacities)}
+        if not any(demand.memory for demand in demands.values()):
+            return list(jobs)
+        undeclared = 1 / self._plan.settings.processes_per_device
+        loads = [
+            Load(
+                self.of(job, movable[job], demand),
+                share=demand.memory / self.capacities[0] or undeclared,
+                seconds=movable[job].expected_duration or 0,
+            )
+            for job, demand in demands.items()
+        ]
+        order = packing_order(loads, self.pool_size, scheduler.idle_copy)
+        packed = [movable[load.need.ticket] for load in order]
+        fixed = [job for job in jobs if job.id not in movable]
+        urgent = [job for job in fixed if job.is_urgent]
+        return [*urgent, *packed, *(job for job in fixed if not job.is_urgent)]
+
     def xdist_groups(self, job: Job) -> tuple[str, ...] | None:
         """By its text, until collection says more. None if nothing runs beside it anyway."""
         if (self._slots == 1 and not self._plan.settings.cluster) or job.survey is not None:
             return None
         if job.id not in self._xdist_groups:
             # A shared process finds all its files' at once, before any of them starts.
-            text = b"" if job.settings.isolate == "slot" else _text_of(job)
+            text = b"" if job.settings.isolate == "slot" else text_of(job.target)
             names = re.findall(rb"""xdist_group\(\s*(?:name\s*=\s*)?["']([\w -]+)["']\s*\)""", text)
             self._xdist_groups[job.id] = tuple(sorted({name.decode() for name in names}))
         return self._xdist_groups[job.id]
@@ -62,20 +103,23 @@ class Needs:
             linked.update(*touching)
         return tuple(sorted(linked))
 
-    def runs_alone(self, job: Job, devices: int) -> bool:
+    def runs_alone(self, job: Job, demand: Demand) -> bool:
         """Whether only one process with its settings can run at a time."""
         if self._plan.settings.cluster:
             return self._slots == 1
         shares = self.pool_size * self._plan.settings.processes_per_device
         limits = [self._slots, _lane_limit(job), self._plan.groups.get(job.settings.group)]
-        return job.settings.exclusive or 1 in limits or (devices > 0 and shares < 2 * devices)
+        if demand.memory and all(self.capacities):
+            shares = sum(capacity // demand.memory for capacity in self.capacities)
+        return job.settings.exclusive or 1 in limits or 0 < shares < 2 * demand.devices
 
-    def may_split(self, job: Job, devices: int) -> bool:
+    def may_split(self, job: Job, demand: Demand) -> bool:
         settings = job.settings
         # Under a spread mask, its node ids depend on the device that it gets.
-        is_spread = devices > 0 and settings.has_shard_mask
+        is_spread = demand.devices > 0 and settings.has_shard_mask
         is_tied = settings.exclusive or is_spread or self._plan.groups.get(settings.group) == 1
-        return settings.split and not is_tied and job.survey is None
+        # Ranks could not agree on where to stop.
+        return settings.split and not is_tied and not settings.wrapper and job.survey is None
 
     def uses_pool(self, job: Job) -> bool:
         return bool(job.settings.devices or self._plan.settings.cluster) and job.survey is None
@@ -85,20 +129,30 @@ class Needs:
         need = job.settings.devices_per_process
         return need if self.uses_pool(job) and (self.pool_size or need > 1) else 0
 
-    def guess(self, job: Job) -> int:
+    def guess(self, job: Job) -> Demand:
         """Its devices, by its text. If collection disagrees, the file starts again."""
-        need = self.default_need(job)
+        need, memory = self.default_need(job), 0
         if self.uses_pool(job) and self.pool_size:
-            text = _text_of(job)
+            text = text_of(job.target)
             counts = [int(it) for it in re.findall(rb"device_count\((\d+)\)", text)]
             is_for_all = re.search(rb"(?m)^pytestmark.*device_count\(\d+\)", text)
             need = max(counts if is_for_all else [need, *counts])
-        return min(need, self.pool_size)
+            count = min(need, self.pool_size)
+            limit = self.capacities[count - 1] or math.inf
+            memory = max((size for size in sizes_in(text) if count and size <= limit), default=0)
+        return Demand(min(need, self.pool_size), memory)
 
 
-def _text_of(job: Job) -> bytes:
+def sizes_in(text: bytes) -> Iterator[int]:
+    """Those of its `device_memory` markers."""
+    for size in re.findall(rb"""device_memory\(\s*(?:\w+\s*=\s*)?["']?([\w. ]+)["']?\s*\)""", text):
+        with contextlib.suppress(ValueError):
+            yield parse_size(size.decode())
+
+
+def text_of(path: str) -> bytes:
     try:
-        return Path(job.target).read_bytes()
+        return Path(path).read_bytes()
     except OSError:
         return b""
 

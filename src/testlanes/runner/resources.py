@@ -2,16 +2,22 @@
 
 import importlib.util
 
+from testlanes.config.values import MAX_JOBS
 from testlanes.execute.backend import Backend, LocalBackend
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Plan, Worker
 from testlanes.model.wording import counted
 from testlanes.plan.workspace import Workspace
+from testlanes.runner.needs import sizes_in, text_of
+
+# Where the text shows no size, this many files may share a device.
+_FILES_A_DEVICE = 16
 
 
 def local_worker(workspace: Workspace, plan: Plan) -> Worker:
-    pool = workspace.host.device_pool(plan.settings)
-    slots = 1
+    found = workspace.host.find_pool(plan.settings)
+    pool, slots = found.ids, 1
+    packed = _files_that_fit(workspace, plan, found.memory)
     for job in plan.jobs:
         settings = job.settings
         need = settings.devices_per_process if settings.devices else 0
@@ -26,8 +32,26 @@ def local_worker(workspace: Workspace, plan: Plan) -> Worker:
             if settings.devices
             else 1
         )
-        slots = max(slots, settings.jobs or held)
-    return Worker(slots=slots, devices=pool)
+        slots = max(slots, settings.jobs or max(held, packed))
+    return Worker(slots=slots, devices=pool, memory=found.memory)
+
+
+def _files_that_fit(workspace: Workspace, plan: Plan, memory: dict[str, int]) -> int:
+    """At most, by the smallest `device_memory` that the suite's text has."""
+    if not memory:
+        return 0
+    conftests = [path for listing in workspace.listings.values() for path in listing.conftests]
+    texts = [text_of(path) for path in (*conftests, *(job.target for job in plan.jobs))]
+    sizes = [[size for size in sizes_in(text) if size] for text in texts]
+    known = [size for each in sizes for size in each]
+    count = sum(total // min(known) for total in memory.values()) if known else 0
+    is_computed = any(
+        b"device_memory" in text and not own for text, own in zip(texts, sizes, strict=True)
+    )
+    if is_computed or (plan.settings.device_memory and not known):
+        count = max(count, _FILES_A_DEVICE * len(memory))
+    may_split = any(job.settings.split for job in plan.jobs)
+    return min(count, max(len(plan.jobs), may_split * _FILES_A_DEVICE), MAX_JOBS)
 
 
 def backend_for(workspace: Workspace, plan: Plan) -> tuple[Backend, int]:

@@ -1,29 +1,39 @@
 """Decides what starts next, where, and on which devices.
 
 Tickets are placed in order. One that must wait reserves what it waits for, so a later one passes
-it only by needing something else. That is why nothing starves.
+it only by needing something else, or memory that it will not need. That is why nothing starves.
 """
 
 import copy
+import functools
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from testlanes.model.plan import Placement, Worker
+from testlanes.runner.packing import Cards
 
-_EVERYTHING, _DEVICES = "\0everything", "\0devices"
+_EVERYTHING = "\0everything"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Need:
     ticket: int
     devices: int = 0
+    # Bytes on each device. With 0 it has one alone, or as `processes_per_device` says.
+    memory: int = 0
     exclusive: bool = False
     groups: tuple[str, ...] = ()
     # Only one owner at a time holds each of these, over all hosts.
     xdist_groups: tuple[str, ...] = ()
     owner: object = None
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Where one of a kind must wait, so must those behind it."""
+        groups = self.groups, self.xdist_groups, self.xdist_groups and self.owner
+        return self.devices, self.memory, self.exclusive, groups
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class _Running:
     need: Need
     placement: Placement
     host: str
+    # How many were placed before it.
+    number: int
 
 
 class Scheduler:
@@ -46,6 +58,14 @@ class Scheduler:
         self._retired: set[tuple[str, str]] = set()
         self._held_elsewhere: set[tuple[str, str]] = set()
         self._hosts_with_survivors: set[str] = set()
+        self._placed_so_far = 0
+        # That count, when each ticket first had devices reserved.
+        self._waits_since: dict[int, int] = {}
+
+    def idle_copy(self) -> "Scheduler":
+        twin = Scheduler(self._group_limits, self._share)
+        twin._workers = dict(self._workers)
+        return twin
 
     def add_worker(self, worker: Worker) -> None:
         self._workers[worker.name] = worker
@@ -91,29 +111,40 @@ class Scheduler:
     def place_next(self) -> Placement | None:
         busy = Counter(it.placement.worker for it in self._running.values())
         reserved = {(it.host, _EVERYTHING) for it in self._running.values() if it.need.exclusive}
+        open_workers = {
+            worker.name for worker in self._workers.values() if busy[worker.name] < worker.slots
+        }
+        cards = {worker.host: self._cards_of(worker.host) for worker in self._workers.values()}
+        blocked: set[Hashable] = set()
         for need in self._waiting:
+            if need.kind in blocked:
+                continue
+            blocked.add(need.kind)
+            if self._is_hopeless(need, cards):
+                continue
             open_workers = {
-                worker.name
-                for worker in self._workers.values()
-                if busy[worker.name] < worker.slots and (worker.host, _EVERYTHING) not in reserved
+                it for it in open_workers if (self._workers[it].host, _EVERYTHING) not in reserved
             }
             if not open_workers:
                 break
             able = list(self._able(need))
             for worker in sorted(able, key=lambda it: busy[it.name] / it.slots):
-                if worker.name in open_workers and self._fits(need, worker, reserved):
+                devices = self._choose_devices(need, worker, cards[worker.host])
+                is_open = worker.name in open_workers and len(devices) == need.devices
+                if is_open and self._is_allowed(need, worker.host, reserved):
                     self._waiting.remove(need)
-                    return self._place(need, worker)
+                    return self._place(need, worker, devices)
             # Always on the first able worker, so that the same one drains each time.
-            reserved.update(
-                (worker.host, it) for worker in able[:1] for it in self._awaited(need, worker)
-            )
+            for worker in able[:1]:
+                names = self._reserve(need, worker, cards[worker.host])
+                reserved.update((worker.host, name) for name in names)
         return None
 
     def room_for(self, need: Need) -> int:
         """How many more like it could start now."""
         trial = copy.copy(self)
         trial._running, trial._leases_so_far = dict(self._running), Counter()
+        trial._waits_since = {}
         for count in itertools.count():
             trial._waiting = deque([replace(need, ticket=-1 - count)])
             if not trial.place_next():
@@ -122,27 +153,48 @@ class Scheduler:
 
     def _able(self, need: Need) -> Iterator[Worker]:
         for worker in self._workers.values():
-            healthy = sum((worker.host, it) not in self._retired for it in worker.devices)
             is_crowded = need.exclusive and worker.host in self._hosts_with_survivors
-            if need.devices <= healthy and not is_crowded:
+            if need.devices <= len(self._fit_devices(need, worker)) and not is_crowded:
                 yield worker
 
-    def _fits(self, need: Need, worker: Worker, reserved: set[tuple[str, str]]) -> bool:
-        wanted = (*need.groups, *_marked(need.xdist_groups), *([_DEVICES] if need.devices else []))
-        return (
-            not any((worker.host, it) in reserved for it in wanted)
-            and not (need.exclusive and self._on_host(worker.host))
-            and not self._full_groups(need, worker.host)
-            and len(self._free_devices(worker)) >= need.devices
+    def _is_hopeless(self, need: Need, cards: Mapping[str, Cards]) -> bool:
+        """For speed, in a long line: it can neither start now, nor have anything reserved."""
+        if not need.devices or need.exclusive or need.groups or need.xdist_groups:
+            return False
+        return all(
+            cards[it.host].has_reservation and not cards[it.host].free(need.memory, it.devices)
+            for it in self._workers.values()
         )
 
-    def _awaited(self, need: Need, worker: Worker) -> tuple[str, ...]:
+    def _fit_devices(self, need: Need, worker: Worker) -> list[str]:
+        """Those that are healthy, and large enough."""
+        healthy = [name for name in worker.devices if (worker.host, name) not in self._retired]
+        return [name for name in healthy if need.memory <= worker.memory.get(name, need.memory)]
+
+    def _is_allowed(self, need: Need, host: str, reserved: set[tuple[str, str]]) -> bool:
+        return (
+            not any(
+                (host, name) in reserved for name in (*need.groups, *_marked(need.xdist_groups))
+            )
+            and not (need.exclusive and self._on_host(host))
+            and not self._full_groups(need, host)
+        )
+
+    def _reserve(self, need: Need, worker: Worker, cards: Cards) -> tuple[str, ...]:
+        """Returns the names of what it waits for, besides devices."""
         if need.exclusive:
             return (_EVERYTHING,)
         if full := self._full_groups(need, worker.host):
             # Until its group has room, holding devices back would only idle them.
             return full
-        return (*need.groups, *_marked(need.xdist_groups), *([_DEVICES] if need.devices else []))
+        # The first in the line is enough: each comes to be that.
+        if need.devices and not cards.has_reservation:
+            since = self._waits_since.setdefault(need.ticket, self._placed_so_far)
+            passers = [it.placement for it in self._on_host(worker.host) if it.number >= since]
+            fit = self._fit_devices(need, worker)
+            ours = [name for name in fit if (worker.host, name) not in self._held_elsewhere]
+            cards.reserve(need.devices, need.memory, ours, passers)
+        return (*need.groups, *_marked(need.xdist_groups))
 
     def _full_groups(self, need: Need, host: str) -> tuple[str, ...]:
         members = [group for it in self._on_host(host) for group in it.need.groups]
@@ -154,15 +206,23 @@ class Scheduler:
     def _on_host(self, host: str) -> list[_Running]:
         return [it for it in self._running.values() if it.host == host]
 
-    def _free_devices(self, worker: Worker) -> list[str]:
-        """The least loaded first, then the least used, which spreads files over the pool."""
-        host, barred = worker.host, self._retired | self._held_elsewhere
-        load = Counter(device for it in self._on_host(host) for device in it.placement.devices)
-        free = [it for it in worker.devices if load[it] < self._share and (host, it) not in barred]
-        return sorted(free, key=lambda it: (load[it], self._leases_so_far[host, it]))
+    def _cards_of(self, host: str) -> Cards:
+        workers = [worker for worker in self._workers.values() if worker.host == host]
+        totals = {name: size for worker in workers for name, size in worker.memory.items()}
+        return Cards(totals, self._share, [it.placement for it in self._on_host(host)])
 
-    def _place(self, need: Need, worker: Worker) -> Placement:
-        chosen = self._free_devices(worker)[: need.devices]
+    def _choose_devices(self, need: Need, worker: Worker, cards: Cards) -> list[str]:
+        """The least loaded, then the least used, which spreads files over the pool."""
+        host = worker.host
+        fit = self._fit_devices(need, worker) if need.devices else []
+        free = cards.free(need.memory, [it for it in fit if (host, it) not in self._held_elsewhere])
+        # With a long line, the fullest come first, to keep room for large needs.
+        sign = -1 if need.memory and len(self._waiting) > len(fit) else 1
+        free.sort(key=lambda name: (sign * cards.loads[name], self._leases_so_far[host, name]))
+        return free[: need.devices]
+
+    def _place(self, need: Need, worker: Worker, chosen: list[str]) -> Placement:
+        self._waits_since.pop(need.ticket, None)
         self._leases_so_far.update((worker.host, device) for device in chosen)
         placed = [it.placement for it in self._running.values()]
         taken = {it.slot for it in placed if it.worker == worker.name}
@@ -171,8 +231,10 @@ class Scheduler:
             worker=worker.name,
             slot=next(slot for slot in range(worker.slots) if slot not in taken),
             devices=tuple(device for device in worker.devices if device in chosen),
+            memory=need.memory,
         )
-        self._running[need.ticket] = _Running(need, placement, worker.host)
+        self._running[need.ticket] = _Running(need, placement, worker.host, self._placed_so_far)
+        self._placed_so_far += 1
         return placement
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from testlanes.model.plan import Job, Order
+from testlanes.model.plan import Demand, Job, Order
 
 # After this many faults, a new process collects only a window of the files that are owed.
 # Collecting all each time would take the square of their number.
@@ -13,21 +13,22 @@ _FAULTS_WITH_ALL_FILES = 2
 _SMALLEST_WINDOW = 16
 
 
-def sharing_key(job: Job, devices: int) -> Hashable | None:
+def sharing_key(job: Job, demand: Demand) -> Hashable | None:
     """Equal for files that one process can serve. None for one that needs its own."""
     settings = job.settings
     # Under a spread mask, a file's node ids depend on the device that it gets.
-    is_spread = devices > 0 and settings.has_shard_mask
+    is_spread = demand.devices > 0 and settings.has_shard_mask
     if (
         settings.isolate != "slot"
         or settings.trust_exit_code
+        or settings.wrapper
         or job.survey is not None
         or is_spread
     ):
         return None
     return (
         job.lane,
-        devices,
+        demand,
         settings.pytest_args,
         tuple(settings.env.items()),
         settings.preload,
@@ -47,7 +48,7 @@ class Batch:
     """The orders that wait for a shared process."""
 
     sample: Job
-    devices: int
+    demand: Demand
     # Only one process can serve it, which then keeps to pytest's own order.
     is_solo: bool
     xdist_groups: tuple[str, ...] = ()

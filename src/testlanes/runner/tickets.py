@@ -13,9 +13,9 @@ from typing import Any
 from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.errors import ExitCode
-from testlanes.model.plan import Job, Order, Placement, Plan
+from testlanes.model.plan import Demand, Job, Order, Placement, Plan
 from testlanes.model.results import Attempt, Problem, Status
-from testlanes.model.wording import counted
+from testlanes.model.wording import counted, size_text
 from testlanes.runner.accounts import Accounts
 from testlanes.runner.needs import Needs
 from testlanes.runner.scheduler import Scheduler
@@ -26,7 +26,7 @@ from testlanes.runner.sharing import Batch, SharedState, sharing_key
 class Ticket:
     id: int
     job: Job
-    devices: int
+    demand: Demand
     # One of these two.
     order: Order | None = None
     batch: Batch | None = None
@@ -47,8 +47,8 @@ class Tickets:
         self._unsharable: set[int] = set()
         # The files whose collection has ended a shared process.
         self._blamed: set[int] = set()
-        # The number of devices that each file has shown to need.
-        self._devices: dict[int, int] = {}
+        # What each file has shown to need.
+        self._demands: dict[int, Demand] = {}
         self._waiting: dict[int, Ticket] = {}
         self._queued_batches: set[int] = set()
         self._paused: set[Ticket] = set()
@@ -56,7 +56,7 @@ class Tickets:
         self.is_stopped = False
 
     def submit_all(self) -> None:
-        for job in self._plan.jobs:
+        for job in self._needs.in_packing_order(self._scheduler):
             self._submit_waiting(job, first=False)
 
     def stop(self) -> None:
@@ -118,6 +118,8 @@ class Tickets:
             ticket = self._waiting.pop(need.ticket)
             self._queued_batches.discard(id(ticket.batch))
             why = f"it needs {counted(need.devices, 'device')}, and too few healthy ones are left"
+            if need.memory:
+                why += f" that hold {size_text(need.memory)}"
             if need.exclusive and not need.devices:
                 why = "it is exclusive, and a process cannot be killed"
             if ticket.batch is None:
@@ -133,11 +135,11 @@ class Tickets:
             return 0, False
         if unit.is_shared and (idle := self._idle_with(unit.job.id)):
             return idle, False
-        return self._scheduler.room_for(self._needs.of(0, unit.job, ticket.devices)), True
+        return self._scheduler.room_for(self._needs.of(0, unit.job, ticket.demand)), True
 
     def hand_out_tail(self, ticket: Ticket, job: Job) -> None:
         """The file's ledger has new orders, cut from the unit that the ticket runs."""
-        self._devices[job.id] = ticket.devices
+        self._demands[job.id] = ticket.demand
         self._submit_waiting(job, first=True)
 
     def _submit_waiting(self, job: Job, first: bool) -> None:
@@ -147,31 +149,29 @@ class Tickets:
     def _submit(self, job: Job, order: Order, first: bool) -> None:
         if self.is_stopped or not self._accounts.is_wanted(job.id):
             return
-        devices = self._devices[job.id] if job.id in self._devices else self._needs.guess(job)
+        demand = self._demands[job.id] if job.id in self._demands else self._needs.guess(job)
         may_share = not order.is_retry and job.id not in self._unsharable
-        if not may_share or (key := sharing_key(job, devices)) is None:
-            self._queue(Ticket(next(self._numbers), job, devices, order=order), first)
+        if not may_share or (key := sharing_key(job, demand)) is None:
+            self._queue(Ticket(next(self._numbers), job, demand, order=order), first)
             return
         groups = self._needs.linked_xdist_groups(job)
         key = key, groups
         if key not in self._batches:
-            is_solo = bool(groups) or self._needs.runs_alone(job, devices)
-            self._batches[key] = Batch(job, devices, is_solo, groups)
+            is_solo = bool(groups) or self._needs.runs_alone(job, demand)
+            self._batches[key] = Batch(job, demand, is_solo, groups)
         self._batches[key].add(job.id, order)
         self._queue_for(self._batches[key], first)
 
     def _queue(self, ticket: Ticket, first: bool) -> None:
         self._waiting[ticket.id] = ticket
-        need = self._needs.of(ticket.id, ticket.job, ticket.devices, ticket.batch)
+        need = self._needs.of(ticket.id, ticket.job, ticket.demand, ticket.batch)
         self._scheduler.submit(need, first=first)
 
     def _queue_for(self, batch: Batch, first: bool) -> None:
         """One ticket at a time waits for a batch. Once placed, it calls for the next."""
         if id(batch) not in self._queued_batches and batch.waiting and not self.is_stopped:
             self._queued_batches.add(id(batch))
-            self._queue(
-                Ticket(next(self._numbers), batch.sample, batch.devices, batch=batch), first
-            )
+            self._queue(Ticket(next(self._numbers), batch.sample, batch.demand, batch=batch), first)
 
     def _advance(self, ticket: Ticket, failures_left: int) -> Iterator[Work]:
         if ticket in self._paused:
@@ -233,7 +233,9 @@ class Tickets:
         is_slot_wanted = batch.waiting or any(
             other.batch is not batch for other in self._waiting.values()
         )
-        return not is_slot_wanted and any(
+        # A reset would wait for it, and it for the unit whose crash called for that reset.
+        may_be_reset = ticket.demand.devices and ticket.job.settings.device_reset
+        return not (is_slot_wanted or may_be_reset) and any(
             unit.may_split and unit.job.id in collected for unit in units
         )
 
@@ -245,8 +247,8 @@ class Tickets:
         return sum(job in process.collected for process in idle if process)
 
     def _common(self, ticket: Ticket, job: Job) -> dict[str, Any]:
-        pool_size = self._needs.pool_size if self._needs.uses_pool(job) else None
-        return {"job": job, "placement": ticket.placement, "pool_size": pool_size}
+        capacities = self._needs.capacities if self._needs.uses_pool(job) else None
+        return {"job": job, "placement": ticket.placement, "capacities": capacities}
 
     def _unit(self, ticket: Ticket, job: Job, order: Order, failures_left: int) -> Unit:
         self._accounts.hold(job.id)
@@ -257,9 +259,9 @@ class Tickets:
             order=order,
             is_shared=ticket.batch is not None,
             in_pytests_order=is_solo,
-            may_split=self._needs.may_split(job, ticket.devices) and not (is_solo or is_one_test),
+            may_split=self._needs.may_split(job, ticket.demand) and not (is_solo or is_one_test),
             devices_per_process=self._needs.default_need(job),
-            may_ask_for_devices=self._needs.uses_pool(job) and job.id not in self._devices,
+            may_ask_for_devices=self._needs.uses_pool(job) and job.id not in self._demands,
             groups=None if ticket.batch else self._needs.xdist_groups(job),
             failures_left=failures_left,
         )
@@ -276,7 +278,7 @@ class Tickets:
             self._unit_did_not_run(ticket, unit, done)
             return
         if done.verdict.selected is not None:
-            self._devices.setdefault(job.id, ticket.devices)
+            self._demands.setdefault(job.id, ticket.demand)
         ledger.record(unit.order, done.verdict, done.attempt)
         if done.left_survivors:
             self._accounts.abandon(job.id, "a process of it could not be killed")
@@ -293,14 +295,14 @@ class Tickets:
             self._accounts.count_if_settled(job.id)
 
     def _share_out_tests(self, ticket: Ticket, job: Job) -> None:
-        if job.settings.isolate != "test" or not self._needs.may_split(job, ticket.devices):
+        if job.settings.isolate != "test" or not self._needs.may_split(job, ticket.demand):
             return
-        if self._scheduler.room_for(self._needs.of(0, job, ticket.devices)):
+        if self._scheduler.room_for(self._needs.of(0, job, ticket.demand)):
             self._accounts.ledgers[job.id].halve_waiting()
 
     def _unit_did_not_run(self, ticket: Ticket, unit: Unit, done: WorkDone) -> None:
         if done.needs is not None:
-            self._devices[unit.job.id] = done.needs
+            self._demands[unit.job.id] = done.needs
         if done.busy and unit.order.only is not None:
             # It waits for the devices that it began on.
             ticket.order = unit.order

@@ -44,7 +44,9 @@ class RunFolder:
             folder = cls(store / "runs" / f"{now:%Y%m%d-%H%M%S.%f}")
             folder.logs.mkdir(parents=True)
             # Held until this process ends, so that another run does not prune a live one.
-            system.try_lock(os.open(folder.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666))
+            lock = os.open(folder.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            with contextlib.suppress(OSError):
+                system.try_lock(lock)
         except OSError as error:
             path = Path(tempfile.mkdtemp(prefix="run-tests-results-"))
             folder = cls(path, (f"cannot write {store} ({error.strerror}): results go to {path}",))

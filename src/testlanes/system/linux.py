@@ -100,6 +100,16 @@ def scarce_holdings() -> set[str]:
     return found
 
 
+def remove_at_exit(path: str) -> bool:
+    """After Python's shutdown, and the exit handlers of libraries that are loaded from now on."""
+    if not LINUX:
+        return False
+    libc = _libc()
+    libc.strdup.restype = ctypes.c_void_p
+    lasting_path = ctypes.c_void_p(libc.strdup(os.fsencode(path)))
+    return bool(libc["__cxa_atexit"](libc.unlink, lasting_path, None) == 0)
+
+
 def shared_memory() -> set[str]:
     """The mappings that a fork would share, and could write to."""
     mappings = _own_proc_lines("maps")

@@ -234,6 +234,18 @@ def dump_stacks_on_signal(descriptor: int) -> None:
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
 
 
+def dump_stacks_on_sigterm(descriptor: int) -> None:
+    """And then die of it, as before."""
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGTERM, descriptor, all_threads=True, chain=True)
+
+
+def restore_signals() -> None:
+    if sys.platform != "win32":
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+
+
 def is_ours(path: os.PathLike[str]) -> bool:
     if sys.platform == "win32":
         # Each user has a temp folder of their own.
@@ -241,13 +253,16 @@ def is_ours(path: os.PathLike[str]) -> bool:
     return os.stat(path).st_uid == os.getuid()
 
 
-def try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int, is_shared: bool = False) -> bool:
     """Take a lock that lasts until every copy of the descriptor is closed."""
     try:
         if sys.platform == "win32":
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+            # It has no shared locks.
+            if not is_shared:
+                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
         else:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            kind = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -257,8 +272,10 @@ def try_lock(descriptor: int) -> bool:
 def holding_lock(path: str) -> Iterator[None]:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
     try:
-        while not try_lock(descriptor):
-            time.sleep(0.01)
+        # A file system may have no locks.
+        with contextlib.suppress(OSError):
+            while not try_lock(descriptor):
+                time.sleep(0.01)
         yield
     finally:
         os.close(descriptor)

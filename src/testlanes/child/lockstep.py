@@ -1,0 +1,94 @@
+"""Keeps ranks in the same test, so that a collective never pairs with another test's."""
+
+import io
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import RANK_PREFIX, WORDS, Step
+from testlanes.child.rank import Rank
+from testlanes.child.recorder import ASKED_BY_THE_RUNNER
+
+__tracebackhide__ = True
+
+_LOOKED_EVERY, _LOOKED_AT_LEAST_EVERY = 0.0005, 0.02
+
+
+class Lockstep:
+    """The ranks meet after collection, and after each test. The runner ends a wait in vain."""
+
+    def __init__(self, rank: Rank, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._paths = [
+            os.path.join(rank.home, f"{RANK_PREFIX}{n}", WORDS) for n in range(rank.size)
+        ]
+        self._own = io.FileIO(self._paths[rank.number], "a")
+        self._files: list[io.FileIO] = []
+        self._unread: dict[io.FileIO, bytes] = defaultdict(bytes)
+        # Bound now, because tests replace them.
+        self._sleep, self._encode, self._decode = time.sleep, json.dumps, json.loads
+        self._is_agreed = True
+        self._has_failed = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._journal.write(Step.AWAITS_RANKS)
+        self._files = [self._open(path) for path in self._paths]
+        lists = self._meet([item.nodeid for item in session.items])
+        self._is_agreed = all(sorted(ids) == sorted(lists[0]) for ids in lists)
+        if self._is_agreed:
+            positions = {nodeid: position for position, nodeid in enumerate(lists[0])}
+            session.items.sort(key=lambda item: positions[item.nodeid])
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if not self._is_agreed:
+            internals.end_session(session)
+        return (yield)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_failed |= report.failed
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        result, session = (yield), item.session
+        words = self._meet([self._has_failed, bool(session.shouldfail or session.shouldstop)])
+        self._has_failed = False
+        # After a failure on only some, a message may be under way that the next test would get.
+        are_apart = len({has_failed for has_failed, _ in words}) > 1
+        if are_apart or any(wants_to_stop for _, wants_to_stop in words):
+            self._journal.write(Step.STOOD_DOWN)
+            session.shouldfail = session.shouldfail or ASKED_BY_THE_RUNNER
+        return result
+
+    def pytest_unconfigure(self) -> None:
+        for file in (self._own, *self._files):
+            file.close()
+
+    def _open(self, path: str) -> io.FileIO:
+        while not os.path.exists(path):
+            self._sleep(_LOOKED_AT_LEAST_EVERY)
+        return io.FileIO(path)
+
+    def _meet(self, word: object) -> list[Any]:
+        """Each rank's word, once all have given theirs."""
+        self._own.write(self._encode(word).encode() + b"\n")
+        return [self._next_word(file) for file in self._files]
+
+    def _next_word(self, file: io.FileIO) -> Any:
+        pause = _LOOKED_EVERY
+        while b"\n" not in self._unread[file]:
+            if not (data := file.readall()):
+                self._sleep(pause)
+                pause = min(2 * pause, _LOOKED_AT_LEAST_EVERY)
+            self._unread[file] += data
+        line, _, self._unread[file] = self._unread[file].partition(b"\n")
+        return self._decode(line.decode())

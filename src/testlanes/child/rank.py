@@ -1,0 +1,94 @@
+"""A process that a wrapper has started, perhaps as one of several ranks."""
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from testlanes import system
+from testlanes.child.protocol import (
+    IDENTITY,
+    JOURNAL,
+    RANK_PREFIX,
+    TERMINATED,
+    UNFINISHED,
+    WORDS,
+    Request,
+    TestTask,
+    log_of_rank,
+)
+
+# What launchers call a process's rank and their number: torchrun, Open MPI, MPICH and Slurm.
+# One that starts another comes after it.
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+# Their values around the wrapper, which say nothing of what it starts.
+OUTSIDE = "RUN_TESTS_OUTSIDE"
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    # 1 also if the wrapper does not say.
+    size: int
+    # The folder that all the ranks' own lie in.
+    home: str
+
+
+def outside_values(environment: Mapping[str, str]) -> dict[str, str]:
+    return {OUTSIDE: json.dumps([[environment.get(it) for it in pair] for pair in RANK_VARIABLES])}
+
+
+def become_a_rank(request: Request) -> tuple[Request, Rank]:
+    """Returns the request with the rank's own folder, log and parts."""
+    told, size = _told()
+    # A wrapper that does not say, or that starts a rank again, leaves them the free numbers.
+    for number in itertools.chain([told], itertools.count(size)):
+        folder = Path(request.folder, f"{RANK_PREFIX}{number}")
+        try:
+            folder.mkdir()
+            break
+        except FileExistsError:
+            size = 1
+    log = log_of_rank(request.log, number)
+    for path in (folder / JOURNAL, folder / WORDS, Path(log)):
+        path.touch()
+    if not request.skip_shutdown and system.remove_at_exit(str(folder / UNFINISHED)):
+        (folder / UNFINISHED).touch()
+    if size > 1:
+        # A launcher ends the others when one dies.
+        system.dump_stacks_on_sigterm(os.open(folder / TERMINATED, os.O_WRONLY | os.O_CREAT))
+    (folder / "draft").write_text(json.dumps({"pid": os.getpid(), "size": size}))
+    (folder / "draft").rename(folder / IDENTITY)
+    own = replace(
+        request,
+        folder=str(folder),
+        log=log,
+        part=f"{request.part}.rank{number}" if number else request.part,
+        task=_own_task(request, number),
+        # A lead hears of the first.
+        node=request.node and replace(request.node, is_led=request.node.is_led and not number),
+    )
+    return own, Rank(number, size, request.folder)
+
+
+def _told() -> tuple[int, int]:
+    outside = json.loads(os.environ.get(OUTSIDE, "[]"))
+    for names, before in zip(RANK_VARIABLES, outside, strict=False):
+        values = [os.environ.get(name, "") for name in names]
+        if values != before and all(map(str.isdecimal, values)):
+            return int(values[0]), int(values[1])
+    return 0, 1
+
+
+def _own_task(request: Request, number: int) -> TestTask:
+    task = request.task
+    assert isinstance(task, TestTask)
+    os.makedirs(task.basetemp, exist_ok=True)
+    return replace(task, basetemp=os.path.join(task.basetemp, f"{RANK_PREFIX}{number}"))

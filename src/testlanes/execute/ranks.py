@@ -1,0 +1,249 @@
+"""The evidence of a wrapper and of its ranks, and what tells that those have parted."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from testlanes.child.protocol import (
+    IDENTITY,
+    RANK_PREFIX,
+    TERMINATED,
+    UNFINISHED,
+    Request,
+    log_of_rank,
+)
+from testlanes.execute.evidence import Evidence, Parting, text_of
+from testlanes.execute.joint_journal import failure_of, fold, ranks_named, sections
+from testlanes.execute.journal import Journal
+from testlanes.model.results import Fault, Status
+
+# A rank may start this many times `grace` after another has collected.
+_GRACES_TO_APPEAR = 3
+
+
+@dataclass
+class _Rank:
+    evidence: Evidence
+    pid: int
+    size: int
+    # None if it is not in our tree, as on another machine, or had gone before we looked.
+    process: psutil.Process | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.evidence.journal.exit_code is not None
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.evidence.folder, name)
+
+
+class WrappedEvidence(Evidence):
+    """Its own log is the wrapper's output, and its journal that of all the ranks together."""
+
+    def __init__(self, request: Request, journal: Journal) -> None:
+        super().__init__(request, journal)
+        self._request = request
+        self._wrapper = os.path.basename(request.wrapper[0])
+        self._ranks: dict[int, _Rank] = {}
+        self._size = 1
+        # The ranks that were seen to die first.
+        self._dead: list[int] = []
+
+    def close(self) -> None:
+        super().close()
+        for rank in self._ranks.values():
+            rank.evidence.close()
+
+    @property
+    def can_dump_stacks(self) -> bool:
+        return any(rank.evidence.can_dump_stacks for rank in self._ranks.values())
+
+    @property
+    def rank_logs(self) -> tuple[str, ...]:
+        ranks = self._ranks.values() if self._size > 1 else ()
+        return tuple(rank.evidence.log for rank in ranks)
+
+    def pythons(self, pid: int) -> list[int]:
+        return [rank.pid for rank in self._ranks.values() if rank.evidence.can_dump_stacks]
+
+    def read_journal(self) -> None:
+        self._find_ranks()
+        for rank in self._ranks.values():
+            rank.evidence.read_journal()
+        self._fold()
+
+    def cap_floods(self) -> None:
+        super().cap_floods()
+        for rank in self._ranks.values():
+            rank.evidence.cap_floods()
+
+    def new_output(self) -> str:
+        texts = [super().new_output()]
+        for number, rank in self._ranks.items():
+            label = f"rank {number}: " * (self._size > 1)
+            texts += (label + line for line in rank.evidence.new_output().splitlines(True))
+        return "".join(texts)
+
+    def stacks(self, whole: bool = False) -> str:
+        return self._of_each(lambda it: it.stacks(whole))
+
+    def captured(self) -> str:
+        return self._of_each(Evidence.captured)
+
+    def log_tail(self) -> str:
+        own = text_of(self.log).strip()
+        return "\n\n".join(
+            filter(
+                None, [self._of_each(Evidence.log_tail), own and f"=== {self._wrapper} ===\n{own}"]
+            )
+        )
+
+    def finish_log(self, postscript: str) -> None:
+        for rank in self._ranks.values():
+            rank.evidence.finish_log("")
+            if self._size == 1:
+                with open(rank.evidence.log, "rb") as part, open(self.log, "ab") as log:
+                    shutil.copyfileobj(part, log)
+                os.remove(rank.evidence.log)
+        super().finish_log(postscript)
+
+    def parting(self, tree: Callable[[], list[psutil.Process]]) -> Parting | None:
+        if self._size == 1:
+            return None
+        self._note_deaths(tree)
+        if self._dead:
+            return Parting(self._death())
+        if missing := self._missing():
+            has_collected = any(it.evidence.journal.awaits_ranks for it in self._ranks.values())
+            return Parting(self._absence(missing), _GRACES_TO_APPEAR) if has_collected else None
+        return self._parting_by_journals()
+
+    def final_fault(self, returncode: int | None) -> Fault | None:
+        if not self._ranks:
+            message = f"{self._wrapper} exited with code {returncode}, and never started pytest"
+            return Fault(status=Status.ERROR, message=message, detail=self.log_tail())
+        if missing := self._missing():
+            return replace(self._absence(missing), detail=self.log_tail())
+        lost = [number for number, rank in self._ranks.items() if not rank.has_ended]
+        if lost and self._size > 1:
+            # The launcher has ended the others.
+            spared = [it for it in lost if not text_of(self._ranks[it].file(TERMINATED))]
+            fatal = [it for it in lost if self._fatal_error(it)]
+            self._dead = fatal or self._dead or spared or lost
+            self._fold()
+            return self._death()
+        return None
+
+    def wrappers_fault(self, returncode: int | None) -> Fault | None:
+        if self.journal.exit_code is None:
+            return None
+        if returncode:
+            message = f"{self._wrapper} exited with code {returncode}, after pytest had ended"
+            detail = "\n\n".join(filter(None, [text_of(self.log).strip(), self.stacks()]))
+            return Fault(status=Status.ERROR, message=message, detail=detail)
+        # A wrapper may keep a crash at exit to itself, as gdb does.
+        if cut_short := [n for n, it in self._ranks.items() if os.path.exists(it.file(UNFINISHED))]:
+            who = ranks_named(cut_short) if self._size > 1 else "the process"
+            message = (
+                f"{who} did not reach the end of its exit, though {self._wrapper} exited with code "
+                "0. If the suite leaves by os._exit on purpose, pass --skip-shutdown"
+            )
+            return Fault(
+                status=Status.CRASHED, message=message, detail=self.stacks() or self.log_tail()
+            )
+        return None
+
+    def _find_ranks(self) -> None:
+        for path in Path(self.folder).glob(f"{RANK_PREFIX}*/{IDENTITY}"):
+            number = int(path.parent.name.removeprefix(RANK_PREFIX))
+            if number in self._ranks:
+                continue
+            own = replace(self._request, folder=str(path.parent), log=log_of_rank(self.log, number))
+            evidence = Evidence(own, self.journal.next_unit(), is_new=False)
+            rank = _Rank(evidence, **json.loads(path.read_bytes()))
+            self._ranks = dict(sorted({**self._ranks, number: rank}.items()))
+            self._size = max(self._size, rank.size, number + 1)
+            # What was complete without it is no longer.
+            self.journal.results.clear()
+
+    def _fold(self) -> None:
+        ranks = self._ranks
+        journals = {
+            n: ranks[n].evidence.journal if n in ranks else Journal() for n in range(self._size)
+        }
+        fold(self.journal, journals, self._dead)
+
+    def _of_each(self, text: Callable[[Evidence], str]) -> str:
+        texts = {number: text(rank.evidence) for number, rank in self._ranks.items()}
+        return sections(texts) if self._size > 1 else "".join(texts.values())
+
+    def _missing(self) -> list[int]:
+        return [number for number in range(self._size) if number not in self._ranks]
+
+    def _note_deaths(self, tree: Callable[[], list[psutil.Process]]) -> None:
+        if any(rank.process is None for rank in self._ranks.values()):
+            members = {member.pid: member for member in tree()}
+            for rank in self._ranks.values():
+                rank.process = rank.process or members.get(rank.pid)
+        gone = [
+            number
+            for number, rank in self._ranks.items()
+            if rank.process and _is_gone(rank.process)
+        ]
+        if gone and not self._dead:
+            # It may have written its end just before it went.
+            self.read_journal()
+            lost = [number for number in gone if not self._ranks[number].has_ended]
+            self._dead = [it for it in lost if not text_of(self._ranks[it].file(TERMINATED))]
+            self._fold()
+
+    def _parting_by_journals(self) -> Parting | None:
+        journals = {number: rank.evidence.journal for number, rank in self._ranks.items()}
+        if running := self.journal.running:
+            key = running.key
+            failed = [
+                number
+                for number, journal in journals.items()
+                if failure_of(journal, key) or (key in journal.open and journal.open[key].aborted)
+            ]
+            waiting = [n for n, it in journals.items() if n not in failed and key not in it.results]
+            if failed and waiting:
+                others = f"{ranks_named(waiting)} did not finish the test"
+                message = f"{ranks_named(failed)} failed, and {others}"
+                return Parting(Fault(status=Status.FAILED, message=message))
+        ended = [number for number, rank in self._ranks.items() if rank.has_ended]
+        is_early = self.journal.collection is None or running
+        if ended and is_early and len(ended) < self._size:
+            message = f"pytest ended on {ranks_named(ended)}, while the others went on"
+            return Parting(
+                Fault(status=Status.ERROR, message=message, detail=self.log_tail() + "\n\n")
+            )
+        return None
+
+    def _fatal_error(self, number: int) -> str:
+        match = re.search(r"Fatal Python error: (.*)", self._ranks[number].evidence.stacks())
+        return match[1] if match else ""
+
+    def _death(self) -> Fault:
+        cause = next(filter(None, map(self._fatal_error, self._dead)), "")
+        return Fault(
+            status=Status.CRASHED,
+            message=f"{ranks_named(self._dead)} died" + (cause and f": {cause}"),
+        )
+
+    def _absence(self, missing: list[int]) -> Fault:
+        message = f"{self._wrapper} never started {ranks_named(missing)} of {self._size}"
+        return Fault(status=Status.ERROR, message=message)
+
+
+def _is_gone(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True

@@ -1,0 +1,88 @@
+"""The order in which files that share cards by memory end soonest. Decisions only."""
+
+import heapq
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from testlanes.runner.scheduler import Need, Scheduler
+
+# With more files, the first order leaves few gaps, and trying the others would take seconds.
+_MOST_FILES_TRIED = 400
+# Times the work that there is. A history is no more exact than this.
+_GOOD_ENOUGH = 1.1
+_REPAIRS = 8
+
+
+@dataclass(frozen=True)
+class Load:
+    need: Need
+    # Of a card: 1 is all of it.
+    share: float
+    # 0 is not known.
+    seconds: float
+
+
+def packing_order(
+    loads: Sequence[Load], cards: int, new_scheduler: Callable[[], Scheduler]
+) -> list[Load]:
+    """Large needs first, which small ones then fill in around; and among those, the longest.
+
+    Where large should end differs from suite to suite, so with a history a few are played through.
+    """
+    known = [load.seconds for load in loads if load.seconds]
+    if not known or len(loads) > _MOST_FILES_TRIED:
+        return next(_orders(loads))
+    typical = statistics.median(known)
+    loads = [replace(load, seconds=load.seconds or typical) for load in loads]
+    work = sum(load.seconds * load.share * load.need.devices for load in loads) / cards
+    good_enough = _GOOD_ENOUGH * max(work, *known)
+    shortest, best, straggler = math.inf, loads, loads[0]
+    for order in _orders(loads):
+        seconds, last = play(order, new_scheduler())
+        if seconds < shortest:
+            shortest, best, straggler = seconds, order, last
+        if shortest <= good_enough:
+            return best
+    order = best
+    for _ in range(_REPAIRS):
+        # The file that ended last goes half way to the front.
+        others = [load for load in order if load is not straggler]
+        position = order.index(straggler) // 2
+        order = [*others[:position], straggler, *others[position:]]
+        seconds, straggler = play(order, new_scheduler())
+        if seconds < shortest:
+            shortest, best = seconds, order
+    return best
+
+
+def play(order: Sequence[Load], scheduler: Scheduler) -> tuple[float, Load]:
+    """How long they would take, and which would end last."""
+    by_ticket = {load.need.ticket: load for load in order}
+    for load in order:
+        scheduler.submit(load.need)
+    now, last = 0.0, order[0].need.ticket
+    ends: list[tuple[float, int]] = []
+    while True:
+        while placement := scheduler.place_next():
+            heapq.heappush(ends, (now + by_ticket[placement.ticket].seconds, placement.ticket))
+        if not ends:
+            return now, by_ticket[last]
+        now, last = heapq.heappop(ends)
+        scheduler.finish(last)
+
+
+def _orders(loads: Sequence[Load]) -> Iterator[list[Load]]:
+    for large in (0.5, 0.99, 0.75, 0.25, 1):
+        for is_wide_first in (False, True):
+            yield _ordered(loads, large, is_wide_first)
+
+
+def _ordered(loads: Sequence[Load], large: float, is_wide_first: bool) -> list[Load]:
+    def rank(load: Load) -> tuple[float, int, float]:
+        is_large = load.share > large
+        width = load.need.devices if is_large or is_wide_first else 0
+        return -load.share if is_large else 0, -width, -load.seconds
+
+    return sorted(loads, key=rank)

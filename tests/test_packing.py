@@ -1,0 +1,107 @@
+"""Sharing cards by memory, on seeded, simulated suites."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from testlanes.model.plan import Worker
+from testlanes.runner.ordering import Load, packing_order, play
+from testlanes.runner.scheduler import Need, Scheduler
+
+
+def scheduler_for(sizes, share=1):
+    scheduler = Scheduler({}, share)
+    memory = {str(number): size for number, size in enumerate(sizes)}
+    scheduler.add_worker(Worker(slots=999, devices=tuple(memory), memory=memory))
+    return scheduler
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_card_is_ever_over_its_capacity(seed):
+    rng = random.Random(seed)
+    for _ in range(30):
+        sizes, share = rng.choices([12, 24, 48], k=rng.randint(1, 4)), rng.randint(1, 3)
+        scheduler = scheduler_for(sizes, share)
+        needs = [
+            Need(
+                ticket=n,
+                devices=rng.choice([1, 1, 1, 2]),
+                memory=rng.choice([0, rng.randint(1, 50)]),
+            )
+            for n in range(30)
+        ]
+        for need in needs:
+            scheduler.submit(need, first=rng.random() < 0.2)
+        ended, running = [need.ticket for need in scheduler.withdraw_impossible()], []
+        assert set(ended) == {
+            it.ticket for it in needs if sum(size >= it.memory for size in sizes) < it.devices
+        }
+        while running := running + list(iter(scheduler.place_next, None)):
+            loads = Counter()
+            for placement in running:
+                for card in map(int, placement.devices):
+                    loads[card] += needs[placement.ticket].memory or sizes[card] // share
+            assert all(load <= sizes[card] for card, load in loads.items())
+            ended.append(running.pop(rng.randrange(len(running))).ticket)
+            scheduler.finish(ended[-1])
+        assert sorted(ended) == list(range(30))
+
+
+@pytest.mark.parametrize("large", [{"memory": 9}, {"memory": 0}, {"memory": 6, "devices": 2}])
+def test_an_endless_stream_of_small_needs_starves_no_large_one(large):
+    for seed in range(30):
+        rng, scheduler = random.Random(seed), scheduler_for([10, 10])
+        running = []
+        for ticket in range(200):
+            small = {"memory": rng.randint(1, 3)}
+            scheduler.submit(
+                Need(ticket=ticket, **{"devices": 1} | (large if ticket == 20 else small))
+            )
+        while 20 not in running:
+            if running:
+                scheduler.finish(running.pop(0 if rng.random() < 0.3 else -1))
+            running += [placement.ticket for placement in iter(scheduler.place_next, None)]
+        assert max(running) < 100
+
+
+def simulated_suite(seed):
+    """1, 2 or 4 cards, with 40 to 80 files each: most need little, and a tenth do not say."""
+    rng = random.Random(seed)
+    cards, size = rng.choice([1, 2, 4]), rng.choice([16, 24, 40, 80])
+    loads = []
+    for ticket in range(cards * rng.randint(40, 80)):
+        kind = rng.random()
+        memory = 0 if kind < 0.1 else rng.randint(1, size if kind < 0.3 else size // 4)
+        need = Need(
+            ticket=ticket, devices=2 if cards > 1 and rng.random() < 0.05 else 1, memory=memory
+        )
+        loads.append(Load(need, memory / size or 1, min(rng.lognormvariate(3, 0.8), 300)))
+    return [size] * cards, loads
+
+
+def lower_bound(cards, loads):
+    """No schedule is shorter than the longest file, or than the work that fills the cards.
+
+    Beside a need over `1 - least`, nothing of `least` or more fits, so among those it fills a card.
+    """
+
+    def work(least):
+        shares = [
+            1 if it.share > 1 - least + 1e-9 else it.share * (it.share >= least) for it in loads
+        ]
+        return sum(
+            share * it.seconds * it.need.devices for share, it in zip(shares, loads, strict=True)
+        )
+
+    leasts = {0, *(load.share for load in loads if load.share <= 0.5)}
+    return max(max(load.seconds for load in loads), max(map(work, leasts)) / cards)
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_a_run_is_near_the_lower_bound(first):
+    for seed in range(first, first + 50):
+        sizes, loads = simulated_suite(seed)
+        order = packing_order(loads, len(sizes), scheduler_for(sizes).idle_copy)
+        taken, _ = play(order, scheduler_for(sizes))
+        assert 1 - 1e-9 <= taken / lower_bound(len(sizes), loads) <= 1.15, seed
