@@ -3,7 +3,7 @@ LOCK := requirements-dev.lock
 BIN := .venv/bin
 DEMO := cd example && ../.venv-demo/bin/run-tests
 
-.PHONY: help test test-plain lint demo demo-lanes demo-faults bench soak matrix generated lock
+.PHONY: help test test-plain lint torch demo demo-lanes demo-faults bench soak matrix generated lock
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -21,6 +21,9 @@ lint: .venv/ready ## ruff, strict mypy for three platforms, and import-linter
 	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform \
 		--cache-dir .mypy_cache/$$platform || exit; done
 	$(BIN)/lint-imports
+
+torch: .venv/ready ## Install torch, without which the test of torchrun skips
+	$(BIN)/python -m pip install --quiet --no-compile -c $(LOCK) torch==2.13.0
 
 demo: .venv-demo/ready ## Run the example suite's arm_ci tests
 	$(DEMO) --marker arm_ci

@@ -84,6 +84,7 @@ def lower_bound(cards, loads):
     """No schedule is shorter than the longest file, or than the work that fills the cards.
 
     Beside a need over `1 - least`, nothing of `least` or more fits, so among those it fills a card.
+    And a small file keeps from its card those large ones that do not fit beside it.
     """
 
     def work(least):
@@ -94,8 +95,13 @@ def lower_bound(cards, loads):
             share * it.seconds * it.need.devices for share, it in zip(shares, loads, strict=True)
         )
 
-    leasts = {0, *(load.share for load in loads if load.share <= 0.5)}
-    return max(max(load.seconds for load in loads), max(map(work, leasts)) / cards)
+    def with_its_rivals(small):
+        rivals = [small, *(it for it in loads if it.share > 1 - small.share + 1e-9)]
+        return sum(it.seconds * it.need.devices for it in rivals)
+
+    smalls = [load for load in loads if load.share <= 0.5]
+    filled = [*map(work, {0, *(load.share for load in smalls)}), *map(with_its_rivals, smalls)]
+    return max(max(load.seconds for load in loads), max(filled) / cards)
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))

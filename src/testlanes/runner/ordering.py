@@ -12,7 +12,7 @@ from testlanes.runner.scheduler import Need, Scheduler
 _MOST_FILES_TRIED = 400
 # Times the work that there is. A history is no more exact than this.
 _GOOD_ENOUGH = 1.1
-_REPAIRS = 8
+_REPAIRS = 24
 
 
 @dataclass(frozen=True)
