@@ -12,7 +12,6 @@ import pytest
 
 from harness import FAILING, PASSING, REPOSITORY
 from testlanes import __version__
-from testlanes.store.runs import RUNS_KEPT
 
 pytestmark = pytest.mark.e2e
 

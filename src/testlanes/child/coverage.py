@@ -12,15 +12,16 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import CoverageTask, Step
 
 
-def require_valid_config(config: pytest.Config) -> None:
-    """Or every test process would crash on it."""
+def has_gate(config: pytest.Config) -> bool:
+    """Whether there is a `fail_under`. Raises for a config that every process would crash on."""
     from coverage import Coverage
     from coverage.exceptions import CoverageException
 
     try:
-        Coverage(config_file=config.option.cov_config)
+        own = Coverage(config_file=config.option.cov_config).config.fail_under
     except CoverageException as error:
         raise pytest.UsageError(f"coverage's config is wrong: {error}") from None
+    return bool(own if config.option.cov_fail_under is None else config.option.cov_fail_under)
 
 
 class CoverageMerger:

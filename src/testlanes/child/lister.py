@@ -51,7 +51,7 @@ class Lister:
         # Registered after the option setter, so this sees the suite's own values.
         self._options = suite.options(config)
         if self._options["coverage"]:
-            coverage.require_valid_config(config)
+            self._options["has_coverage_gate"] = coverage.has_gate(config)
         self._initial_conftests = self._guard.seen
         for name in suite.UNSUPPORTED:
             setattr(config.option, name, False)

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from testlanes import system
+from testlanes.child import inputs
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 from testlanes.child.rank import become_a_rank
@@ -23,6 +24,7 @@ def main() -> NoReturn:
     """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
     role, *arguments = sys.argv[1:]
     own_command = sys.orig_argv[: -len(sys.argv) + 1]
+    inputs.start_if_asked()
     if role == "run":
         _run_spawned(arguments[0])
     if arguments[2:]:
@@ -49,7 +51,8 @@ def _run_spawned(folder: str) -> NoReturn:
     request, rank = Request.load(folder), None
     if request.wrapper:
         request, rank = become_a_rank(request)
-        _redirect_output(request.log)
+        if not request.on_terminal:
+            _redirect_output(request.log)
     journal, stacks = _begin(request)
     # Only now, so that a hang or a crash in these imports has a stack.
     with _without_collections():
@@ -112,6 +115,7 @@ def _redirect_output(log: str) -> None:
 
 def _begin(request: Request) -> tuple[JournalWriter, int]:
     sys.argv[:] = request.argv
+    inputs.save_at_exit(request.part)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)

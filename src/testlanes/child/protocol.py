@@ -35,6 +35,8 @@ CAPTURES = ("stdout", "stderr")
 COVERAGE_SUFFIX, LOG_FILE_SUFFIX = ".coverage", ".log-file"
 # For a lead: a unit's reports, and a process's `workeroutput`.
 REPORTS_SUFFIX, OUTPUT_SUFFIX = ".reports", ".output"
+# For `--changed`: what a process has used, and the variable that has it keep track.
+INPUTS_SUFFIX, RECORDING_VARIABLE = ".inputs", "RUN_TESTS_RECORDS_INPUTS"
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
 # The exit codes of a child that cannot go on writing its journal.
@@ -47,8 +49,9 @@ KEPT_CHARACTERS = 32_000
 # Tells apart the tests of a file that share a node id: `nodeid`, `nodeid\0 2`, ...
 REPEAT_SEPARATOR = "\0"
 EVERY_CONFTEST = "*"
-# Bound now, because tests replace it.
-_mkdir = os.mkdir
+BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".run-tests", ".hypothesis"})
+# Bound now, because tests replace them.
+_mkdir, _listdir = os.mkdir, os.listdir
 
 
 class Step(str, Enum):
@@ -125,6 +128,15 @@ class Assignment:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Trial:
+    """For `bisect`: run this test after these. With None, only say which tests come before it."""
+
+    path: str
+    name: str
+    before: Sequence[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TestTask:
     """Collect the targets and run the assignment, or without one each that is handed over."""
 
@@ -138,6 +150,7 @@ class TestTask:
     other_conftests: Sequence[str] = ()
     # Run nothing, and say which of these (marker, keyword) pairs take each test.
     survey: Sequence[tuple[str, str]] | None = None
+    trial: Trial | None = None
     default_timeout: float = 0
     timeout_method: str | None = None
     stream: bool = False
@@ -291,6 +304,8 @@ class Request:
     part: str
     node: Node | None = None
     wrapper: Sequence[str] = ()
+    # It has the runner's terminal, for a debugger.
+    on_terminal: bool = False
 
     @property
     def runs_tests(self) -> bool:
@@ -298,8 +313,10 @@ class Request:
 
     @property
     def only_looks(self) -> bool:
-        is_survey = isinstance(self.task, TestTask) and self.task.survey is not None
-        return is_survey or isinstance(self.task, ListTask | CoverageTask)
+        """What it does is not for the suite's reports."""
+        if isinstance(self.task, TestTask):
+            return self.task.survey is not None or self.task.trial is not None
+        return not isinstance(self.task, LeadTask)
 
     def save(self) -> None:
         Path(self.folder, REQUEST).write_bytes(pickle.dumps(self))
@@ -375,6 +392,11 @@ def claim(folder: str, label: str, position: int) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def names_in_folder(folder: str) -> list[str]:
+    """Less what running tests leaves there."""
+    return sorted(set(_listdir(folder)) - BY_PRODUCTS)
 
 
 def log_of_rank(log: str, number: int) -> str:

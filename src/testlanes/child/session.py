@@ -13,6 +13,7 @@ from testlanes.child.arguments import ArgumentsOfWhatRan
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
 from testlanes.child.coverage import CoverageMerger
+from testlanes.child.debugging import NoTerminal, OnTerminal
 from testlanes.child.focus import Focus
 from testlanes.child.journal import JournalWriter
 from testlanes.child.lead import Lead
@@ -35,6 +36,7 @@ from testlanes.child.recorder import Recorder
 from testlanes.child.selector import Selector
 from testlanes.child.shared import SharedSession
 from testlanes.child.ties import Ties
+from testlanes.child.trial import TrialSession
 from testlanes.child.wishes import Wishes
 from testlanes.child.worker import Forwarder, Worker
 
@@ -116,10 +118,17 @@ def _test_plugins(work: Work, task: TestTask) -> list[object]:
     recorder = Recorder(task, rank.home if rank else request.folder, journal)
     arguments = ArgumentsOfWhatRan(task, request.path_count)
     plugins: list[object] = [selector, recorder, arguments, Costs(journal)]
+    plugins.append(OnTerminal(journal) if request.on_terminal else NoTerminal())
     if request.node and request.node.is_led:
         plugins.append(Forwarder(request.node, journal, lambda: recorder.assignment.reports))
     if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
         plugins.append(Ties(journal))
+    if task.trial:
+        return [
+            Focus(task, journal, _ignore, work.preloaded),
+            TrialSession(task.trial, journal),
+            *plugins,
+        ]
     if task.assignment is None:
         shared = SharedSession(task, request.folder, journal, selector, recorder)
         return [Focus(task, journal, shared.keep_for_file, work.preloaded), shared, *plugins]
@@ -130,3 +139,7 @@ def _test_plugins(work: Work, task: TestTask) -> list[object]:
         # Last, so that its wrappers are the outermost.
         plugins.append(Lockstep(rank, journal))
     return [focus, OneFile(task.assignment, request.folder, selector, arguments, journal), *plugins]
+
+
+def _ignore(*_: object) -> None:
+    """A trial goes on past files that cannot be collected."""

@@ -137,5 +137,6 @@ def invocation_of(ctx: click.Context) -> Invocation:
         shard=given.get("shard"),
         last_failed=bool(given.get("last_failed")),
         verbosity=given.get("verbose", 0) - given.get("quiet", 0),
+        pdb=bool(given.get("pdb")),
         stream=bool(given.get("stream")),
     )

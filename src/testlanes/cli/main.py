@@ -79,7 +79,15 @@ def _complain(message: str, hint: str, code: int) -> int:
 @main.command(takes_pytest_args=True)
 @_PATHS
 @opt.with_options(
-    opt.SELECTION, opt.RUNNING, opt.DEVICE_MASK, opt.CLUSTER, opt.REPORTS, opt.STREAM, opt.CONFIG
+    opt.SELECTION,
+    opt.RUNNING,
+    opt.PDB,
+    opt.DEVICE_MASK,
+    opt.CLUSTER,
+    opt.REPORTS,
+    opt.KEEP_RUNS,
+    opt.STREAM,
+    opt.CONFIG,
 )
 @click.version_option(__version__, prog_name="run-tests", message="%(prog)s %(version)s")
 @_exits
@@ -104,9 +112,9 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
 @_PATHS
 @opt.with_options(
     opt.SELECTION,
-    opt.START,
-    opt.STARTUP_TIMEOUT,
+    opt.RUNNING,
     opt.DEVICE_MASK,
+    opt.TESTS,
     opt.WHY,
     opt.FORMAT,
     opt.COLOR,
@@ -114,7 +122,7 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
 )
 @_exits
 def list_(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Show the files that would run, importing none of them."""
+    """Show the files that would run, importing none of them; or with --tests, their tests."""
     from testlanes.plan.scope import scopes_of_run
     from testlanes.plan.workspace import opened
 
@@ -122,7 +130,19 @@ def list_(invocation: Invocation, given: dict[str, Any]) -> int:
         scopes = scopes_of_run(workspace)
         from testlanes.commands.list import show_selection
 
-        return show_selection(workspace, scopes, given["why"], given["output_format"] == "json")
+        as_json = given["output_format"] == "json"
+        return show_selection(workspace, scopes, given["why"], given["tests"], as_json)
+
+
+@main.command(takes_pytest_args=True)
+@click.argument("node_id")
+@opt.with_options(opt.SELECTION, opt.RUNNING, opt.DEVICE_MASK, opt.FORMAT, opt.COLOR, opt.CONFIG)
+@_exits
+def bisect(invocation: Invocation, given: dict[str, Any]) -> int:
+    """Name the earlier test, or the import, that changes a test's outcome."""
+    from testlanes.commands.bisect import bisect
+
+    return bisect(invocation, given["node_id"], given["output_format"] == "json")
 
 
 @main.command()
@@ -158,7 +178,7 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
 @opt.with_options(opt.PARTIAL, opt.REPORTS, opt.CONFIG)
 @_exits
 def report(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Show, merge or convert saved results; with none named, the last run's."""
+    """Show, merge or convert saved results; from files or folders, or the last run's."""
     from testlanes.commands.report import report
 
     return report(invocation, given["results"], given["partial"])

@@ -92,6 +92,8 @@ SELECTION = [
     _setting(_SELECT, "--exclude", "TEXT", "Drop paths that contain any.", multiple=True),
     _setting(_SELECT, "--include-files", "NAME", "Keep these base names or paths.", multiple=True),
     _setting(_SELECT, "--no-prescan", "", "Start every file, and let pytest select."),
+    _setting(_SELECT, "--no-skip-list", "", "Run the files that the skip list holds too."),
+    _setting(_SELECT, "--changed", "", "Leave out files that were green with the same inputs."),
     _setting(_SELECT, "--allow-empty", "", "Exit 0 if nothing is selected."),
     LANE,
     _option(_SELECT, "--shard", "I/N", "The I-th of N balanced parts, from 1.", callback=_shard),
@@ -155,6 +157,7 @@ RUNNING = [
         "Before the watchdog acts on a test, and from TERM to KILL. Default: 5s.",
     ),
     _setting(_LIMITS, "--memory-limit", "SIZE", "For a file's whole process tree, as 512M or 8G."),
+    _setting(_FAILURES, "--repeat", "N", "Run the selection N times, in fresh processes."),
     _setting(_FAILURES, "--retries", "N", "Run what failed again, in a fresh process."),
     _setting(_FAILURES, "--fail-on-flaky", "", "Exit 1 if a test passed only on a retry."),
     _option(_FAILURES, "-x --exitfirst", "", "Stop at the first failure."),
@@ -192,6 +195,11 @@ REPORTS = [
     COLOR,
 ]
 STREAM = _option(_OUTPUT, "-s stream", "", "Stream the tests' output.")
+PDB = _option(
+    _FAILURES, "--pdb", "", "Debug: one process at a time, on the terminal, with no deadlines."
+)
+KEEP_RUNS = _setting(_OUTPUT, "--keep-runs", "N", "How many runs keep their logs. Default: 30.")
+TESTS = _option(_OUTPUT, "--tests", "", "Show the selected node ids, by really collecting.")
 FORMAT = _option(_OUTPUT, "--format output_format", "text|json", "Default: text.", default="text")
 WHY = _option(_OUTPUT, "--why", "", "Also say what would not run, and why.")
 COLLECT = _option(

@@ -1,17 +1,49 @@
 """`run-tests list`: the plan, without the run."""
 
-from testlanes.model.errors import EmptySelection, ExitCode
+from dataclasses import replace
+
+from testlanes.execute.journal import nodeid_of
+from testlanes.model.errors import CommandError, EmptySelection, ExitCode
 from testlanes.model.exit_code import emptiness_messages
+from testlanes.model.plan import Plan
 from testlanes.plan.planner import make_plan
 from testlanes.plan.scope import Scope
 from testlanes.plan.workspace import Workspace
 from testlanes.report.overviews import show_plan
+from testlanes.runner.survey import collect
 
 
-def show_selection(workspace: Workspace, scopes: list[Scope], why: bool, as_json: bool) -> int:
+def show_selection(
+    workspace: Workspace, scopes: list[Scope], why: bool, with_tests: bool, as_json: bool
+) -> int:
     plan = make_plan(workspace, scopes)
-    show_plan(plan, why, as_json)
     empty = {lane.name: lane.emptied_by for lane in plan.lanes if lane.emptied_by}
+    if with_tests:
+        empty = _show_tests(workspace, plan, why, as_json) | empty
+    else:
+        notes = ["-k chooses among tests, so it drops no file here: pass --tests"]
+        notes *= any(job.keyword for job in plan.jobs)
+        show_plan(replace(plan, notes=(*plan.notes, *notes)), why, as_json)
     if messages := emptiness_messages(plan.lanes, empty):
         raise EmptySelection("\n".join(messages))
     return ExitCode.OK
+
+
+def _show_tests(
+    workspace: Workspace, plan: Plan, why: bool, as_json: bool
+) -> dict[str | None, str]:
+    """Returns why each lane that has no test is empty."""
+    jobs = [replace(job, survey=(), settings=replace(job.settings, retries=0)) for job in plan.jobs]
+    tally = collect(workspace, jobs)
+    tests = {job.id: list(map(nodeid_of, tally.findings[job.id].collected)) for job in jobs}
+    show_plan(plan, why, as_json, tests)
+    broken = [file for _, file in sorted(tally.files.items()) if file.status.is_red]
+    faults = [
+        f"{file.path}: {file.fault.message if file.fault else file.message}" for file in broken
+    ]
+    if faults := [*(problem.message for problem in tally.problems), *faults]:
+        raise CommandError("\n".join(faults), "Their tests are missing from the list.")
+    with_tests = {job.lane for job in jobs if tests[job.id]}
+    with_tests |= {left.lane for left in plan.left_out if left.tests}
+    lanes = [lane.name for lane in plan.lanes if lane.name not in with_tests and not plan.shard]
+    return dict.fromkeys(lanes, "pytest selects none in its files")

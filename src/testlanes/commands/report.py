@@ -10,7 +10,7 @@ from testlanes.model.results import RunResult
 from testlanes.report.terminal import Terminal
 from testlanes.store.merge import merge
 from testlanes.store.publishing import Destinations, publish
-from testlanes.store.runs import last_results
+from testlanes.store.runs import last_results, results_in
 from testlanes.store.saved import read_results, shard_in
 
 
@@ -18,7 +18,15 @@ def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
     # The config is not read: a job that only merges needs no checkout.
     settings = flag_settings(invocation)
     if paths:
-        named = [(path, read_results(path)) for path in paths]
+        # A folder may hold what an earlier merge has written there.
+        output = Path(settings.json)
+        files = [
+            str(file)
+            for path in map(Path, paths)
+            for file in results_in(path)
+            if file == path or file.absolute() != output
+        ]
+        named = [(file, read_results(file)) for file in files or paths]
         _require_no_shard_lost(settings.json, [run for _, run in named])
         result = merge(named, partial)
     else:

@@ -1,5 +1,6 @@
 """`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report."""
 
+import os
 from dataclasses import replace
 
 from testlanes.execute.commands import find_program
@@ -19,6 +20,8 @@ from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.emptiness import checked_for_emptiness
 from testlanes.runner.leading import finish_leads, start_leads
 from testlanes.runner.nodes import WithNodes
+from testlanes.runner.recording import record_inputs
+from testlanes.runner.repeats import folded, repeated
 from testlanes.runner.resources import backend_for
 from testlanes.store import stale
 from testlanes.store.history import History
@@ -29,12 +32,13 @@ from testlanes.store.runs import RunFolder
 def run(workspace: Workspace, scopes: list[Scope]) -> int:
     lanes = [scope.lane for scope in scopes if scope.lane]
     Destinations.of(workspace.sources.run_settings(lanes)).clear(is_sure_to_run=False)
+    _require_a_terminal(workspace)
     plan = with_options_of_overrides(workspace, make_plan(workspace, scopes))
     _require_supported_options(plan)
     _require_usable_wrappers(workspace, plan)
     plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
-    backend, slots = backend_for(workspace, plan)
-    workspace.leads.assign(plan.jobs)
+    backend, slots = backend_for(workspace, repeated(plan))
+    workspace.leads.assign(repeated(plan).jobs)
     cautions = (
         *plan.cautions,
         *workspace.host.pool.cautions,
@@ -44,26 +48,37 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     backend = WithNodes(backend, workspace.host, workspace.leads, bool(plan.settings.cluster))
     destinations = Destinations.of(plan.settings, plan.suites)
     destinations.clear()
-    folder = RunFolder.create(plan.root)
+    folder = RunFolder.create(plan.root, plan.settings.keep_runs)
     host = workspace.host
     host.logs = str(folder.logs)
     host.control.log.keep_in(folder.debug_log)
     plan = replace(plan, notes=plan.notes + folder.notes)
     verbosity = workspace.sources.invocation.verbosity
     with Terminal(plan.settings.color, verbosity, host.control.interrupt) as terminal:
-        terminal.handle(RunStarted(plan, slots, workspace.from_cwd(str(folder.logs))))
+        all_rounds = repeated(plan)
+        terminal.handle(RunStarted(all_rounds, slots, workspace.from_cwd(str(folder.logs))))
         start_leads(workspace, slots)
-        tally = Dispatcher(plan, backend, terminal.handle, host.control, host.began).run()
+        tally = Dispatcher(all_rounds, backend, terminal.handle, host.control, host.began).run()
+        tally = folded(all_rounds, tally)
         finish_leads(workspace, plan, tally)
         checked = tuple(checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
         result = with_exit_code(assemble(workspace, replace(plan, lanes=checked), tally))
         if not is_refused(result.problems):
             History.update(plan, result)
+            record_inputs(workspace, plan, tally, result)
         result = publish(result, destinations.including(folder.results))
         written = destinations.files.keys() - {destinations.keep}
         stale.remember(plan.root, workspace.sources.invocation.words, written)
         terminal.summarize(result)
     return result.exit_code
+
+
+def _require_a_terminal(workspace: Workspace) -> None:
+    if workspace.sources.invocation.pdb and not (os.isatty(0) and os.isatty(1)):
+        raise UsageError(
+            "--pdb needs a terminal, for both input and output",
+            "Run it in one, with no pipe or redirection; over ssh or docker, pass -t.",
+        )
 
 
 def _require_supported_options(plan: Plan) -> None:

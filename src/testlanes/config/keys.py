@@ -16,6 +16,8 @@ _LANE: tuple[Table, ...] = ("lane",)
 _RUN: tuple[Table, ...] = ("top", "lane")
 _FILE: tuple[Table, ...] = ("top", "lane", "override")
 
+MAX_REPEATS = 10_000
+
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -99,6 +101,9 @@ KEYS: dict[str, Key] = {
     "exclude": _names(_RUN, '["camera"]'),
     "include-files": _names(_RUN, '["test_camera.py"]'),
     "no-prescan": _switch(_RUN),
+    "no-skip-list": _switch(_RUN),
+    "changed": Key(_RUN, bool, "true", is_shared=True),
+    "inputs": Key(_FILE, list[str], '["kernels/**"]', tuple),
     "allow-empty": _switch(_RUN),
     "expect-tests": Key(_LANE, Count | dict[str, Count], "1 or { min = 1 }", values.expectation),
     "watch": Key(_LANE, list[str], '["source/**"]', tuple),
@@ -127,6 +132,7 @@ KEYS: dict[str, Key] = {
     "memory-limit": Key(_FILE, int | str, '"8G"', parse_size),
     "on-hang": Key(_FILE, list[str], '["py-spy", "dump", "--pid", "{pid}"]', values.words("pid")),
     "command-timeout": _time(),
+    "repeat": Key(_RUN, Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)], "20", is_shared=True),
     "retries": Key(_FILE, Count, "2"),
     "fail-on-flaky": _switch(_RUN),
     "maxfail": Key(_RUN, Count, "5", is_shared=True),
@@ -146,6 +152,7 @@ KEYS: dict[str, Key] = {
     "json": _report_path(),
     "html": _report_path(),
     "color": _choice(_RUN, "auto", "always", "never"),
+    "keep-runs": Key(_RUN, Positive, "100", is_shared=True),
 }
 
 # For these the most specific wins, so an override beats a flag.

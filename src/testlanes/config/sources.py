@@ -15,6 +15,17 @@ from testlanes.model.invocation import Invocation
 from testlanes.model.placeholders import escape_other_braces
 from testlanes.model.settings import Settings
 
+# Whatever the flags and the config say. The watchdog holds such a process to no deadline.
+_FOR_A_DEBUGGER: Layer = {
+    "pdb": True,
+    "jobs": 1,
+    "start": "spawn",
+    "split": False,
+    "retries": 0,
+    "run-timeout": 0,
+    "cluster": "",
+}
+
 
 class Sources:
     def __init__(self, invocation: Invocation, environ: Mapping[str, str], cwd: str) -> None:
@@ -96,7 +107,7 @@ class Sources:
             given["pytest-args"] = values.pytest_args(arguments)
         except ValueError as error:
             raise UsageError(f"{origin}: {error}") from None
-        return given
+        return given | (_FOR_A_DEBUGGER if self.invocation.pdb else {})
 
 
 def flag_settings(invocation: Invocation) -> Settings:

@@ -18,9 +18,9 @@ _MAX_SECONDS = 365 * 24 * 3600
 _OWNED_BY_THE_RUNNER = {
     r"-m.*": "give the expression to run-tests: --marker EXPR, or `marker` in the config",
     r"-k.*": "give the expression to run-tests: -k EXPR, or `k` in the config",
-    r"--(pdb|trace)": "tests have no terminal: run the pytest command that a failure shows, "
-    "and add the option there",
-    r"--(co|collect-?only)": "use `run-tests list`, or `run-tests check --collect`",
+    r"--pdb": "put it before the --: `run-tests --pdb`",
+    r"--trace": "put breakpoint() in the test, and use `run-tests --pdb`",
+    r"--(co|collect-?only)": "use `run-tests list --tests`, or `run-tests check --collect`",
     r"--(sw|stepwise)(-skip|-reset)?": "use `run-tests -x --last-failed`",
     r"--(lf|last-failed)": "put it before the --: `run-tests --last-failed`",
     r"-h|-V|-f|--(help|version|fixtures|markers|setup-?only|setup-?plan|cache-show|looponfail)": (

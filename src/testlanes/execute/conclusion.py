@@ -53,6 +53,7 @@ def attempt_of(
 def findings_of(work: Work, setup: ProcessSetup, ending: Ending) -> Findings:
     journal = setup.evidence.journal
     findings = Findings(list(journal.warnings.values()), journal.suite_properties)
+    findings.parts.append(setup.request.part)
     findings.processes_with_benchmarks = int(journal.has_benchmarks)
     findings.missed_dependencies = journal.missed_dependencies
     if not ending.lives_on:

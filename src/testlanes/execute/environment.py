@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from testlanes.child.protocol import RECORDING_VARIABLE
 from testlanes.devices.pool import Pool
 from testlanes.execute.interpreter import Interpreter
 from testlanes.mask import MASK_VARIABLES, Mask
@@ -39,6 +40,7 @@ class TemplateKey:
     @classmethod
     def of(cls, paths: Sequence[str], settings: Settings) -> "TemplateKey":
         fixed = {name: it for name, it in settings.env.items() if not placeholders_in(it)}
+        fixed |= recording(settings)
         return cls(
             args=(*paths, *(fill(argument, _SAMPLES) for argument in settings.pytest_args)),
             env=tuple(sorted((name, fill(value, {})) for name, value in fixed.items())),
@@ -118,13 +120,19 @@ class Lease:
         return [fill(word, counted) for word in self.settings.wrapper]
 
 
+def recording(settings: Settings) -> dict[str, str]:
+    """What has a process keep track of its inputs."""
+    return {RECORDING_VARIABLE: "1"} if settings.changed and not settings.cluster else {}
+
+
 def sample_values(tmp: str) -> dict[str, str]:
     return _SAMPLES | {"tmp": tmp}
 
 
 def inherited_environment() -> dict[str, str]:
     """Ours, less the variables that would steer a `run-tests` which a test starts."""
-    return {name: value for name, value in os.environ.items() if name not in variables.OWN}
+    own = {*variables.OWN, RECORDING_VARIABLE}
+    return {name: value for name, value in os.environ.items() if name not in own}
 
 
 def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
@@ -136,11 +144,15 @@ def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
 
 
 def plain_command(
-    job: Job, lease: Lease, interpreter: Interpreter, before: Sequence[Job] = ()
+    job: Job,
+    lease: Lease,
+    interpreter: Interpreter,
+    before: Sequence[Job] = (),
+    arguments: Sequence[str] = (),
 ) -> str:
     """The shell line that runs the file under plain pytest, after those `before` it.
 
-    It ends in the file or its ids.
+    It ends in the file or its ids, or else in `arguments`.
     """
     tmp = "\0"
 
@@ -160,7 +172,8 @@ def plain_command(
         words.append(f"--randomly-seed={job.suite.random_seed}")
     if words[-1] == "--cov":
         words[-1] = "--cov="
-    for each in (*before, job):
+    words += arguments
+    for each in () if arguments else (*before, job):
         ids = [argument for argument in each.arguments if argument.startswith(f"{each.target}::")]
         words += ids if ids and each.target not in each.arguments else [each.target]
     assignments = [f"{name}={quote(value)}" for name, value in lease.env(values).items()]

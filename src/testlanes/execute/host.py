@@ -38,6 +38,7 @@ from testlanes.execute.environment import (
     TemplateKey,
     bookkeeping,
     inherited_environment,
+    recording,
     sample_values,
 )
 from testlanes.execute.evidence import Evidence
@@ -88,7 +89,7 @@ class Host:
         self.interpreter = interpreter
         self.worker = worker
         self.emit = emit
-        self.began = time.monotonic()
+        self.began, self.began_at = time.monotonic(), time.time()
         self.control = Control()
         self.scratch = os.path.realpath(self._scratch.name)
         # What each process leaves for the runner to merge.
@@ -110,6 +111,8 @@ class Host:
         self.locks = DeviceLocks()
         self.health = DeviceHealth(self.control)
         self.tmp_paths = TmpPaths(self.scratch)
+        # A debugger that is killed leaves it in its own mode.
+        self.restore_terminal = system.terminal_restorer()
         self.run_id = uuid.uuid4().hex
         # The processes that have ended, and left a server to the rest of the run.
         self._with_servers: list[tuple[Process, Reaper]] = []
@@ -179,16 +182,19 @@ class Host:
         request = Request(
             folder=folder,
             log=os.path.join(self.logs if is_test and not is_shared else folder, f"{name}.log"),
-            part=os.path.join(self.parts if is_test else folder, name),
+            part=os.path.join(
+                self.parts if is_test or isinstance(task, LeadTask) else folder, name
+            ),
             opening_args=list(key.args),
             args=args,
             argv=key.argv(args),
             skip_shutdown=settings.skip_shutdown,
             path_count=len(paths),
-            env=env | bookkeeping(env, folder),
+            env=env | bookkeeping(env, folder) | recording(settings),
             task=task,
             node=node,
             wrapper=wrapper,
+            on_terminal=settings.pdb and is_test,
         )
         kind = WrappedEvidence if wrapper else Evidence
         try:
@@ -208,7 +214,10 @@ class Host:
             watch = replace(watch, on_hang=run_on_hang)
         if isinstance(task := setup.request.task, TestTask):
             watch = replace(watch, servers=lambda: _pids_in(task.server_pid_files))
-        ending = Watchdog(process, setup.evidence, watch, self.control).run()
+        with (
+            self._lending_the_terminal() if setup.request.on_terminal else contextlib.nullcontext()
+        ):
+            ending = Watchdog(process, setup.evidence, watch, self.control).run()
         if process.spared:
             reaper = Reaper(process, setup.evidence, settings.grace, self.control)
             self._with_servers.append((process, reaper))
@@ -231,6 +240,15 @@ class Host:
             return self._run(filled, lease.settings, alone.env(values))
 
         return self.health.check(device, lease.settings, holder, run)
+
+    @contextlib.contextmanager
+    def _lending_the_terminal(self) -> Iterator[None]:
+        self.control.is_terminal_lent = True
+        try:
+            yield
+        finally:
+            self.control.is_terminal_lent = False
+            self.restore_terminal()
 
     def _wrapper(self, lease: Lease, values: dict[str, str]) -> list[str]:
         words = lease.wrapper(values)

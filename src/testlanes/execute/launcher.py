@@ -148,7 +148,8 @@ class Launcher:
             template.retire()
 
     def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
-        if not self.uses_keepers:
+        # Only our own child can be in the terminal's foreground.
+        if request.on_terminal or not self.uses_keepers:
             env = inherited_environment() | request.env
             command = [*request.wrapper, *self._command, "run", request.folder]
             return DirectProcess(request, command, self._cwd, env)

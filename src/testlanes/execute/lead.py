@@ -44,6 +44,7 @@ class Lead:
         self._variables: dict[str, str | None] = {}
         self._inputs: dict[str, bytes] = {}
         self._output = os.path.join(host.scratch, f"{name}.output")
+        self.part = os.path.join(host.parts, name)
         self.wish = suite.lead
         self.configures_nodes = False
         self.problem: Problem | None = None
@@ -140,7 +141,7 @@ class Lead:
 
     def _supervise(self, limit: float) -> Ending:
         assert self._dialogue is not None
-        settings = replace(self._settings, memory_limit=0, exit_timeout=limit)
+        settings = replace(self._settings, memory_limit=0, exit_timeout=limit, pdb=False)
         watch = Watch(
             settings=settings,
             startup_limit=limit,

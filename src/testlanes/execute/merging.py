@@ -12,6 +12,7 @@ import msgspec
 
 from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
+    INPUTS_SUFFIX,
     LOG_FILE_SUFFIX,
     OUTPUT_SUFFIX,
     REPORTS_SUFFIX,
@@ -42,7 +43,9 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
     parts = [
         str(path)
         for path in sorted(Path(host.parts).glob(f"*{COVERAGE_SUFFIX}*"))
-        if not path.name.endswith((LOG_FILE_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, "-journal"))
+        if not path.name.endswith(
+            (LOG_FILE_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, INPUTS_SUFFIX, "-journal")
+        )
     ]
     task = CoverageTask(
         data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard

@@ -145,7 +145,7 @@ def raise_if_fork_failed(message: dict[str, Any]) -> None:
 
 
 class DirectProcess(Process):
-    """The runner's own child, for a platform without fork. Orphans are found by a variable."""
+    """The runner's own child, for a debugger, or without fork. Orphans are found by a variable."""
 
     def __init__(self, request: Request, command: list[str], cwd: str, env: dict[str, str]) -> None:
         self._folder = request.folder
@@ -154,10 +154,10 @@ class DirectProcess(Process):
                 command,
                 cwd=cwd,
                 env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C goes to the runner alone
+                stdin=None if request.on_terminal else subprocess.DEVNULL,
+                stdout=None if request.on_terminal else log,
+                stderr=None if request.on_terminal else log,
+                start_new_session=not request.on_terminal,  # Ctrl-C then goes to the runner alone
             )
         self.pid = self._popen.pid
         self._handle = psutil.Process(self.pid)

@@ -90,7 +90,8 @@ class Progress:
         is_final = test.outcome.is_failure and not self._unit.job.settings.retries
         if is_final and key not in self._announced:
             self._announced.add(key)
-            self._emit(events.CaseFailed(self._job, self._ticket, test, self._command()))
+            log = f"{self._unit.name}.log"
+            self._emit(events.CaseFailed(self._job, self._ticket, test, self._command(), log))
 
     def _may_be_cut(self) -> bool:
         # Until its fixtures are set up, nobody knows what another process would cost.

@@ -38,6 +38,10 @@ class TmpPaths:
                     system.try_lock(self._lock)
             return self._root
 
+    @property
+    def made(self) -> list[str]:
+        return [self._root, os.path.realpath(self._root)] if self._root else []
+
     def settle(self, folder: str, suite: SuiteOptions, is_red: bool) -> None:
         """Its process has ended."""
         if suite.basetemp or not os.path.exists(folder):

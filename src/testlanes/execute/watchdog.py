@@ -147,7 +147,7 @@ class Watchdog:
             cause = Fault(status=Status.NOT_RUN, message="the run was stopped")
         elif level is StopLevel.EXPIRE:
             cause = Fault(status=Status.TIMEOUT, message="killed when the run-timeout passed")
-        elif deadline is not None and time.monotonic() > deadline:
+        elif deadline is not None and not self._settings.pdb and time.monotonic() > deadline:
             limit = limit_text(self._settings.file_timeout)
             cause = Fault(status=Status.TIMEOUT, message=f"killed at the file-timeout of {limit}")
         else:
@@ -158,7 +158,7 @@ class Watchdog:
     def _parted(self) -> Fault | None:
         """Ranks that wait for one which has failed or died get `grace`, not the test's time."""
         before, self._parting = self._parting, self._evidence.parting(self._process.tree)
-        if self._parting is None:
+        if self._parting is None or self._settings.pdb:
             return None
         if before is None:
             self._parted_at = time.monotonic()
@@ -170,7 +170,7 @@ class Watchdog:
 
     def _overdue(self) -> Fault | None:
         limit, grace, message = self._current_phase()
-        if not limit or time.monotonic() - self._phase_began <= limit + grace:
+        if not limit or self._settings.pdb or time.monotonic() - self._phase_began <= limit + grace:
             return None
         if not self._was_drained:
             # It may yet come back. It must then start no test, or a resume would run that twice.

@@ -76,6 +76,8 @@ class Findings:
     fixture_seconds: list[dict[str, float]] = field(default_factory=list)
     seconds_in_pools: float = 0
     lost_coverage: bool = False
+    # The start of the names of each process's parts.
+    parts: list[str] = field(default_factory=list)
     processes_with_benchmarks: int = 0
     missed_dependencies: dict[str, str] = field(default_factory=dict)
     # For a survey: every test, and those that each selection takes.
@@ -88,6 +90,7 @@ class Findings:
         self.import_seconds += other.import_seconds
         self.fixture_seconds += other.fixture_seconds
         self.seconds_in_pools += other.seconds_in_pools
+        self.parts += other.parts
         self.lost_coverage |= other.lost_coverage
         self.processes_with_benchmarks += other.processes_with_benchmarks
         self.missed_dependencies |= other.missed_dependencies

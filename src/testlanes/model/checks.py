@@ -1,6 +1,7 @@
 """What `run-tests check` and `run-tests lanes` found."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +54,19 @@ class LaneEntry:
     default: bool
     partitions: tuple[str, ...]
     why: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bisection:
+    """`culprit` is a node id, or a file whose import is enough. Two are only in `culprits`."""
+
+    test: str
+    verdict: Literal["test", "import", "two", "many", "flaky", "same"]
+    culprit: str | None
+    culprits: tuple[str, ...]
+    # The test's outcome alone, and in the company that changes it.
+    alone: str
+    in_company: str
+    message: str
+    command: str
+    runs: int

@@ -1,5 +1,6 @@
 """How the dispatcher tells running processes and commands to end."""
 
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -24,9 +25,13 @@ class Control:
     log: DebugLog = field(default_factory=DebugLog)
     signals: list[int] = field(default_factory=list)
     on_signal: Callable[[], None] = lambda: None
+    # Ctrl-C then belongs to the debugger, which gets it too.
+    is_terminal_lent: bool = False
 
     def interrupt(self, number: int) -> None:
         """The first signal stops the tests, and the second kills them."""
+        if self.is_terminal_lent and number == signal.SIGINT:
+            return
         self.signals.append(number)
         self.level = StopLevel.KILL if self.signals[1:] else StopLevel.STOP
         self.on_signal()

@@ -44,6 +44,8 @@ class CaseFailed:
     ticket: int
     test: CaseResult
     command: str
+    # Its name among the run's logs.
+    log: str = ""
 
 
 @dataclass(frozen=True)

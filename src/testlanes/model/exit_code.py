@@ -35,8 +35,9 @@ def all_problems(run: RunResult) -> list[Problem]:
     empty = {}
     for lane in run.lanes:
         files = [file for file in run.files if file.lane == lane.name]
-        problems += _lane_problems(lane, files, is_whole)
-        if not any(map(holds_tests, files)) and (is_whole or lane.emptied_by):
+        unchanged = sum(left.tests for left in run.unchanged if left.lane == lane.name)
+        problems += _lane_problems(lane, files, unchanged, is_whole)
+        if not (unchanged or any(map(holds_tests, files))) and (is_whole or lane.emptied_by):
             empty[lane.name] = lane.emptied_by or _why_empty(files)
     messages = emptiness_messages(run.lanes, empty)
     return problems + [Problem(exit_code=ExitCode.EMPTY, message=text) for text in messages]
@@ -63,11 +64,16 @@ def emptiness_messages(lanes: Sequence[LaneResult], empty: Mapping[str | None, s
     """`empty` has the reason for each lane that selected no test."""
     is_all_empty = len(empty) == len(lanes)
     return [
-        f"{_subject(lane)} selected no test: {empty[lane.name]}. Widen the selection, or pass "
-        "--allow-empty."
+        f"{_subject(lane)} selected no test: {empty[lane.name]}. {_way_out(lane)}"
         for lane in lanes
         if lane.name in empty and not lane.allow_empty and (is_all_empty or not lane.is_optional)
     ]
+
+
+def _way_out(lane: LaneResult) -> str:
+    if lane.is_all_skip_listed:
+        return "Pass --no-skip-list to run what it holds."
+    return "Widen the selection, or pass --allow-empty."
 
 
 def _subject(lane: LaneResult) -> str:
@@ -78,9 +84,11 @@ def _is_red(file: FileResult) -> bool:
     return file.status.is_red or any(test.outcome.is_red for test in file.tests)
 
 
-def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) -> Iterator[Problem]:
+def _lane_problems(
+    lane: LaneResult, files: list[FileResult], unchanged: int, is_whole: bool
+) -> Iterator[Problem]:
     subject = _subject(lane)
-    tests = [test for file in files for test in file.tests]
+    count = unchanged + sum(len(file.tests) for file in files)
     if lane.fail_on_flaky and any(
         file.status is Status.FLAKY or file.counts[Outcome.FLAKY] for file in files
     ):
@@ -88,9 +96,9 @@ def _lane_problems(lane: LaneResult, files: list[FileResult], is_whole: bool) ->
         yield Problem(exit_code=ExitCode.FAILED, message=message)
     expected = lane.expect_tests
     count_is_known = is_whole and all(file.tests or not file.status.is_red for file in files)
-    if expected and not lane.narrowed and count_is_known and not expected.holds(len(tests)):
+    if expected and not lane.narrowed and count_is_known and not expected.holds(count):
         message = (
-            f"{subject} took {counted(len(tests), 'test')}, but its expect-tests is {expected}. "
+            f"{subject} took {counted(count, 'test')}, but its expect-tests is {expected}. "
             "Fix the tests' markers, or the expectation."
         )
         yield Problem(exit_code=ExitCode.FAILED, message=message)

@@ -20,3 +20,4 @@ class Invocation:
     last_failed: bool = False
     verbosity: int = 0
     stream: bool = False
+    pdb: bool = False

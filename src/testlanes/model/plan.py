@@ -75,6 +75,7 @@ class SuiteOptions:
     basetemp: str = ""
     cache_dir: str = ""
     coverage: bool = False
+    has_coverage_gate: bool = False
     # Equal where pytest-cov is to report and judge in the same way.
     coverage_options: str = ""
     xdist: bool = False
@@ -166,6 +167,11 @@ class Job:
     expected_duration: float | None = None
     # It failed last time, or has a node id to check.
     is_urgent: bool = False
+    # Under `--repeat`, which time this is, from 0.
+    round: int = 0
+    # Under `--changed`: why it runs, and the digests of what it runs with.
+    changed_because: str = ""
+    circumstances: dict[str, str] = field(default_factory=dict)
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
     survey: tuple[tuple[str, str], ...] | None = None

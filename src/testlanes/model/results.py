@@ -68,6 +68,15 @@ _RANKS = {status: rank for rank, status in enumerate(Status)}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Repeats:
+    """Under `--repeat`: how often a test ran and failed, and how often on each device."""
+
+    runs: int
+    failures: int
+    failures_by_device: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class CaseResult:
     """One test. `attempt` indexes its file's attempts; `earlier` holds its failed tries."""
 
@@ -82,6 +91,7 @@ class CaseResult:
     attempt: int | None = None
     properties: tuple[tuple[str, str], ...] = ()
     earlier: "tuple[CaseResult, ...]" = ()
+    repeats: Repeats | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -173,10 +183,12 @@ class LeftOut:
     lane: str | None
     step: str
     reason: str
+    # For one that is unchanged: how many tests it had.
+    tests: int = 0
 
 
 # Steps that more than one stage names.
-SKIP_LIST, SHARD, PRE_SCAN = "skip list", "shard", "pre-scan"
+SKIP_LIST, SHARD, PRE_SCAN, UNCHANGED = "skip list", "shard", "pre-scan", "unchanged"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +205,7 @@ class LaneResult:
     is_optional: bool = False
     expect_tests: Expectation | None = None
     emptied_by: str = ""
+    is_all_skip_listed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,6 +319,10 @@ class RunResult:
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(test.outcome for file in self.files for test in file.tests)
+
+    @property
+    def unchanged(self) -> list[LeftOut]:
+        return [left for left in self.left_out if left.step == UNCHANGED]
 
 
 def partial_hint(gap: str) -> str:

@@ -37,6 +37,9 @@ class Settings:
     exclude: tuple[str, ...] = ()
     include_files: tuple[str, ...] = ()
     no_prescan: bool = False
+    no_skip_list: bool = False
+    changed: bool = False
+    inputs: tuple[str, ...] = ()
     allow_empty: bool = False
     expect_tests: Expectation | None = None
     watch: tuple[str, ...] = ()
@@ -68,6 +71,7 @@ class Settings:
     on_hang: tuple[str, ...] = ()
     command_timeout: float = 60
 
+    repeat: int = 1
     retries: int = 0
     fail_on_flaky: bool = False
     maxfail: int = 0
@@ -91,6 +95,10 @@ class Settings:
     json: str = ""
     html: str = ""
     color: Literal["auto", "always", "never"] = "auto"
+    keep_runs: int = 30
+
+    # From `--pdb`, which is no key.
+    pdb: bool = False
 
     @property
     def has_shard_mask(self) -> bool:

@@ -23,6 +23,7 @@ class Choice:
     files: dict[str, str]
     left_out: list[LeftOut] = field(default_factory=list)
     emptied_by: str = ""
+    is_all_skip_listed: bool = False
     # Conftests that pytest loads only on its way through their folder, but that mark any test.
     marking_conftests: list[str] = field(default_factory=list)
 
@@ -50,7 +51,9 @@ def filtered(workspace: Workspace, scope: Scope) -> Choice:
     for rule in scope.rules:
         reasons = {path: str(rule) for path in choice.files if not rule.keeps(path)}
         choice.drop(rule.kind, str(rule), reasons.get)
-    choice.drop(SKIP_LIST, "the skip list", workspace.config.skip_reason)
+    if choice.files and not scope.settings.no_skip_list:
+        choice.drop(SKIP_LIST, "the skip list", workspace.config.skip_reason)
+        choice.is_all_skip_listed = not choice.files
     _require_readable(workspace, choice)
     return choice
 
@@ -138,6 +141,7 @@ def _require_readable(workspace: Workspace, choice: Choice) -> None:
         # A filter on names cannot vouch for what a folder holds.
         rules = [it for it in choice.scope.rules if it.kind.startswith("exclude")]
         is_excused = any(workspace.config.skip_reason(it) is not None for it in (name, name + "/"))
+        is_excused = is_excused and not choice.scope.settings.no_skip_list
         if not is_excused and all(rule.keeps(name) for rule in rules):
             raise unreadable(name, why)
 

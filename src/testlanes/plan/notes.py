@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.results import Shard
+from testlanes.plan.changes import cannot_be_left_out
 from testlanes.plan.choice import Choice
 from testlanes.plan.workspace import Workspace
 
@@ -35,6 +36,8 @@ def selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
             yield f"device mask {mask} (from {sources.origin('device-mask')})"
     if invocation.shard:
         yield Shard(index=invocation.shard[0], total=invocation.shard[1]).as_selection
+    if any(choice.scope.settings.changed for choice in choices):
+        yield f"what has changed since it was green (from {sources.origin('changed')})"
     if invocation.last_failed:
         yield "what failed or did not run last time (from --last-failed)"
 
@@ -48,6 +51,8 @@ def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
             yield f"-k replaces the -k {suite.keyword!r} in pytest's addopts, as in pytest"
         if suite.xdist:
             yield "pytest-xdist's -n is turned off: use --jobs"
+    for why in {cannot_be_left_out(job) for job in jobs if job.settings.changed} - {""}:
+        yield f"--changed runs files that may be unchanged, because {why}"
     for job in {id(job.settings): job for job in jobs}.values():
         settings = job.settings
         if settings.preload and job.suite.coverage:

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
-from testlanes.model.results import SHARD, LaneResult, Shard
+from testlanes.model.results import SHARD, UNCHANGED, LaneResult, LeftOut, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.cautions import cautions
+from testlanes.plan.changes import Changes
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.notes import selections, surprises
 from testlanes.plan.scope import Scope, paths_outside
@@ -40,6 +41,8 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
     _leave_out(choices, others, SHARD, "it belongs to another shard")
     if sources.invocation.last_failed:
         jobs = _last_failed(choices, jobs, history, notes)
+    if settings.changed:
+        jobs = _changed(workspace, choices, jobs, history)
     jobs = _with_automatic_preloads(workspace, choices, jobs, notes)
     shard = sources.invocation.shard
     return Plan(
@@ -213,6 +216,27 @@ def _last_failed(
     ]
 
 
+def _changed(
+    workspace: Workspace, choices: list[Choice], jobs: list[Job], history: History
+) -> list[Job]:
+    changes, by_lane = (
+        Changes(workspace, history),
+        {choice.scope.lane: choice for choice in choices},
+    )
+    changed = []
+    for job in jobs:
+        choice = by_lane[job.lane]
+        own = replace(job, suite=_own_options(workspace, job))
+        judged, tests = changes.judge(own, choice.listing)
+        if judged.changed_because:
+            changed.append(replace(judged, suite=job.suite))
+        else:
+            reason = "it was green, and its inputs are the same"
+            left = LeftOut(path=job.path, lane=job.lane, step=UNCHANGED, reason=reason, tests=tests)
+            choice.left_out.append(left)
+    return changed
+
+
 def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
     """Last failures first; then exclusive files last, as each drains the machine; then longest."""
     timed = [replace(job, expected_duration=history.duration(job.lane, job.path)) for job in jobs]
@@ -245,4 +269,5 @@ def _lane_result(workspace: Workspace, choice: Choice, jobs: list[Job]) -> LaneR
         is_optional=are_default_lanes and bool(scope.narrowing),
         expect_tests=scope.settings.expect_tests,
         emptied_by=choice.emptied_by,
+        is_all_skip_listed=choice.is_all_skip_listed,
     )

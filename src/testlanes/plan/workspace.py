@@ -23,7 +23,7 @@ from testlanes.model.settings import Settings
 from testlanes.plan.environments import other_environment
 from testlanes.plan.leads import Leads
 
-_COMMANDS = ("run", "list", "lanes", "check", "report")
+_COMMANDS = ("run", "list", "lanes", "check", "report", "bisect")
 
 
 class Workspace:

@@ -42,23 +42,23 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
     return line + Text("  ") + Text(", ").join(parts) if parts else line
 
 
-def test_block(test: CaseResult, command: str) -> Text:
+def test_block(test: CaseResult, command: str, log: str) -> Text:
     name = test.nodeid.partition("::")[2]
     # In saved results it may be any text.
     with contextlib.suppress(ValueError, IndexError):
         command = _narrowed(command, name) if name else command
-    retries = [f"earlier try: {it.outcome.value}: {one_line(it.message)}" for it in test.earlier]
+    retries = [f"earlier try: {it.outcome.value}: {it.message}" for it in test.earlier]
     # pytest's own traceback already ends in its message.
     is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
     body = ["" if is_from_pytest else test.message, test.detail, test.output, *retries]
-    return _block(test.outcome.value, test.nodeid, body, command)
+    return _block(test.outcome.value, test.nodeid, body, command, log)
 
 
-def fault_block(file: FileResult) -> Text:
+def fault_block(file: FileResult, log: str) -> Text:
     assert file.fault is not None
     command = file.attempts[-1].command if file.attempts else ""
     body = [file.fault.message, file.fault.detail]
-    return _block(file.fault.status.value, file_name(file), body, command)
+    return _block(file.fault.status.value, file_name(file), body, command, log)
 
 
 def _narrowed(command: str, name: str) -> str:
@@ -70,11 +70,13 @@ def _narrowed(command: str, name: str) -> str:
     return command.removesuffix(shlex.join(targets)) + shlex.quote(f"{file}::{name}")
 
 
-def _block(word: str, subject: str, body: list[str], command: str) -> Text:
+def _block(word: str, subject: str, body: list[str], command: str, log: str) -> Text:
     style = STYLES[word]
     block = Text.assemble((f"--- {word} ", style), (one_line(subject), "bold"))
     for line in (line for part in body if part for line in _shortened(printable(part).rstrip())):
         block.append(f"\n    {line}".rstrip(" "), "red" if line.startswith("E  ") else "")
+    if log:
+        block.append(f"\n    log: {one_line(log)}", "dim")
     if command:
         block.append("\n    to debug, with --pdb or under gdb: ", "dim")
         block.append(one_line(command))

@@ -3,14 +3,14 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from testlanes.model.checks import CheckReport, Finding, LaneEntry, PartitionReport
-from testlanes.model.plan import Plan
+from testlanes.model.checks import Bisection, CheckReport, Finding, LaneEntry, PartitionReport
+from testlanes.model.plan import Job, Plan
 from testlanes.model.results import SKIP_LIST
 from testlanes.model.wording import counted
 from testlanes.report.console import error, make_console, note, plain_table, warning
@@ -20,18 +20,24 @@ from testlanes.report.text import one_line, printable
 _EXAMPLES_SHOWN = 20
 
 
-def show_plan(plan: Plan, why: bool, as_json: bool) -> None:
+def show_plan(
+    plan: Plan, why: bool, as_json: bool, tests: Mapping[int, Sequence[str]] | None = None
+) -> None:
+    """`tests` has each job's node ids, if those are asked for."""
     out, err = make_console(sys.stdout, "never"), make_console(sys.stderr, plan.settings.color)
     jobs = sorted(plan.jobs, key=lambda job: job.id)
     paths = list(dict.fromkeys(job.path for job in jobs))
     if as_json:
-        files = [{"path": job.path, "lane": job.lane} for job in jobs]
+        files = [_file_entry(job, tests) for job in jobs]
         rest = {"left_out": plan.left_out, "selections": plan.selections, "notes": plan.notes}
         _print_json(out, {"root": plan.root, "files": files, **rest}, indent=2)
-    elif paths:
-        out.out("\n".join(map(one_line, paths)))
+    elif shown := paths if tests is None else [it for job in jobs for it in tests[job.id]]:
+        out.out("\n".join(map(one_line, dict.fromkeys(shown))))
     lines = [f"{len(paths):,} of {counted(plan.found, 'file')}"]
     lines += [f"  {selection}" for selection in plan.selections]
+    for job in jobs if why and not as_json else ():
+        lane = f" [{job.lane}]" if job.lane else ""
+        lines += [f"runs: {job.path}{lane}: {job.changed_because}"] * bool(job.changed_because)
     for left in plan.left_out if not as_json else ():
         if why or left.step == SKIP_LIST:
             lane = f" [{left.lane}]" if left.lane else ""
@@ -40,6 +46,29 @@ def show_plan(plan: Plan, why: bool, as_json: bool) -> None:
     _show_notes(err, plan.notes)
     for text in plan.cautions:
         err.print(warning(text))
+
+
+def _file_entry(job: Job, tests: Mapping[int, Sequence[str]] | None) -> dict[str, object]:
+    entry: dict[str, object] = {"path": job.path, "lane": job.lane}
+    if job.changed_because:
+        entry["why"] = job.changed_because
+    if tests is not None:
+        entry["tests"] = tests[job.id]
+    return entry
+
+
+def show_bisection(found: Bisection, as_json: bool, color: str) -> None:
+    out = make_console(sys.stdout, color)
+    if as_json:
+        _print_json(out, found, indent=2)
+        return
+    out.print(Text(one_line(found.message), "bold"))
+    if found.command:
+        out.print(Text.assemble(("to see it: ", "bold"), one_line(found.command)))
+
+
+def show_progress(text: str, color: str) -> None:
+    make_console(sys.stderr, color).print(Text(one_line(text), "dim"))
 
 
 def show_lanes(lanes: Sequence[LaneEntry], notes: Sequence[str], as_json: bool, color: str) -> None:

@@ -1,5 +1,6 @@
 """The end of a run, as a table and a few lines."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,15 @@ from rich.table import Table
 from rich.text import Text
 
 from testlanes.model.exit_code import all_problems
-from testlanes.model.results import PRE_SCAN, SKIP_LIST, FileResult, Outcome, RunResult, Status
+from testlanes.model.results import (
+    PRE_SCAN,
+    SKIP_LIST,
+    UNCHANGED,
+    FileResult,
+    Outcome,
+    RunResult,
+    Status,
+)
 from testlanes.model.wording import counted, device_name, duration_text, size_text
 from testlanes.report.blocks import counts_text, file_name
 from testlanes.report.console import STYLES, error, note, plain_table
@@ -33,18 +42,23 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield Text()
     yield from _section("warnings", list(_warnings(run)), few)
     yield from _section("flaky", list(_flaky(run)), None)
+    yield from _section("unsteady", list(_unsteady(run)), None)
     yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
     yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
     yield from _section("did not run", list(_not_run(run)), few)
     yield from _totals(run)
     if run.skip_shutdown:
         yield note("skip-shutdown is on: a crash or a hang after the atexit handlers goes unseen")
+    if run.unchanged and not run.files:
+        yield note("nothing to run: every selected file was green, and its inputs are unchanged")
     for hint in run.hints:
         yield note(hint)
     for problem in all_problems(run):
         yield error(problem.message)
     for command in run.rerun.splitlines():
         yield Text.assemble(("rerun: ", "bold"), one_line(command))
+    if command := _bisect_command(run):
+        yield Text.assemble(("if it passes alone, or under pytest: ", "bold"), one_line(command))
     verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
     yield Text.assemble(verdict, f" in {duration_text(run.duration)}, exit code {run.exit_code}")
 
@@ -132,6 +146,29 @@ def _flaky(run: RunResult) -> Iterator[str]:
             yield f"{file.path}: {', then '.join([*tries, 'passed'])}"
 
 
+def _bisect_command(run: RunResult) -> str:
+    for file in run.files:
+        for test in (test for test in file.tests if test.outcome.is_failure):
+            lane = ["--lane", file.lane] if file.lane else []
+            name = test.nodeid.partition("::")[2]
+            return shlex.join(["run-tests", "bisect", *lane, f"{file.path}::{name}"])
+    return ""
+
+
+def _unsteady(run: RunResult) -> Iterator[str]:
+    for file in run.files:
+        lane = f" [{file.lane}]" if file.lane else ""
+        for test in file.tests:
+            if (repeats := test.repeats) and 0 < repeats.failures < repeats.runs:
+                share = repeats.failures / repeats.runs
+                rate = f"{repeats.failures:,} of {repeats.runs:,} ({share:.0%})"
+                each = [
+                    f"{name} ({count:,}x)" for name, count in repeats.failures_by_device.items()
+                ]
+                devices = f", on device {', '.join(each)}" if each else ""
+                yield f"{test.nodeid}{lane}: failed {rate}{devices}"
+
+
 def _device_memory(run: RunResult) -> Iterator[str]:
     for file in run.files:
         over = [it for it in file.attempts if 0 < it.device_memory < it.peak_device_memory]
@@ -165,6 +202,7 @@ def _totals(run: RunResult) -> Iterator[Text]:
             yield _labelled(f"lane {lane.name}", [Text(size), counts_text(counts)])
     statuses = Counter(file.status for file in run.files)
     steps = Counter(it.step for it in run.left_out if not run.lanes[1:] or it.step == SKIP_LIST)
+    del steps[UNCHANGED]
     if SKIP_LIST in steps:
         steps[SKIP_LIST] = len(list(_skip_listed(run)))
     by_status = [
@@ -173,10 +211,13 @@ def _totals(run: RunResult) -> Iterator[Text]:
     left_out = [
         Text(f"{count:,} left out by {_step_name(step)}", "dim") for step, count in steps.items()
     ]
-    yield _labelled("files", by_status + left_out)
+    unchanged = [Text(f"{len(run.unchanged):,} unchanged", "dim")] * bool(run.unchanged)
+    yield _labelled("files", by_status + unchanged + left_out)
     deselected = sum(file.deselected for file in run.files) * (not run.lanes[1:])
     masked = sum(file.masked for file in run.files)
     extras = [f"{deselected:,} deselected"] * bool(deselected)
+    spared = sum(left.tests for left in run.unchanged)
+    extras += [f"{spared:,} unchanged"] * bool(spared)
     extras += [f"{masked:,} deselected by the device mask"] * bool(masked)
     yield _labelled("tests", [counts_text(run.counts), *(Text(it, "dim") for it in extras)])
     if run.devices and run.duration:

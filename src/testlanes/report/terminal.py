@@ -1,6 +1,7 @@
 """The run as it happens: on a screen with a progress bar, and in a CI log as plain lines."""
 
 import contextlib
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -36,7 +37,11 @@ class Terminal:
         self._live: Live | None = None
         self._write_failure: OSError | None = None
         self._last_heartbeat = 0.0
-        self._shown: dict[int, set[str]] = defaultdict(set)
+        # By file, so that a failure is shown once however often it is repeated.
+        self._shown: dict[object, set[str]] = defaultdict(set)
+        self._files: dict[int, object] = {}
+        self._logs = ""
+        self._is_debugging = False
         self._prefixes: dict[int, str] = {}
 
     def __enter__(self) -> "Terminal":
@@ -62,14 +67,15 @@ class Terminal:
                 self._progress.pause(job)
             case events.CaseStarted(job, nodeid):
                 self._progress.enter_test(job, nodeid)
-            case events.CaseFailed(job, _, test, command):
-                self._show_test(test, command, self._shown[job])
+            # Under --pdb, the process has the terminal until it ends.
+            case events.CaseFailed(job, _, test, command, log) if not self._is_debugging:
+                self._show_test(test, command, os.path.join(self._logs, log), self._shown_of(job))
             case events.Output(job, text):
                 lines = printable(text).removesuffix("\n").split("\n")
                 self._console.out("\n".join(self._prefixes.get(job, "") + it for it in lines))
             case events.FileFinished(job, file):
                 self._progress.finish(job, file.duration)
-                self._show_file(file, self._shown.pop(job, set()))
+                self._show_file(file, self._shown_of(job))
             case events.Tick(elapsed):
                 self._tick(elapsed)
 
@@ -92,6 +98,8 @@ class Terminal:
 
     def _open(self, plan: Plan, slots: int, logs: str) -> None:
         self._progress = Progress(plan)
+        self._files = {job.id: (job.lane, job.path) for job in plan.jobs}
+        self._logs, self._is_debugging = logs, plan.settings.pdb
         if slots != 1:
             self._prefixes = {job.id: f"{one_line(job.path)} | " for job in plan.jobs if job.stream}
         settings = plan.settings
@@ -100,8 +108,9 @@ class Terminal:
         facts = [
             f"{len({job.path for job in plan.jobs}):,} of {counted(plan.found, 'file')}",
             f"on {settings.cluster}" if settings.cluster else counted(slots, "job"),
-            f"timeout {limit_text(timeout)}" if timeout else "no timeout",
+            f"timeout {limit_text(timeout)}" if timeout and not settings.pdb else "no timeout",
         ]
+        facts += [f"{settings.repeat:,} times"] * (settings.repeat > 1)
         if skipping := sum(job.settings.skip_shutdown for job in plan.jobs):
             some = "" if skipping == len(plan.jobs) else f" for {counted(skipping, 'file')}"
             facts.append(f"skip-shutdown{some}")
@@ -113,7 +122,7 @@ class Terminal:
             self._console.print(note(text))
         for text in plan.cautions:
             self._console.print(warning(text))
-        if self._console.is_interactive and self._verbosity >= 0:
+        if self._console.is_interactive and self._verbosity >= 0 and not settings.pdb:
             self._live = Live(
                 console=self._console,
                 auto_refresh=False,
@@ -127,7 +136,7 @@ class Terminal:
         self._progress.now = elapsed
         if self._live:
             self._live.update(self._progress.render(self._console.width), refresh=True)
-        elif elapsed - self._last_heartbeat >= HEARTBEAT:
+        elif elapsed - self._last_heartbeat >= HEARTBEAT and not self._is_debugging:
             self._last_heartbeat = elapsed
             self._console.print(Text(self._progress.heartbeat(), "dim"))
 
@@ -154,17 +163,27 @@ class Terminal:
     def _show_failures(self, file: FileResult, shown: set[str]) -> None:
         for test in file.tests:
             if test.outcome.is_failure:
-                command = "" if test.attempt is None else file.attempts[test.attempt].command
-                self._show_test(test, command, shown)
-        if file.fault:
-            self._show_block(fault_block(file))
+                attempt = None if test.attempt is None else file.attempts[test.attempt]
+                command, log = (attempt.command, attempt.log) if attempt else ("", "")
+                self._show_test(test, command, _from_here(log), shown)
+        if file.fault and file.fault.message not in shown:
+            shown.add(file.fault.message)
+            faulty = [attempt.log for attempt in file.attempts if attempt.fault]
+            self._show_block(fault_block(file, _from_here(faulty[0]) if faulty else ""))
 
-    def _show_test(self, test: CaseResult, command: str, shown: set[str]) -> None:
+    def _shown_of(self, job: int) -> set[str]:
+        return self._shown[self._files[job]]
+
+    def _show_test(self, test: CaseResult, command: str, log: str, shown: set[str]) -> None:
         if test.nodeid not in shown:
             shown.add(test.nodeid)
-            self._show_block(test_block(test, command))
+            self._show_block(test_block(test, command, log))
 
     def _show_block(self, block: Text) -> None:
         title = block.plain.partition("\n")[0].removeprefix("--- ")
         with self._github.group(title) if self._github else contextlib.nullcontext():
             self._console.print(block)
+
+
+def _from_here(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

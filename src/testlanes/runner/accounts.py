@@ -19,6 +19,8 @@ class Tally:
     notes: list[str] = field(default_factory=list)
     retirements: dict[str, None] = field(default_factory=dict)
     devices: dict[str, None] = field(default_factory=dict)
+    # The keys of the settings that ended the run, which a rerun goes without.
+    fatal_settings: set[str] = field(default_factory=set)
     slots: int = 0
     capacities: tuple[int, ...] = ()
 

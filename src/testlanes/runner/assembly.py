@@ -29,7 +29,7 @@ from testlanes.runner.hints import Timing, closing_hints
 from testlanes.runner.ties import broken_ties
 
 _FILES_NAMED = 5
-_NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color")
+_NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color", "changed")
 
 
 def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
@@ -78,7 +78,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
             *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
             *closing_hints(plan, timing),
         ),
-        rerun="" if is_refused(problems) else _rerun_command(workspace, plan, files),
+        rerun="" if is_refused(problems) else _rerun_command(workspace, tally, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
         plugin_summary="\n\n".join(lead.summary for lead in leads if lead.summary),
@@ -175,14 +175,15 @@ def _merge_log_files(workspace: Workspace, plan: Plan) -> None:
         merge_log_files(workspace.host, suite, jobs)
 
 
-def _rerun_command(workspace: Workspace, plan: Plan, files: tuple[FileResult, ...]) -> str:
+def _rerun_command(workspace: Workspace, tally: Tally, files: tuple[FileResult, ...]) -> str:
     """It works here by the history, and in another checkout by the files' names."""
     red_files = [file for file in files if file.status.is_red]
     red = list(dict.fromkeys(path for file in red_files for path in (*file.suspects, file.path)))
     if not red:
         return ""
     invocation = workspace.sources.invocation
-    flags = {k: v for k, v in workspace.sources.typed.items() if k not in _NOT_FOR_A_RERUN}
+    dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
+    flags = {key: value for key, value in workspace.sources.typed.items() if key not in dropped}
     if len(red) <= _FILES_NAMED and not any("," in path for path in red):
         flags["include-files"] = ",".join(red)
     words = ["run-tests", "--last-failed", *invocation.paths]

@@ -103,6 +103,7 @@ class Dispatcher:
         elif run_timeout and self._elapsed > run_timeout and self._level < StopLevel.EXPIRE:
             why = f"the run-timeout of {limit_text(run_timeout)} passed"
             self._tally.problems.append(Problem(exit_code=ExitCode.FAILED, message=why))
+            self._tally.fatal_settings.add("run-timeout")
             self._stop(StopLevel.EXPIRE, why)
         elif 0 < self._maxfail <= self._accounts.failures:
             self._stop(
@@ -135,6 +136,7 @@ class Dispatcher:
                 self._scheduler.finish(ticket)
                 self._lose(ticket)
             case BackendFailed(error):
+                self._tally.fatal_settings.update(["cluster", "cluster-source", "cluster-timeout"])
                 self._fail(error)
                 for ticket in list(self._tickets.placed):
                     self._lose(ticket)
@@ -151,7 +153,7 @@ class Dispatcher:
                     self._backend.cut(*cut)
             case events.Cut():
                 self._splitter.note_answer(message)
-            case events.CaseFailed(job, ticket, _, _):
+            case events.CaseFailed(job, ticket):
                 self._announced[ticket, job] += 1
                 self._accounts.count_failures(job, 1)
                 self._emit(message)

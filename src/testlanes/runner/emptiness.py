@@ -17,6 +17,8 @@ def checked_for_emptiness(
 ) -> LaneResult:
     """A shard may be empty only if the whole is not, so an empty one looks for a test."""
     own = [file for file in tally.files.values() if file.lane == lane.name]
+    if any(left.tests for left in plan.left_out if left.lane == lane.name):
+        return lane
     if not plan.shard or lane.allow_empty or lane.emptied_by or any(map(holds_tests, own)):
         return lane
     others = [job for job in plan.other_shards if job.lane == lane.name]

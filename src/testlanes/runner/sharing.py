@@ -28,6 +28,7 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
         return None
     return (
         job.lane,
+        job.round,
         demand,
         settings.pytest_args,
         tuple(settings.env.items()),

@@ -35,7 +35,7 @@ def survey(
         if scan.may_apply(conftest, names) or marker_scan.may_apply(conftest, names)
     ]
     jobs = _jobs(workspace, suite, tuple(selections), tuple(map(workspace.from_cwd, conftests)))
-    tally = _collect(workspace, jobs)
+    tally = collect(workspace, jobs)
     findings = [Finding(kind="uncollectable", message=it.message) for it in tally.problems]
     wrong: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for job in jobs:
@@ -103,7 +103,8 @@ def _jobs(
     ]
 
 
-def _collect(workspace: Workspace, jobs: list[Job]) -> Tally:
+def collect(workspace: Workspace, jobs: list[Job]) -> Tally:
+    """Each job has a `survey`, so it runs nothing."""
     settings = replace(workspace.sources.run_settings([]), maxfail=0, cluster="")
     plan = Plan(
         root=workspace.root,

@@ -97,7 +97,7 @@ class History:
         entry.red_tests = list(dict.fromkeys([*entry.red_tests, *red]))
         ran_in_full = file.attempts and not (picks_tests or job.last_failed or file.message)
         if ran_in_full or (file.attempts and entry.duration is None):
-            entry.duration = round(file.duration, 3)
+            entry.duration = round(file.duration / job.settings.repeat, 3)
 
 
 def _path(root: str) -> Path:

@@ -104,7 +104,9 @@ def _warning_gates(runs: list[RunResult]) -> Iterator[WarningGate]:
 def _left_out(runs: list[RunResult], files: Sequence[FileResult]) -> tuple[LeftOut, ...]:
     ran = {(file.lane, file.path) for file in files}
     everything = dict.fromkeys(left for run in runs for left in run.left_out)
-    return tuple(left for left in everything if (left.lane, left.path) not in ran)
+    unchanged = {(left.lane, left.path) for run in runs for left in run.unchanged}
+    kept = [it for it in everything if it.step != SHARD or (it.lane, it.path) not in unchanged]
+    return tuple(left for left in kept if (left.lane, left.path) not in ran)
 
 
 def _partitions(runs: list[RunResult]) -> dict[str, tuple[str, ...]]:
@@ -241,7 +243,7 @@ def _missing_shards(named: Sequence[Named]) -> Iterator[str]:
             continue
         indexes = Counter(run.shard.index for _, run in group if run.shard)
         absent = [f"{it}/{shard.total}" for it in range(1, shard.total + 1) if it not in indexes]
-        files = sum(len(run.files) for _, run in group)
+        files = sum(len(run.files) + len(run.unchanged) for _, run in group)
         if absent:
             yield f"shard {', '.join(absent[:_SHARDS_NAMED])}{of_lane} is missing."
         elif files < shard.files:

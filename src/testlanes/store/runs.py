@@ -12,7 +12,6 @@ from testlanes import system
 from testlanes.model.errors import CommandError, UsageError
 
 STORE = ".run-tests"
-RUNS_KEPT = 5
 _RESULTS, _LOCK = "results.json", "lock"
 
 
@@ -34,7 +33,7 @@ class RunFolder:
         return self.path / _RESULTS
 
     @classmethod
-    def create(cls, root: str) -> "RunFolder":
+    def create(cls, root: str, runs_kept: int) -> "RunFolder":
         store = Path(root, STORE)
         try:
             (store / "runs").mkdir(parents=True, exist_ok=True)
@@ -52,7 +51,8 @@ class RunFolder:
             folder = cls(path, (f"cannot write {store} ({error.strerror}): results go to {path}",))
             folder.logs.mkdir()
         else:
-            _prune(store)
+            _link_latest(store, folder.path)
+            _prune(store, runs_kept)
         return folder
 
 
@@ -73,8 +73,35 @@ def _runs(store: Path) -> list[Path]:
     return sorted(store.glob("runs/[0-9]*"))
 
 
-def _prune(store: Path) -> None:
-    for old in _runs(store)[:-RUNS_KEPT]:
+def results_in(path: Path) -> list[Path]:
+    """A file itself, a run's results, or all the results in and below a folder."""
+    if not path.is_dir():
+        return [path]
+    if (path / _LOCK).exists() and not (path / _RESULTS).exists():
+        raise CommandError(
+            f"the run in {path} is unfinished", "It is still going, or it was killed."
+        )
+    if not (found := sorted(path.rglob("*.json"))):
+        raise UsageError(
+            f"{path} holds no results", "Name a run's folder, or one with --json files."
+        )
+    return found
+
+
+def _link_latest(store: Path, run: Path) -> None:
+    draft = store / f".latest-{os.getpid()}"
+    # Windows may not allow links.
+    with contextlib.suppress(OSError):
+        draft.symlink_to(run.relative_to(store), target_is_directory=True)
+        draft.replace(store / "latest")
+
+
+def _prune(store: Path, runs_kept: int) -> None:
+    """One in which nothing ran stays only while it is the latest, for `report`."""
+    *earlier, latest = _runs(store)
+    with_logs = [run for run in earlier if any(run.glob("logs/[0-9]*"))]
+    kept = {*[*with_logs, latest][-runs_kept:]}
+    for old in (run for run in earlier if run not in kept):
         with contextlib.suppress(OSError), open(old / _LOCK, "ab") as lock:
             if system.try_lock(lock.fileno()):
                 shutil.rmtree(old, ignore_errors=True)

@@ -110,6 +110,14 @@ def remove_at_exit(path: str) -> bool:
     return bool(libc["__cxa_atexit"](libc.unlink, lasting_path, None) == 0)
 
 
+def mapped_files() -> set[str]:
+    """The native libraries that it has loaded, and whatever else it has mapped."""
+    fields = [line.split(maxsplit=5) for line in _own_proc_lines("maps")]
+    return {
+        it[5] for it in fields if it[5:] and it[5][0] == "/" and not it[5].endswith("(deleted)")
+    }
+
+
 def shared_memory() -> set[str]:
     """The mappings that a fork would share, and could write to."""
     mappings = _own_proc_lines("maps")

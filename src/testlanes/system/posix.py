@@ -19,6 +19,8 @@ if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
+    import resource
+    import termios
 
 POSIX = sys.platform != "win32"
 STOP_SIGNALS = [
@@ -244,6 +246,29 @@ def restore_signals() -> None:
     if sys.platform != "win32":
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
+
+
+def terminal_restorer() -> Callable[[], None]:
+    """Puts standard input's terminal, if it is one, back into the mode that it has now."""
+    if sys.platform == "win32":
+        return lambda: None
+    try:
+        mode = termios.tcgetattr(0)
+    except termios.error:
+        return lambda: None
+
+    def restore() -> None:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, mode)
+
+    return restore
+
+
+def has_had_children() -> bool:
+    """Of those that it has waited for, however they were started."""
+    if sys.platform == "win32":
+        return False
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt > 0
 
 
 def is_ours(path: os.PathLike[str]) -> bool:

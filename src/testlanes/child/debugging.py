@@ -1,0 +1,42 @@
+"""pdb, for a process that has the terminal; and a plain failure for one that has not."""
+
+import sys
+from typing import NoReturn
+
+import pytest
+
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import Step
+
+__tracebackhide__ = True
+
+
+class OnTerminal:
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> None:
+        config.option.usepdb = True
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        """Not even a marker sets one."""
+        return True
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        # The runner leaves Ctrl-C to this process, and no debugger has taken this one.
+        if excinfo.type is KeyboardInterrupt:
+            self._journal.write(Step.STOP_ASKED, how="Ctrl-C")
+
+
+class NoTerminal:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        # pytest has imported it, and puts the first one back at its end. `breakpoint()` calls this.
+        if pdb := sys.modules.get("pdb"):
+            vars(pdb)["set_trace"] = _refuse
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    pytest.fail("breakpoint() needs the terminal: pass --pdb to run-tests")

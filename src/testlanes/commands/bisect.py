@@ -1,0 +1,113 @@
+"""`run-tests bisect`: why a test has one outcome alone, and another in company."""
+
+import os
+from dataclasses import replace
+
+from testlanes.execute.trials import NOT_COLLECTED, Cause, Trials
+from testlanes.model.checks import Bisection
+from testlanes.model.errors import ExitCode, UsageError, suggest
+from testlanes.model.invocation import Invocation
+from testlanes.model.plan import Job, Plan, Worker
+from testlanes.plan.planner import make_plan
+from testlanes.plan.scope import scopes_of_run
+from testlanes.plan.workspace import Workspace, opened
+from testlanes.report.overviews import show_bisection, show_progress
+from testlanes.runner.bisection import Conclusion, search
+from testlanes.runner.needs import Needs
+
+
+def bisect(invocation: Invocation, node_id: str, as_json: bool) -> int:
+    target, separator, name = node_id.partition("::")
+    if not separator:
+        raise UsageError(
+            f"{node_id} is not a test's node id",
+            "Write FILE::TEST, as `run-tests list --tests` does.",
+        )
+    # It needs all the suite, and no record of it.
+    invocation = replace(invocation, flags=invocation.flags | {"changed": False})
+    with opened(invocation) as workspace:
+        plan = make_plan(workspace, scopes_of_run(workspace))
+        known: list[str] = []
+        for job in _jobs_of(workspace, plan, target):
+            trials = _trials(workspace, plan, job, name)
+            conclusion = _search(plan, job, trials)
+            if conclusion.verdict != "same" or conclusion.alone != NOT_COLLECTED:
+                found = _bisection(plan, node_id, conclusion, trials)
+                show_bisection(found, as_json, plan.settings.color)
+                return ExitCode.OK if found.culprits else ExitCode.FAILED
+            known += [f"{target}::{it}" for it in trials.known_names]
+        raise UsageError(
+            f"no such test is selected: {node_id}", suggest(node_id, known) or "It has none."
+        )
+
+
+def _jobs_of(workspace: Workspace, plan: Plan, target: str) -> list[Job]:
+    """One for each lane that has the file. A summary names it from the root."""
+    path = workspace.relative(workspace.absolute(target)) if os.path.exists(target) else target
+    if jobs := [job for job in sorted(plan.jobs, key=lambda job: job.id) if job.path == path]:
+        return jobs
+    for left in (left for left in plan.left_out if left.path == path):
+        raise UsageError(f"{path} is left out: {left.step}: {left.reason}", "Widen the selection.")
+    raise UsageError(
+        f"{target} is not a test file of the suite", suggest(path, (job.path for job in plan.jobs))
+    )
+
+
+def _trials(workspace: Workspace, plan: Plan, job: Job, name: str) -> Trials:
+    needs = Needs(plan)
+    needs.add_worker(Worker(slots=1, devices=workspace.host.find_pool(plan.settings).ids))
+    if job.settings.wrapper:
+        show_progress("each trial runs without the wrapper", plan.settings.color)
+    job = replace(job, settings=replace(job.settings, wrapper=(), split=False))
+    return Trials(
+        workspace.host,
+        job,
+        name,
+        needs.guess(job).devices,
+        lambda text: show_progress(text, plan.settings.color),
+    )
+
+
+def _search(plan: Plan, job: Job, trials: Trials) -> Conclusion[Cause]:
+    lane = sorted((it for it in plan.jobs if it.lane == job.lane), key=lambda it: it.id)
+    others = [other.target for other in lane if other.path != job.path]
+    imports = [Cause(target) for target in others]
+    return search(
+        trials.outcome_after,
+        [
+            lambda: trials.tests_before([]),
+            lambda: imports,
+            lambda: [*imports, *trials.tests_before(others)] if others else [],
+        ],
+    )
+
+
+def _bisection(plan: Plan, test: str, found: Conclusion[Cause], trials: Trials) -> Bisection:
+    culprits = found.culprits
+    names = [str(cause) if cause.key else f"the import of {cause}" for cause in culprits]
+    change = f"{test}: {found.alone} alone, but {found.in_company} after"
+    messages = {
+        "one": f"{change} {''.join(names)}",
+        "two": f"{change} two culprits together: {' and '.join(names)}",
+        "many": f"{change} the rest of the suite. It takes more than two culprits together.",
+        "flaky": f"{test} is flaky: runs that are alike differ. --repeat N gives its rate.",
+        "same": f"{test} is the same everywhere: {found.alone} alone, in its file, "
+        "and after the rest of the suite",
+    }
+    file_ids = {job.target: job.file_id(plan.root) for job in plan.jobs}
+    is_one = found.verdict == "one"
+    return Bisection(
+        test=test,
+        verdict=found.verdict
+        if found.verdict != "one"
+        else "test"
+        if culprits[0].key
+        else "import",
+        culprit=str(culprits[0]) if is_one else None,
+        culprits=tuple(map(str, culprits)),
+        alone=found.alone,
+        in_company=found.in_company,
+        message=messages[found.verdict],
+        command=trials.command(culprits, file_ids) if culprits else "",
+        runs=trials.runs,
+    )

@@ -1,0 +1,186 @@
+"""Runs one test in a supervised process, after other files' imports and other tests."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from testlanes.child.protocol import Node, Trial
+from testlanes.devices.locks import DeviceBusy
+from testlanes.execute.environment import Lease, plain_command
+from testlanes.execute.host import Host
+from testlanes.execute.journal import Journal, nodeid_of
+from testlanes.execute.tasks import lease_of, task_of
+from testlanes.execute.verdict import Terms, Verdict, judge
+from testlanes.execute.watchdog import Watch
+from testlanes.execute.work import Unit
+from testlanes.model.control import TICK, StopLevel, Stopped
+from testlanes.model.errors import CommandError
+from testlanes.model.plan import Job, Order, Placement
+
+NOT_COLLECTED = "not collected"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A test of a file, which is then imported too; or with no key, only that import."""
+
+    target: str
+    key: str = ""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.target}::{nodeid_of(self.key).partition('::')[2]}" if self.key else self.target
+        )
+
+
+class Trials:
+    def __init__(
+        self, host: Host, job: Job, name: str, devices: int, say: Callable[[str], None]
+    ) -> None:
+        self._host, self._job, self._name, self._say = host, job, name, say
+        placement = Placement(ticket=0, devices=host.pool.ids[:devices])
+        self._unit = Unit(
+            job=job,
+            order=Order(),
+            placement=placement,
+            capacities=(0,) * len(host.pool.ids) or None,
+        )
+        # Those that end a process before the test is reached.
+        self._fatal: set[Cause] = set()
+        self.runs = 0
+        # The file's tests, if the one that is asked for was not among them.
+        self.known_names: list[str] = []
+
+    @property
+    def lease(self) -> Lease:
+        return lease_of(self._unit, self._host)
+
+    def outcome_after(self, causes: Sequence[Cause]) -> str:
+        while True:
+            left = [it for it in causes if self._fatal.isdisjoint([it, Cause(it.target)])]
+            keys = [cause.key for cause in left if cause.key]
+            journal, verdict = self._run([cause.target for cause in left], keys)
+            if outcome := self._outcome(journal, verdict, left):
+                tests, files = len(keys), len({cause.target for cause in left} - {self._job.target})
+                company = (
+                    f"after {tests:,} tests, with {files:,} other files imported"
+                    if left
+                    else "alone"
+                )
+                self._say(f"{company}: {outcome}")
+                return outcome
+
+    def tests_before(self, targets: Sequence[str]) -> list[Cause]:
+        """In pytest's order, with these other files collected."""
+        while True:
+            imports = [Cause(target) for target in targets if Cause(target) not in self._fatal]
+            journal, _ = self._run([cause.target for cause in imports], None)
+            if collection := journal.collection:
+                if not collection.tests:
+                    return []
+                targets_by_path = {self._absolute(it): it for it in (*targets, self._job.target)}
+                pairs = zip(collection.survey[0], collection.tests[:-1], strict=False)
+                return [
+                    Cause(targets_by_path[path], key)
+                    for path, key in pairs
+                    if path in targets_by_path
+                ]
+            if not self._drop_import(journal, imports):
+                return []
+
+    def command(self, causes: Sequence[Cause], file_ids: dict[str, str]) -> str:
+        own = f"{self._job.target}::{self._name}"
+        arguments = [*map(str, causes), own]
+        for cause in (cause for cause in causes if not cause.key):
+            arguments.append(f"--deselect={file_ids[cause.target]}")
+        return plain_command(self._job, self.lease, self._host.interpreter, arguments=arguments)
+
+    def _outcome(self, journal: Journal, verdict: Verdict, causes: Sequence[Cause]) -> str:
+        """Nothing, if a cause has ended the process too early. It is left out from now on."""
+        collection = journal.collection
+        if collection is None:
+            if self._drop_import(journal, causes):
+                return ""
+            return verdict.fault.status.value if verdict.fault else "error"
+        if not collection.tests:
+            self.known_names = collection.survey[0]
+            return (
+                "error"
+                if journal.collection_error
+                else NOT_COLLECTED
+                if journal.skip_reason is None
+                else "skipped"
+            )
+        if test := verdict.tests.get(collection.tests[-1]):
+            return test.outcome.value
+        last = next(reversed(verdict.tests), None)
+        if (fatal := next((cause for cause in causes if cause.key == last), None)) is None:
+            why = verdict.fault.message if verdict.fault else "pytest ended first"
+            raise CommandError(f"the test was never reached: {why}", "Run the suite, and see.")
+        self._leave_out(fatal)
+        return ""
+
+    def _drop_import(self, journal: Journal, causes: Sequence[Cause]) -> bool:
+        others = {cause.target for cause in causes} - {self._job.target}
+        below = [
+            it
+            for it in others
+            if (self._absolute(it) + os.sep).startswith(journal.collecting + os.sep)
+        ]
+        is_own = (self._absolute(self._job.target) + os.sep).startswith(journal.collecting + os.sep)
+        for target in () if is_own else below:
+            self._leave_out(Cause(target))
+        return bool(below) and not is_own
+
+    def _leave_out(self, cause: Cause) -> None:
+        self._fatal.add(cause)
+        self._say(f"{cause} ends the process before the test, and is left out")
+
+    def _absolute(self, target: str) -> str:
+        return os.path.normpath(os.path.join(self._host.cwd, target))
+
+    def _run(self, others: Sequence[str], before: Sequence[str] | None) -> tuple[Journal, Verdict]:
+        """With None, it only collects."""
+        host, job, unit = self._host, self._job, self._unit
+        self.runs += 1
+        task = replace(
+            task_of(unit, host),
+            targets=list(dict.fromkeys([job.target, *others])),
+            trial=Trial(path=job.target, name=self._name, before=before),
+            borrowed_imports=(),
+            basetemp="",
+        )
+        # Its conftests do their one-time work themselves, as in the command that is printed.
+        node = Node(is_plain_to_conftests=True, apart=job.suite.plugins_apart)
+        with (
+            self._locks() as locks,
+            host.process_setup("trial", job.arguments, self.lease, task, node) as setup,
+        ):
+            process = host.launcher.launch(
+                setup.request, setup.template_key, job.settings, job.suite, locks
+            )
+            ending = host.supervise(setup, process, Watch.of(unit, time.monotonic(), lambda: None))
+            if host.control.level > StopLevel.RUN:
+                raise Stopped
+            return setup.evidence.journal, judge(setup.evidence.journal, ending, Terms())
+
+    @contextlib.contextmanager
+    def _locks(self) -> Iterator[list[int]]:
+        host = self._host
+        devices = {name: host.pool.devices[name] for name in self._unit.placement.devices}
+        holder = f"run-tests bisect (pid {os.getpid()}) in {host.root}"
+        with contextlib.ExitStack() as stack:
+            locks, has_said = None, False
+            while locks is None and host.control.level is StopLevel.RUN:
+                try:
+                    locks = stack.enter_context(host.locks.holding(devices, holder))
+                except DeviceBusy as busy:
+                    if not has_said:
+                        self._say(f"device {busy.device} is held by {busy.holder}: waiting")
+                    has_said = True
+                    time.sleep(TICK)
+            if locks is None:
+                raise Stopped
+            yield locks

@@ -1,0 +1,153 @@
+"""`--changed`: makes a record for each green file, of what its processes have used."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from testlanes.child.protocol import BY_PRODUCTS, INPUTS_SUFFIX
+from testlanes.execute.environment import inherited_environment
+from testlanes.model import variables
+from testlanes.model.errors import SIGNAL_BASE
+from testlanes.model.plan import Job, Plan
+from testlanes.model.results import FileResult, RunResult, Status
+from testlanes.plan.workspace import Workspace
+from testlanes.runner.accounts import Tally
+from testlanes.store import states
+from testlanes.store.records import Inputs, Record, Records
+from testlanes.store.states import ABSENT, States, digest
+
+_GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)
+# Python, pytest, the loader and drivers read these where nobody sees it.
+_ALWAYS_READ = (
+    "PYTHON*",
+    "PYTEST_ADDOPTS",
+    "PYTEST_PLUGINS",
+    "LD_*",
+    "DYLD_*",
+    "LANG",
+    "LC_*",
+    "TZ",
+)
+_NO_FILES = ("/proc/", "/sys/", "/dev/")
+
+
+class _Doubt(Exception):
+    """Its text says why a file's inputs are not all known."""
+
+
+def record_inputs(workspace: Workspace, plan: Plan, tally: Tally, run: RunResult) -> None:
+    if not plan.settings.changed or plan.settings.cluster or not plan.jobs:
+        return
+    # Were its files left out, such a problem would be gone the next time.
+    is_sound = all(problem.exit_code > SIGNAL_BASE for problem in run.problems)
+    suspects = {path for file in run.files for path in file.suspects}
+    recorder = _Recorder(workspace)
+    # As for the history, the run's own results report a disk that is full.
+    with contextlib.suppress(OSError):
+        for job in plan.jobs:
+            file, parts = tally.files[job.id], tally.findings[job.id].parts
+            if (lead := workspace.leads.by_job.get(job.id)) and lead.wish.sets_up:
+                parts = [*parts, lead.part]
+            if is_sound and file.status in _GREEN and job.path not in suspects:
+                recorder.keep(job, file, parts)
+            else:
+                recorder.records.keep(job, None)
+        recorder.close()
+
+
+class _Recorder:
+    def __init__(self, workspace: Workspace) -> None:
+        host = workspace.host
+        self.records = Records(workspace.root)
+        self._states = States(workspace.root, inherited_environment())
+        self._began = host.began_at
+        self._ours = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
+        self._is_input = functools.cache(self._may_be_an_input)
+        self._has_changed = functools.cache(self._has_changed_in_the_run)
+        # The files that a shared process has served have the same.
+        self._sets_of = functools.cache(self._keep_sets_of)
+
+    def keep(self, job: Job, file: FileResult, parts: list[str]) -> None:
+        sets: dict[str, None] = {}
+        doubt = ""
+        try:
+            for part in dict.fromkeys(parts):
+                sets |= dict.fromkeys(self._sets_of(part, bool(job.settings.devices)))
+        except _Doubt as why:
+            sets, doubt = {}, str(why)
+        # One that is judged by its exit code has tests that nobody counted.
+        tests = len(file.tests) or int(file.status is Status.PASSED)
+        record = Record(tests=tests, circumstances=job.circumstances, sets=tuple(sets), doubt=doubt)
+        self.records.keep(job, record)
+
+    def close(self) -> None:
+        self.records.drop_unused_sets()
+        self._states.save()
+
+    def _keep_sets_of(self, part: str, has_lease: bool) -> list[str]:
+        try:
+            found = json.loads(Path(part + INPUTS_SUFFIX).read_bytes())
+        except (OSError, ValueError):
+            raise _Doubt("its process ended without saying what it had used") from None
+        if found["doubt"]:
+            raise _Doubt(found["doubt"])
+        inputs = dict(self._paths(found)) | dict(self._variables(found, has_lease))
+        own: Inputs = {key: state for key, state in inputs.items() if " <root>" in key}
+        others = {key: state for key, state in inputs.items() if key not in own}
+        return [self.records.keep_set(own), self.records.keep_set(others)]
+
+    def _paths(self, found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        portable, state_of = self._states.portable, self._states.of
+        presence: dict[str, bool] = found["presence"]
+        contents = {_source_of(path) for path in found["contents"]}
+        for path in filter(self._is_input, contents):
+            key = f"{states.FILE} {portable(path)}"
+            # What it has found missing counts as that, even if it then made it.
+            if not presence.get(path, True):
+                yield key, ABSENT
+            elif self._has_changed(path) or (path in presence and state_of(key) == ABSENT):
+                raise _Doubt(f"{portable(path).removeprefix('<root>/')} changed while it ran")
+            else:
+                yield key, state_of(key)
+        for path in filter(self._is_input, presence.keys() - contents):
+            # Above the root, another clone has other folders.
+            if portable(path).startswith("<root>"):
+                yield f"{states.PRESENCE} {portable(path)}", "there" if presence[path] else ABSENT
+        for path, names in found["listings"].items():
+            if self._is_input(path):
+                yield f"{states.LISTING} {portable(path)}", digest(names)
+        for folder, stem in found["modules_sought"]:
+            is_installed = folder.startswith(
+                (sys.prefix, sys.base_prefix)
+            ) and "<root>" not in portable(folder)
+            if not is_installed and self._is_input(folder):
+                key = f"{states.MODULE} {portable(folder)}/{stem}"
+                yield key, state_of(key)
+
+    def _variables(self, found: dict[str, Any], has_lease: bool) -> Iterator[tuple[str, str]]:
+        names = {*found["variables"], *_ALWAYS_READ, *variables.OF_VENDORS}
+        names |= {states.EVERY_VARIABLE} if found["has_walked_variables"] else set()
+        # With a pool, any of its devices will do.
+        for name in names.difference(variables.OF_VENDORS if has_lease else ()):
+            yield f"{states.VARIABLE} {name}", self._states.of(f"{states.VARIABLE} {name}")
+
+    def _may_be_an_input(self, path: str) -> bool:
+        is_ours = (path + os.sep).startswith((*self._ours, *_NO_FILES))
+        return bool(path) and not is_ours and BY_PRODUCTS.isdisjoint(path.split(os.sep))
+
+    def _has_changed_in_the_run(self, path: str) -> bool:
+        """Its content now may then not be what the tests saw."""
+        return os.path.isfile(path) and os.stat(path).st_ctime >= self._began
+
+
+def _source_of(path: str) -> str:
+    """A module that is gone from `sys.modules` shows only by the bytecode that was read."""
+    folder, name = os.path.split(path)
+    if os.path.basename(folder) == "__pycache__" and name.endswith(".pyc"):
+        return os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")
+    return path

@@ -1,0 +1,91 @@
+"""`--repeat`: each file is run as several jobs, whose results are then folded into one."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from testlanes.execute.work import Findings
+from testlanes.model.errors import UsageError
+from testlanes.model.plan import Plan
+from testlanes.model.results import CaseResult, FileResult, Outcome, Repeats
+from testlanes.model.wording import device_name
+from testlanes.runner.accounts import Tally
+
+MAX_JOBS = 200_000
+
+
+def repeated(plan: Plan) -> Plan:
+    """The first round keeps its ids."""
+    times = plan.settings.repeat
+    if times > 1 and times * len(plan.jobs) > MAX_JOBS:
+        raise UsageError(
+            f"--repeat {times} would run {times * len(plan.jobs):,} files, over {MAX_JOBS:,}",
+            "Repeat less often, or select fewer files.",
+        )
+    ids = itertools.count(max((job.id for job in plan.jobs), default=0) + 1)
+    more = [
+        replace(job, id=next(ids), round=round) for round in range(1, times) for job in plan.jobs
+    ]
+    return replace(plan, jobs=(*plan.jobs, *more))
+
+
+def folded(all_rounds: Plan, tally: Tally) -> Tally:
+    if all_rounds.settings.repeat == 1:
+        return tally
+    rounds: dict[object, list[int]] = defaultdict(list)
+    for job in all_rounds.jobs:
+        rounds[job.lane, job.path].append(job.id)
+    files, findings = {}, {}
+    for ids in rounds.values():
+        files[ids[0]] = _file([tally.files[number] for number in ids])
+        findings[ids[0]] = Findings()
+        for number in ids:
+            findings[ids[0]].add(tally.findings[number])
+        # A limit on warnings is for one go through the suite.
+        findings[ids[0]].warnings = tally.findings[ids[0]].warnings
+    return replace(tally, files=files, findings=findings)
+
+
+def _file(rounds: Sequence[FileResult]) -> FileResult:
+    attempts = tuple(attempt for file in rounds for attempt in file.attempts)
+    tries: dict[tuple[str, int], list[CaseResult]] = defaultdict(list)
+    offset = 0
+    for file in rounds:
+        seen: Counter[str] = Counter()
+        for test in file.tests:
+            # Two tests of a file may have one node id.
+            seen[test.nodeid] += 1
+            tries[test.nodeid, seen[test.nodeid]].append(_shifted(test, offset))
+        offset += len(file.attempts)
+    whole = replace(
+        min(rounds, key=lambda file: file.status.rank),
+        attempts=attempts,
+        duration=round(sum(file.duration for file in rounds), 6),
+        fault=next((file.fault for file in rounds if file.fault), None),
+    )
+    return replace(whole, tests=tuple(_test(each, whole) for each in tries.values()))
+
+
+def _shifted(test: CaseResult, offset: int) -> CaseResult:
+    attempt = None if test.attempt is None else test.attempt + offset
+    return replace(
+        test, attempt=attempt, earlier=tuple(_shifted(it, offset) for it in test.earlier)
+    )
+
+
+def _test(tries: Sequence[CaseResult], file: FileResult) -> CaseResult:
+    ran = [test for test in tries if test.outcome is not Outcome.NOT_RUN]
+    failed = [test for test in ran if test.outcome.is_failure]
+    flaky = [test for test in ran if test.outcome is Outcome.FLAKY]
+    devices = Counter(device for test in failed for device in _devices(test, file))
+    repeats = Repeats(
+        runs=len(ran), failures=len(failed), failures_by_device=dict(sorted(devices.items()))
+    )
+    return replace((failed or flaky or ran or tries)[0], repeats=repeats)
+
+
+def _devices(test: CaseResult, file: FileResult) -> Iterator[str]:
+    if test.attempt is not None:
+        attempt = file.attempts[test.attempt]
+        yield from (device_name(attempt.worker, device) for device in attempt.devices)

@@ -1,0 +1,93 @@
+"""`.run-tests/changed/`: for each file that was green, what it ran with and what it used."""
+
+import contextlib
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from testlanes.model.plan import Job
+from testlanes.model.storage import write_atomically
+from testlanes.store.runs import STORE
+from testlanes.store.states import digest
+
+# Each input's state, by its key.
+Inputs = dict[str, str]
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    format: int = 1
+    tests: int
+    circumstances: dict[str, str]
+    # The names of its sets of inputs. Files that use the same libraries share one.
+    sets: tuple[str, ...]
+    # Why its inputs are not all known.
+    doubt: str = ""
+
+
+class Records:
+    """A file for each record and each set, so that the folders of several shards can be joined."""
+
+    def __init__(self, root: str) -> None:
+        self._folder = Path(root, STORE, "changed")
+        self.inputs = functools.cache(self._inputs)
+        self._written: set[str] = set()
+
+    def of(self, job: Job) -> Record | None:
+        """Raises `Damaged`."""
+        path = self._path(job)
+        return _record(path) if path.exists() else None
+
+    def keep(self, job: Job, record: Record | None) -> None:
+        if record is None:
+            self._path(job).unlink(missing_ok=True)
+        else:
+            fields = msgspec.to_builtins(record)
+            write_atomically(self._path(job), [json.dumps([digest(json.dumps(fields)), fields])])
+
+    def keep_set(self, inputs: Inputs) -> str:
+        """Returns its name."""
+        text = json.dumps(inputs, sort_keys=True)
+        name = digest(text.encode())
+        if name not in self._written:
+            self._written.add(name)
+            write_atomically(self._folder / f"{name}.set", [text])
+        return name
+
+    def drop_unused_sets(self) -> None:
+        used = set(self._written)
+        for path in self._folder.glob("*.record"):
+            with contextlib.suppress(Damaged):
+                used.update(_record(path).sets)
+        for path in self._folder.glob("*.set"):
+            if path.stem not in used:
+                path.unlink(missing_ok=True)
+
+    def _path(self, job: Job) -> Path:
+        return self._folder / f"{digest([job.lane, job.path])}.record"
+
+    def _inputs(self, name: str) -> Inputs:
+        with contextlib.suppress(OSError):
+            if digest(data := (self._folder / f"{name}.set").read_bytes()) == name:
+                return dict(json.loads(data))
+        raise Damaged
+
+
+def _record(path: Path) -> Record:
+    with contextlib.suppress(
+        OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError
+    ):
+        seal, fields = json.loads(path.read_bytes())
+        if (
+            seal == digest(json.dumps(fields))
+            and (record := msgspec.convert(fields, Record)).format == 1
+        ):
+            return record
+    raise Damaged

@@ -1,0 +1,126 @@
+"""What an input is now, as a digest that is the same in any clone."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import stat
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from testlanes.child.protocol import names_in_folder
+from testlanes.model.storage import write_atomically
+from testlanes.store.runs import STORE
+
+FILE, PRESENCE, LISTING, MODULE, VARIABLE = "file", "presence", "listing", "module", "variable"
+EVERY_VARIABLE = "*"
+ABSENT = "absent"
+
+# A larger file holds no path of the checkout, and its digest is worth keeping for the next run.
+_SMALL_FILE = 2**18
+# A shell's, which differ from one command to the next.
+_RESTLESS = re.compile(r"_|PWD|OLDPWD|SHLVL")
+
+
+def digest(value: object) -> str:
+    data = value if isinstance(value, bytes) else ascii(value).encode()
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+class States:
+    """A key is a kind, a space and a name. Each state is found out once."""
+
+    def __init__(self, root: str, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        places = {"<env>": sys.prefix, "<python>": sys.base_prefix, "<root>": root}
+        # The innermost first, as a virtual environment may lie in the root, or the root in one.
+        self._places = sorted(places.items(), key=lambda place: -len(place[1]))
+        self._cache_path = Path(root, STORE, "digests.json")
+        self._large: dict[str, str] = {}
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            self._large = dict(json.loads(self._cache_path.read_bytes()))
+        self._large_in_use: dict[str, str] = {}
+        self.of = functools.cache(self._state)
+        self.portable = functools.cache(self._portable)
+        self._stems = functools.cache(_by_stem)
+
+    def without_places(self, text: str) -> str:
+        for token, place in self._places:
+            text = re.sub(re.escape(place) + r"(?![\w.-])", token, text) if place in text else text
+        return text
+
+    def local(self, name: str) -> str:
+        for token, place in self._places:
+            if name.startswith(token):
+                return os.path.normpath(place + name.removeprefix(token))
+        return name
+
+    def save(self) -> None:
+        if self._large_in_use.keys() - self._large.keys():
+            with contextlib.suppress(OSError):
+                write_atomically(self._cache_path, [json.dumps(self._large_in_use)])
+
+    def _portable(self, path: str) -> str:
+        for token, place in self._places:
+            if (path + os.sep).startswith(place.rstrip(os.sep) + os.sep):
+                return token + path.removeprefix(place.rstrip(os.sep)).replace(os.sep, "/")
+        return path
+
+    def _state(self, key: str) -> str:
+        kind, _, name = key.partition(" ")
+        if kind == VARIABLE:
+            return self._variable(name)
+        path = self.local(name)
+        try:
+            if kind == MODULE:
+                return digest(self._stems(os.path.dirname(path)).get(os.path.basename(path), []))
+            if kind == LISTING:
+                return digest(names_in_folder(path))
+            return self._content(path) if kind == FILE else "there" if os.stat(path) else ABSENT
+        except (FileNotFoundError, NotADirectoryError):
+            return ABSENT
+        except OSError as error:
+            return f"error {error.errno}"
+
+    def _variable(self, name: str) -> str:
+        """A name is a pattern, for those that native code reads."""
+        pattern = re.compile(re.escape(name).replace(r"\*", ".*"))
+        names = [it for it in self._environment if pattern.fullmatch(it)]
+        names = [it for it in names if name != EVERY_VARIABLE or not _RESTLESS.fullmatch(it)]
+        return digest([(it, self.without_places(self._environment[it])) for it in sorted(names)])
+
+    def _content(self, path: str) -> str:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return f"kind {stat.S_IFMT(status.st_mode)}"
+        is_executable = "x" * bool(status.st_mode & stat.S_IXUSR)
+        if status.st_size <= _SMALL_FILE:
+            # An editable install names the checkout.
+            text = self.without_places(Path(path).read_bytes().decode(errors="surrogateescape"))
+            return digest(text.encode(errors="surrogateescape")) + is_executable
+        stamp = digest(
+            [path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        )
+        self._large_in_use[stamp] = self._large.get(stamp) or _digest_of_large(path)
+        return self._large_in_use[stamp] + is_executable
+
+
+def _digest_of_large(path: str) -> str:
+    hashed = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            hashed.update(block)
+    return hashed.hexdigest()[:24]
+
+
+def _by_stem(folder: str) -> dict[str, list[str]]:
+    """What an import could find there: a package, a source file or a native module."""
+    found: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError):
+        for name in names_in_folder(folder):
+            if "." not in name or name.endswith((".py", ".pyc", ".so", ".pyd")):
+                found.setdefault(name.partition(".")[0], []).append(name)
+    return found
