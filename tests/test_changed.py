@@ -170,6 +170,13 @@ def test_what_a_process_had_before_the_file_is_an_input(suite, options, edit):
     assert list(suite.write(edit).run("--changed", *options).statuses.values()) == ["failed"] * 2
 
 
+def test_a_variable_that_a_preload_reads_is_an_input(suite):
+    suite.write({"engine.py": "import os\nos.getenv('MODE')", "test_a.py": PASSING})
+    ran(suite, "--preload=engine", env={"MODE": "1", "UNREAD": "1"})
+    assert ran(suite, "--preload=engine", env={"MODE": "1", "UNREAD": "2"}) == []
+    assert ran(suite, "--preload=engine", env={"MODE": "2"}) == ["test_a.py"]
+
+
 def test_what_a_leads_one_time_work_reads_is_an_input(suite):
     conftest = """
         import os, pathlib
@@ -190,6 +197,7 @@ def test_records_survive_a_clone_at_another_path(suite, tmp_path_factory):
         shutil.copytree(
             suite.root, clone.root, ignore=ignored, copy_function=shutil.copy, dirs_exist_ok=True
         )
+        assert "runs: " not in clone.run("list", "--changed", "--why").err
         assert ran(clone) == [] and ran(clone.write({"data": "2"})) == 1
     finally:
         clone.close()

@@ -55,7 +55,11 @@ def test_a_breakpoint_has_the_lease_and_no_deadline(suite):
         suite.write({"test_a.py": source, "test_b.py": PASSING}), "--lane=a", "--devices=7"
     )
     screen.wait_for("(Pdb)").type("os.environ['WHO'] + os.environ['CUDA_VISIBLE_DEVICES']\n")
-    screen.wait_for("'lane7'").wait_for("(Pdb)").type("\x03").wait_for("KeyboardInterrupt")
+    screen.wait_for("'lane7'").wait_for("(Pdb)")
+    # readline holds back a Ctrl-C that comes just after its prompt.
+    while not select.select([screen.type("\x03").ours], [], [], 1)[0]:
+        pass
+    screen.wait_for("KeyboardInterrupt")
     assert screen.type("c\n").end() == 0 and "2 passed" in screen.text
 
 
@@ -72,11 +76,13 @@ def test_a_crash_in_raw_mode_leaves_the_terminal_sane(suite):
     assert screen.end() == 1 and "1 passed, 1 crashed" in screen.text
 
 
-def test_ctrl_c_outside_a_debugger_ends_the_run(suite):
+def test_ctrl_c_in_a_test_enters_the_debugger(suite):
     source = "import time, events\ndef test_it(): events.signal('in'); time.sleep(1000)"
     screen = Screen(suite.write({"test_a.py": source, "test_b.py": PASSING}))
     suite.wait_for("in")
-    assert screen.type("\x03").end() == 1 and "stopped the run with Ctrl-C" in screen.text
+    assert (
+        screen.type("\x03").wait_for("(Pdb)").type("c\n").end() == 1 and "1 passed" in screen.text
+    )
 
 
 def test_without_a_terminal_it_is_refused(suite):

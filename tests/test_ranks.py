@@ -144,8 +144,9 @@ def test_no_wrapper_makes_a_bad_run_green(suite, wrapper, source, said, config):
     assert run.code == 1 and (config or said in run.out)
 
 
-def test_a_retry_does_not_hide_a_wrappers_finding(suite):
-    source = "import events\ndef test_leaks(): events.signal('leak')\ndef test_flaky(): assert not events.first_time('x')"
+@pytest.mark.parametrize("fault", ["1 / 0", "events.os.abort()"])
+def test_a_retry_does_not_hide_a_wrappers_finding(suite, fault):
+    source = f"import events\ndef test_leaks(): events.signal('leak')\ndef test_flaky(): events.first_time('x') and {fault}"
     wrapper = """sh -c '"$@"; ! rm leak' -"""
     assert suite.write({"test_a.py": source}).run("--wrapper", wrapper, "--retries=1").code == 1
 
@@ -172,7 +173,7 @@ def test_a_test_passes_only_on_every_rank(careless):
     run = careless.write({"test_a.py": source}).run("--", "-rf")
     assert [*run.outcomes.values()] == ["skipped", "failed", "failed", "passed", "passed"]
     assert run.tests["test_one_fails"]["message"].startswith("rank 1: ")
-    assert [test["attempt"] for test in run.tests.values()] == [0, 0, 0, 1, 1]
+    assert [test["attempt"] for test in run.tests.values()] == [0, 0, 1, 2, 2]
     assert careless.lines("order-True") == careless.lines("order-False") == ["1", "2"]
     assert "FAILED test_a.py::test_one_fails" in run.out
 
@@ -182,6 +183,8 @@ def test_a_test_passes_only_on_every_rank(careless):
     [
         (PASSING, {"ONLY_ONE": "1"}, "never started rank 1 of 2"),
         ("if RANK: import absent\n" + PASSING, {}, "rank 1: collection failed"),
+        ("if RANK: import absent\ntime.sleep(1000)", {}, "No module named 'absent'"),
+        ("def test_it(): RANK and os.kill(os.getpid(), 15); time.sleep(1000)", {}, "rank 1 died"),
         ("if RANK: os._exit(0)\n" + PASSING, {}, "rank 1 died"),
         (
             "@pytest.mark.parametrize('n', [RANK])\ndef test_it(n): pass",
@@ -199,6 +202,8 @@ def test_a_test_passes_only_on_every_rank(careless):
     ids=[
         "missing",
         "import error",
+        "and a wait",
+        "SIGTERM",
         "exit at import",
         "ids",
         "crash at exit",

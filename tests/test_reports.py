@@ -125,10 +125,10 @@ def test_results_of_format_1_still_open(suite):
 
 def test_the_store_ignores_itself_and_keeps_the_last_few_runs(suite):
     suite.write(
-        {"test_a.py": PASSING} | {f".run-tests/runs/2001010{n}/results.json": "" for n in range(9)}
+        {"test_a.py": PASSING} | {f".run-tests/runs/2001010{n}/logs/0000.log": "" for n in range(9)}
     )
-    suite.run()
-    assert len(list(suite.root.glob(".run-tests/runs/*"))) == RUNS_KEPT
+    suite.run("--keep-runs=5")
+    assert len(list(suite.root.glob(".run-tests/runs/*"))) == 5
     assert suite.read(".run-tests/.gitignore") == "*\n"
 
 

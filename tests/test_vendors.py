@@ -316,3 +316,18 @@ def test_a_reset_waits_for_the_cards_other_processes(suite, isolate):
     wait_until(lambda: not [it for it in suite.processes() if it.name() == "sh"])
     suite.write({"go": ""}).finish(process)
     assert suite.lines("story") == ["ended", "reset"]
+
+
+def test_a_run_inside_a_test_has_only_that_tests_memory(suite):
+    marked = "import pytest, subprocess\n@pytest.mark.device_memory('{}')\ndef test_it(): {}"
+    inner = f"assert subprocess.run([{COMMAND!r}, '--devices=auto', 'inner.py']).returncode == 1"
+    suite.write({"test_a.py": marked.format("2G", inner), "inner.py": marked.format("8G", "pass")})
+    assert install(suite, "nvidia-smi").run("--devices=0").code == 0
+
+
+def test_what_the_tool_does_not_know(suite):
+    install(suite, "nvidia-smi").write({"test_a.py": PASSING, "test_b.py": PASSING})
+    run = suite.run("--devices=0,1,7", env={"CARDS": "[N/A]:A100 [N/A]:A100"})
+    assert "is held by" not in run.out and "nvidia-smi knows no device 7" in run.out
+    hidden = {"ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "0"}
+    assert "ROCR_VISIBLE_DEVICES hides them" in suite.run("--devices=auto", env=hidden).err

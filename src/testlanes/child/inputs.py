@@ -28,7 +28,7 @@ _STARTS = (
 _CHANGES = ("os.remove", "os.rmdir", "os.truncate")
 _WRITING = os.O_WRONLY | os.O_RDWR
 # Their own looking around says nothing of the suite, apart from which files exist.
-_MACHINERY = ("_pytest", "pluggy", "testlanes", "importlib", "_frozen_importlib_external")
+_MACHINERY = ("_pytest", "pluggy", "testlanes", "importlib")
 # Bound now, because tests replace them.
 _getcwd, _stat, _dumps, _open = os.getcwd, os.stat, json.dumps, open
 
@@ -109,7 +109,11 @@ class _Tracker:
 
         class Tracked(plain):  # type: ignore[valid-type,misc]
             def __getitem__(self, name: Any) -> Any:
-                if isinstance(name, str | bytes) and not _is_our_own_copy():
+                is_new = (
+                    isinstance(name, str | bytes) and os.fsdecode(name) not in tracker._variables
+                )
+                # We copy the whole environment, to see what an import changes in it.
+                if is_new and _caller() != "testlanes":
                     tracker._variables.add(os.fsdecode(name))
                 return super().__getitem__(name)
 
@@ -254,25 +258,26 @@ def _exists(name: str) -> bool:
     return True
 
 
-def _is_our_own_copy() -> bool:
-    """Our watch over a template's imports reads every variable, to see which of them change."""
-    return bool(sys._getframe(2).f_globals.get("__name__") == "testlanes.child.inheritance")
-
-
 def _is_machinery() -> bool:
-    """Whether the nearest caller outside the standard library is pytest, the importer or us."""
+    return _caller() in _MACHINERY
+
+
+def _caller() -> str:
+    """The package of the nearest caller outside the standard library, or else the importer."""
     frame: Any = sys._getframe(1)
     while frame:
         name = str(frame.f_globals.get("__name__"))
         package = name.partition(".")[0]
-        is_resource = name.startswith("importlib.") and not name.startswith("importlib._bootstrap")
-        if name != __name__ and not is_resource:
-            if package in _MACHINERY:
-                return True
-            if package not in sys.stdlib_module_names:
-                return False
+        if name.startswith(("importlib._bootstrap", "_frozen_importlib")):
+            return "importlib"
+        # Our own watches stand between a caller and what it asks for.
+        is_watch = name == __name__ or (
+            package == "testlanes" and frame.f_code.co_name in ("__getitem__", "__iter__")
+        )
+        if not (is_watch or package in sys.stdlib_module_names):
+            return package
         frame = frame.f_back
-    return False
+    return ""
 
 
 def _files_of_modules() -> list[str]:

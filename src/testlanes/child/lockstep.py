@@ -35,7 +35,7 @@ class Lockstep:
         # Bound now, because tests replace them.
         self._sleep, self._encode, self._decode = time.sleep, json.dumps, json.loads
         self._is_agreed = True
-        self._has_failed = False
+        self._has_failed = self._has_xfailed = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -56,15 +56,16 @@ class Lockstep:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._has_failed |= report.failed
+        self._has_xfailed |= report.skipped and hasattr(report, "wasxfail")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         result, session = (yield), item.session
-        words = self._meet([self._has_failed, bool(session.shouldfail or session.shouldstop)])
-        self._has_failed = False
-        # After a failure on only some, a message may be under way that the next test would get.
-        are_apart = len({has_failed for has_failed, _ in words}) > 1
-        if are_apart or any(wants_to_stop for _, wants_to_stop in words):
+        # A test that broke off may have left a message under way, which the next one would get.
+        must_stop = self._has_failed or bool(session.shouldfail or session.shouldstop)
+        stops, xfails = zip(*self._meet([must_stop, self._has_xfailed]), strict=True)
+        self._has_failed = self._has_xfailed = False
+        if any(stops) or len(set(xfails)) > 1:
             self._journal.write(Step.STOOD_DOWN)
             session.shouldfail = session.shouldfail or ASKED_BY_THE_RUNNER
         return result

@@ -33,10 +33,11 @@ class _Machine:
 
     def card(self, name: str) -> Card | None:
         """An index, or a UUID, which may be cut short."""
-        if self.variable != variables.ROCR and self.vendor not in (NVIDIA, ASCEND):
+        is_by_hip = self.variable != variables.ROCR and self.vendor not in (NVIDIA, ASCEND)
+        if is_by_hip and name.isdecimal() and variables.ROCR in self.environment:
             # HIP counts among the devices that ROCR has left.
-            left = _listed(self.environment.get(variables.ROCR, ""))
-            name = left[int(name)] if name.isdecimal() and int(name) < len(left) else name
+            left = _listed(self.environment[variables.ROCR])
+            name = left[int(name)] if int(name) < len(left) else "none"
         if name.isdecimal():
             return next((card for card in self.cards if card.index == name), None)
         matches = [card for card in self.cards if card.uuid.lower().startswith(name.lower())]
@@ -54,12 +55,14 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
         return Pool()
     machine = _look_around(settings, run)
     is_auto = settings.devices == ("auto",)
-    outer, outer_folder = _outer_lease()
+    outer, outer_memory, outer_folder = _outer_lease()
     ids = _discover(machine, outer if outer_folder else None) if is_auto else settings.devices
     _require_distinct(machine, ids)
     if machine.vendor is ASCEND or machine.variable == variables.ASCEND:
         ids = tuple(sorted(ids, key=lambda name: name.rjust(9)))
     env, cautions = _order(machine, is_auto), list(_outside_the_allocation(machine, ids, settings))
+    if machine.vendor and (unknown := [name for name in ids if not machine.card(name)]):
+        cautions.append(f"{machine.vendor.tool} knows no device {', '.join(unknown)}")
     ordinals = dict.fromkeys(ids, 0)
     if settings.has_shard_mask:
         ordinals, shown = _spread(machine, ids, Mask(settings.device_mask))
@@ -75,12 +78,10 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
         device = (
             _any_card(machine, name) if is_unsure and name.isdecimal() else _one_card(machine, name)
         )
-        devices[name] = replace(
-            device,
-            memory=settings.device_memory or device.memory,
-            lock_folder=outer_folder if machine.same(name, outer) else "",
-            ordinal=ordinal,
-        )
+        device = replace(device, memory=settings.device_memory or device.memory, ordinal=ordinal)
+        if machine.same(name, outer):
+            device = replace(device, memory=outer_memory or device.memory, lock_folder=outer_folder)
+        devices[name] = device
     return Pool(
         devices=devices,
         vendor=machine.vendor,
@@ -116,13 +117,19 @@ def _look_around(settings: Settings, run: RunCommand) -> _Machine:
     variable = next((name for name in (*own, *others) if name in environment), "")
     if vendor and variable and variable not in own:
         vendor, cards = None, []
+    is_amd = variable == variables.HIP or (vendor and variables.ROCR in vendor.variables)
+    if is_amd and not _listed(environment.get(variables.ROCR, "0")):
+        variable = variables.ROCR
     visible = _listed(environment.get(variable, ""))
     return _Machine(environment, vendor, cards, failure, variable, visible)
 
 
-def _outer_lease() -> tuple[tuple[str, ...], str]:
-    ids, _, folder = os.environ.get(variables.LEASE, "").partition(" ")
-    return (_listed(ids), folder) if os.path.isdir(folder) else ((), "")
+def _outer_lease() -> tuple[tuple[str, ...], int, str]:
+    """Its devices, its bytes on each, and its folder."""
+    match = re.fullmatch(r"(\S*) (\d+) (.+)", os.environ.get(variables.LEASE, ""))
+    if match is None or not os.path.isdir(match[3]):
+        return (), 0, ""
+    return _listed(match[1]), int(match[2]), match[3]
 
 
 def _discover(machine: _Machine, outer: tuple[str, ...] | None) -> tuple[str, ...]:

@@ -83,7 +83,7 @@ _CSV = "--format=csv,noheader,nounits"
 def _nvidia_cards(run: RunCommand) -> list[Card]:
     result = run(("nvidia-smi", "--query-gpu=index,uuid,memory.total,name", _CSV))
     gpus = [
-        Card(index=index, uuid=uuid, memory=_mebibytes(total), model=model)
+        Card(index=index, uuid="" if "[" in uuid else uuid, memory=_mebibytes(total), model=model)
         for index, uuid, total, model in _rows(result.output, 4)
     ]
     cards, parent = _require(gpus, result)[:], None

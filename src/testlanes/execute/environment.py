@@ -135,11 +135,11 @@ def inherited_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in own}
 
 
-def bookkeeping(env: Mapping[str, str], folder: str) -> dict[str, str]:
+def bookkeeping(env: Mapping[str, str], device_memory: str, folder: str) -> dict[str, str]:
     given = [f"{name}={value}" for name, value in env.items() if name in variables.OWN]
     kept = {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
     if variables.DEVICES in env:
-        kept[variables.LEASE] = f"{env[variables.DEVICES]} {folder}"
+        kept[variables.LEASE] = f"{env[variables.DEVICES]} {device_memory} {folder}"
     return kept
 
 

@@ -190,7 +190,7 @@ class Host:
             argv=key.argv(args),
             skip_shutdown=settings.skip_shutdown,
             path_count=len(paths),
-            env=env | bookkeeping(env, folder) | recording(settings),
+            env=env | bookkeeping(env, values["device_memory"], folder) | recording(settings),
             task=task,
             node=node,
             wrapper=wrapper,

@@ -65,7 +65,7 @@ def _fold_collection(joint: Journal, ranks: Mapping[int, Journal]) -> None:
                 example = min(set(first.tests) ^ set(other.tests), default="their order")
                 message = (
                     f"rank {number} collected other tests than rank 0: they differ in {example}. "
-                    "Give each test the same id on every rank."
+                    "Give each test the same id on every rank, and skip no file on only some."
                 )
                 joint.collection_error = Fault(status=Status.ERROR, message=message)
 
@@ -96,7 +96,7 @@ def _joint_result(results: Mapping[int, CaseResult]) -> CaseResult:
         duration=max(result.duration for result in results.values()),
         message=worst.message
         if len(alike) == len(results)
-        else f"{ranks_named(alike)}: {worst.message}",
+        else f"{ranks_named(alike)}: {worst.message}".removesuffix(": "),
         detail=sections({number: result.detail for number, result in results.items()}),
         output=sections({number: result.output for number, result in results.items()}),
     )
@@ -107,6 +107,10 @@ def _joint_trace(key: str, ranks: Mapping[int, Journal], dead: Collection[int]) 
     if len(ranks) == 1:
         return next(iter(traces.values()))
     joint = Trace(key, output=sections({number: it.output for number, it in traces.items()}))
+    for number, journal in ranks.items():
+        if (result := journal.results.get(key)) and not result.outcome.is_failure:
+            why = f" ({result.message})" if result.message else ""
+            joint.output += f"\nrank {number} had ended the test: {result.outcome.value}{why}"
     # Once a rank has died, what fails on the others only follows from that.
     for number in dead or ranks:
         joint.reports += _labelled(number, failure_of(ranks[number], key))

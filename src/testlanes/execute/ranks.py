@@ -133,12 +133,11 @@ class WrappedEvidence(Evidence):
             return replace(self._absence(missing), detail=self.log_tail())
         lost = [number for number, rank in self._ranks.items() if not rank.has_ended]
         if lost and self._size > 1:
-            # The launcher has ended the others.
-            spared = [it for it in lost if not text_of(self._ranks[it].file(TERMINATED))]
             fatal = [it for it in lost if self._fatal_error(it)]
-            self._dead = fatal or self._dead or spared or lost
+            self._dead = fatal or self._dead or self._first_to_die(lost)
             self._fold()
-            return self._death()
+            # Only the launcher tells of an MPI_Abort.
+            return replace(self._death(), detail="" if fatal else self.log_tail() + "\n\n")
         return None
 
     def wrappers_fault(self, returncode: int | None) -> Fault | None:
@@ -201,11 +200,19 @@ class WrappedEvidence(Evidence):
             # It may have written its end just before it went.
             self.read_journal()
             lost = [number for number in gone if not self._ranks[number].has_ended]
-            self._dead = [it for it in lost if not text_of(self._ranks[it].file(TERMINATED))]
+            self._dead = self._first_to_die(lost)
             self._fold()
+
+    def _first_to_die(self, lost: list[int]) -> list[int]:
+        """A launcher ends the others with SIGTERM, at which each writes its stacks."""
+        files = {number: self._ranks[number].file(TERMINATED) for number in lost}
+        untold = [number for number, file in files.items() if not text_of(file)]
+        return untold or sorted(lost, key=lambda number: os.stat(files[number]).st_mtime_ns)[:1]
 
     def _parting_by_journals(self) -> Parting | None:
         journals = {number: rank.evidence.journal for number, rank in self._ranks.items()}
+        if (error := self.journal.collection_error) and self.journal.collection is None:
+            return Parting(replace(error, detail=error.detail + "\n\n"))
         if running := self.journal.running:
             key = running.key
             failed = [

@@ -112,7 +112,9 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     fault = fault or journal.teardown_error or ending.wrappers_fault
     for key, message in collection.unmet.items() if collection else ():
         tests[key] = CaseResult(nodeid=nodeid_of(key), outcome=Outcome.ERROR, message=message)
-    cut_off = [culprit.key] if culprit and culprit.in_shared_teardown else []
+    # A wrapper that was cut short has not judged the tests before, so a retry has them too.
+    is_stand_in = culprit and (culprit.in_shared_teardown or terms.is_wrapped)
+    cut_off = [culprit.key] if culprit and is_stand_in else []
     was_skipped = journal.skip_reason is not None and not (collection and collection.deselected)
     return Verdict(
         selected=tuple(collection.tests) if collection and terms.runs_tests else None,

@@ -9,7 +9,7 @@ LOCK_FOLDER = "RUN_TESTS_LOCK_DIR"
 PROCESS = "RUN_TESTS_PROCESS"
 # The devices and mask that an outer run gave this process, which an inner run must not lease.
 GIVEN = "RUN_TESTS_GIVEN"
-# The devices that a run above this one holds for it, and the folder in which it locks them.
+# The devices that a run above this one holds for it, its bytes on each, and a folder for locks.
 LEASE = "RUN_TESTS_LEASE"
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"

@@ -33,6 +33,7 @@ _ALWAYS_READ = (
     "LC_*",
     "TZ",
 )
+_OF_THE_TEMP_FOLDER = {"TMPDIR", "TEMP", "TMP"}
 _NO_FILES = ("/proc/", "/sys/", "/dev/")
 
 
@@ -132,6 +133,7 @@ class _Recorder:
     def _variables(self, found: dict[str, Any], has_lease: bool) -> Iterator[tuple[str, str]]:
         names = {*found["variables"], *_ALWAYS_READ, *variables.OF_VENDORS}
         names |= {states.EVERY_VARIABLE} if found["has_walked_variables"] else set()
+        names -= _OF_THE_TEMP_FOLDER
         # With a pool, any of its devices will do.
         for name in names.difference(variables.OF_VENDORS if has_lease else ()):
             yield f"{states.VARIABLE} {name}", self._states.of(f"{states.VARIABLE} {name}")

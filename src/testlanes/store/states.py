@@ -21,8 +21,8 @@ ABSENT = "absent"
 
 # A larger file holds no path of the checkout, and its digest is worth keeping for the next run.
 _SMALL_FILE = 2**18
-# A shell's, which differ from one command to the next.
-_RESTLESS = re.compile(r"_|PWD|OLDPWD|SHLVL")
+# They differ from one command or job to the next.
+_RESTLESS = re.compile(r"_|PWD|OLDPWD|SHLVL|TMPDIR|TEMP|TMP")
 
 
 def digest(value: object) -> str:
