@@ -302,3 +302,54 @@ def test_an_installed_plugin_that_refuses_xdist_is_not_told(suite, check):
     suite.configure(pytest="addopts = -p picky").write({"site-packages/picky.py": plugin})
     env = {"PYTHONPATH": str(suite.root / "site-packages")}
     assert suite.write({"test_a.py": PASSING}).run("-j2", env=env).code == 0
+
+
+GATHERERS = {
+    "module": ("open_files = []", "open_files"),
+    "helper": ("import registry", "registry.open_files"),
+    "imported": ("from registry import open_files", "open_files"),
+    "config": ("def pytest_configure(config): config.open_files = []", "config.open_files"),
+}
+
+
+@pytest.mark.parametrize("options", [["-j1"], ["-j2", "--lead=always"]], ids=" ".join)
+@pytest.mark.parametrize(("start", "name"), GATHERERS.values(), ids=GATHERERS)
+def test_a_check_of_what_tests_left_in_the_process_runs_there(suite, start, name, options):
+    conftest = f"""
+        import events, pytest
+        {start}
+        @pytest.fixture
+        def leak(request):
+            config = request.config
+            {name}.append("socket")
+        @pytest.hookimpl(wrapper=True)
+        def pytest_sessionfinish(session):
+            yield
+            config = session.config
+            if not hasattr(config, "workerinput"):
+                events.note("reports", {name})
+                if {name}: session.exitstatus = 1
+    """
+    suite.write({"conftest.py": conftest, "registry.py": "open_files = []"})
+    suite.write({"test_a.py": "def test_leaks(leak): pass"})
+    assert suite.run(*options).code == suite.pytest().code == 1
+    assert suite.lines("reports") == ["['socket']"] * 2
+
+
+def test_a_made_up_report_has_the_attributes_that_a_conftest_counts_on(suite):
+    conftest = """
+        import pytest
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item):
+            report = yield
+            report.description = item.function.__doc__
+            return report
+        def pytest_html_results_table_header(cells): cells.insert(2, "<th>About</th>")
+        def pytest_html_results_table_row(report, cells):
+            cells.insert(2, f"<td>{report.description}</td>")
+    """
+    source = "import os\ndef test_a(): 'first'\ndef test_b(): 'fatal'; os.abort()\ndef test_c(): 0"
+    suite.write({"conftest.py": conftest, "test_a.py": source})
+    run = suite.use_installed_plugins("html", "metadata").run("-x", "--", "--html=r.html")
+    assert run.code == 1 and "the lead" not in run.out
+    assert all(it in suite.read("r.html") for it in ("fatal", "1 Passed", "1 Failed", "1 Errors"))

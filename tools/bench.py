@@ -212,6 +212,20 @@ def prescan(rounds: int) -> None:
     show("list, networkx", race(runs, rounds), "plain", math.inf)
 
 
+def lead(rounds: int) -> None:
+    runs = {it: (f"run-tests -j2 --lead {it}", corpus("tiny")) for it in ("always", "never")}
+    show("a lead", race(runs, rounds), "never", 1.15)
+
+
+def changed(rounds: int) -> None:
+    folder, forget = release("click"), "rm -rf .run-tests/changed"
+    runs = {"recording": f"{forget}; run-tests -j2 --changed", "plain": f"{forget}; run-tests -j2"}
+    show("--changed", race({k: (v, folder) for k, v in runs.items()}, rounds), "plain", 1.1)
+    runs = {"unchanged": "run-tests -j2 --changed", "full": "run-tests -j2"}
+    times = race({name: (command, corpus("flat")) for name, command in runs.items()}, 1)
+    show("--changed, 2,000 files", times, "full", 0.15)
+
+
 def flat(rounds: int) -> None:
     runs = {f"{size} files": ("run-tests -j2", corpus("flat", size)) for size in (2000, 200)}
     show("flat", race(runs, min(rounds, 3), COMPILE), "200 files", 12)
@@ -316,7 +330,7 @@ CASES = {
     it.__name__.rstrip("_"): it
     for it in (
         *(help_, tiny, heavy, rig, lumpy, click, shapely, flat, sparse, skewed),
-        *(isolated, lanes, entries, prescan, shards, cluster, networkx),
+        *(isolated, lanes, entries, prescan, shards, lead, changed, cluster, networkx),
     )
 }
 

@@ -176,6 +176,34 @@ def replace_hook(hook: Hook, function: Callable[..., object]) -> None:
     hook.function = function  # type: ignore[misc]
 
 
+def run_within(hook: Hook, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    function: Any = hook.function
+
+    def call(*arguments: object) -> object:
+        with context():
+            return function(*arguments)
+
+    def wrap(*arguments: object) -> Generator[None, object, object]:
+        # The hooks that a wrapper yields to run outside of the context.
+        steps = function(*arguments)
+        with context():
+            next(steps)
+        try:
+            try:
+                inner = yield
+            except BaseException as error:
+                with context():
+                    steps.throw(error)
+            else:
+                with context():
+                    steps.send(inner)
+        except StopIteration as end:
+            return end.value
+        raise RuntimeError(f"{function} yields twice")
+
+    replace_hook(hook, wrap if hook.wrapper or hook.hookwrapper else call)
+
+
 def mute(hooks: Iterable[Hook]) -> None:
     def pass_through(*_: object) -> Generator[None, object, object]:
         return (yield)

@@ -1,12 +1,12 @@
 """A session that collects nothing, and is to plugins what xdist's controller is."""
 
-import functools
+import contextlib
 import os
 import pickle
 import platform
 import sys
 import types
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ class Lead:
         self._load(self._task.conftests)
         for plugin in filter(self._is_apart, plugins_of(config)):
             for hook in (it for name in START_HOOKS for it in plugin.hooks.get(name, ())):
-                internals.replace_hook(hook, functools.partial(self._as_if_alone, hook.function))
+                internals.run_within(hook, self._as_if_alone)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -140,11 +140,12 @@ class Lead:
     def _is_apart(self, plugin: Plugin) -> bool:
         return plugin.name in self._task.apart or is_always_apart(plugin.name)
 
-    def _as_if_alone(self, function: Callable[..., object], *arguments: object) -> object:
+    @contextlib.contextmanager
+    def _as_if_alone(self) -> Iterator[None]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self._config.option, "numprocesses", 0, raising=False)
             patch.setattr(self._config.option, "dist", "no", raising=False)
-            return function(*arguments)
+            yield
 
     def _load(self, conftests: Sequence[str]) -> None:
         for path in conftests:
@@ -201,10 +202,13 @@ class Lead:
         config = self._config
         # pytest starts no session for a conftest that it meets on its way, and neither do we.
         self._load(finale.conftests)
+        for plugin in plugins_of(config):
+            internals.mute(plugin.of_one_process)
         for hook in self._waiting:
             internals.replace_hook(hook, internals.original_function(hook))
         internals.start_session_for(session, self._waiting)
         replay = Replay(session, self._task.run_id, lambda name: _NodeView(config, Node(name)))
+        replay.learn_from(finale.files)
         for file in finale.files:
             for _ in replay.file(file):
                 # Each test has its own time.

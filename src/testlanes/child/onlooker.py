@@ -20,6 +20,8 @@ class Onlooker:
             elif plugin.sums_up and "pytest_sessionstart" not in plugin.hooks:
                 # With a start, its finish may have to give a lock or a device back.
                 muted.append("pytest_sessionfinish")
+            if "pytest_sessionstart" not in plugin.hooks:
+                internals.mute(plugin.of_one_process)
             for name in muted:
                 internals.mute(plugin.hooks.get(name, ()))
         return (yield)

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import accumulators, internals
 
 START_HOOKS = ("pytest_cmdline_main", "pytest_configure", "pytest_sessionstart")
 END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
@@ -30,6 +31,7 @@ _ALWAYS_APART = {
 # Their summaries are empty unless this option is set.
 _QUIET_WITHOUT = {"_hypothesis_pytestplugin": "hypothesis_show_statistics"}
 
+_IMPORTED = re.compile(r"(?:from|import) \.*([\w.]+)")
 _SIGNS_OF_XDIST = {
     *("workerinput", "slaveinput", "workeroutput", "PYTEST_XDIST_WORKER"),
     *("is_xdist_worker", "is_xdist_controller", "is_xdist_master", "get_xdist_worker_id"),
@@ -47,6 +49,8 @@ class Plugin:
     is_own: bool
     files: set[str] = field(default_factory=set)
     hooks: dict[str, list[internals.Hook]] = field(default_factory=dict)
+    # Hooks of a session's end that look at what tests have left in the process. Not in `hooks`.
+    of_one_process: list[internals.Hook] = field(default_factory=list)
 
     def mentions(self, text: str) -> bool:
         return any(text.encode() in source_of(file) for file in self.files)
@@ -79,6 +83,35 @@ class Plugin:
     def is_quiet(self, config: pytest.Config) -> bool:
         return self.name in _QUIET_WITHOUT and not config.getoption(_QUIET_WITHOUT[self.name], None)
 
+    def set_aside_hooks_of_one_process(self) -> None:
+        """In a lead they would find nothing, and so pass a check or write an empty report."""
+        ends = self.hooks.keys() & {"pytest_sessionfinish", "pytest_terminal_summary"}
+        if not (self.is_own and ends) or self.sets_up or self.mentions("workeroutput"):
+            return
+        sources = map(source_of, self.files | self._helper_files())
+        gathered = {name for source in sources for name in accumulators.assigned_in(source)}
+        # A lead fills these itself.
+        gathered -= self._words_in(*_OTHER_HOOKS)
+        for name in ends:
+            if gathered & self._words_in(name):
+                self.of_one_process += self.hooks.pop(name)
+
+    def _helper_files(self) -> set[str]:
+        """The suite's own modules that it imports, or imports from."""
+        texts = [source_of(file).decode(errors="replace") for file in self.files]
+        names = {
+            name for text in texts for name in re.findall(r"(?:from|import) \.*([\w.]+)", text)
+        }
+        last_parts = {name.rpartition(".")[2] for name in names}
+        return {
+            file
+            for name, module in list(sys.modules.items())
+            if name.rpartition(".")[2] in last_parts
+            and name.partition(".")[0] not in sys.stdlib_module_names
+            and (file := getattr(module, "__file__", None))
+            and is_suites_own(file)
+        }
+
     def _words_in(self, *hooks: str) -> set[str]:
         seen: set[object] = set()
         functions = [
@@ -96,9 +129,11 @@ def plugins_of(config: pytest.Config) -> list[Plugin]:
             if not (file := module.get("__file__")) or package_of(module) == "xdist":
                 continue
             owner = owner_of(module)
-            plugin = found.setdefault(owner, Plugin(owner, is_suites_own(file)))
+            plugin = found.setdefault(owner, Plugin(owner, is_own=owner == file))
             plugin.files.add(file)
             plugin.hooks.setdefault(name, []).append(hook)
+    for plugin in found.values():
+        plugin.set_aside_hooks_of_one_process()
     return list(found.values())
 
 
@@ -110,7 +145,9 @@ def package_of(module: dict[str, object]) -> str:
 def owner_of(module: dict[str, object]) -> str:
     """The name of the `Plugin` that it belongs to."""
     file = str(module.get("__file__"))
-    return file if is_suites_own(file) else package_of(module)
+    # `pip install --target` and editable installs put a package anywhere.
+    is_known = package_of(module) in (*_ALWAYS_APART, "syrupy")
+    return file if is_suites_own(file) and not is_known else package_of(module)
 
 
 def is_suites_own(file: str) -> bool:

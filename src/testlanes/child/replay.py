@@ -1,10 +1,11 @@
 """Tells a lead's plugins each test's final result, once."""
 
 import contextlib
+import itertools
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import pytest
@@ -21,6 +22,15 @@ class Replay:
         self._session, self._config = session, session.config
         self._run_id, self._node_of = run_id, node_of
         self._nodes: dict[str, Any] = {}
+        # By phase.
+        self._blanks: dict[str, dict[str, object]] = {}
+
+    def learn_from(self, files: Sequence[FinalFile]) -> None:
+        """A conftest may put attributes on each report, and count on them in a made-up one too."""
+        passed = (test for file in files for test in file.tests if test.outcome == "passed")
+        for test in itertools.islice(passed, 1):
+            for data in _load(test.reports)[test.nodeid]:
+                self._blanks[data["when"]] = {name: _blank(value) for name, value in data.items()}
 
     def file(self, file: FinalFile) -> Iterator[None]:
         """Yields after each test."""
@@ -57,7 +67,12 @@ class Replay:
         # A process that died, or was killed, has told only a part, or what no longer holds.
         if is_whole and (not test.is_red or any(report.failed for report in reports)):
             return reports
-        return _made_up(test, reports[0] if reports else None)
+        made_up = _made_up(test, reports[0] if reports else None)
+        known = {name: value for report in reports[:1] for name, value in vars(report).items()}
+        for report in made_up:
+            for name, blank in self._blanks.get(report.when or "", {}).items():
+                vars(report).setdefault(name, known.get(name, blank))
+        return made_up
 
     def _label(self, report: Any, nodeid: str) -> None:
         """With what xdist adds."""
@@ -105,6 +120,10 @@ def _made_up(test: FinalTest, first: pytest.TestReport | None) -> list[pytest.Te
     if test.outcome in ("xfailed", "xpassed"):
         call.wasxfail = test.text
     return [report("setup"), call, report("teardown")]
+
+
+def _blank(value: object) -> object:
+    return type(value)() if type(value) in (str, list, tuple, dict, int, float, bool) else None
 
 
 def _load(path: str) -> Reports:

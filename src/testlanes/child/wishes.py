@@ -132,14 +132,10 @@ class Wishes:
         return module
 
     def _watch_configure(self, plugin: Plugin) -> None:
-        def watched(function: Callable[..., object], *arguments: object) -> object:
-            with self._watching_holdings(plugin.name):
-                return function(*arguments)
-
         for hook in plugin.hooks.get("pytest_configure", ()):
             if "pytest_unconfigure" in plugin.hooks:
                 self._holds = self._shown(plugin.name)
-            internals.replace_hook(hook, functools.partial(watched, hook.function))
+            internals.run_within(hook, functools.partial(self._watching_holdings, plugin.name))
 
     @contextlib.contextmanager
     def _watching_holdings(self, name: str) -> Iterator[None]:

@@ -1,13 +1,11 @@
 """Makes a process one of xdist's workers, to plugins, and keeps what a lead is to hear of it."""
 
 import contextlib
-import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from types import FrameType
-from typing import Any
 
 import pytest
 
@@ -30,6 +28,7 @@ class Worker:
         # The globals of each module that has asked whether this is a worker, by its plugin.
         self.askers: dict[str, dict[str, object]] = {}
         self.last_asker = ""
+        self._is_alone = False
         for name in node.unset:
             os.environ.pop(name, None)
         if request.only_looks and not node.is_plain_to_conftests:
@@ -43,7 +42,7 @@ class Worker:
         if any(name in sys.modules for name in apart):
             for plugin in plugins.plugins_of(config):
                 for hooks in plugin.hooks.values() if plugin.name in apart else ():
-                    _hide_the_variable_from(hooks)
+                    self._run_as_if_alone(hooks)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -51,14 +50,28 @@ class Worker:
         self._output["exitstatus"] = int(session.exitstatus)
         self._output["shouldfail"] = session.shouldfail
         self._output["shouldstop"] = session.shouldstop
+        for plugin in plugins.plugins_of(session.config):
+            self._run_as_if_alone(plugin.of_one_process)
         result = yield
         if self.node.is_led and self._request.runs_tests and self._getpid() == self._pid:
             _append(self._request.part + OUTPUT_SUFFIX, self._output)
         return result
 
+    def _run_as_if_alone(self, hooks: list[internals.Hook]) -> None:
+        for hook in hooks:
+            internals.run_within(hook, self._alone)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self, "_is_alone", True)
+            for name in self.node.variables():
+                patch.delenv(name, raising=False)
+            yield
+
     def _attribute(self, name: str, caller: FrameType) -> object:
         """Not stored on the config, so that the answer can depend on who asks."""
-        if name not in ("workerinput", "workeroutput"):
+        if name not in ("workerinput", "workeroutput") or self._is_alone:
             raise AttributeError(name)
         while plugins.package_of(caller.f_globals) in ("xdist", "testlanes") and caller.f_back:
             caller = caller.f_back
@@ -112,16 +125,6 @@ def _append(path: str, value: object) -> None:
             _write(descriptor, _pickle(plain(value)))
         finally:
             _close(descriptor)
-
-
-def _hide_the_variable_from(hooks: list[internals.Hook]) -> None:
-    def hidden(function: Callable[..., object], *arguments: Any) -> object:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("PYTEST_XDIST_WORKER", raising=False)
-            return function(*arguments)
-
-    for hook in hooks:
-        internals.replace_hook(hook, functools.partial(hidden, hook.function))
 
 
 # Bound now, because tests replace them.

@@ -178,7 +178,9 @@ class Lead:
         elif fault and (journal.exit_code is None or (ending.returncode or 0) < 0):
             what, detail = "died", f"{fault.message}\n{fault.detail}"
         else:
-            what = f"exited with code {ending.returncode or journal.exit_code}"
+            code = ending.returncode or journal.exit_code
+            is_verdict = code == _TESTS_FAILED and bool(self.summary)
+            what = "failed the run" if is_verdict else f"exited with code {code}"
             detail = "" if self.summary else complaint_in(ending.log_tail)
         evidence.finish_log(evidence.stacks(whole=True))
         evidence.move_log(self._output)
