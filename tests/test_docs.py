@@ -96,10 +96,11 @@ def test_the_reference_has_each_key_under_the_tables_that_take_it():
 
 
 def test_keys_settings_and_flags_agree():
-    assert {it.name.replace("_", "-") for it in fields(Settings)} == set(KEYS)
+    # A config must not be able to wait for a terminal, so --pdb has no key.
+    assert {it.name.replace("_", "-") for it in fields(Settings)} == {*KEYS, "pdb"}
     assert {
         it.name.replace("_", "-") for it in OPTIONS.values() if getattr(it, "is_setting", 0)
-    } <= set(KEYS)
+    } <= {*KEYS, "pdb"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

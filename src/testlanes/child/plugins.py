@@ -99,9 +99,7 @@ class Plugin:
     def _helper_files(self) -> set[str]:
         """The suite's own modules that it imports, or imports from."""
         texts = [source_of(file).decode(errors="replace") for file in self.files]
-        names = {
-            name for text in texts for name in re.findall(r"(?:from|import) \.*([\w.]+)", text)
-        }
+        names = {name for text in texts for name in _IMPORTED.findall(text)}
         last_parts = {name.rpartition(".")[2] for name in names}
         return {
             file
