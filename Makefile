@@ -3,7 +3,7 @@ LOCK := requirements-dev.lock
 BIN := .venv/bin
 DEMO := cd example && ../.venv-demo/bin/run-tests
 
-.PHONY: help test test-plain lint torch demo demo-lanes demo-faults bench soak matrix generated lock
+.PHONY: help test test-plain test-windows lint torch demo demo-lanes demo-faults bench soak matrix generated lock
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -15,11 +15,18 @@ test: .venv/ready ## Prove our lanes, and run our tests through run-tests
 test-plain: .venv/ready ## Run our tests under plain pytest
 	$(BIN)/pytest $(ARGS)
 
+test-windows: .venv/ready ## Set Wine up, and test with a Windows Python there
+	.ci/install wine:wine,wine64
+	$(BIN)/python tests/windows/wine.py
+	$(BIN)/pytest tests/windows $(ARGS)
+
 lint: .venv/ready ## ruff, strict mypy for three platforms, and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform \
-		--cache-dir .mypy_cache/$$platform || exit; done
+	$(BIN)/mypy --platform linux --cache-dir .mypy_cache/linux
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 \
+		--follow-imports silent --exclude 'system/(forks|posix|linux|macos)'
 	$(BIN)/lint-imports
 
 torch: .venv/ready ## Install torch, without which the test of torchrun skips

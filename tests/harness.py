@@ -42,7 +42,7 @@ HERE = pathlib.Path(os.environ["SUITE_ROOT"])
 
 def signal(name, text=""):
     (HERE / f"{name}.draft").write_text(str(text))
-    (HERE / f"{name}.draft").rename(HERE / name)
+    (HERE / f"{name}.draft").replace(HERE / name)
 
 def wait_for(name):
     while not (HERE / name).exists():
@@ -132,6 +132,7 @@ class Suite:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_PLUGINS": "pytest_timeout",
         }
+        self.tag = str(self.root)
         self.started = []
         self.configure()
         self.write({"events.py": EVENTS})
@@ -222,7 +223,7 @@ class Suite:
         found = []
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error, OSError):
-                if psutil.Process(pid).environ().get("SUITE_ROOT") == str(self.root):
+                if psutil.Process(pid).environ().get("SUITE_ROOT") == self.tag:
                     found.append(psutil.Process(pid))
         return found
 

@@ -127,6 +127,29 @@ def test_what_a_test_makes_for_itself_is_no_input(suite):
     assert ran(suite.write({"test_a.py": source})) == ["test_a.py"] and ran(suite) == []
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "tempfile.TemporaryFile(dir='data').close()",
+        "open('data/a', 'a').close()",
+        "(tmp_path / 'x/data').mkdir(parents=True); shutil.rmtree(tmp_path / 'x')",
+        "os.rename('data', 'moved'); os.rename('moved', 'data')",
+    ],
+    ids=["temp file beside it", "append", "a namesake is removed", "rename"],
+)
+def test_writing_near_an_input_does_not_hide_it(suite, step):
+    source = f"import os, shutil, tempfile\ndef test(tmp_path):\n {step}\n assert open('data/a').read() == '1'"
+    assert ran(suite.write({"test_a.py": source, "data/a": "1"})) == ["test_a.py"]
+    assert ran(suite.write({"data/a": "2"})) == 1
+
+
+def test_a_suite_in_the_temp_folder(suite):
+    suite.env["TMPDIR"] = str(suite.root.parent)
+    suite.write({"test_a.py": "import lib\ndef test(): assert lib.x", "lib.py": "x = True"})
+    assert ran(suite) == ["test_a.py"] and ran(suite) == []
+    assert ran(suite.write({"lib.py": "x = False"})) == 1
+
+
 def test_what_was_not_green_runs_again(suite):
     flaky = "import os\ndef test(request): assert os.getpid() and request.config.cache.get('seen', 0) or request.config.cache.set('seen', 1)"
     suite.write({"test_a.py": FAILING, "test_b.py": flaky, "test_c.py": PASSING})

@@ -3,17 +3,18 @@
 import contextlib
 import os
 import random
+import sys
 import textwrap
 
 import pytest
 
 import testlanes
-from testlanes import system
 from testlanes.config.patterns import PatternIndex, Patterns
 from testlanes.config.sources import Sources
 from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
 from testlanes.model.placeholders import fill
+from testlanes.system import system
 
 
 @pytest.fixture
@@ -195,7 +196,7 @@ def test_an_open_ended_mask_needs_the_number_of_gpus(monkeypatch):
         testlanes.active_devices()
 
 
-@pytest.mark.skipif(not system.LINUX, reason="cgroups")
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups")
 def test_auto_jobs_obey_the_cgroups_quota(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
     for quota, cpus in (("max", 8), ("250000", 3), ("9900000", 8)):

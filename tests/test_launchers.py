@@ -95,7 +95,7 @@ def test_the_current_folder_is_on_the_path_only_with_python_m(suite, start):
 
 
 def test_the_portable_launcher_survives_faults_too(suite):
-    runner = "from testlanes import system\nfrom testlanes.cli.main import main\n"
+    runner = "from testlanes.system import system\nfrom testlanes.cli.main import main\n"
     source = """
         import os, subprocess, time, signal, pytest
         def test_crash(): os.abort()
@@ -103,7 +103,9 @@ def test_the_portable_launcher_survives_faults_too(suite):
         def test_hang(): signal.setitimer(0, 0); time.sleep(1000)
         def test_leak(): subprocess.Popen(["sleep", "1000"], start_new_session=True)
     """
-    suite.write({"runner.py": runner + "system.POSIX = False\nmain()", "test_a.py": source})
+    suite.write(
+        {"runner.py": runner + "system.lacks = {'fork': 'it cannot'}\nmain()", "test_a.py": source}
+    )
     run = suite.run("--grace=0.5", command=[sys.executable, "runner.py"])
     assert list(run.outcomes.values()) == ["crashed", "timeout", "passed"]
     assert "sleep 1000" in run.out

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from testlanes import system
 from testlanes.child import internals
 from testlanes.child.focus import file_of
 from testlanes.child.protocol import TestTask
+from testlanes.system import system
 
 __tracebackhide__ = True
 

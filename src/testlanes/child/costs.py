@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
-from testlanes import system
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step
+from testlanes.system import system
 
 __tracebackhide__ = True
 
@@ -47,7 +47,7 @@ class Costs:
             for costs in (dict(self._imports), self._fixtures)
         )
         # Threads that Python knows nothing of are pools, such as OpenMP's and BLAS's.
-        has_pools = len(system.thread_names()) > threading.active_count()
+        has_pools = len(system.own.thread_names()) > threading.active_count()
         in_pools = self._process_time() - self._thread_time() if has_pools else 0
         if imports or fixtures or in_pools > _WORTH_TELLING:
             self._journal.write(Step.COSTS, imports=imports, fixtures=fixtures, in_pools=in_pools)

@@ -1,7 +1,6 @@
 """Hands every process's coverage data to the suite's own pytest-cov, to report and judge once."""
 
 import json
-import os
 from collections.abc import Generator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import CoverageTask, Step
+from testlanes.system import paths
 
 
 def has_gate(config: pytest.Config) -> bool:
@@ -76,7 +76,7 @@ class CoverageMerger:
             missed = [str(line) for line in found["missing_lines"]]
             missed += [f"{start}>{end}" for start, end in found.get("missing_branches", ())]
             # The same name on every machine.
-            name = os.path.relpath(path, rootdir).replace(os.sep, "/").rpartition("-packages/")[2]
+            name = paths.relative(path, rootdir).rpartition("-packages/")[2]
             files[name] = {
                 "size": counts["num_statements"] + counts.get("num_branches", 0),
                 "missed": missed,

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from testlanes import system
 from testlanes.child.protocol import Inheritance
 from testlanes.child.randomness import SeedWatch
+from testlanes.system import forks, system
 
 # Each test process installs handlers for these, and so would replace an import's.
 _SIGNALS_OF_OURS = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL", "SIGCHLD")
@@ -29,12 +29,12 @@ _THREADS_END_WITHIN = 0.5
 class _Holdings:
     """What the process has at one moment."""
 
-    descriptors: set[tuple[str, str]] = field(default_factory=system.open_descriptors)
-    shared_memory: set[str] = field(default_factory=system.shared_memory)
-    threads: dict[str, str] = field(default_factory=system.thread_names)
-    signals: set[int] = field(default_factory=system.handled_signals)
+    descriptors: set[tuple[str, str]] = field(default_factory=system.own.open_descriptors)
+    shared_memory: set[str] = field(default_factory=system.own.shared_memory)
+    threads: dict[str, str] = field(default_factory=system.own.thread_names)
+    signals: set[int] = field(default_factory=system.own.handled_signals)
     children: set[int] = field(
-        default_factory=lambda: set(system.children() if system.has_children() else ())
+        default_factory=lambda: set(system.own.children() if system.own.has_children() else ())
     )
     modules: set[str] = field(default_factory=lambda: set(sys.modules))
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
@@ -97,7 +97,7 @@ class ImportWatch:
         for name in _SIGNALS_OF_OURS:
             if getattr(signal, name, None) in after.signals - before.signals:
                 yield f"installed a handler for {name}"
-        if system.has_timer():
+        if system.own.has_timer():
             yield "set a timer"
         for module, answer in self._pids:
             # The list's tuple, this loop and the call each hold one reference.
@@ -235,11 +235,11 @@ def _module_that_wants_it() -> str:
 
 def _threads_lost_in_a_fork() -> list[str]:
     """A pool that is ready for forks, as OpenBLAS's is, ends its threads before each one."""
-    if (pid := system.fork()) == 0:
+    if (pid := forks.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
     # A thread stays listed for a moment after it was joined.
     deadline = time.monotonic() + _THREADS_END_WITHIN
-    while len(threads := system.thread_names()) > 1 and time.monotonic() < deadline:
+    while len(threads := system.own.thread_names()) > 1 and time.monotonic() < deadline:
         time.sleep(0.002)
     return [name for number, name in threads.items() if number != str(os.getpid())]

@@ -10,11 +10,12 @@ import json
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from testlanes import system
 from testlanes.child.protocol import INPUTS_SUFFIX, RECORDING_VARIABLE, names_in_folder
+from testlanes.system import system
 
 _STARTS = (
     "subprocess.Popen",
@@ -24,8 +25,10 @@ _STARTS = (
     "os.spawn",
     "os.fork",
     "os.forkpty",
+    "os.startfile",
+    "_winapi.CreateProcess",
 )
-_CHANGES = ("os.remove", "os.rmdir", "os.truncate")
+_REMOVALS = ("os.remove", "os.rmdir")
 _WRITING = os.O_WRONLY | os.O_RDWR
 # Their own looking around says nothing of the suite, apart from which files exist.
 _MACHINERY = ("_pytest", "pluggy", "testlanes", "importlib")
@@ -54,9 +57,10 @@ class _Tracker:
             "os.scandir": self._on_listing,
             "os.mkdir": self._on_mkdir,
             "os.rename": self._on_rename,
+            "os.truncate": self._read,
             "sqlite3.connect": self._read,
             "ctypes.dlopen": self._on_library,
-            **dict.fromkeys(_CHANGES, self._write),
+            **dict.fromkeys(_REMOVALS, self._note_presence),
             **dict.fromkeys(_STARTS, self._on_start),
         }
 
@@ -70,7 +74,11 @@ class _Tracker:
         sys.addaudithook(audit)
         sys.meta_path.insert(0, self)
         for name in ("stat", "lstat", "access"):
-            self._watch_calls_of(name)
+            self._watch_calls_of(os, name)
+        for name in ("exists", "lexists", "isfile", "isdir", "islink"):
+            # On Windows, these do not go through `os.stat`.
+            if isinstance(getattr(os.path, name), types.BuiltinFunctionType):
+                self._watch_calls_of(os.path, name)
         self._watch_variables()
         # The first to be registered, so the last to run.
         atexit.register(self._guarded, self._save)
@@ -92,11 +100,11 @@ class _Tracker:
         finally:
             self._busy.is_set = False
 
-    def _watch_calls_of(self, name: str) -> None:
+    def _watch_calls_of(self, module: types.ModuleType, name: str) -> None:
         """They raise no audit event."""
-        function = getattr(os, name)
+        function = getattr(module, name)
         watched = _Watched(function, functools.partial(self._guarded, self._on_look))
-        setattr(os, name, watched)
+        setattr(module, name, watched)
         for capable in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if function in capable:
                 capable.add(watched)
@@ -127,14 +135,18 @@ class _Tracker:
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
         if flags & _WRITING != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
             self._read(path)
-        if flags & _WRITING:
+        # Appending keeps what was there, and `TemporaryFile` opens a whole folder for writing.
+        if flags & _WRITING and (flags & os.O_TRUNC or not _exists(_absolute(path))):
             self._write(path)
+
+    def _note_presence(self, path: Any, *_: object) -> None:
+        if (name := _absolute(path)) and name not in self._presence and not self._is_output(name):
+            self._presence[name] = _exists(name)
 
     def _on_look(self, path: Any) -> None:
         if (name := _absolute(path)) and name not in self._contents and not self._is_output(name):
             if _is_machinery():
-                if name not in self._presence:
-                    self._presence[name] = _exists(name)
+                self._note_presence(name)
             else:
                 # It may be the size that matters.
                 self._read(name)
@@ -153,7 +165,9 @@ class _Tracker:
 
     def _on_rename(self, source: Any, target: Any, *_: object) -> None:
         self._read(source)
-        self._write(source)
+        # What is read in a folder that has moved was not read under its old name.
+        if os.path.isdir(source) and not self._is_output(_absolute(source)):
+            self._doubt = self._doubt or "it renames a folder that it did not make"
         self._write(target)
 
     def _on_library(self, name: Any) -> None:
@@ -191,9 +205,9 @@ class _Tracker:
     def _save(self) -> None:
         if not self.destination or os.getpid() != self.owner:
             return
-        if system.has_had_children() or system.has_children():
+        if system.own.has_had_children() or system.own.has_children():
             self._doubt = self._doubt or _STARTS_A_PROCESS
-        for file in (*_files_of_modules(), *system.mapped_files()):
+        for file in (*_files_of_modules(), *system.own.mapped_files()):
             if not self._is_output(file):
                 self._contents.add(file)
         found = {

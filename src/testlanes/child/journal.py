@@ -5,6 +5,7 @@ import os
 import time
 
 from testlanes.child.protocol import JOURNAL, JOURNAL_CLOSED, JOURNAL_UNWRITABLE, Step
+from testlanes.system import system
 
 
 class JournalWriter:
@@ -13,7 +14,7 @@ class JournalWriter:
         self._write, self._fstat, self._getpid, self.exit = os.write, os.fstat, os.getpid, os._exit
         self.clock = time.monotonic
         self._encode = json.JSONEncoder(default=str).encode
-        self._descriptor = os.open(os.path.join(folder, JOURNAL), os.O_WRONLY | os.O_APPEND)
+        self._descriptor = system.open_log(os.path.join(folder, JOURNAL))
         self._inode = os.fstat(self._descriptor).st_ino
         self._owner = os.getpid()
 

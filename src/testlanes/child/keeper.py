@@ -6,14 +6,14 @@ So whatever lives below a keeper belongs to one file, and dies if the runner doe
 import contextlib
 import os
 
-from testlanes import system
 from testlanes.child.protocol import Channel
+from testlanes.system import forks, system
 
 
 def keep(channel: Channel) -> str:
     """Fork a child for each request. Returns only in a child, with the request's folder."""
-    system.adopt_orphans()
-    watch = system.ChildWatch()
+    system.own.adopt_orphans()
+    watch = forks.ChildWatch()
     running: list[int] = []
     # Device locks, held here so that they outlast a killed runner until its tests are gone.
     locks: list[int] = []
@@ -31,7 +31,7 @@ def keep(channel: Channel) -> str:
                     continue
                 locks += channel.take_descriptors()
                 try:
-                    pid = system.fork_test_process()
+                    pid = forks.fork_test_process()
                 except OSError as error:
                     _close_all(locks)
                     channel.send(cannot_fork=error.errno)
@@ -44,12 +44,12 @@ def keep(channel: Channel) -> str:
                 channel.close()
                 _close_all(locks)
                 return str(message["folder"])
-    system.kill_children(known=running)
+    forks.kill_children(known=running)
     os._exit(0)
 
 
 def _report_exits(channel: Channel, running: list[int], locks: list[int]) -> None:
-    ended, any_left = system.reap()
+    ended, any_left = forks.reap()
     news: dict[str, object] = {}
     for pid, returncode, peak_memory in ended:
         if pid in running:

@@ -7,9 +7,9 @@ import pickle
 import sys
 from typing import Any
 
-from testlanes import system
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL, Step
+from testlanes.system import system
 
 # Bound now, because tests replace it.
 _unpickle = pickle.loads
@@ -18,8 +18,8 @@ _unpickle = pickle.loads
 class Mailbox:
     def __init__(self, folder: str, journal: JournalWriter) -> None:
         self._journal = journal
-        self._own_bell = system.Bell(os.path.join(folder, CHILDS_BELL))
-        self._runners_bell = system.Bell(os.path.join(folder, RUNNERS_BELL))
+        self._own_bell = system.bell(os.path.join(folder, CHILDS_BELL))
+        self._runners_bell = system.bell(os.path.join(folder, RUNNERS_BELL))
         self._mail = io.FileIO(os.path.join(folder, ASSIGNMENT))
 
     def receive(self) -> Any:

@@ -13,11 +13,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from testlanes import system
 from testlanes.child import inputs
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 from testlanes.child.rank import become_a_rank
+from testlanes.system import forks, system
 
 
 def main() -> NoReturn:
@@ -39,7 +39,7 @@ def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoRe
     _redirect_output(request.log)
     command = [*request.wrapper, *own_command, "run", request.folder]
     # Python ignores these, and a program that it starts would too.
-    system.restore_signals()
+    forks.restore_signals()
     try:
         os.execvpe(command[0], command, os.environ | request.env)
     except OSError as error:
@@ -107,7 +107,7 @@ def _without_collections() -> Iterator[None]:
 
 
 def _redirect_output(log: str) -> None:
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    descriptor = system.open_log(log)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.close(descriptor)
@@ -120,9 +120,9 @@ def _begin(request: Request) -> tuple[JournalWriter, int]:
         # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)
     journal = JournalWriter(request.folder)
-    stacks = os.open(os.path.join(request.folder, STACKS), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    stacks = system.open_log(os.path.join(request.folder, STACKS))
     faulthandler.enable(stacks)
-    system.dump_stacks_on_signal(stacks)
+    system.answer_the_runner(stacks)
     return journal, stacks
 
 

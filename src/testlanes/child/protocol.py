@@ -10,7 +10,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from testlanes import system
+from testlanes.system import forks
 
 # Each run has a folder of this name in the temp folder, and each process one inside that.
 SCRATCH_PREFIX = "run-tests-"
@@ -360,15 +360,15 @@ class Channel:
         self._descriptors: list[int] = []
 
     def has_mail(self, within: float) -> bool:
-        return bool(system.readable([self.socket.fileno()], within))
+        return bool(forks.readable([self.socket.fileno()], within))
 
     def send(self, descriptors: Sequence[int] = (), /, **message: object) -> None:
-        system.send_with_descriptors(self.socket, json.dumps(message).encode() + b"\n", descriptors)
+        forks.send_with_descriptors(self.socket, json.dumps(message).encode() + b"\n", descriptors)
 
     def receive(self) -> list[dict[str, Any]]:
         """The messages that one read completes. Raises `EOFError` once the peer is gone."""
         try:
-            data, descriptors = system.receive_with_descriptors(self.socket)
+            data, descriptors = forks.receive_with_descriptors(self.socket)
         except ConnectionError:
             raise EOFError from None
         if not data:

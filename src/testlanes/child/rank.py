@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from testlanes import system
 from testlanes.child.protocol import (
     IDENTITY,
     JOURNAL,
@@ -19,6 +18,7 @@ from testlanes.child.protocol import (
     TestTask,
     log_of_rank,
 )
+from testlanes.system import system
 
 # What launchers call a process's rank and their number: torchrun, Open MPI, MPICH and Slurm.
 # One that starts another comes after it.
@@ -59,11 +59,11 @@ def become_a_rank(request: Request) -> tuple[Request, Rank]:
     log = log_of_rank(request.log, number)
     for path in (folder / JOURNAL, folder / WORDS, Path(log)):
         path.touch()
-    if not request.skip_shutdown and system.remove_at_exit(str(folder / UNFINISHED)):
+    if not request.skip_shutdown and system.own.remove_at_exit(str(folder / UNFINISHED)):
         (folder / UNFINISHED).touch()
     if size > 1:
         # A launcher ends the others when one dies.
-        system.dump_stacks_on_sigterm(os.open(folder / TERMINATED, os.O_WRONLY | os.O_CREAT))
+        system.dump_stacks_when_terminated(os.open(folder / TERMINATED, os.O_WRONLY | os.O_CREAT))
     (folder / "draft").write_text(json.dumps({"pid": os.getpid(), "size": size}))
     (folder / "draft").rename(folder / IDENTITY)
     own = replace(

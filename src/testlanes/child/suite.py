@@ -11,6 +11,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.options import ini, option_or_ini, suite_timeout
+from testlanes.system import paths
 
 UNSUPPORTED = {
     "usepdb": "--pdb",
@@ -114,7 +115,9 @@ def _selectors(config: pytest.Config) -> Iterator[tuple[str, str]]:
         if flag == "--override-ini" and isinstance(value, list):
             value = [setting for setting in value if not setting.startswith(_INI_NOT_SELECTING)]
         if value != [] and flag not in _NOT_SELECTING and not _GROUPS_NOT_SELECTING.search(group):
-            yield flag, str(value).replace(str(config.rootpath), "")
+            # So that shards on Linux and on Windows agree. A list's text doubles a back slash.
+            text = paths.slashed(str(value)).replace("//", "/")
+            yield flag, text.replace(config.rootpath.as_posix(), "")
 
 
 def import_path(config: pytest.Config, files: dict[str, str]) -> list[str]:

@@ -15,10 +15,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
-from testlanes import system
 from testlanes.child.inheritance import ImportWatch
 from testlanes.child.keeper import keep
 from testlanes.child.protocol import TMP_PATHS_LOCK, TMP_PATHS_POINTER, Channel, Inheritance
+from testlanes.system import forks, system
 
 _KEEPERS_EXIT_WITHIN = 5
 
@@ -33,11 +33,11 @@ class Template:
         self._keepers: set[int] = set()
         self.preloaded: list[str] = []
         # From the start, so that a daemon which a plugin starts is seen too.
-        system.adopt_orphans()
+        system.own.adopt_orphans()
 
     def busy(self) -> Context:
         """While it imports, it cannot notice by itself that the runner has gone."""
-        return system.dying_on_hangup(self._channel.socket)
+        return forks.dying_on_hangup(self._channel.socket)
 
     def serve(
         self, plugins: Inheritance, suite_warnings: Callable[[], Context] = contextlib.nullcontext
@@ -60,7 +60,7 @@ class Template:
         os._exit(0)
 
     def _serve_until_forked(self) -> Channel | None:
-        with contextlib.closing(system.ChildWatch()) as watch:
+        with contextlib.closing(forks.ChildWatch()) as watch:
             self._reap()
             if not watch.wait_beside(self._channel.socket)[1]:
                 return None
@@ -106,7 +106,7 @@ class Template:
         gc.freeze()
         with contextlib.suppress(ConnectionError):
             try:
-                if (pid := system.fork()) == 0:
+                if (pid := forks.fork()) == 0:
                     return channel
                 self._keepers.add(pid)
             except OSError as error:
@@ -121,20 +121,20 @@ class Template:
         os._exit(0)
 
     def _reap(self) -> None:
-        for pid, returncode, _ in system.reap()[0]:
+        for pid, returncode, _ in forks.reap()[0]:
             if pid in self._keepers:
                 self._keepers.remove(pid)
                 if returncode:
-                    system.kill_children(spare=self._keepers)
+                    forks.kill_children(spare=self._keepers)
 
     def _end_children(self) -> None:
-        watch = system.ChildWatch()
+        watch = forks.ChildWatch()
         deadline = time.monotonic() + _KEEPERS_EXIT_WITHIN
         self._reap()
         while self._keepers and watch.wait(max(0, deadline - time.monotonic())):
             self._reap()
-        if system.reap()[1]:
-            system.kill_children()
+        if forks.reap()[1]:
+            forks.kill_children()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 
 import pytest
 
-from testlanes import system
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.plugins import (
@@ -26,6 +25,7 @@ from testlanes.child.plugins import (
 )
 from testlanes.child.protocol import ListTask, Step
 from testlanes.child.worker import Worker
+from testlanes.system import paths, system
 
 __tracebackhide__ = True
 
@@ -139,13 +139,13 @@ class Wishes:
 
     @contextlib.contextmanager
     def _watching_holdings(self, name: str) -> Iterator[None]:
-        before = system.scarce_holdings()
+        before = system.own.scarce_holdings()
         yield
-        if system.scarce_holdings() - before:
+        if system.own.scarce_holdings() - before:
             self._holds = self._shown(name)
 
     def _shown(self, name: str) -> str:
-        return os.path.relpath(name, self._config.rootpath) if os.path.isabs(name) else name
+        return paths.relative(name, self._config.rootpath) if os.path.isabs(name) else name
 
 
 def _mentioned(pairs: list[tuple[str, str]], plugins: Collection[Plugin]) -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ import pytest
 from testlanes.child import internals, plugins
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, plain
+from testlanes.system.interface import BINARY
 
 __tracebackhide__ = True
 
@@ -120,7 +121,7 @@ class Forwarder:
 def _append(path: str, value: object) -> None:
     # The lead makes up for what is missing, from the runner's own results.
     with contextlib.suppress(OSError):
-        descriptor = _open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = _open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | BINARY, 0o600)
         try:
             _write(descriptor, _pickle(plain(value)))
         finally:

@@ -86,6 +86,8 @@ class DefaultGroup(click.Group):
         # Closed, as by >&-. The next file that we opened would take its place.
         sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
         sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+        # On Windows, click would expand the *, ~ and %NAME% in a node id or in -k.
+        kwargs["windows_expand_args"] = False
         try:
             return super().main(*args, **kwargs)
         except OSError as error:

@@ -6,7 +6,7 @@ from testlanes.config.patterns import Patterns
 from testlanes.config.sources import Sources
 from testlanes.model.checks import LaneEntry
 from testlanes.model.invocation import Invocation
-from testlanes.system import git
+from testlanes.system import git, paths
 
 
 def lanes(invocation: Invocation, changed_since: str | None) -> tuple[list[LaneEntry], list[str]]:
@@ -38,9 +38,7 @@ def lanes(invocation: Invocation, changed_since: str | None) -> tuple[list[LaneE
                 lane=name,
                 marker=settings.marker,
                 k=settings.k,
-                paths=tuple(
-                    os.path.relpath(it, root).replace(os.sep, "/") for it in settings.paths
-                ),
+                paths=tuple(paths.relative(it, root) for it in settings.paths),
                 exclusive=settings.exclusive,
                 default=name in default,
                 partitions=tuple(

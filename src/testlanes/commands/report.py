@@ -1,5 +1,7 @@
 """`run-tests report`: show, merge or convert saved results."""
 
+import glob
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +24,7 @@ def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
         output = Path(settings.json)
         files = [
             str(file)
-            for path in map(Path, paths)
+            for path in _expanded(paths)
             for file in results_in(path)
             if file == path or file.absolute() != output
         ]
@@ -37,6 +39,12 @@ def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
         terminal.show_failures(result)
         terminal.summarize(result)
     return result.exit_code
+
+
+def _expanded(paths: Sequence[str]) -> list[Path]:
+    """PowerShell and cmd leave a pattern to the program."""
+    matches = [[] if os.path.lexists(path) else sorted(glob.glob(path)) for path in paths]
+    return [Path(it) for path, found in zip(paths, matches, strict=True) for it in found or [path]]
 
 
 def _require_no_shard_lost(output: str, runs: Sequence[RunResult]) -> None:

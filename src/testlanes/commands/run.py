@@ -27,6 +27,7 @@ from testlanes.store import stale
 from testlanes.store.history import History
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import RunFolder
+from testlanes.system import system
 
 
 def run(workspace: Workspace, scopes: list[Scope]) -> int:
@@ -50,7 +51,7 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     destinations.clear()
     folder = RunFolder.create(plan.root, plan.settings.keep_runs)
     host = workspace.host
-    host.logs = str(folder.logs)
+    host.logs = folder.logs.as_posix()
     host.control.log.keep_in(folder.debug_log)
     plan = replace(plan, notes=plan.notes + folder.notes)
     verbosity = workspace.sources.invocation.verbosity
@@ -87,6 +88,9 @@ def _require_supported_options(plan: Plan) -> None:
             f"pytest's addopts or PYTEST_ADDOPTS has {flag}, which run-tests cannot honour",
             "Remove it there. For one run, unset the variable, or pass: -- -o addopts=",
         )
+    why = system.lacks.get("signal-timeouts")
+    if why and any(job.settings.timeout_method == "signal" for job in plan.jobs):
+        raise UsageError(why, "Set timeout-method to thread, or leave it out.")
 
 
 def _require_usable_wrappers(workspace: Workspace, plan: Plan) -> None:

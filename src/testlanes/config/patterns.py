@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from testlanes.system.paths import folded
+
 _PIECE = 4
 
 
@@ -12,13 +14,13 @@ class Patterns:
         # Imported here so that a run with no patterns does not pay for it.
         from pathspec import GitIgnoreSpec
 
-        self.lines = tuple(lines)
-        anchored = [line[1:] if line.startswith("./") else line for line in lines]
+        self.lines = tuple(map(folded, lines))
+        anchored = [line[1:] if line.startswith("./") else line for line in self.lines]
         self._spec = GitIgnoreSpec.from_lines(anchored)
 
     def match(self, path: str) -> bool:
         # A plain path matches itself, even if its name has brackets.
-        return path in self.lines or self._spec.match_file(path)
+        return folded(path) in self.lines or self._spec.match_file(folded(path))
 
 
 class PatternIndex:
@@ -41,6 +43,7 @@ class PatternIndex:
         """The positions of the sets, in order."""
         if not self._sets:
             return []
+        path = folded(path)
         pieces = ["", *(path[start : start + _PIECE] for start in range(len(path)))]
         candidates = {number for piece in pieces for number in self._by_piece.get(piece, ())}
         return [number for number in sorted(candidates) if self._sets[number].match(path)]

@@ -14,6 +14,7 @@ from testlanes.config.keys import KEYS, Positive, Table, checked, keys_of
 from testlanes.config.patterns import Patterns
 from testlanes.config.tables import SECTIONS, Config, Layer, Override
 from testlanes.model.errors import UsageError, suggest
+from testlanes.system.paths import relative
 
 _TABLE_NAMES = {"top": "the top of the config", "lane": "a lane", "override": "an override"}
 _ERRORS_SHOWN = 50
@@ -122,7 +123,7 @@ class _Reader:
         folder = self._path.parent
         expanded = []
         for path in paths:
-            pattern = os.path.relpath(path, folder)
+            pattern = relative(path, folder)
             matches = (
                 [] if os.path.lexists(path) else glob.glob(pattern, root_dir=folder, recursive=True)
             )

@@ -2,14 +2,13 @@
 
 import math
 import re
-import shlex
 from collections.abc import Callable, Sequence
 
-from testlanes import system
 from testlanes.mask import Mask
 from testlanes.model.errors import suggest
 from testlanes.model.placeholders import PLACEHOLDERS, placeholders_in
 from testlanes.model.settings import Expectation
+from testlanes.system import system
 
 MAX_DEVICES = 1024
 MAX_JOBS = 1024
@@ -104,7 +103,7 @@ def words(*extra_placeholders: str) -> Callable[[Sequence[str]], tuple[str, ...]
 
 def wrapper(value: str | Sequence[str]) -> tuple[str, ...]:
     """A list, or one text that is split as a shell would."""
-    return words()(shlex.split(value) if isinstance(value, str) else value)
+    return words()(system.shell.split(value) if isinstance(value, str) else value)
 
 
 def variable_names(value: Sequence[str]) -> tuple[str, ...]:

@@ -1,17 +1,17 @@
 """Runs a user's or a vendor's command under a deadline."""
 
+import contextlib
 import os
-import shlex
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 
-from testlanes import system
 from testlanes.child.protocol import KEPT_CHARACTERS, head_and_tail
 from testlanes.model.control import TICK, CommandResult, Control, StopLevel
 from testlanes.model.wording import limit_text
+from testlanes.system import Tree, system
 
 
 def find_program(name: str, *folders: str, path: str | None = None) -> str | None:
@@ -29,39 +29,31 @@ def run_command(
     cwd: str | None = None,
     env: Mapping[str, str] | None = None,
 ) -> CommandResult:
-    shown = shlex.join(command)
-    with tempfile.TemporaryDirectory(prefix="run-tests-") as folder:
+    shown = system.shell.join(command)
+    with tempfile.TemporaryDirectory(prefix="run-tests-", ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "output")
         try:
-            with open(path, "ab") as output:
-                process = subprocess.Popen(
-                    command,
-                    cwd=cwd,
-                    env=env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,  # so that its children can be killed with it
-                )
+            tree = system.start(command, cwd, env, path)
         except OSError as error:
             return CommandResult(shown, "", f"it could not be started: {error.strerror}")
-        failure = _wait(process, limit, control)
+        with contextlib.closing(tree):
+            failure = _wait(tree, limit, control)
         text = head_and_tail(path, KEPT_CHARACTERS // 2).decode(errors="replace")
     return CommandResult(shown, text, failure)
 
 
-def _wait(process: "subprocess.Popen[bytes]", limit: float, control: Control) -> str:
+def _wait(tree: Tree, limit: float, control: Control) -> str:
     began = time.monotonic()
     failure = f"it did not end within {limit_text(limit)}"
     while control.level < StopLevel.STOP and (not limit or time.monotonic() - began < limit):
         try:
-            code = process.wait(TICK)
+            code = tree.popen.wait(TICK)
         except subprocess.TimeoutExpired:
             continue
         return f"it exited with code {code}" if code else ""
-    system.kill_group(process.pid)
+    tree.kill()
     try:
-        process.wait(5)
+        tree.popen.wait(5)
     except subprocess.TimeoutExpired:
         failure += ", and could not be killed"
     return failure

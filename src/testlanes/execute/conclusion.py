@@ -12,7 +12,7 @@ from testlanes.execute.work import Findings, Unit, Work
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.events import Notice
 from testlanes.model.results import Attempt, Outcome, Status
-from testlanes.model.wording import signal_name
+from testlanes.system import system
 
 
 def require_known_node_ids(journal: Journal) -> None:
@@ -34,8 +34,9 @@ def attempt_of(
         started=round(began - host.began, 6),
         duration=round(duration, 6),
         startup=round(min(max(startup, 0), duration), 6),
-        exit_code=code if code is not None and code >= 0 else None,
-        signal=signal_name(-code) if code is not None and code < 0 else None,
+        exit_code=None if ending.cause_of_death else code,
+        signal=ending.cause_of_death,
+        shell=system.shell.name,
         devices=work.placement.devices,
         log="",
         reason=work.order.reason if isinstance(work, Unit) else "first",

@@ -5,13 +5,13 @@ import os
 import pickle
 from dataclasses import replace
 
-from testlanes import system
 from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL
 from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.process import Process
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
 from testlanes.execute.watchdog import Watch
+from testlanes.system import system
 
 
 class Dialogue:
@@ -22,7 +22,7 @@ class Dialogue:
         self._resources = contextlib.ExitStack()
         self.setup, self.process = self._resources.enter_context(starting)
         self._childs_bell, self._runners_bell = (
-            self._resources.enter_context(contextlib.closing(system.Bell(self._path(name))))
+            self._resources.enter_context(contextlib.closing(system.bell(self._path(name))))
             for name in (CHILDS_BELL, RUNNERS_BELL)
         )
         self.is_alive = True

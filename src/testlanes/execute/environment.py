@@ -1,7 +1,6 @@
 """A test process's arguments and environment, and the plain command that gives the same."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +12,8 @@ from testlanes.model import variables
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.settings import AUTO_PRELOAD, Settings
+from testlanes.system import system
+from testlanes.system.shells import FRESH_FOLDER
 
 # What pytest sees for each placeholder until the process has its own value.
 _SAMPLES = {
@@ -154,12 +155,7 @@ def plain_command(
 
     It ends in the file or its ids, or else in `arguments`.
     """
-    tmp = "\0"
-
-    def quote(text: str) -> str:
-        return '"$tmp"'.join(part and shlex.quote(part) for part in text.split(tmp)) or "''"
-
-    values = lease.values(tmp)
+    values = lease.values(FRESH_FOLDER)
     words = [*lease.wrapper(values), *interpreter.pytest_command()]
     words += lease.args(values)
     if job.marker != job.suite.marker:
@@ -176,6 +172,4 @@ def plain_command(
     for each in () if arguments else (*before, job):
         ids = [argument for argument in each.arguments if argument.startswith(f"{each.target}::")]
         words += ids if ids and each.target not in each.arguments else [each.target]
-    assignments = [f"{name}={quote(value)}" for name, value in lease.env(values).items()]
-    line = " ".join([*assignments, *map(quote, words)])
-    return f"tmp=$(mktemp -d); {line}" if '"$tmp"' in line else line
+    return system.shell.line(lease.env(values), words)

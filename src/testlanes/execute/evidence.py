@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import psutil
 
-from testlanes import system
 from testlanes.child.protocol import (
     CAPTURES,
     JOURNAL,
@@ -22,6 +21,7 @@ from testlanes.child.protocol import (
 )
 from testlanes.execute.journal import Journal
 from testlanes.model.results import Fault
+from testlanes.system import system
 
 _STREAMED_PER_TICK = 2**18
 _BLOCK = 2**16

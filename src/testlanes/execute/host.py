@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from testlanes import system
 from testlanes.child.protocol import (
     ASSIGNMENT,
     CHILDS_BELL,
@@ -55,6 +54,7 @@ from testlanes.model.control import CommandResult, Control
 from testlanes.model.events import Event, Notice
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.settings import Settings
+from testlanes.system import system
 
 _MAY_CONFIGURE_PYTEST = (".ini", ".toml", ".cfg", "setup.py")
 
@@ -160,7 +160,7 @@ class Host:
         if is_shared or isinstance(task, LeadTask):
             Path(folder, ASSIGNMENT).touch()
             for bell in (CHILDS_BELL, RUNNERS_BELL):
-                system.Bell(os.path.join(folder, bell), create=True).close()
+                system.bell(os.path.join(folder, bell), create=True).close()
         values = lease.values(tmp) if is_test else sample_values(tmp)
         key = self.template_key(paths, settings)
         env = lease.env(values)
@@ -181,7 +181,7 @@ class Host:
         args = [*paths, *lease.args(values)]
         request = Request(
             folder=folder,
-            log=os.path.join(self.logs if is_test and not is_shared else folder, f"{name}.log"),
+            log=f"{self.logs if is_test and not is_shared else folder}/{name}.log",
             part=os.path.join(
                 self.parts if is_test or isinstance(task, LeadTask) else folder, name
             ),

@@ -5,7 +5,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from testlanes import system
 from testlanes.child.protocol import Inheritance, Request, TestTask
 from testlanes.execute import forkability
 from testlanes.execute.environment import TemplateKey, inherited_environment
@@ -15,6 +14,7 @@ from testlanes.model.control import Control
 from testlanes.model.errors import RunnerError, UsageError
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
+from testlanes.system import system
 
 MAX_TEMPLATES = 8
 _STARTS_PER_TEMPLATE = 3
@@ -44,7 +44,7 @@ class Launcher:
         self._refusals: dict[TemplateKey | None, str] = {}
         # The automatic preloads that would force a spawn, and why.
         self._left_out: dict[TemplateKey, dict[str, str]] = {}
-        self.uses_keepers = system.POSIX
+        self.uses_keepers = "fork" not in system.lacks
 
     def start_early(self, key: TemplateKey, settings: Settings) -> None:
         """Start the template now, so that its imports overlap with the runner's own."""
@@ -251,6 +251,6 @@ def _purpose(request: Request) -> str:
 
 
 def _wants_fork(settings: Settings) -> bool:
-    if not system.POSIX:
+    if "fork" in system.lacks:
         return False
-    return settings.start == "fork" or (settings.start == "auto" and system.LINUX)
+    return settings.start == "fork" or (settings.start == "auto" and system.prefers_fork)

@@ -175,7 +175,7 @@ class Lead:
         fault = judge(journal, ending, Terms(runs_tests=False, had_failures=True)).fault
         if ending.killed_for and ending.killed_for.status is Status.TIMEOUT:
             what, detail = "hung, and was killed,", ending.stacks
-        elif fault and (journal.exit_code is None or (ending.returncode or 0) < 0):
+        elif fault and (journal.exit_code is None or ending.cause_of_death):
             what, detail = "died", f"{fault.message}\n{fault.detail}"
         else:
             code = ending.returncode or journal.exit_code

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import psutil
 
-from testlanes import system
 from testlanes.child.protocol import Channel, Request
 from testlanes.model import variables
+from testlanes.system import Bell, forks, system
 
 _BELL_CHECKED_EVERY = 0.01
 _UNLOCKS_WITHIN = 5
@@ -27,7 +27,7 @@ class Process(ABC):
     spared: Sequence[psutil.Process] = ()
 
     @abstractmethod
-    def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
+    def wait(self, seconds: float, bell: Bell | None = None) -> bool:
         """Whether the process itself has ended. It returns early if the bell has rung."""
 
     @abstractmethod
@@ -58,7 +58,7 @@ class Process(ABC):
             return 0
 
     def tree_memory(self, exact: bool = False) -> int:
-        total = 0
+        total, exact = 0, exact and system.knows_proportional_memory
         for member in self.tree():
             with contextlib.suppress(psutil.Error):
                 usage = member.memory_full_info() if exact else member.memory_info()
@@ -79,9 +79,9 @@ class KeptProcess(Process):
     def wait_for_start(self, seconds: float) -> bool:
         return self._listen(seconds, lambda: bool(self.pid) or self.lost_its_keeper)
 
-    def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
+    def wait(self, seconds: float, bell: Bell | None = None) -> bool:
         if bell and self.returncode is None:
-            system.readable([self._keeper.channel.socket.fileno(), *bell.descriptors], seconds)
+            forks.readable([self._keeper.channel.socket.fileno(), *bell.descriptors], seconds)
             seconds = 0
         return self._listen(seconds, lambda: self.returncode is not None)
 
@@ -109,7 +109,7 @@ class KeptProcess(Process):
 
     @property
     def _orphans_escape(self) -> bool:
-        return self.lost_its_keeper or not system.LINUX
+        return self.lost_its_keeper or not system.adopts_orphans
 
     def _listen(self, seconds: float, is_done: Callable[[], bool]) -> bool:
         deadline = time.monotonic() + seconds
@@ -145,36 +145,48 @@ def raise_if_fork_failed(message: dict[str, Any]) -> None:
 
 
 class DirectProcess(Process):
-    """The runner's own child, for a debugger, or without fork. Orphans are found by a variable."""
+    """The runner's own child, for a debugger, or without fork."""
 
     def __init__(self, request: Request, command: list[str], cwd: str, env: dict[str, str]) -> None:
         self._folder = request.folder
-        with open(request.log, "ab") as log:
-            self._popen = subprocess.Popen(
-                command,
-                cwd=cwd,
-                env=env,
-                stdin=None if request.on_terminal else subprocess.DEVNULL,
-                stdout=None if request.on_terminal else log,
-                stderr=None if request.on_terminal else log,
-                start_new_session=not request.on_terminal,  # Ctrl-C then goes to the runner alone
-            )
-        self.pid = self._popen.pid
-        self._handle = psutil.Process(self.pid)
+        self._tree = system.start(command, cwd, env, None if request.on_terminal else request.log)
+        self.pid = self._tree.popen.pid
+        self._handles = _processes([self.pid])
 
-    def wait(self, seconds: float, bell: system.Bell | None = None) -> bool:
+    def wait(self, seconds: float, bell: Bell | None = None) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.returncode = self._popen.wait(_BELL_CHECKED_EVERY if bell else seconds)
+            self.returncode = self._tree.popen.wait(_BELL_CHECKED_EVERY if bell else seconds)
+            self.peak_memory = self.peak_memory or self._tree.peak_memory()
         return self.returncode is not None
 
     def wait_for_tree(self, seconds: float) -> bool:
         return self.wait(seconds) and _until(seconds, lambda: not self.tree())
 
     def _members(self) -> list[psutil.Process]:
-        return [self._handle, *_descendants(self._handle), *_tagged(self._folder)]
+        if (pids := self._tree.members()) is None:
+            below = [member for handle in self._handles for member in _descendants(handle)]
+            return [*self._handles, *below, *_tagged(self._folder)]
+        # A console's host is the system's own, and leaves with the last process that uses it.
+        return [member for member in _processes(pids) if not _is_named(member, "conhost.exe")]
 
     def release(self) -> None:
-        self._popen.poll()
+        if not self.spared:
+            self._tree.close()
+
+
+def _processes(pids: Collection[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return found
+
+
+def _is_named(process: psutil.Process, name: str) -> bool:
+    try:
+        return process.name().lower() == name
+    except psutil.Error:
+        return False
 
 
 def _descendants(process: psutil.Process) -> list[psutil.Process]:

@@ -2,18 +2,15 @@
 
 import contextlib
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable
 
 import psutil
 
-from testlanes import system
 from testlanes.execute.evidence import Evidence
 from testlanes.execute.process import Process
 from testlanes.model.control import TICK, Control, StopLevel
-from testlanes.model.wording import signal_name
+from testlanes.system import system
 
 # How long a killed process may take to go before it counts as unkillable.
 KILL_WAIT = 30.0
@@ -32,37 +29,37 @@ class Reaper:
         self._control = control
 
     def take_stacks(self) -> None:
-        if not (system.POSIX and self._evidence.can_dump_stacks):
+        if not self._evidence.can_dump_stacks:
             return
-        pythons = self._pythons()
+        pythons, before = self._pythons(), self._evidence.stacks(whole=True)
         for python in pythons:
-            self._send(python, system.STACK_SIGNAL)
-        if pythons and not self._await_stacks():
+            self._ask(python, system.ask_for_stacks)
+        if pythons and not self._await_stacks(before):
             for python in pythons:
-                # Native code has blocked the signal. It is pending, so it comes once unblocked.
-                unblock = threading.Thread(target=system.unblock_signals, args=(python.pid,))
-                unblock.start()
-                unblock.join()
-            self._await_stacks()
+                self._ask(python, system.insist_on_stacks)
+            self._await_stacks(before)
 
-    def _await_stacks(self) -> bool:
-        deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, ""
+    def _await_stacks(self, before: str) -> bool:
+        """`before` may hold those of a fault that native code has handled."""
+        deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, before
         while time.monotonic() < deadline and not self._process.wait(0.02):
             previous, seen = seen, self._evidence.stacks(whole=True)
-            if seen and seen == previous:
+            if before != seen == previous:
                 break
-        return bool(seen)
+        return seen != before
 
     def interrupt(self) -> None:
         """As Ctrl-C would, so that fixtures are torn down."""
-        if system.POSIX and self._control.level < StopLevel.KILL and (pythons := self._pythons()):
+        if self._control.level < StopLevel.KILL and (pythons := self._pythons()):
             for python in pythons:
-                self._send(python, signal.SIGINT)
+                self._ask(python, system.interrupt)
             self._allow_grace(self._process.wait)
 
     def terminate(self) -> None:
         for member in self._process.tree():
-            self._send(member, signal.SIGTERM)
+            self._control.log.write(f"SIGTERM to pid {member.pid}")
+            with contextlib.suppress(psutil.Error):
+                member.terminate()
         self._allow_grace(self._process.wait_for_tree)
 
     def _allow_grace(self, has_ended: Callable[[float], bool]) -> None:
@@ -93,10 +90,12 @@ class Reaper:
         pids = self._evidence.pythons(self._process.pid)
         return [member for member in self._process.tree() if member.pid in pids]
 
-    def _send(self, process: psutil.Process, number: int) -> None:
-        self._control.log.write(f"{signal_name(number)} to pid {process.pid}")
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
+    def _ask(self, process: psutil.Process, request: Callable[[int], None]) -> None:
+        self._control.log.write(f"{request.__name__} to pid {process.pid}")
+        # psutil sees whether its pid has gone to another.
+        if process.is_running():
+            with contextlib.suppress(OSError):
+                request(process.pid)
 
 
 def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:

@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from testlanes import system
 from testlanes.child.protocol import KEPT_CHARACTERS, Channel, Inheritance, Request, head_and_tail
 from testlanes.execute.environment import TemplateKey, inherited_environment
 from testlanes.execute.process import Keeper, KeptProcess, raise_if_fork_failed
 from testlanes.model.control import TICK, Control, StopLevel, Stopped
 from testlanes.model.wording import limit_text, signal_name
+from testlanes.system import forks
 
 _CLOSES_WITHIN = 10
 
@@ -49,7 +49,7 @@ class Template:
         arguments += [json.dumps([key.args, key.argv(key.args)])] if key else []
         with theirs, tempfile.NamedTemporaryFile("ab", dir=scratch, delete=False) as output:
             self._output = output.name
-            self._popen = system.outlasting_shortage(
+            self._popen = forks.outlasting_shortage(
                 lambda: subprocess.Popen(
                     [*command, "template", *arguments],
                     cwd=cwd,
@@ -126,7 +126,7 @@ class Template:
     def kill(self) -> None:
         if self._popen.poll() is None:
             self._control.log.write(f"SIGKILL to {self._name}")
-            system.kill_group(self._popen.pid)
+            forks.kill_group(self._popen.pid)
 
     def hang_up(self) -> None:
         if not self.has_started:

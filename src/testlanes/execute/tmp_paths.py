@@ -7,9 +7,9 @@ import tempfile
 import threading
 from pathlib import Path
 
-from testlanes import system
 from testlanes.child.protocol import TMP_PATHS_LOCK, TMP_PATHS_POINTER, TMP_PATHS_PREFIX
 from testlanes.model.plan import SuiteOptions
+from testlanes.system import system
 
 
 class TmpPaths:
@@ -69,6 +69,5 @@ def _prune(parent: Path, kept: int) -> None:
             if not folder.is_symlink() and system.is_ours(folder):
                 ages[folder] = (folder / TMP_PATHS_LOCK).stat().st_mtime_ns
     for old in sorted(ages, key=ages.__getitem__, reverse=True)[kept:]:
-        with contextlib.suppress(OSError), open(old / TMP_PATHS_LOCK, "ab") as lock:
-            if system.try_lock(lock.fileno()):
-                shutil.rmtree(old, ignore_errors=True)
+        if system.is_abandoned(old / TMP_PATHS_LOCK):
+            shutil.rmtree(old, ignore_errors=True)

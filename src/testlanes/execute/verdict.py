@@ -10,7 +10,8 @@ from testlanes.child.protocol import JOURNAL_CLOSED, JOURNAL_UNWRITABLE
 from testlanes.execute.journal import Journal, Trace, nodeid_of
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
-from testlanes.model.wording import counted, limit_text, signal_name
+from testlanes.model.wording import counted, limit_text
+from testlanes.system import system
 
 _NO_TESTS_COLLECTED = 5
 _EXPLAINED_EXITS = {
@@ -39,6 +40,10 @@ class Ending:
     leaked: tuple[str, ...] = ()
     survivors: tuple[str, ...] = ()
     lost_its_keeper: bool = False
+
+    @property
+    def cause_of_death(self) -> str | None:
+        return system.cause_of_death(self.returncode or 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +145,7 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
     culprit, code = journal.running, ending.returncode
     where = "" if culprit else f" {_place(journal)}"
     evidence = ending.stacks or ending.log_tail
+    explanation = f". {text}" if (text := system.explain(code or 0)) else ""
     if ending.lives_on and not culprit:
         return None
     if ending.killed_for:
@@ -147,19 +153,15 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
     if ending.lost_its_keeper:
         message = f"killed{where}, because its parent process was"
         return Fault(status=Status.CRASHED, message=message)
-    if code is not None and code < 0:
-        message = f"killed by {signal_name(-code)}{where}"
-        if code == -9:
-            message += (
-                ". That is often the kernel, when memory runs out: see `dmesg`, lower --jobs, "
-                "or set --memory-limit"
-            )
+    if ending.cause_of_death:
+        message = f"killed by {ending.cause_of_death}{where}{explanation}"
         return Fault(status=Status.CRASHED, message=message, detail=evidence)
     if journal.exit_code is None and not ending.lives_on:
         if culprit and culprit.timed_out_after is not None:
             message = f"timed out after {limit_text(culprit.timed_out_after)}"
             return Fault(status=Status.TIMEOUT, message=message, detail=evidence)
         message = f"the process exited with code {code}{where}, before pytest had finished"
+        message += explanation
         return Fault(
             status=Status.CRASHED, message=_EXPLAINED_EXITS.get(code or 0, message), detail=evidence
         )
@@ -218,7 +220,8 @@ def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | Non
     else:
         code = ending.returncode or journal.exit_code
         problem = f"no test failed, but pytest's exit code was {code}"
-    return Fault(status=Status.ERROR, message=problem, detail=ending.log_tail)
+    detail = "\n\n".join(filter(None, [ending.stacks, ending.log_tail]))
+    return Fault(status=Status.ERROR, message=problem, detail=detail)
 
 
 def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
@@ -230,7 +233,7 @@ def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdi
     )
     fault = journal.collection_error or ending.wrappers_fault
     is_unseen = terms.is_wrapped and journal.exit_code is None
-    if ending.killed_for or code is None or code < 0 or is_unseen:
+    if ending.killed_for or code is None or ending.cause_of_death or is_unseen:
         fault = _mishap(journal, ending)
     elif not fault and code not in (0, _NO_TESTS_COLLECTED):
         message = f"the process exited with code {code}"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from testlanes import system
 from testlanes.child.protocol import STOP
 from testlanes.execute.evidence import Evidence, Parting
 from testlanes.execute.process import Process
@@ -17,6 +16,7 @@ from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.results import Fault, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
 from testlanes.model.wording import limit_text, size_text
+from testlanes.system import Bell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Watch:
     on_tick: Callable[[], None] = field(default=lambda: None)
     on_hang: Callable[[int], str] = field(default=lambda pid: "")
     # A shared process rings it when it waits for its next unit.
-    bell: system.Bell | None = None
+    bell: Bell | None = None
     # For a process that the run's stops do not reach directly.
     control: Control | None = None
     # The pids of servers that are to outlive it.

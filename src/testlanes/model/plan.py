@@ -6,6 +6,7 @@ from typing import Literal
 
 from testlanes.model.results import LaneResult, LeftOut, Reason, Shard
 from testlanes.model.settings import Settings
+from testlanes.system import paths
 
 Values = tuple[tuple[str, str], ...]
 
@@ -178,8 +179,7 @@ class Job:
 
     def file_id(self, root: str) -> str:
         """The file's own node id."""
-        path = os.path.relpath(os.path.join(root, self.path), self.suite.rootdir)
-        return path.replace(os.sep, "/")
+        return paths.relative(os.path.join(root, self.path), self.suite.rootdir)
 
 
 @dataclass(frozen=True, kw_only=True)

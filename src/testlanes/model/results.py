@@ -9,6 +9,7 @@ from typing import Literal
 
 from testlanes.model.errors import explained
 from testlanes.model.settings import Expectation
+from testlanes.system.shells import ShellName
 
 FORMAT = 1
 ADD_THE_MISSING = "Add its results, or pass --partial."
@@ -125,6 +126,8 @@ class Attempt:
     leaked: tuple[str, ...] = ()
     fault: Fault | None = None
     command: str = ""
+    # That for which `command` is quoted.
+    shell: ShellName = "sh"
     # After a fault that any of them may have caused: the files that its process had served.
     served: tuple[str, ...] = ()
     # Bytes on a device: what its markers declared, the most that the vendor's tool saw it take,

@@ -15,6 +15,8 @@ from testlanes.plan.scope import paths_outside
 from testlanes.plan.workspace import Workspace
 from testlanes.selection.argv import looks_in_argv
 from testlanes.selection.imports import ModuleFinder
+from testlanes.system import system
+from testlanes.system.interface import Feature
 
 _NAMED = 5
 
@@ -23,10 +25,21 @@ def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> It
     yield from workspace.config.cautions
     for path in paths_outside(workspace, [choice.scope for choice in choices])[:_NAMED]:
         yield f"{path} lies outside the lanes' paths, and does not run"
+    yield from _unsupported(jobs)
     yield from _idle_rules(workspace, choices)
     yield from _idle_patterns(workspace, choices)
     yield from _missing_commands(workspace, jobs)
     yield from list(_unseen_arguments(workspace, choices, jobs))[:_NAMED]
+
+
+def _unsupported(jobs: list[Job]) -> Iterator[str]:
+    local = [job.settings for job in jobs if not job.settings.cluster]
+    wanted: dict[Feature, bool] = {
+        "fork": any(settings.start == "fork" or settings.preload for settings in local),
+        "memory-limit": any(settings.memory_limit for settings in local),
+        "wrapper": any(settings.wrapper for settings in local),
+    }
+    yield from (why for feature, why in system.lacks.items() if wanted.get(feature))
 
 
 def _missing_commands(workspace: Workspace, jobs: list[Job]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from testlanes.store import states
 from testlanes.store.history import History
 from testlanes.store.records import Damaged, Records
 from testlanes.store.states import States, digest
+from testlanes.system import system
 
 # They choose files, or say how fast and where to report; or they count in another way.
 _NOT_OF_THE_OUTCOME = {
@@ -143,4 +144,4 @@ def cannot_be_left_out(job: Job) -> str:
         return "shards divide the file"
     if job.suite.has_coverage_gate or job.suite.max_warnings is not None:
         return "a limit on coverage or warnings needs every file"
-    return ""
+    return system.lacks.get("changed", "")

@@ -11,6 +11,7 @@ from testlanes.model.settings import Settings
 from testlanes.plan.workspace import Workspace
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule, RuleKind, narrowed_paths
+from testlanes.system.paths import slashed
 
 _NARROWING_KEYS = ("marker", "k", "filter", "exclude", "include-files")
 _NARROWING_PYTEST_ARGS = ("--deselect", "--ignore", "-k", "-m")
@@ -122,11 +123,12 @@ def _stated(workspace: Workspace, lane: str | None, key: str) -> list[tuple[Any,
 def _rule_values(workspace: Workspace, kind: RuleKind, values: tuple[str, ...]) -> tuple[str, ...]:
     if kind == "exclude-paths":
         return tuple(map(workspace.relative, values))
+    values = tuple(map(slashed, values))
     if kind != "include-files":
         return values
 
     def from_root(name: str) -> str:
-        is_from_here = "/" in name.replace(os.sep, "/") and os.path.exists(name)
+        is_from_here = "/" in name and os.path.exists(name)
         return workspace.relative(workspace.absolute(name)) if is_from_here else name
 
     return tuple(map(from_root, values))

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from testlanes import system
 from testlanes.child.protocol import ListTask, Node, NodeDown
 from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
@@ -22,6 +21,7 @@ from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.plan.environments import other_environment
 from testlanes.plan.leads import Leads
+from testlanes.system import paths, system
 
 _COMMANDS = ("run", "list", "lanes", "check", "report", "bisect")
 
@@ -47,15 +47,13 @@ class Workspace:
         """An absolute path or node id as reports write it: from the root, with slashes."""
         file, separator, rest = path.partition("::")
         prefix = self.root.rstrip(os.sep) + os.sep
-        inside = (
-            file[len(prefix) :] if file.startswith(prefix) else os.path.relpath(file, self.root)
-        )
-        return inside.replace(os.sep, "/") + separator + rest
+        inside = file[len(prefix) :] if file.startswith(prefix) else paths.relative(file, self.root)
+        return paths.slashed(inside) + separator + rest
 
     def absolute(self, argument: str) -> str:
         """A path or node id from the command line. A link that leads into the root is followed."""
         file, separator, rest = argument.partition("::")
-        path = os.path.normpath(os.path.join(self.sources.cwd, file))
+        path = paths.as_on_disk(file, self.sources.cwd)
         real = os.path.realpath(path)
         root = self.root + os.sep
         leads_inside = not (path + os.sep).startswith(root) and (real + os.sep).startswith(root)
@@ -64,9 +62,9 @@ class Workspace:
     def from_cwd(self, path: str) -> str:
         """An absolute path or node id as pytest is given it."""
         file, separator, rest = path.partition("::")
-        file = os.path.relpath(file, self.sources.cwd)
+        file = paths.relative(paths.as_on_disk(file, self.sources.cwd), self.sources.cwd)
         looks_like_an_option = file.startswith(("-", "@"))
-        return (os.path.join(os.curdir, file) if looks_like_an_option else file) + separator + rest
+        return (f"./{file}" if looks_like_an_option else file) + separator + rest
 
     def start_early(self, arguments: Sequence[str], settings: Settings) -> None:
         self.host.launcher.start_early(self.host.template_key(arguments, settings), settings)
@@ -167,7 +165,7 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
 
 @contextlib.contextmanager
 def _catching_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    before = {number: signal.getsignal(number) for number in system.STOP_SIGNALS}
+    before = {number: signal.getsignal(number) for number in system.stop_signals}
     for number, handler in before.items():
         # Under nohup, a hang-up is to be ignored.
         if handler != signal.SIG_IGN or signal.Signals(number).name != "SIGHUP":

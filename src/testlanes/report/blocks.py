@@ -1,8 +1,6 @@
 """The lines that tell of one file, and the block that tells of one failure."""
 
 import contextlib
-import itertools
-import shlex
 from collections import Counter
 
 from rich.text import Text
@@ -11,6 +9,7 @@ from testlanes.model.results import CaseResult, FileResult, Outcome
 from testlanes.model.wording import duration_text
 from testlanes.report.console import STYLES
 from testlanes.report.text import one_line, printable
+from testlanes.system.shells import SHELLS, ShellName
 
 _LINES_SHOWN = 200
 
@@ -42,11 +41,16 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
     return line + Text("  ") + Text(", ").join(parts) if parts else line
 
 
-def test_block(test: CaseResult, command: str, log: str) -> Text:
+def command_for_test(test: CaseResult, command: str, shell: ShellName) -> str:
+    """`command` is that of its process."""
     name = test.nodeid.partition("::")[2]
     # In saved results it may be any text.
-    with contextlib.suppress(ValueError, IndexError):
-        command = _narrowed(command, name) if name else command
+    with contextlib.suppress(ValueError):
+        return SHELLS[shell].narrowed(command, name) if name else command
+    return command
+
+
+def test_block(test: CaseResult, command: str, log: str) -> Text:
     retries = [f"earlier try: {it.outcome.value}: {it.message}" for it in test.earlier]
     # pytest's own traceback already ends in its message.
     is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
@@ -59,15 +63,6 @@ def fault_block(file: FileResult, log: str) -> Text:
     command = file.attempts[-1].command if file.attempts else ""
     body = [file.fault.message, file.fault.detail]
     return _block(file.fault.status.value, file_name(file), body, command, log)
-
-
-def _narrowed(command: str, name: str) -> str:
-    """The command, which ends in a file or in some of its node ids, for one test of the file."""
-    words = shlex.split(command)
-    file = words[-1].partition("::")[0]
-    ids = itertools.takewhile(lambda word: word.startswith(f"{file}::"), reversed(words))
-    targets = [*ids][::-1] or [file]
-    return command.removesuffix(shlex.join(targets)) + shlex.quote(f"{file}::{name}")
 
 
 def _block(word: str, subject: str, body: list[str], command: str, log: str) -> Text:

@@ -52,7 +52,8 @@ def plain_table(is_tight: bool = False) -> Table:
 
 def fail_unless_reader_left(cause: OSError) -> None:
     """A reader may go, as under `| head` or with its terminal. A full disk is an error."""
-    if cause.errno not in (errno.EPIPE, errno.EIO):
+    # Windows says EINVAL of a pipe that is closed (bpo-19612).
+    if cause.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):
         message = f"cannot write the output: {cause.strerror}"
         raise OutputError(message, "Free some space where it is redirected to.")
 

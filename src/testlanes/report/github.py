@@ -16,6 +16,7 @@ from testlanes.model.results import RunResult
 from testlanes.model.wording import counted, duration_text
 from testlanes.report.blocks import counts_text
 from testlanes.report.text import one_line, printable
+from testlanes.system import paths
 
 # GitHub shows 10 errors of a step, and refuses a step's summary of more than 1 MiB.
 ANNOTATIONS = 10
@@ -90,7 +91,7 @@ def _annotation(run: RunResult, failure: _Failure) -> str:
     properties = {}
     if failure.path:
         workspace = os.environ.get("GITHUB_WORKSPACE") or run.root or os.curdir
-        path = os.path.relpath(os.path.join(run.root, failure.path), workspace).replace(os.sep, "/")
+        path = paths.relative(os.path.join(run.root, failure.path), workspace)
         # Results from another machine have another root.
         path = failure.path if path.startswith("../") else path
         properties = {"file": path, "line": str(failure.line or 1)}

@@ -1,6 +1,5 @@
 """The end of a run, as a table and a few lines."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -22,6 +21,7 @@ from testlanes.model.wording import counted, device_name, duration_text, size_te
 from testlanes.report.blocks import counts_text, file_name
 from testlanes.report.console import STYLES, error, note, plain_table
 from testlanes.report.text import one_line, printable
+from testlanes.system import system
 
 _SMALL_RUN = 20
 _FEW = 5
@@ -151,7 +151,7 @@ def _bisect_command(run: RunResult) -> str:
         for test in (test for test in file.tests if test.outcome.is_failure):
             lane = ["--lane", file.lane] if file.lane else []
             name = test.nodeid.partition("::")[2]
-            return shlex.join(["run-tests", "bisect", *lane, f"{file.path}::{name}"])
+            return system.shell.join(["run-tests", "bisect", *lane, f"{file.path}::{name}"])
     return ""
 
 

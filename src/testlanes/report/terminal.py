@@ -9,18 +9,18 @@ from collections.abc import Callable
 from rich.live import Live
 from rich.text import Text
 
-from testlanes import system
 from testlanes.model import events
 from testlanes.model.plan import Plan
 from testlanes.model.results import CaseResult, FileResult, RunResult, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT
 from testlanes.model.wording import counted, limit_text
-from testlanes.report.blocks import fault_block, file_line, file_name, test_block
+from testlanes.report.blocks import command_for_test, fault_block, file_line, file_name, test_block
 from testlanes.report.console import fail_unless_reader_left, make_console, note, warning
 from testlanes.report.github import GitHub
 from testlanes.report.progress import Progress
 from testlanes.report.summary import summary
 from testlanes.report.text import one_line, printable
+from testlanes.system import SIGPIPE, paths, system
 
 HEARTBEAT = 30
 
@@ -69,7 +69,8 @@ class Terminal:
                 self._progress.enter_test(job, nodeid)
             # Under --pdb, the process has the terminal until it ends.
             case events.CaseFailed(job, _, test, command, log) if not self._is_debugging:
-                self._show_test(test, command, os.path.join(self._logs, log), self._shown_of(job))
+                command = command_for_test(test, command, system.shell.name)
+                self._show_test(test, command, f"{self._logs}/{log}", self._shown_of(job))
             case events.Output(job, text):
                 lines = printable(text).removesuffix("\n").split("\n")
                 self._console.out("\n".join(self._prefixes.get(job, "") + it for it in lines))
@@ -93,7 +94,7 @@ class Terminal:
 
     def _on_write_failure(self, cause: OSError) -> None:
         # The run stops in good order and writes its reports. Only then is this an error.
-        self._interrupt(system.SIGPIPE)
+        self._interrupt(SIGPIPE)
         self._write_failure = cause
 
     def _open(self, plan: Plan, slots: int, logs: str) -> None:
@@ -165,6 +166,7 @@ class Terminal:
             if test.outcome.is_failure:
                 attempt = None if test.attempt is None else file.attempts[test.attempt]
                 command, log = (attempt.command, attempt.log) if attempt else ("", "")
+                command = command_for_test(test, command, attempt.shell if attempt else "sh")
                 self._show_test(test, command, _from_here(log), shown)
         if file.fault and file.fault.message not in shown:
             shown.add(file.fault.message)
@@ -186,4 +188,4 @@ class Terminal:
 
 
 def _from_here(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)
+    return path.removeprefix(paths.slashed(os.getcwd()) + "/")

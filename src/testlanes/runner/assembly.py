@@ -1,7 +1,6 @@
 """Joins what the files gave, and what each process kept private, into the run's result."""
 
 import contextlib
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +26,8 @@ from testlanes.plan.workspace import Workspace
 from testlanes.runner.accounts import Tally
 from testlanes.runner.hints import Timing, closing_hints
 from testlanes.runner.ties import broken_ties
+from testlanes.system import system
+from testlanes.system.paths import slashed
 
 _FILES_NAMED = 5
 _NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color", "changed")
@@ -65,7 +66,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
         problems=tuple(problems),
         started_at=started_at.isoformat(timespec="seconds"),
         duration=round(duration, 3),
-        root=plan.root,
+        root=slashed(plan.root),
         selections=plan.selections,
         plan=plan.digest,
         selected_by=plan.selected_by,
@@ -193,4 +194,4 @@ def _rerun_command(workspace: Workspace, tally: Tally, files: tuple[FileResult, 
     for key, value in flags.items():
         words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
     words += ["--", *invocation.pytest_args] if invocation.pytest_args else []
-    return shlex.join(words)
+    return system.shell.join(words)

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from testlanes import system
 from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, Outcome
 from testlanes.model.wording import counted, duration_text
 from testlanes.plan.environments import other_environment
+from testlanes.system import system
 
 _LONG_SERIAL_RUN = 30
 # Advice must save this many seconds of the run, and this share of it.

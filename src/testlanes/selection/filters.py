@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from testlanes.system.paths import folded
+
 RuleKind = Literal["exclude-paths", "filter", "exclude", "include-files"]
 RULE_KINDS: tuple[RuleKind, ...] = ("exclude-paths", "include-files", "filter", "exclude")
 
@@ -12,11 +14,12 @@ RULE_KINDS: tuple[RuleKind, ...] = ("exclude-paths", "include-files", "filter", 
 def is_within(path: str, folder: str) -> bool:
     if folder == ".":
         return not path.startswith("../")
-    return path == folder or path.startswith(folder + "/")
+    return (folded(path) + "/").startswith(folded(folder) + "/")
 
 
 def is_named(path: str, names: Iterable[str]) -> bool:
-    return not {path, posixpath.basename(path)}.isdisjoint(names)
+    path = folded(path)
+    return not {path, posixpath.basename(path)}.isdisjoint(map(folded, names))
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class PathRule:
             return not any(is_within(path, folder) for folder in self.values)
         if self.kind == "include-files":
             return is_named(path, self.values)
-        return any(text in path for text in self.values) == (self.kind == "filter")
+        return any(folded(text) in folded(path) for text in self.values) == (self.kind == "filter")
 
     def __str__(self) -> str:
         return f"{self.kind} {','.join(self.values)} (from {self.origin})"

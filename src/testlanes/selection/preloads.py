@@ -9,6 +9,7 @@ from testlanes.model.plan import Listing
 from testlanes.selection.imports import ModuleFinder, is_installed
 from testlanes.selection.meddling import may_meddle
 from testlanes.selection.source import leading_imports, read_source
+from testlanes.system import paths
 
 
 def common_imports(root: str, listing: Listing, files: Iterable[str]) -> list[str]:
@@ -75,7 +76,7 @@ class _Reader:
         return True
 
     def _name_of(self, module: str) -> str:
-        return os.path.relpath(module, self._root).removesuffix(".py").replace(os.sep, ".")
+        return paths.relative(module, self._root).removesuffix(".py").replace("/", ".")
 
 
 def _absolute_imports(source: str) -> Iterator[str]:

@@ -25,6 +25,7 @@ from testlanes.selection.source import (
     parse_file,
     read_source,
 )
+from testlanes.system import paths
 
 _MAX_FREE_NAMES = 16
 # A larger file may have whatever it spells. Its tree would take 200 bytes for each of its own.
@@ -252,7 +253,7 @@ class Prescan:
         return f"{place[0].removeprefix(self._root + os.sep)}:{place[1]}"
 
     def _shown_folder(self, path: str) -> str:
-        return os.path.relpath(os.path.dirname(path), self._root) + "/"
+        return paths.relative(os.path.dirname(path), self._root) + "/"
 
 
 @functools.lru_cache(maxsize=1024)

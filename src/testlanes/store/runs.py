@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from testlanes import system
 from testlanes.model.errors import CommandError, UsageError
+from testlanes.system import system
 
 STORE = ".run-tests"
 _RESULTS, _LOCK = "results.json", "lock"
@@ -51,7 +51,9 @@ class RunFolder:
             folder = cls(path, (f"cannot write {store} ({error.strerror}): results go to {path}",))
             folder.logs.mkdir()
         else:
-            _link_latest(store, folder.path)
+            # A file system may have no links.
+            with contextlib.suppress(OSError):
+                system.link_folder(store / "latest", folder.path)
             _prune(store, runs_kept)
         return folder
 
@@ -88,20 +90,11 @@ def results_in(path: Path) -> list[Path]:
     return found
 
 
-def _link_latest(store: Path, run: Path) -> None:
-    draft = store / f".latest-{os.getpid()}"
-    # Windows may not allow links.
-    with contextlib.suppress(OSError):
-        draft.symlink_to(run.relative_to(store), target_is_directory=True)
-        draft.replace(store / "latest")
-
-
 def _prune(store: Path, runs_kept: int) -> None:
     """One in which nothing ran stays only while it is the latest, for `report`."""
     *earlier, latest = _runs(store)
     with_logs = [run for run in earlier if any(run.glob("logs/[0-9]*"))]
     kept = {*[*with_logs, latest][-runs_kept:]}
     for old in (run for run in earlier if run not in kept):
-        with contextlib.suppress(OSError), open(old / _LOCK, "ab") as lock:
-            if system.try_lock(lock.fileno()):
-                shutil.rmtree(old, ignore_errors=True)
+        if system.is_abandoned(old / _LOCK):
+            shutil.rmtree(old, ignore_errors=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 from testlanes.child.protocol import names_in_folder
 from testlanes.model.storage import write_atomically
 from testlanes.store.runs import STORE
+from testlanes.system.paths import folded
 
 FILE, PRESENCE, LISTING, MODULE, VARIABLE = "file", "presence", "listing", "module", "variable"
 EVERY_VARIABLE = "*"
@@ -87,8 +88,9 @@ class States:
 
     def _variable(self, name: str) -> str:
         """A name is a pattern, for those that native code reads."""
-        pattern = re.compile(re.escape(name).replace(r"\*", ".*"))
-        names = [it for it in self._environment if pattern.fullmatch(it)]
+        # Where paths have no letter case, variables have none either.
+        pattern = re.compile(re.escape(folded(name)).replace(r"\*", ".*"))
+        names = [it for it in self._environment if pattern.fullmatch(folded(it))]
         names = [it for it in names if name != EVERY_VARIABLE or not _RESTLESS.fullmatch(it)]
         return digest([(it, self.without_places(self._environment[it])) for it in sorted(names)])
 

@@ -1,87 +1,16 @@
-"""What differs between operating systems, behind one set of names."""
+"""What differs between operating systems, behind `System`. No other file asks which one this is."""
 
-from testlanes.system.linux import (
-    LINUX,
-    adopt_orphans,
-    children,
-    free_file_range,
-    handled_signals,
-    has_children,
-    has_timer,
-    mapped_files,
-    open_descriptors,
-    remove_at_exit,
-    scarce_holdings,
-    shared_memory,
-    thread_names,
-    unblock_signals,
-    usable_cpus,
-)
-from testlanes.system.posix import (
-    POSIX,
-    SIGPIPE,
-    STACK_SIGNAL,
-    STOP_SIGNALS,
-    Bell,
-    ChildWatch,
-    dump_stacks_on_signal,
-    dump_stacks_on_sigterm,
-    dying_on_hangup,
-    fork,
-    fork_test_process,
-    has_had_children,
-    holding_lock,
-    is_ours,
-    kill_children,
-    kill_group,
-    outlasting_shortage,
-    readable,
-    reap,
-    receive_with_descriptors,
-    restore_signals,
-    send_with_descriptors,
-    terminal_restorer,
-    try_lock,
-)
+import sys
 
-__all__ = [
-    "LINUX",
-    "POSIX",
-    "SIGPIPE",
-    "STACK_SIGNAL",
-    "STOP_SIGNALS",
-    "Bell",
-    "ChildWatch",
-    "adopt_orphans",
-    "children",
-    "dump_stacks_on_signal",
-    "dump_stacks_on_sigterm",
-    "dying_on_hangup",
-    "fork",
-    "fork_test_process",
-    "free_file_range",
-    "handled_signals",
-    "has_children",
-    "has_had_children",
-    "has_timer",
-    "holding_lock",
-    "is_ours",
-    "kill_children",
-    "kill_group",
-    "mapped_files",
-    "open_descriptors",
-    "outlasting_shortage",
-    "readable",
-    "reap",
-    "receive_with_descriptors",
-    "remove_at_exit",
-    "restore_signals",
-    "scarce_holdings",
-    "send_with_descriptors",
-    "shared_memory",
-    "terminal_restorer",
-    "thread_names",
-    "try_lock",
-    "unblock_signals",
-    "usable_cpus",
-]
+from testlanes.system.interface import SIGPIPE, Bell, System, Tree
+
+if sys.platform == "win32":
+    from testlanes.system.windows import Windows as _ThisSystem
+elif sys.platform == "linux":
+    from testlanes.system.linux import Linux as _ThisSystem
+else:
+    from testlanes.system.macos import MacOS as _ThisSystem
+
+system: System = _ThisSystem()
+
+__all__ = ["SIGPIPE", "Bell", "Tree", "system"]

@@ -1,0 +1,170 @@
+"""What templates and keepers need, and only systems that fork have."""
+
+import contextlib
+import errno
+import os
+import select
+import signal
+import socket
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
+
+from testlanes.system import system
+
+# What fork and its kin raise at a limit on processes or memory, which other processes may lift.
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM)
+_SHORTAGE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 4)
+
+_Started = TypeVar("_Started")
+
+
+def outlasting_shortage(start_process: Callable[[], _Started]) -> _Started:
+    """Try for ten seconds, while the system has no room for another process."""
+    for pause in _SHORTAGE_PAUSES:
+        try:
+            return start_process()
+        except OSError as error:
+            if error.errno not in _SHORTAGES:
+                raise
+        time.sleep(pause)
+    return start_process()
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        # Python 3.12 warns of any other thread. The template has looked at its own.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return outlasting_shortage(os.fork)
+
+
+def fork_test_process() -> int:
+    """The child dies with this process, and is alone in a process group that it does not lead.
+
+    Alone, its `killpg(0, ...)` reaches nothing of ours. A leader could not call `setsid`.
+    """
+    home = os.getpgrp()
+    os.setpgid(0, 0)
+    pid = None
+    try:
+        pid = fork()
+    finally:
+        if pid != 0:
+            # The group is gone if the template is.
+            with contextlib.suppress(PermissionError):
+                os.setpgid(0, home)
+    if pid == 0:
+        system.own.die_with_parent()
+    return pid
+
+
+def readable(descriptors: list[int], seconds: float | None) -> list[int]:
+    seconds = seconds and max(seconds, 0)
+    # Unlike select, poll takes descriptors above 1023.
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(seconds and seconds * 1000)]
+
+
+class ChildWatch:
+    """Waits for a child of this process to end."""
+
+    def __init__(self) -> None:
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._write, False)
+        self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+
+    def wait(self, seconds: float) -> bool:
+        return self._read in self._select([], seconds)
+
+    def wait_beside(self, sock: socket.socket) -> tuple[bool, bool]:
+        """Whether a child has ended, and whether the socket is readable. One of them is true."""
+        ready = self._select([sock.fileno()], None)
+        return self._read in ready, sock.fileno() in ready
+
+    def _select(self, others: list[int], seconds: float | None) -> list[int]:
+        ready = readable([self._read, *others], seconds)
+        if self._read in ready:
+            os.read(self._read, 4096)
+        return ready
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, self._handler)
+        os.close(self._read)
+        os.close(self._write)
+
+
+def reap() -> tuple[list[tuple[int, int, int]], bool]:
+    """The pid, return code and peak memory of each ended child, and whether any child is left."""
+    ended = []
+    try:
+        while (found := os.wait4(-1, os.WNOHANG))[0]:
+            pid, status, usage = found
+            peak = usage.ru_maxrss * system.bytes_per_rss_unit
+            ended.append((pid, os.waitstatus_to_exitcode(status), peak))
+    except ChildProcessError:
+        return ended, False
+    return ended, True
+
+
+def kill_children(known: Collection[int] = (), spare: Collection[int] = ()) -> None:
+    """Kill this process's children, then the orphans that fall to it, until none is left.
+
+    Only unreaped children are signalled, and nothing else can hold their pids.
+    """
+    if os.getpgrp() != os.getpid():
+        # The group that `fork_test_process` made.
+        with contextlib.suppress(OSError):
+            os.killpg(os.getpid(), signal.SIGKILL)
+    victims = {*known, *system.own.children()}.difference(spare)
+    while victims:
+        for pid in victims:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        for pid in victims:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        victims = set(system.own.children()).difference(spare)
+
+
+def kill_group(leader: int) -> None:
+    """Kill the process group of a child that has not been reaped."""
+    with contextlib.suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def send_with_descriptors(sock: socket.socket, data: bytes, descriptors: Sequence[int]) -> None:
+    if descriptors:
+        data = data[socket.send_fds(sock, [data], descriptors) :]
+    if data:
+        sock.sendall(data)
+
+
+def receive_with_descriptors(sock: socket.socket) -> tuple[bytes, list[int]]:
+    return socket.recv_fds(sock, 65536, 64)[:2]
+
+
+@contextlib.contextmanager
+def dying_on_hangup(sock: socket.socket) -> Iterator[None]:
+    """While the peer waits in silence, its death kills this process, even inside native code."""
+    # Here, so that a system without it can still import this module.
+    import fcntl
+
+    flags = fcntl.fcntl(sock, fcntl.F_GETFL)
+    fcntl.fcntl(sock, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sock, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        yield
+    finally:
+        fcntl.fcntl(sock, fcntl.F_SETFL, flags)
+
+
+def restore_signals() -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
