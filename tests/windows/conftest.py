@@ -14,8 +14,8 @@ class WindowsSuite(Suite):
         self.env |= wine.ENV
         self.env["SUITE_ROOT"] = self.tag = wine.on_windows(self.root)
         self.env["RUN_TESTS_LOCK_DIR"] = wine.on_windows(folder / "locks")
-        # As on most Windows machines.
-        self.env |= {"LC_ALL": "en_US.UTF-8", "PYTHONUTF8": "0"}
+        # Wine reads file names by the first. Python then has the ANSI code page, as on Windows.
+        self.env |= {"LC_ALL": "C.UTF-8", "PYTHONUTF8": "0"}
 
     def start(self, *arguments, program="run-tests", **options):
         options.setdefault("command", ["wine", str(wine.SCRIPTS / f"{program}.exe")])

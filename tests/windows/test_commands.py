@@ -155,7 +155,7 @@ def test_a_lease_keeps_another_run_off_the_device(suite):
     second = suite.start("--devices=3")
     waiting = next(line for line in second.stdout if "device 3" in line)
     suite.write({"go": ""})
-    assert "running test_a.py" in waiting
+    assert "held by run-tests (pid" in waiting
     assert suite.finish(first).code == suite.finish(second).code == 0
 
 

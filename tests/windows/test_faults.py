@@ -1,8 +1,9 @@
 """Faults as Windows has them: the right blame, the other tests run, and nothing is left."""
 
-import signal
+import contextlib
 import textwrap
 
+import psutil
 import pytest
 
 from harness import PASSING, wait_until
@@ -154,27 +155,33 @@ def test_waits(device):
     {SLEEP}
 """
 # In a console of its own, it starts the command, and presses the key once a test waits.
-KEYBOARD = """
-    import os, signal, subprocess, sys, events
-    if sys.argv[1] == "console":
-        sys.exit(subprocess.call([sys.executable, __file__, *sys.argv[2:]], creationflags=0x10))
-    import ctypes
+CTRL_C = """
+    import ctypes, os, signal, subprocess, sys, events
+    if not sys.argv[1:]:
+        sys.exit(subprocess.call([sys.executable, __file__, "inside"], creationflags=subprocess.CREATE_NO_WINDOW))
     ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
-    for number in (signal.SIGINT, signal.SIGBREAK): signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGINT, lambda *_: None)
     runner = subprocess.Popen([sys.executable, "-m", "testlanes", "--json=r.json"])
     events.wait_for("waiting")
-    os.kill(0, getattr(signal, sys.argv[1]))
+    os.kill(0, signal.CTRL_C_EVENT)
     sys.exit(runner.wait())
+"""
+# Wine 8's console cannot send it. On Windows, the C runtime raises the signal in a thread.
+CTRL_BREAK = """
+    import signal, threading, events
+    from testlanes.cli.main import main
+    threading.Thread(target=lambda: (events.wait_for("waiting"), signal.raise_signal(signal.SIGBREAK))).start()
+    main(["--json=r.json"])
 """
 
 
 @pytest.mark.parametrize(
-    ("key", "code"),
-    [("CTRL_C_EVENT", 128 + signal.SIGINT), pytest.param("CTRL_BREAK_EVENT", 149)],
+    ("keyboard", "code"),
+    [pytest.param(CTRL_C, 130), pytest.param(CTRL_BREAK, 149, marks=pytest.mark.thorough)],
+    ids=["Ctrl-C", "Ctrl-Break"],
 )
-def test_an_interrupt_tears_down_and_writes_the_reports(suite, key, code):
-    suite.write({"test_a.py": WAITS, "keyboard.py": KEYBOARD})
-    run = suite.python("keyboard.py", "console", key)
+def test_an_interrupt_tears_down_and_writes_the_reports(suite, keyboard, code):
+    run = suite.write({"test_a.py": WAITS, "keyboard.py": keyboard}).python("keyboard.py")
     assert run.code == suite.json("r.json")["exit_code"] == code and suite.has("torn down")
     assert run.outcomes == {"test_first": "passed", "test_waits": "not-run"}
     wait_until(lambda: not suite.processes())
@@ -193,7 +200,13 @@ def test_nothing_outlives_a_killed_runner(suite):
     suite.write({"test_a.py": WAITS, "killer.py": killer})
     process = suite.start("killer.py", program="python")
     suite.wait_for("killed")
-    wait_until(lambda: all("killer.py" in it.cmdline() for it in suite.processes()))
+
+    def left():
+        with contextlib.suppress(psutil.Error):
+            return [it for it in suite.processes() if "-c" in it.cmdline()]
+        return True
+
+    wait_until(lambda: not left())
     suite.write({"seen": ""})
     assert suite.finish(process).code == 0 and not suite.has("torn down")
 

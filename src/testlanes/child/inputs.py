@@ -135,8 +135,9 @@ class _Tracker:
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
         if flags & _WRITING != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
             self._read(path)
-        # Appending keeps what was there, and `TemporaryFile` opens a whole folder for writing.
-        if flags & _WRITING and (flags & os.O_TRUNC or not _exists(_absolute(path))):
+        # Appending keeps what was there. `tempfile` opens the folder, as far as this event tells.
+        is_emptied = flags & os.O_TRUNC and not os.path.isdir(_absolute(path))
+        if flags & _WRITING and (is_emptied or not _exists(_absolute(path))):
             self._write(path)
 
     def _note_presence(self, path: Any, *_: object) -> None:

@@ -15,6 +15,7 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import RANK_PREFIX, WORDS, Step
 from testlanes.child.rank import Rank
 from testlanes.child.recorder import ASKED_BY_THE_RUNNER
+from testlanes.system.growing import GrowingFile
 
 __tracebackhide__ = True
 
@@ -30,8 +31,8 @@ class Lockstep:
             os.path.join(rank.home, f"{RANK_PREFIX}{n}", WORDS) for n in range(rank.size)
         ]
         self._own = io.FileIO(self._paths[rank.number], "a")
-        self._files: list[io.FileIO] = []
-        self._unread: dict[io.FileIO, bytes] = defaultdict(bytes)
+        self._files: list[GrowingFile] = []
+        self._unread: dict[GrowingFile, bytes] = defaultdict(bytes)
         # Bound now, because tests replace them.
         self._sleep, self._encode, self._decode = time.sleep, json.dumps, json.loads
         self._is_agreed = True
@@ -74,20 +75,20 @@ class Lockstep:
         for file in (self._own, *self._files):
             file.close()
 
-    def _open(self, path: str) -> io.FileIO:
+    def _open(self, path: str) -> GrowingFile:
         while not os.path.exists(path):
             self._sleep(_LOOKED_AT_LEAST_EVERY)
-        return io.FileIO(path)
+        return GrowingFile(path)
 
     def _meet(self, word: object) -> list[Any]:
         """Each rank's word, once all have given theirs."""
         self._own.write(self._encode(word).encode() + b"\n")
         return [self._next_word(file) for file in self._files]
 
-    def _next_word(self, file: io.FileIO) -> Any:
+    def _next_word(self, file: GrowingFile) -> Any:
         pause = _LOOKED_EVERY
         while b"\n" not in self._unread[file]:
-            if not (data := file.readall()):
+            if not (data := file.news()):
                 self._sleep(pause)
                 pause = min(2 * pause, _LOOKED_AT_LEAST_EVERY)
             self._unread[file] += data

@@ -1,7 +1,6 @@
 """How a process that lasts is handed its next work, and says that it has done the last."""
 
 import contextlib
-import io
 import os
 import pickle
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL, Step
 from testlanes.system import system
+from testlanes.system.growing import GrowingFile
 
 # Bound now, because tests replace it.
 _unpickle = pickle.loads
@@ -20,12 +20,12 @@ class Mailbox:
         self._journal = journal
         self._own_bell = system.bell(os.path.join(folder, CHILDS_BELL))
         self._runners_bell = system.bell(os.path.join(folder, RUNNERS_BELL))
-        self._mail = io.FileIO(os.path.join(folder, ASSIGNMENT))
+        self._mail = GrowingFile(os.path.join(folder, ASSIGNMENT))
 
     def receive(self) -> Any:
         """The runner appends each message whole, and then rings."""
         self._own_bell.wait()
-        return _unpickle(self._mail.readall())
+        return _unpickle(self._mail.news())
 
     def pause(self, step: Step, **fields: object) -> None:
         # The log is cut here. A test may have closed or replaced a stream.

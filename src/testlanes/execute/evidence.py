@@ -22,6 +22,7 @@ from testlanes.child.protocol import (
 from testlanes.execute.journal import Journal
 from testlanes.model.results import Fault
 from testlanes.system import system
+from testlanes.system.growing import GrowingFile
 
 _STREAMED_PER_TICK = 2**18
 _BLOCK = 2**16
@@ -55,7 +56,7 @@ class Evidence:
         journal_path = os.path.join(request.folder, JOURNAL)
         for path in (self.log, journal_path) if is_new else ():
             open(path, "wb").close()
-        self._journal_file = open(journal_path, "rb", buffering=0)  # noqa: SIM115
+        self._journal_file = GrowingFile(journal_path)
 
     @property
     def can_dump_stacks(self) -> bool:
@@ -97,7 +98,7 @@ class Evidence:
         self._streamed = 0
 
     def read_journal(self) -> None:
-        while data := self._journal_file.read(2**18):
+        while data := self._journal_file.news(2**18):
             self.journal.feed(data)
 
     def cap_floods(self) -> None:

@@ -156,7 +156,8 @@ class DirectProcess(Process):
     def wait(self, seconds: float, bell: Bell | None = None) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.returncode = self._tree.popen.wait(_BELL_CHECKED_EVERY if bell else seconds)
-            self.peak_memory = self.peak_memory or self._tree.peak_memory()
+        # Also while it runs, since Wine 8 forgets it at the exit.
+        self.peak_memory = max(self.peak_memory, self._tree.peak_memory())
         return self.returncode is not None
 
     def wait_for_tree(self, seconds: float) -> bool:
@@ -166,8 +167,7 @@ class DirectProcess(Process):
         if (pids := self._tree.members()) is None:
             below = [member for handle in self._handles for member in _descendants(handle)]
             return [*self._handles, *below, *_tagged(self._folder)]
-        # A console's host is the system's own, and leaves with the last process that uses it.
-        return [member for member in _processes(pids) if not _is_named(member, "conhost.exe")]
+        return [member for member in _processes(pids) if not _is_console_host(member)]
 
     def release(self) -> None:
         if not self.spared:
@@ -182,11 +182,12 @@ def _processes(pids: Collection[int]) -> list[psutil.Process]:
     return found
 
 
-def _is_named(process: psutil.Process, name: str) -> bool:
-    try:
-        return process.name().lower() == name
-    except psutil.Error:
-        return False
+def _is_console_host(process: psutil.Process) -> bool:
+    """It is the system's own, and leaves with the last process that uses the console."""
+    # Not by `name()`, which fails under Wine 8.
+    with contextlib.suppress(psutil.Error, OSError):
+        return any(word.lower().endswith("\\conhost.exe") for word in process.cmdline()[:1])
+    return False
 
 
 def _descendants(process: psutil.Process) -> list[psutil.Process]:

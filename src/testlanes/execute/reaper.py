@@ -102,7 +102,7 @@ def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
     names = []
     for member in tree:
         name = "a process"
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             program, *arguments = member.cmdline() or [member.name()]
             name = " ".join([os.path.basename(program), *arguments])
         if "testlanes.child.main" in name:

@@ -29,7 +29,7 @@ class Tree:
         return None
 
     def peak_memory(self) -> int:
-        """That of the child itself, once it has ended. 0 is not known."""
+        """That of the child itself. 0 is not known."""
         return 0
 
     def kill(self) -> None:

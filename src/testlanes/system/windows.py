@@ -23,6 +23,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from testlanes.system.growing import GrowingFile
 from testlanes.system.interface import BINARY, Bell, OwnProcess, System, Tree
 from testlanes.system.shells import SHELLS
 
@@ -135,10 +136,13 @@ def _bind_children_to_the_runner() -> None:
 
 
 class _PolledFile(Bell):
-    _sleep = staticmethod(time.sleep)
+    def __init__(self, path: str) -> None:
+        super().__init__(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | BINARY))
+        self._rings = GrowingFile(self._descriptor, closefd=False)
+        self._sleep = time.sleep
 
     def wait(self) -> None:
-        while not self._read(self._descriptor, 1):
+        while not self._rings.news(1):
             self._sleep(0.005)
 
 
@@ -245,7 +249,7 @@ class Windows(System):
         return _EXPLANATIONS.get(returncode, "")
 
     def bell(self, path: str, create: bool = False) -> Bell:
-        return _PolledFile(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | BINARY))
+        return _PolledFile(path)
 
     def try_lock(self, descriptor: int, is_shared: bool = False) -> bool:
         import pywintypes
