@@ -14,7 +14,7 @@ inputs:
   args:
     description: >-
       More arguments, which may end in "-- PYTEST_ARGS". They are split at spaces and quotes as in
-      a shell, but nothing in them is expanded or run.
+      a shell, but nothing in them is expanded or run. On Windows, a back slash is plain text.
     default: ""
 
 runs:
@@ -44,8 +44,12 @@ runs:
         "$python" -I - > "$words" << 'PYTHON'
         import os, shlex, sys
 
+        lexer = shlex.shlex(os.environ["RUN_TESTS_INPUT_ARGS"].replace("\\\n", ""), posix=True)
+        lexer.whitespace_split, lexer.commenters = True, ""
+        if os.sep == "\\":
+            lexer.escape = ""
         try:
-            words = shlex.split(os.environ["RUN_TESTS_INPUT_ARGS"].replace("\\\n", ""))
+            words = list(lexer)
         except ValueError as error:
             print(f"::error::Cannot split args: {error}. Check its quotes.", file=sys.stderr)
             sys.exit(2)
@@ -59,6 +63,9 @@ runs:
         if ! command -v run-tests > /dev/null; then
           "$python" -m pip install "$GITHUB_ACTION_PATH"
         fi
+        # Git Bash would rewrite an argument that starts with a slash, as if it were a path.
+        if [[ ${RUNNER_OS:-} == Windows ]]; then export MSYS2_ARG_CONV_EXCL='*'; fi
+        # With exec, the signal of a cancelled job reaches the runner, which writes its reports.
         if command -v run-tests > /dev/null; then
           exec run-tests "${arguments[@]}"
         fi

@@ -117,10 +117,9 @@ def test_commands_use_real_options_and_links_lead_somewhere(page):
 
 
 def test_the_schema_is_current():
-    def names(text):
-        # The rest of the text depends on msgspec's version.
-        types = json.loads(text)["$defs"]
-        return {name: sorted(it.get("properties") or it["enum"]) for name, it in types.items()}
+    def types(text):
+        # How a docstring is indented depends on the versions of Python and msgspec.
+        return json.loads(text, object_hook=lambda it: it | {"description": None})
 
     printed = subprocess.check_output([sys.executable, REPOSITORY / "tools/schema.py"])
-    assert names(printed) == names((REPOSITORY / "docs/results.schema.json").read_text())
+    assert types(printed) == types((REPOSITORY / "docs/results.schema.json").read_text())

@@ -151,7 +151,7 @@ def test_github_actions(suite):
         @pytest.mark.parametrize("n", [f"</pre>,{n}" for n in range(12)])
         def test_it(n):
             print("\n::set-output name=x::y\n##[add-mask]z")
-            raise ValueError("100%\n::notice::sneaked")
+            raise type("Bad" + "x" * int(n[7:]), (Exception,), {"__module__": "builtins"})("100%\n::notice::sneaked")
     """
     env = {
         "GITHUB_ACTIONS": "true",
@@ -164,18 +164,14 @@ def test_github_actions(suite):
     ] * 10
     assert obeyed[-1] == (
         "::error file=suite/test_a.py,line=6,title=failed%3A test_a.py%3A%3Atest_it[</pre>%2C9]"
-        "::ValueError: 100%25%0A::notice::sneaked"
+        "::Badxxxxxxxxx: 100%25%0A::notice::sneaked"
     )
     summary = suite.read("summary.md")
     assert "12 failed" in summary and summary.count("</pre>") == summary.count("<pre>") == 12
 
 
 def test_the_job_summary_stays_within_githubs_limit(suite):
-    suite.write(
-        {
-            "test_a.py": "import pytest\n@pytest.mark.parametrize('n', range(5))\ndef test(n): assert 0, 'x' * 900"
-        }
-    )
+    suite.write({"test_a.py": "".join(f"def test_{n}(): assert 0, 'x' * 900\n" for n in range(5))})
     suite.write({"summary.md": "." * 996_000})
     suite.run(env={"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": "summary.md"})
     assert len(suite.read("summary.md")) <= 1_000_000 and "more failures" in suite.read(
@@ -198,7 +194,7 @@ def test_help_and_version(suite):
         (["--cov=x"], "no option --cov. An option for pytest"),
         (["--makrer", "x"], "Did you mean --marker?"),
         (["-n", "4"], "Did you mean -j?"),
-        (["--pdb"], "pytest command that a failure shows"),
+        (["--pdb"], "needs a terminal"),
         (["--", "-m", "slow"], "--marker EXPR"),
         (["--", "-kfoo"], "-k EXPR"),
         (["--", "--collect-only"], "run-tests list"),

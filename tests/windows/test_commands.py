@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import yaml
 
 from harness import COMMAND, FAILING, PASSING, REPOSITORY
 from windows import wine
@@ -43,14 +44,14 @@ def test_every_other_command(example):
     for options in (["-m", "arm_ci"], ["--tests", "-m", "arm_ci"]):
         assert example.run("list", *options).listed == on_linux(example, "list", *options).listed
     assert example.run("--lane", "a2a3", "--devices", "0-3").code == 0
-    assert example.run("report").code == example.run("report", r".run-tests\latest").code == 0
+    assert example.run("report").code == example.run("report", r".run-tests\runs").code == 0
 
 
 @thorough
 def test_bisect(suite):
     suite.write({"test_a.py": "import os\ndef test_spoils(): os.environ['X'] = '1'"})
-    suite.write({"d/test_b.py": "import os\ndef test_it(): assert 'X' not in os.environ"})
-    run = suite.run("bisect", r"D\test_b.py::test_it")
+    suite.write({"z/test_b.py": "import os\ndef test_it(): assert 'X' not in os.environ"})
+    run = suite.run("bisect", r"Z\test_b.py::test_it")
     assert run.code == 0 and "after test_a.py::test_spoils" in run.out
 
 
@@ -258,3 +259,24 @@ def test_clicks_suite_matches_plain_pytest(suite):
     compare = wine.on_windows(REPOSITORY / "tools/compare.py")
     run = suite.python(compare, release, "-j2", patience=1200)
     assert run.code == 0 and "\n0 differences" in run.out
+
+
+@thorough
+def test_the_action_keeps_back_slashes(suite):
+    """With Linux's bash in the place of Git Bash, and the Windows programs behind it."""
+    (step,) = yaml.safe_load((REPOSITORY / "action.yml").read_text())["runs"]["steps"]
+    suite.write({"a b/test_a.py": PASSING, "test_b.py": FAILING})
+    for name in ("python", "run-tests"):
+        suite.write(
+            {
+                f"bin/{name}": f'#!/bin/bash\nset -o pipefail\ncat | wine {wine.SCRIPTS}/{name}.exe "$@" | cat'
+            }
+        )
+        (suite.root / "bin" / name).chmod(0o755)
+    env = dict.fromkeys(step["env"], "") | {"RUNNER_OS": "Windows"}
+    env["RUN_TESTS_INPUT_ARGS"] = r'"a b\test_a.py" --json out\r.json'
+    env["PATH"] = f"{suite.root / 'bin'}:{os.environ['PATH']}"
+    run = suite.finish(suite.start(step["run"], command=["bash", "-eo", "pipefail", "-c"], env=env))
+    assert run.code == 0 and [it["path"] for it in suite.json("out/r.json")["files"]] == [
+        "a b/test_a.py"
+    ]

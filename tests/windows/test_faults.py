@@ -34,7 +34,7 @@ FAULTS = {
     "stack overflow": fault(
         "crashed",
         "crashed",
-        "faulthandler._stack_overflow()",
+        "sys.setrecursionlimit(10**8); __import__('json').loads('[' * 10**6)",
         shown=["STACK_OVERFLOW", "in test_culprit"],
     ),
     "heap corruption": fault(

@@ -175,10 +175,10 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command()
 @click.argument("results", nargs=-1, type=click.Path(readable=False))
-@opt.with_options(opt.PARTIAL, opt.REPORTS, opt.CONFIG)
+@opt.with_options(opt.PARTIAL, opt.BASELINE, opt.REPORTS, opt.CONFIG)
 @_exits
 def report(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show, merge or convert saved results; from files or folders, or the last run's."""
     from testlanes.commands.report import report
 
-    return report(invocation, given["results"], given["partial"])
+    return report(invocation, given["results"], given["partial"], given["baseline"] or "")

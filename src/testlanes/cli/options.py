@@ -212,6 +212,12 @@ CHANGED_SINCE = _option(
     "Only lanes whose watch patterns match a file changed since this git ref.",
 )
 PARTIAL = _option(_SELECT, "--partial", "", "Accept that shards or lanes are missing.")
+BASELINE = _option(
+    _OUTPUT,
+    "--baseline",
+    "RESULTS",
+    "Mark what is new, fixed or slower since these results, a file or a folder.",
+)
 CONFIG = _option(
     GENERAL,
     "--config",

@@ -10,35 +10,44 @@ from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
 from testlanes.model.results import RunResult
 from testlanes.report.terminal import Terminal
-from testlanes.store.merge import merge
+from testlanes.store.comparison import compared
+from testlanes.store.merge import Named, merge
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import last_results, results_in
 from testlanes.store.saved import read_results, shard_in
 
 
-def report(invocation: Invocation, paths: Sequence[str], partial: bool) -> int:
+def report(invocation: Invocation, paths: Sequence[str], partial: bool, baseline: str = "") -> int:
     # The config is not read: a job that only merges needs no checkout.
     settings = flag_settings(invocation)
+    earlier = _read([baseline], leaving_out=[]) if baseline else []
     if paths:
-        # A folder may hold what an earlier merge has written there.
-        output = Path(settings.json)
-        files = [
-            str(file)
-            for path in _expanded(paths)
-            for file in results_in(path)
-            if file == path or file.absolute() != output
-        ]
-        named = [(file, read_results(file)) for file in files or paths]
+        # A folder may hold the baseline, or what an earlier merge has written there.
+        named = _read(paths, leaving_out=[settings.json, *(name for name, _ in earlier)])
         _require_no_shard_lost(settings.json, [run for _, run in named])
         result = merge(named, partial)
     else:
         start = Path(invocation.config).resolve().parent if invocation.config else Path.cwd()
         result = read_results(str(last_results(start)))
+    if earlier:
+        result = compared(result, merge(earlier, partial=True), baseline)
     result = publish(result, Destinations.of(settings))
     with Terminal(settings.color, invocation.verbosity) as terminal:
         terminal.show_failures(result)
         terminal.summarize(result)
     return result.exit_code
+
+
+def _read(paths: Sequence[str], leaving_out: Sequence[str]) -> list[Named]:
+    """A file that is named itself is never left out."""
+    unwanted = set(map(os.path.abspath, leaving_out))
+    files = [
+        str(file)
+        for path in _expanded(paths)
+        for file in results_in(path)
+        if file == path or os.path.abspath(file) not in unwanted
+    ]
+    return [(file, read_results(file)) for file in files or paths]
 
 
 def _expanded(paths: Sequence[str]) -> list[Path]:

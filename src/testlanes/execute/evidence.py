@@ -150,6 +150,7 @@ class Evidence:
 
 def text_of(path: str) -> str:
     try:
-        return head_and_tail(path, KEPT_CHARACTERS // 2).decode(errors="replace")
+        text = head_and_tail(path, KEPT_CHARACTERS // 2).decode(errors="replace")
     except FileNotFoundError:
         return ""
+    return text.replace(os.linesep, "\n")

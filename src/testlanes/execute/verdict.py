@@ -165,6 +165,9 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
         return Fault(
             status=Status.CRASHED, message=_EXPLAINED_EXITS.get(code or 0, message), detail=evidence
         )
+    if explanation and code != journal.exit_code:
+        message = f"the process exited with code {code}{where}{explanation}"
+        return Fault(status=Status.CRASHED, message=message, detail=evidence)
     if culprit:
         message = culprit.aborted or "pytest ended without finishing this test"
         return Fault(status=Status.ERROR, message=message, detail=ending.log_tail)
@@ -220,8 +223,7 @@ def _disagreement(journal: Journal, ending: Ending, terms: Terms) -> Fault | Non
     else:
         code = ending.returncode or journal.exit_code
         problem = f"no test failed, but pytest's exit code was {code}"
-    detail = "\n\n".join(filter(None, [ending.stacks, ending.log_tail]))
-    return Fault(status=Status.ERROR, message=problem, detail=detail)
+    return Fault(status=Status.ERROR, message=problem, detail=ending.log_tail)
 
 
 def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdict:

@@ -282,6 +282,36 @@ class WarningGate:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Options:
+    """What a run was given, less its choice of files and lanes, and its reports."""
+
+    words: tuple[str, ...]
+    pytest_args: tuple[str, ...]
+    shell: ShellName
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Change:
+    """A test, or with no `nodeid` a whole file. The seconds are for one that got slower."""
+
+    lane: str | None
+    path: str
+    nodeid: str = ""
+    seconds_before: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What `report --baseline` has found. A failure that is not `new` was there before."""
+
+    baseline: str
+    new: tuple[Change, ...]
+    fixed: tuple[Change, ...]
+    slower: tuple[Change, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunResult:
     """The results of a run, or of several that were merged."""
 
@@ -318,6 +348,11 @@ class RunResult:
     properties: tuple[tuple[str, str], ...] = ()
     # Some processes ended after their atexit handlers, so a later crash went unseen.
     skip_shutdown: bool = False
+    # The root, from the top of its git checkout.
+    root_in_checkout: str | None = None
+    # None if merged runs differ in them.
+    options: Options | None = None
+    comparison: Comparison | None = None
 
     @property
     def counts(self) -> Counter[Outcome]:
@@ -326,6 +361,17 @@ class RunResult:
     @property
     def unchanged(self) -> list[LeftOut]:
         return [left for left in self.left_out if left.step == UNCHANGED]
+
+    @property
+    def ran_nowhere(self) -> list[LeftOut]:
+        """Each file that no lane has run, once, with the reason that says most."""
+        ran = {file.path for file in self.files}
+        telling = {SKIP_LIST: 0, UNCHANGED: 1, SHARD: 2}
+        by_path: dict[str, LeftOut] = {}
+        for left in sorted(self.left_out, key=lambda left: telling.get(left.step, len(telling))):
+            if left.path not in ran:
+                by_path.setdefault(left.path, left)
+        return list(by_path.values())
 
 
 def partial_hint(gap: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from rich.text import Text
 
-from testlanes.model.results import CaseResult, FileResult, Outcome
+from testlanes.model.results import CaseResult, Fault, FileResult, Outcome
 from testlanes.model.wording import duration_text
 from testlanes.report.console import STYLES
 from testlanes.report.text import one_line, printable
@@ -50,24 +50,14 @@ def command_for_test(test: CaseResult, command: str, shell: ShellName) -> str:
     return command
 
 
-def test_block(test: CaseResult, command: str, log: str) -> Text:
-    retries = [f"earlier try: {it.outcome.value}: {it.message}" for it in test.earlier]
-    # pytest's own traceback already ends in its message.
-    is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
-    body = ["" if is_from_pytest else test.message, test.detail, test.output, *retries]
-    return _block(test.outcome.value, test.nodeid, body, command, log)
+def failure_title(word: str, name: str) -> Text:
+    return Text.assemble((f"--- {word} ", STYLES[word]), (one_line(name), "bold"))
 
 
-def fault_block(file: FileResult, log: str) -> Text:
-    assert file.fault is not None
-    command = file.attempts[-1].command if file.attempts else ""
-    body = [file.fault.message, file.fault.detail]
-    return _block(file.fault.status.value, file_name(file), body, command, log)
-
-
-def _block(word: str, subject: str, body: list[str], command: str, log: str) -> Text:
-    style = STYLES[word]
-    block = Text.assemble((f"--- {word} ", style), (one_line(subject), "bold"))
+def failure_block(blamed: CaseResult | Fault, command: str, log: str) -> Text:
+    """The lines below the title."""
+    body = [blamed.message, blamed.detail] if isinstance(blamed, Fault) else _body_of_test(blamed)
+    block = Text()
     for line in (line for part in body if part for line in _shortened(printable(part).rstrip())):
         block.append(f"\n    {line}".rstrip(" "), "red" if line.startswith("E  ") else "")
     if log:
@@ -76,6 +66,13 @@ def _block(word: str, subject: str, body: list[str], command: str, log: str) -> 
         block.append("\n    to debug, with --pdb or under gdb: ", "dim")
         block.append(one_line(command))
     return block
+
+
+def _body_of_test(test: CaseResult) -> list[str]:
+    retries = [f"earlier try: {it.outcome.value}: {it.message}" for it in test.earlier]
+    # pytest's own traceback already ends in its message.
+    is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
+    return ["" if is_from_pytest else test.message, test.detail, test.output, *retries]
 
 
 def _shortened(text: str) -> list[str]:

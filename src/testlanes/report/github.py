@@ -7,12 +7,14 @@ nothing that a test prints can act as one.
 import contextlib
 import html
 import os
+import posixpath
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from testlanes.model.culprits import causes_of
 from testlanes.model.exit_code import all_problems
-from testlanes.model.results import RunResult
+from testlanes.model.results import CaseResult, RunResult
 from testlanes.model.wording import counted, duration_text
 from testlanes.report.blocks import counts_text
 from testlanes.report.text import one_line, printable
@@ -22,6 +24,7 @@ from testlanes.system import paths
 ANNOTATIONS = 10
 SUMMARY_BYTES = 1_000_000
 _DETAIL_CHARACTERS = 4000
+_OTHERS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -72,29 +75,34 @@ class GitHub:
 def _failures(run: RunResult) -> Iterator[_Failure]:
     for problem in all_problems(run):
         yield _Failure("run-tests", problem.message)
-    for file in run.files:
-        if fault := file.fault:
-            yield _Failure(
-                f"{fault.status.value}: {file.path}", fault.message, fault.detail, file.path
-            )
-        for test in file.tests:
-            if test.outcome.is_failure:
-                title = f"{test.outcome.value}: {test.nodeid}"
-                yield _Failure(title, test.message, test.detail, file.path, test.line)
+    for cause in causes_of(run):
+        first, *others = cause.culprits
+        blamed = first.blamed
+        title = f"{cause.word}: {first.name}" + f", and {len(others):,} more" * bool(others)
+        line = blamed.line if isinstance(blamed, CaseResult) else None
+        names = [other.name for other in others[:_OTHERS_NAMED]]
+        detail = "\n".join([blamed.detail, *(["", "The same cause:", *names] if names else [])])
+        yield _Failure(title, blamed.message, detail, first.file.path, line)
 
 
 def _data(text: str) -> str:
     return printable(text).replace("%", "%25").replace("\n", "%0A")
 
 
+def _from_the_top(run: RunResult, path: str) -> str:
+    if run.root_in_checkout is not None:
+        return posixpath.normpath(posixpath.join(run.root_in_checkout, path))
+    # Without git, actions/checkout unpacks an archive into the workspace.
+    workspace = os.environ.get("GITHUB_WORKSPACE") or run.root or os.curdir
+    inside = paths.relative(os.path.join(run.root, path), workspace)
+    # Results from another machine have another root.
+    return path if inside.startswith("../") else inside
+
+
 def _annotation(run: RunResult, failure: _Failure) -> str:
     properties = {}
     if failure.path:
-        workspace = os.environ.get("GITHUB_WORKSPACE") or run.root or os.curdir
-        path = paths.relative(os.path.join(run.root, failure.path), workspace)
-        # Results from another machine have another root.
-        path = failure.path if path.startswith("../") else path
-        properties = {"file": path, "line": str(failure.line or 1)}
+        properties = {"file": _from_the_top(run, failure.path), "line": str(failure.line or 1)}
     properties["title"] = failure.title[:250]
     escaped = (
         f"{k}={_data(v).replace(':', '%3A').replace(',', '%2C')}" for k, v in properties.items()
@@ -104,8 +112,10 @@ def _annotation(run: RunResult, failure: _Failure) -> str:
 
 def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:
     totals = counts_text(run.counts).plain or "no tests"
+    verdict = "failed" if run.exit_code else "passed"
+    verdict += ", but is incomplete" if run.accepted_gaps else ""
     text = (
-        f"## run-tests {'failed' if run.exit_code else 'passed'}\n\n{totals}, in "
+        f"## run-tests {verdict}\n\n{totals}, in "
         f"{counted(len(run.files), 'file')} and {duration_text(run.duration)}. "
         f"Exit code {run.exit_code}.\n\n"
     ).encode()

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 
 from testlanes.model.errors import ExitCode
 from testlanes.model.exit_code import all_problems
-from testlanes.model.results import CaseResult, Outcome, RunResult, Status
+from testlanes.model.results import (
+    SKIP_LIST,
+    UNCHANGED,
+    CaseResult,
+    FileResult,
+    Outcome,
+    RunResult,
+    Status,
+)
 from testlanes.report.text import printable
 
 _TAGS = {
@@ -24,7 +32,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]
 
 
 def junit_chunks(run: RunResult) -> Iterator[str]:
-    counts = Counter(_TAGS.get(case.outcome, "") for case in _cases(run))
+    counts = Counter(_TAGS.get(case.outcome, "") for case, _ in _cases(run))
     suite = ET.Element(
         "testsuite",
         name=printable(run.junit_suite),
@@ -38,41 +46,52 @@ def junit_chunks(run: RunResult) -> Iterator[str]:
     _add_properties(suite, run.properties)
     yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">'
     yield ET.tostring(suite, "unicode", short_empty_elements=False).removesuffix("</testsuite>")
-    for case in _cases(run):
-        yield "\n" + ET.tostring(_testcase(case, run.junit_prefix), "unicode")
+    for case, suffix in _cases(run):
+        yield "\n" + ET.tostring(_testcase(case, run.junit_prefix, suffix), "unicode")
     yield "\n</testsuite></testsuites>\n"
 
 
-def _cases(run: RunResult) -> Iterator[CaseResult]:
-    """The tests, and a case for whatever else is wrong, so that a red run never reads as green."""
+def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
+    """Each with the end of its name. A red run must never read as green."""
+    entries = Counter(file.path for file in run.files)
+    in_several = [file for file in run.files if entries[file.path] > 1]
+    lanes = Counter(it for file in in_several for it in {test.nodeid for test in _cases_of(file)})
     for file in run.files:
-        yield from file.tests
-        earlier = tuple(
-            CaseResult(
-                nodeid="", outcome=Outcome.ERROR, message=it.fault.message, detail=it.fault.detail
-            )
-            for it in file.attempts
-            if it.fault and it.fault != file.fault
-        )
-        if file.fault:
-            outcome = Outcome.CRASHED if file.status is Status.CRASHED else Outcome.ERROR
-            message, detail = f"{file.fault.status.value}: {file.fault.message}", file.fault.detail
-        elif file.status is Status.FLAKY and earlier:
-            outcome, message, detail = Outcome.FLAKY, "", ""
-        elif not file.tests and file.status is not Status.EMPTY:
-            outcome, message, detail = Outcome(file.status.value), file.message, ""
-        else:
-            continue
-        yield CaseResult(
-            nodeid=file.path, outcome=outcome, message=message, detail=detail, earlier=earlier
-        )
+        for case in _cases_of(file):
+            yield case, f"@{file.lane}" if lanes[case.nodeid] > 1 else ""
+    for left in run.ran_nowhere:
+        if left.step in (SKIP_LIST, UNCHANGED):
+            message = f"{left.step}: {left.reason}"
+            yield CaseResult(nodeid=left.path, outcome=Outcome.SKIPPED, message=message), ""
     for number, problem in enumerate(all_problems(run), 1):
         if problem.exit_code != ExitCode.EMPTY:
             nodeid = f"run-tests::problem {number}"
-            yield CaseResult(nodeid=nodeid, outcome=Outcome.ERROR, message=problem.message)
+            yield CaseResult(nodeid=nodeid, outcome=Outcome.ERROR, message=problem.message), ""
 
 
-def _testcase(test: CaseResult, prefix: str) -> ET.Element:
+def _cases_of(file: FileResult) -> Iterator[CaseResult]:
+    """Its tests, and a case for whatever happened outside them."""
+    yield from file.tests
+    faults = [it.fault for it in file.attempts if it.fault and it.fault != file.fault]
+    earlier = tuple(
+        CaseResult(nodeid="", outcome=Outcome.ERROR, message=fault.message, detail=fault.detail)
+        for fault in faults
+    )
+    if file.fault:
+        outcome = Outcome.CRASHED if file.status is Status.CRASHED else Outcome.ERROR
+        message, detail = f"{file.fault.status.value}: {file.fault.message}", file.fault.detail
+    elif file.status is Status.FLAKY and earlier:
+        outcome, message, detail = Outcome.FLAKY, "", ""
+    elif not file.tests and file.status is not Status.EMPTY:
+        outcome, message, detail = Outcome(file.status.value), file.message, ""
+    else:
+        return
+    yield CaseResult(
+        nodeid=file.path, outcome=outcome, message=message, detail=detail, earlier=earlier
+    )
+
+
+def _testcase(test: CaseResult, prefix: str, suffix: str) -> ET.Element:
     address, bracket, parameters = (
         test.nodeid.partition("[") if "::" in test.nodeid else (test.nodeid, "", "")
     )
@@ -81,22 +100,28 @@ def _testcase(test: CaseResult, prefix: str) -> ET.Element:
     element = ET.Element(
         "testcase",
         classname=_name(".".join([prefix, *classes] if prefix else classes)),
-        name=_name(name + bracket + parameters),
+        name=_name(name + bracket + parameters + suffix),
         time=f"{test.duration:.3f}",
     )
     _add_properties(element, test.properties)
     if tag := _TAGS.get(test.outcome):
         message = test.message or test.outcome.value
         result = ET.SubElement(element, tag, message=printable(message), type=_type(test))
-        result.text = printable(test.detail or test.message)
+        result.text = _text(test)
     for earlier in test.earlier:
-        kind = "flaky" if test.outcome is Outcome.FLAKY else "rerun"
-        tag = kind + _TAGS.get(earlier.outcome, "error").capitalize()
+        # Jenkins ignores flakyError and rerunError. `type` tells a crash from a failure.
+        tag = "flakyFailure" if test.outcome is Outcome.FLAKY else "rerunFailure"
         retry = ET.SubElement(element, tag, message=printable(earlier.message), type=_type(earlier))
-        ET.SubElement(retry, "stackTrace").text = printable(earlier.detail)
+        ET.SubElement(retry, "stackTrace").text = _text(earlier)
         _add_output(retry, earlier.output)
     _add_output(element, test.output)
     return element
+
+
+def _text(test: CaseResult) -> str:
+    """GitLab shows only this, and not the `message` attribute."""
+    is_in_detail = all(line.strip() in test.detail for line in test.message.splitlines())
+    return printable(test.detail if is_in_detail else f"{test.message}\n\n{test.detail}".strip())
 
 
 def _type(test: CaseResult) -> str:

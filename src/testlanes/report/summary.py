@@ -7,11 +7,14 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from testlanes.model.culprits import causes_of, culprits_of
 from testlanes.model.exit_code import all_problems
 from testlanes.model.results import (
     PRE_SCAN,
     SKIP_LIST,
     UNCHANGED,
+    Change,
+    Comparison,
     FileResult,
     Outcome,
     RunResult,
@@ -20,6 +23,7 @@ from testlanes.model.results import (
 from testlanes.model.wording import counted, device_name, duration_text, size_text
 from testlanes.report.blocks import counts_text, file_name
 from testlanes.report.console import STYLES, error, note, plain_table
+from testlanes.report.failures import BLOCKS
 from testlanes.report.text import one_line, printable
 from testlanes.system import system
 
@@ -41,6 +45,9 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
             yield Text(f"and {counted(hidden, 'more file')}, which -v lists", "dim")
     yield Text()
     yield from _section("warnings", list(_warnings(run)), few)
+    yield from _section("causes", _causes(run), few and 2 * few)
+    if run.comparison:
+        yield from _changes(run, run.comparison, few and 2 * few)
     yield from _section("flaky", list(_flaky(run)), None)
     yield from _section("unsteady", list(_unsteady(run)), None)
     yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
@@ -60,7 +67,8 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     if command := _bisect_command(run):
         yield Text.assemble(("if it passes alone, or under pytest: ", "bold"), one_line(command))
     verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
-    yield Text.assemble(verdict, f" in {duration_text(run.duration)}, exit code {run.exit_code}")
+    ending = f" in {duration_text(run.duration)}, exit code {run.exit_code}"
+    yield Text.assemble(verdict, ending, (", but incomplete" * bool(run.accepted_gaps), "yellow"))
 
 
 def _rows(files: Sequence[FileResult], verbosity: int) -> list[FileResult]:
@@ -131,6 +139,32 @@ def _warnings(run: RunResult) -> Iterator[str]:
     return (f"{count:,}x {line}" for line, count in counts.most_common())
 
 
+def _causes(run: RunResult) -> list[str]:
+    """Only if some failures have had no block of their own."""
+    causes = causes_of(run)
+    if len(causes) <= BLOCKS and all(cause.count == 1 for cause in causes):
+        return []
+    causes.sort(key=lambda cause: -cause.count)
+    return [f"{it.count:,}x {it.word}: {it.headline} (first: {it.first})" for it in causes]
+
+
+def _changes(run: RunResult, comparison: Comparison, limit: int | None) -> Iterator[Text]:
+    def name(change: Change) -> str:
+        return (change.nodeid or change.path) + (f" [{change.lane}]" if change.lane else "")
+
+    slower = [
+        f"{name(it)}: {duration_text(it.seconds_before)} to {duration_text(it.seconds)}"
+        for it in comparison.slower
+    ]
+    yield from _section("new", list(map(name, comparison.new)), limit)
+    yield from _section("fixed", list(map(name, comparison.fixed)), limit)
+    yield from _section("slower", slower, limit)
+    known = len(list(culprits_of(run))) - len(comparison.new)
+    counts = f"{len(comparison.new):,} new, {known:,} failing before, "
+    counts += f"{len(comparison.fixed):,} fixed, {len(slower):,} slower"
+    yield _labelled(f"since {comparison.baseline}", [Text(counts)])
+
+
 def _flaky(run: RunResult) -> Iterator[str]:
     for file in run.files:
         for test in file.tests:
@@ -147,11 +181,9 @@ def _flaky(run: RunResult) -> Iterator[str]:
 
 
 def _bisect_command(run: RunResult) -> str:
-    for file in run.files:
-        for test in (test for test in file.tests if test.outcome.is_failure):
-            lane = ["--lane", file.lane] if file.lane else []
-            name = test.nodeid.partition("::")[2]
-            return system.shell.join(["run-tests", "bisect", *lane, f"{file.path}::{name}"])
+    for culprit in (culprit for culprit in culprits_of(run) if culprit.nodeid):
+        lane = ["--lane", culprit.file.lane] if culprit.file.lane else []
+        return system.shell.join(["run-tests", "bisect", *lane, culprit.argument])
     return ""
 
 

@@ -14,8 +14,9 @@ from testlanes.model.plan import Plan
 from testlanes.model.results import CaseResult, FileResult, RunResult, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT
 from testlanes.model.wording import counted, limit_text
-from testlanes.report.blocks import command_for_test, fault_block, file_line, file_name, test_block
+from testlanes.report.blocks import command_for_test, file_line, file_name
 from testlanes.report.console import fail_unless_reader_left, make_console, note, warning
+from testlanes.report.failures import FailurePrinter
 from testlanes.report.github import GitHub
 from testlanes.report.progress import Progress
 from testlanes.report.summary import summary
@@ -33,6 +34,7 @@ class Terminal:
         self._interrupt = interrupt
         self._verbosity = verbosity
         self._github = GitHub.detect(self._console.out)
+        self._failures = FailurePrinter(self._console, self._github, shows_all=verbosity > 0)
         self._exits = contextlib.ExitStack()
         self._live: Live | None = None
         self._write_failure: OSError | None = None
@@ -171,7 +173,9 @@ class Terminal:
         if file.fault and file.fault.message not in shown:
             shown.add(file.fault.message)
             faulty = [attempt.log for attempt in file.attempts if attempt.fault]
-            self._show_block(fault_block(file, _from_here(faulty[0]) if faulty else ""))
+            command = file.attempts[-1].command if file.attempts else ""
+            log = _from_here(faulty[0]) if faulty else ""
+            self._failures.show(file_name(file), file.fault, command, log)
 
     def _shown_of(self, job: int) -> set[str]:
         return self._shown[self._files[job]]
@@ -179,12 +183,7 @@ class Terminal:
     def _show_test(self, test: CaseResult, command: str, log: str, shown: set[str]) -> None:
         if test.nodeid not in shown:
             shown.add(test.nodeid)
-            self._show_block(test_block(test, command, log))
-
-    def _show_block(self, block: Text) -> None:
-        title = block.plain.partition("\n")[0].removeprefix("--- ")
-        with self._github.group(title) if self._github else contextlib.nullcontext():
-            self._console.print(block)
+            self._failures.show(test.nodeid, test, command, log)
 
 
 def _from_here(path: str) -> str:

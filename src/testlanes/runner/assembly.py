@@ -16,6 +16,7 @@ from testlanes.model.plan import Job, Plan
 from testlanes.model.results import (
     FORMAT,
     FileResult,
+    Options,
     Problem,
     RunResult,
     WarningGate,
@@ -27,10 +28,20 @@ from testlanes.runner.accounts import Tally
 from testlanes.runner.hints import Timing, closing_hints
 from testlanes.runner.ties import broken_ties
 from testlanes.system import system
+from testlanes.system.git import path_in_checkout
 from testlanes.system.paths import slashed
 
 _FILES_NAMED = 5
-_NOT_FOR_A_RERUN = ("junit-xml", "json", "html", "durations-from", "maxfail", "color", "changed")
+_NOT_FOR_A_RERUN = (
+    "include-files",
+    "junit-xml",
+    "json",
+    "html",
+    "durations-from",
+    "maxfail",
+    "color",
+    "changed",
+)
 
 
 def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
@@ -54,6 +65,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
         problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
     duration = time.monotonic() - workspace.host.began
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
+    options = _options(workspace, tally)
     timing = _timing(plan, tally)
     junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
     return RunResult(
@@ -67,6 +79,8 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
         started_at=started_at.isoformat(timespec="seconds"),
         duration=round(duration, 3),
         root=slashed(plan.root),
+        root_in_checkout=path_in_checkout(plan.root),
+        options=options,
         selections=plan.selections,
         plan=plan.digest,
         selected_by=plan.selected_by,
@@ -79,7 +93,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
             *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
             *closing_hints(plan, timing),
         ),
-        rerun="" if is_refused(problems) else _rerun_command(workspace, tally, files),
+        rerun="" if is_refused(problems) else _rerun_command(workspace, options, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
         plugin_summary="\n\n".join(lead.summary for lead in leads if lead.summary),
@@ -176,22 +190,28 @@ def _merge_log_files(workspace: Workspace, plan: Plan) -> None:
         merge_log_files(workspace.host, suite, jobs)
 
 
-def _rerun_command(workspace: Workspace, tally: Tally, files: tuple[FileResult, ...]) -> str:
+def _options(workspace: Workspace, tally: Tally) -> Options:
+    invocation = workspace.sources.invocation
+    dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
+    words = ["--config", invocation.config] if invocation.config else []
+    for key, value in workspace.sources.typed.items():
+        if key not in dropped:
+            words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
+    return Options(words=tuple(words), pytest_args=invocation.pytest_args, shell=system.shell.name)
+
+
+def _rerun_command(workspace: Workspace, options: Options, files: tuple[FileResult, ...]) -> str:
     """It works here by the history, and in another checkout by the files' names."""
     red_files = [file for file in files if file.status.is_red]
     red = list(dict.fromkeys(path for file in red_files for path in (*file.suspects, file.path)))
     if not red:
         return ""
-    invocation = workspace.sources.invocation
-    dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
-    flags = {key: value for key, value in workspace.sources.typed.items() if key not in dropped}
-    if len(red) <= _FILES_NAMED and not any("," in path for path in red):
-        flags["include-files"] = ",".join(red)
-    words = ["run-tests", "--last-failed", *invocation.paths]
-    words += ["--config", invocation.config] if invocation.config else []
-    lanes = dict.fromkeys(file.lane for file in files if file.lane and file.status.is_red)
+    is_few = len(red) <= _FILES_NAMED and not any("," in path for path in red)
+    named = ",".join(red) if is_few else workspace.sources.typed.get("include-files")
+    words = ["run-tests", "--last-failed", *workspace.sources.invocation.paths]
+    lanes = dict.fromkeys(file.lane for file in red_files if file.lane)
     words += ["--lane", ",".join(lanes)] if lanes else []
-    for key, value in flags.items():
-        words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
-    words += ["--", *invocation.pytest_args] if invocation.pytest_args else []
+    words += options.words
+    words += ["--include-files", named] if named else []
+    words += ["--", *options.pytest_args] if options.pytest_args else []
     return system.shell.join(words)

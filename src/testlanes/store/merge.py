@@ -62,6 +62,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
 def _joined(runs: list[RunResult]) -> RunResult:
     """The first run, with whatever of the others needs no proof."""
     is_alone = len(runs) == 1
+    options = {run.options for run in runs if run.rerun}
     shards = {run.shard.as_selection for run in runs if run.shard and not is_alone}
     return replace(
         runs[0],
@@ -76,6 +77,8 @@ def _joined(runs: list[RunResult]) -> RunResult:
         notes=_once_each(note for run in runs for note in run.notes),
         rerun="\n".join(_once_each(run.rerun for run in runs if run.rerun)),
         warnings=tuple(warning for run in runs for warning in run.warnings),
+        options=next(iter(options)) if len(options) == 1 else None,
+        comparison=None,
         skip_shutdown=any(run.skip_shutdown for run in runs),
         properties=tuple(dict(pair for run in runs for pair in run.properties).items()),
     )
@@ -83,7 +86,10 @@ def _joined(runs: list[RunResult]) -> RunResult:
 
 def _files(runs: list[RunResult]) -> tuple[FileResult, ...]:
     files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
-    return tuple(sorted(parts.joined(files), key=lambda file: (file.lane or "", file.path)))
+    # A file that is doubled counts once, at its worst. `_doubles` makes the run red.
+    best_first = sorted(parts.joined(files), key=lambda file: -file.status.rank)
+    by_key = {(file.lane or "", file.path): file for file in best_first}
+    return tuple(by_key[key] for key in sorted(by_key))
 
 
 def _warning_gates(runs: list[RunResult]) -> Iterator[WarningGate]:
@@ -232,6 +238,14 @@ def _doubles(named: Sequence[Named]) -> Iterator[str]:
         for part, sources in names.items():
             if sources[1:]:
                 yield f"{part}{of_lane} is doubled, in {' and '.join(sources)}. Give each once."
+    homes: dict[tuple[str | None, str], list[Named]] = defaultdict(list)
+    for name, run in named:
+        for file in (file for file in run.files if not file.part):
+            homes[file.lane, file.path].append((name, run))
+    for (_, path), holders in homes.items():
+        if len({run.shard for _, run in holders}) > 1:
+            yield f"{path} is doubled, in {' and '.join(name for name, _ in holders)}."
+            break
 
 
 def _missing_shards(named: Sequence[Named]) -> Iterator[str]:

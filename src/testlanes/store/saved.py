@@ -1,6 +1,8 @@
 """Results as JSON."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from testlanes.model.invocation import MAX_SHARDS
 from testlanes.model.results import ADD_THE_MISSING, FORMAT, RunResult, Shard, partial_hint
 
 _LARGEST_NUMBER = 2**53
+_OVERLAP = re.compile(" is doubled, in | is from another plan than ")
 
 
 def json_chunks(run: RunResult) -> Iterator[str]:
@@ -80,6 +83,12 @@ def _in_range(text: str) -> float:
 def _require_consistency(run: RunResult) -> None:
     if run.shard and not 1 <= run.shard.index <= run.shard.total <= MAX_SHARDS:
         raise ValueError(f"there is no {run.shard}")
+    entries = Counter((file.lane, file.path) for file in run.files)
+    # Version 0.1.0 kept both entries in a merge of overlapping results, which it made red.
+    is_known = any(_OVERLAP.search(problem.message) for problem in run.problems)
+    for (_, path), count in entries.most_common(1):
+        if count > 1 and not is_known:
+            raise ValueError(f"the file {path} is doubled: it has {count} entries")
     for file in run.files:
         for test in file.tests:
             if test.attempt is not None and test.attempt not in range(len(file.attempts)):

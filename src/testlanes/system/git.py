@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 _ANSWERS_WITHIN = 60
 
@@ -39,3 +40,11 @@ def _git(folder: str, *arguments: str) -> str:
         complaint = os.fsdecode(done.stderr).strip().partition("\n")[0]
         raise GitFailed(complaint or "the two have no common ancestor here")
     return os.fsdecode(done.stdout)
+
+
+def path_in_checkout(folder: str) -> str | None:
+    """git is not asked, since in a container it often distrusts the checkout's owner."""
+    for top in (Path(folder), *Path(folder).parents):
+        if os.path.exists(top / ".git"):
+            return Path(folder).relative_to(top).as_posix()
+    return None

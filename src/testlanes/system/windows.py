@@ -283,7 +283,12 @@ class Windows(System):
         # Unlike a symbolic link, a junction needs no privilege.
         with contextlib.suppress(FileNotFoundError):
             link.rmdir()
-        _winapi.CreateJunction(str(folder), str(link))
+        try:
+            _winapi.CreateJunction(str(folder), str(link))
+        except OSError:
+            # It has made an empty folder, where the file system has no junctions.
+            link.rmdir()
+            raise
 
     def is_ours(self, path: Path) -> bool:
         """Each user has a temp folder of their own."""

@@ -1,8 +1,14 @@
-// All that is known of a file, a test or a process: in the list of failures, and in the dialog.
+// All that is known of a file, a test or a process: in the dialog.
 
 const REASONS = {
-  first: "first run", resume: "resume", isolate: "isolated test", retry: "retry", split: "share",
+  first: "first run", resume: "resume", isolate: "isolated test", retry: "retry", split: "split off",
 };
+// The lines that start the account of a fault in a log, the most telling kind first.
+const SIGNS_OF_A_FAULT = [
+  /^run-tests: (?!killed .*left behind).*/m,
+  /^(?:Fatal Python error|Windows fatal exception).*/m,
+  /^=+ (?:ERRORS|FAILURES) =+$/m,
+];
 
 function codeBlock(title, text, content = text) {
   if (!text) return null;
@@ -34,7 +40,7 @@ function messageAndStack({ message = "", detail = "" }) {
 }
 
 function headline(status, name, aside) {
-  return [badge(status), el("span.name", name), el("span.aside", aside)];
+  return [badge(status), nameOf(name), el("span.aside", aside)];
 }
 
 function tryBody(test) {
@@ -43,22 +49,25 @@ function tryBody(test) {
     test.line && `line ${test.line}`,
     test.attempt !== null && test.file.attempts.length > 1 && `process ${test.attempt + 1}`,
     durationText(test.duration),
+    test.repeats,
+    { new: "new since the baseline", known: "it failed in the baseline too" }[test.since],
   ];
   return [
     el("p.muted", facts.filter(Boolean).join(" · ")),
     messageAndStack(test),
     codeBlock("Captured output", test.output),
+    codeBlock("To reproduce this test with plain pytest", test.command),
     test.properties && pairs(test.properties),
     inSteps(test.earlier ?? [], 10, (earlier, at) => {
       const summary = headline(earlier.status, `Try ${at + 1}`, firstLine(earlier.message));
-      return fold(summary, () => tryBody(earlier), at === 0 && test.status === "flaky");
+      return fold(summary, () => tryBody(earlier), test.status === "flaky");
     }),
   ];
 }
 
-function testFold(test, open) {
+function testRow(test) {
   const message = test.message || test.earlier?.at(-1).message;
-  return fold(headline(test.status, test.name, firstLine(message)), () => tryBody(test), open);
+  return row(stateOfTest(test), test.status, test.name, null, firstLine(message));
 }
 
 function faultFold(fault, open) {
@@ -79,17 +88,47 @@ function attemptFacts(attempt) {
     ["Peak memory", sizeText(attempt.memory)],
     ["Worker", attempt.worker],
     ["Slot", String(attempt.slot)],
+    ["Ranks", attempt.ranks.length && String(attempt.ranks.length)],
     ["Devices", attempt.devices.join(", ")],
+    ["Device memory declared", sizeText(attempt.declared)],
+    ["Device memory taken", sizeText(attempt.taken)],
   ]);
 }
 
-function logBlock({ log, logPath, file }) {
-  if (log) {
-    const block = codeBlock(`Log: ${logPath}`, log);
-    // What went wrong is at the end.
-    requestAnimationFrame(() => block.lastChild.scrollTo(0, block.lastChild.scrollHeight));
-    return block;
-  }
+/** The processes that were on one of its devices at the same time. */
+function neighbours(attempt) {
+  return attempt.run.attempts.filter((other) => other !== attempt && other.worker === attempt.worker
+    && other.devices.some((device) => attempt.devices.includes(device))
+    && Math.min(endOf(other), endOf(attempt)) - Math.max(other.started, attempt.started) > ROUNDING);
+}
+
+function neighbourList(attempt) {
+  const others = neighbours(attempt);
+  const draw = (other) => row(stateOfFile(other.file, other), other.status, other.file.path,
+    laneTag(other.file.lane), other.declared && `declared ${sizeText(other.declared)}`);
+  return others.length && el("div.neighbours", el("p.muted", "It shared a device with:"), inSteps(others, 5, draw));
+}
+
+function faultIn(log, test) {
+  const own = test && [`run-tests: ${test.file.prefix}${test.name} `, `_ ${test.name.replaceAll("::", ".")} _`];
+  const places = [...(own || []).map((text) => log.indexOf(text)), ...SIGNS_OF_A_FAULT.map((sign) => log.search(sign))];
+  const at = places.find((place) => place >= 0);
+  return at === undefined ? -1 : log.lastIndexOf("\n", at) + 1;
+}
+
+/** Opened at the fault, or else at the end. */
+function scrolledLog(title, log, test) {
+  const from = faultIn(log, test);
+  const to = `${log}\n`.indexOf("\n", from);
+  const fault = from >= 0 && el("mark.fault", log.slice(from, to));
+  const block = codeBlock(title, log, fault ? [log.slice(0, from), fault, log.slice(to)] : log);
+  const pre = block.lastChild;
+  requestAnimationFrame(() => pre.scrollTo(0, fault ? fault.offsetTop - 8 : pre.scrollHeight));
+  return block;
+}
+
+function logBlock(title, { log, logPath }, file, test) {
+  if (log) return scrolledLog(`${title}: ${logPath}`, log, test);
   if (!logPath) return null;
   let why = "Only the logs of red and flaky files are in this page";
   if (log === "") why = "The log was empty or gone when this page was written";
@@ -97,8 +136,9 @@ function logBlock({ log, logPath, file }) {
   return el("p.muted", `${why}: `, el("code", logPath));
 }
 
-function attemptFold(attempt, open) {
+function attemptFold(attempt, open, test = null) {
   const facts = [REASONS[attempt.reason], endingText(attempt), durationText(attempt.duration)];
+  if (attempt.ranks.length) facts.push(counted(attempt.ranks.length, "rank"));
   if (attempt.leaked.length) facts.push(`leaked ${counted(attempt.leaked.length, "process")}`);
   const name = `Process ${attempt.index + 1}${attempt.log ? " and its log" : ""}`;
   const summary = [el(`span.dot.${attempt.status}`), el("span", name), el("span.aside", facts.join(" · "))];
@@ -108,63 +148,96 @@ function attemptFold(attempt, open) {
     isNews && faultFold(attempt.fault, true),
     codeBlock("Left running", attempt.leaked.join("\n")),
     attempt.command !== attempt.file.attempts[0].command && codeBlock("Command", attempt.command),
-    logBlock(attempt),
+    neighbourList(attempt),
+    codeBlock("Files that this process had served, any of which may be to blame", attempt.served.join("\n")),
+    logBlock(attempt.ranks.length ? "The wrapper's log" : "Log", attempt, attempt.file, test),
+    attempt.ranks.map((rank, at) => logBlock(`Log of rank ${at}`, rank, attempt.file, test)),
   ], open);
+}
+
+function splitText(file) {
+  const pieces = file.attempts.filter((attempt) => attempt.reason === "split").length;
+  if (file.isDivided) return "divided among shards";
+  return pieces ? `split in ${number(pieces + 1)}` : "";
 }
 
 function fileHeading(file) {
   const facts = occurring(file.counts).map(([status, count]) => `${number(count)} ${status}`);
   if (file.deselected) facts.push(`${number(file.deselected)} deselected`);
   if (file.masked) facts.push(`${number(file.masked)} masked`);
+  if (splitText(file)) facts.push(splitText(file));
   facts.push(durationText(file.duration));
   return [
     badge(file.status),
-    el("span.name", file.path),
+    nameOf(file.path),
     laneTag(file.lane),
     el("span.aside", facts.join(" · ")),
   ];
 }
 
-function fileBody(file, { openFirst = true, openAttempt = null } = {}) {
+function fileBody(file, openAttempt) {
   const tests = file.tests.filter(needsAttention).sort(byRank);
   // The process that was asked for comes first, since it may be one of thousands.
   const attempts = [openAttempt, ...file.attempts.filter((each) => each !== openAttempt)];
   return [
     file.message && el("p.message", file.message),
-    file.fault && faultFold(file.fault, openFirst),
-    inSteps(tests, 10, (test, at) => testFold(test, openFirst && !file.fault && at === 0)),
+    file.fault && faultFold(file.fault, true),
+    inSteps(tests, 10, testRow),
     inSteps(attempts.filter(Boolean), 5, (attempt) => attemptFold(attempt, attempt === openAttempt)),
-    codeBlock("Reproduce with plain pytest", file.attempts[0]?.command),
+    codeBlock("To reproduce this file with plain pytest", file.attempts[0]?.command),
   ];
 }
 
-function showDialog(heading, ...body) {
-  const dialog = document.getElementById("details");
-  const close = button(".close", () => dialog.close(), "Close");
-  fill(dialog, el("div.card", el("h3", heading, close), body));
-  dialog.onclick = (event) => event.target === dialog && dialog.close();
-  if (!dialog.open) dialog.showModal();
-  dialog.scrollTop = 0;
-}
-
-function showFile(file, openAttempt = file.attempts.length === 1 ? file.attempts[0] : null) {
-  const listTests = () => {
-    document.getElementById("details").close();
-    showInTable({ only: { label: file.path, items: file.tests } });
-  };
-  showDialog(
+function fileView(file, process) {
+  const openAttempt = file.attempts[process - 1] ?? (file.attempts.length === 1 ? file.attempts[0] : null);
+  const listing = { view: "tests", "of-file": file.path, "in-lane": file.lane };
+  return [
     fileHeading(file),
-    fileBody(file, { openAttempt }),
-    file.tests.length && button(".more", listTests, `List its ${counted(file.tests.length, "test")}`),
-  );
+    fileBody(file, openAttempt),
+    file.tests.length && link(".more", listing, `List its ${counted(file.tests.length, "test")}`),
+  ];
 }
 
-function showTest(test) {
-  const attempt = test.file.attempts[test.attempt];
-  showDialog(
-    [badge(test.status), el("span.name", test.file.prefix + test.name), laneTag(test.file.lane)],
+function testView(test) {
+  const { file } = test;
+  const attempt = file.attempts[test.attempt];
+  return [
+    [badge(test.status), nameOf(file.prefix + test.name), laneTag(file.lane)],
     tryBody(test),
-    attempt && attemptFold(attempt, false),
-    button(".more", () => showFile(test.file), "Show its file"),
-  );
+    attempt && attemptFold(attempt, false, test),
+    link(".more", stateOfFile(file), "Show its file"),
+  ];
+}
+
+/** The heading, and then the body. */
+function viewOf(run, state) {
+  const files = run.files.filter((file) => file.lane === (state.lane ?? ""));
+  if (state.test) {
+    for (const file of files.filter(({ prefix }) => state.test.startsWith(prefix))) {
+      const test = file.tests.find(({ name }) => file.prefix + name === state.test);
+      if (test) return testView(test);
+    }
+  }
+  const file = files.find(({ path }) => path === state.file);
+  if (file) return fileView(file, state.process);
+  return [nameOf(state.test ?? state.file), el("p", "This report does not have it.")];
+}
+
+function followDialog(run) {
+  const dialog = document.getElementById("details");
+  const close = () => go(stateOfTable());
+  dialog.onclick = (event) => event.target === dialog && close();
+  dialog.oncancel = close;
+  followAddress((state) => {
+    if (!state.test && !state.file) {
+      dialog.close();
+      return;
+    }
+    const [heading, ...body] = viewOf(run, state);
+    const closer = button(".close", close, "Close");
+    fill(dialog, el("div.card", el("h3", heading, closer), body));
+    if (!dialog.open) dialog.showModal();
+    closer.focus();
+    dialog.scrollTop = 0;
+  });
 }

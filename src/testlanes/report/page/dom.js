@@ -57,6 +57,12 @@ function pairs(entries) {
   return el("dl", rows.map(([name, value]) => el("div", el("dt", name), el("dd", value))));
 }
 
+/** A path or a node id, which may wrap after a separator, and only then inside a word. */
+function nameOf(text) {
+  const pieces = text.split(/(?<=[/_,[-]|::)(?=[^/_:])/);
+  return el("span.name", pieces.map((piece, at) => [at > 0 && el("wbr"), piece]));
+}
+
 const badge = (status) => el(`span.badge.${status}`, status);
 const laneTag = (lane) => lane && el("span.tag", lane);
 

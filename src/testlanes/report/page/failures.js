@@ -1,29 +1,61 @@
-// What needs a look, worst first: failures, then what did not run, then flaky tests.
+// What broke, a line for each cause; then what has changed, what did not run, and what is flaky.
 
-const OPEN_AT_FIRST = 3;
-
-function fileCards(files) {
-  return inSteps(files, 15, (file, at) =>
-    el("article.card", el("h3", fileHeading(file)), fileBody(file, { openFirst: at < OPEN_AT_FIRST })));
+function sinceTag(culprits) {
+  const fresh = culprits.filter((culprit) => culprit.since === "new").length;
+  if (!culprits[0].since) return null;
+  if (!fresh) return el("span.tag", "failed before");
+  return el("span.tag.new", fresh < culprits.length ? `${number(fresh)} new` : "new");
 }
 
-/** One cause often fails many tests, and is better seen once. */
-function commonMessages(run) {
-  const groups = groupBy(run.tests.filter(isFailure), (test) => firstLine(test.message));
-  const common = [...groups].filter(([message, tests]) => message && tests.length >= 3);
-  if (!common.length) return null;
-  common.sort(([, some], [, others]) => others.length - some.length);
-  const draw = ([message, tests]) => button(
-    ".cause", () => showInTable({ only: { label: message, items: tests } }),
-    el("span.tag", `${number(tests.length)}×`), el("span.name", message));
-  return el("div.card", el("h3", "Most common messages"), inSteps(common, 5, draw));
+function row(state, status, title, tags, why) {
+  return link(".row", state, badge(status), el("span.who", nameOf(title), " ", tags), el("span.why", why));
 }
 
-const hasFailed = (file) => isFailure(file) || FAILURES.some((status) => file.counts[status]);
+/** `blamed` is a test, or a file's fault. */
+function culpritRow(blamed) {
+  const { file, status, message, repeats } = blamed;
+  const why = [repeats, firstLine(message)].filter(Boolean).join(": ");
+  const tags = [laneTag(file.lane), sinceTag([blamed])];
+  return isTest(blamed)
+    ? row(stateOfTest(blamed), status, file.prefix + blamed.name, tags, why)
+    : row(stateOfFile(file), status, file.path, [el("span.tag", "whole file"), tags], why);
+}
+
+function causeRow({ status, headline, culprits }) {
+  if (culprits.length === 1) return culpritRow(culprits[0]);
+  const files = new Set(culprits.map((culprit) => culprit.file.path));
+  const where = files.size === 1 ? nameOf([...files][0]) : counted(files.size, "file");
+  const devices = new Set(culprits.flatMap(({ file, attempt }) => file.attempts[attempt ?? 0]?.devices));
+  const [device] = devices;
+  const who = el("span.who", el("b", counted(culprits.length, "failure")), " in ", where, " ",
+    devices.size === 1 && device && el("span.tag", `all on device ${device}`), sinceTag(culprits));
+  const newFirst = culprits.toSorted((one, other) => (other.since === "new") - (one.since === "new"));
+  const node = fold(el("span.row", badge(status), who, el("span.why", headline)),
+    () => inSteps(newFirst, 50, culpritRow), culprits.length <= 3);
+  node.classList.add("cause");
+  return node;
+}
 
 function failuresSection(run) {
-  const files = run.files.filter(hasFailed);
-  return files.length && section("failures", "Failures", commonMessages(run), fileCards(files));
+  return run.causes.length && section("failures", "What broke",
+    el("div.card.rows", inSteps(run.causes, 50, causeRow)),
+    codeBlock("To rerun all failures, in the suite's root folder", run.rerun));
+}
+
+function changesSection({ comparison }) {
+  if (!comparison) return null;
+  const draw = (why) => (change) => {
+    const { path, lane, nodeid } = change;
+    const state = nodeid ? { test: nodeid, lane } : { file: path, lane };
+    return row(state, "passed", nodeid || path, laneTag(lane), why(change));
+  };
+  const times = ({ before, now }) => `${durationText(before)} to ${durationText(now)}`;
+  const list = (title, changes, why) => el("div.card.rows",
+    el("h3", title, el("span.aside", number(changes.length))), inSteps(changes, 10, draw(why)));
+  return section("changes", "Changes",
+    el("p.muted", `Since ${comparison.baseline}`),
+    list("Fixed", comparison.fixed, () => "it failed before"),
+    list("Slower", comparison.slower, times));
 }
 
 function notRunSection(run) {
@@ -31,19 +63,39 @@ function notRunSection(run) {
   if (!files.length) return null;
   const reasonOf = (file) => file.message || file.fault?.message
     || file.tests.find((test) => test.status === "not-run")?.message || "No reason was recorded";
-  const draw = (file) => entry(
-    button(".link", () => showFile(file), file.path),
-    file.lane,
+  const draw = (file) => row(stateOfFile(file), "not-run", file.path, laneTag(file.lane),
     file.counts["not-run"] ? counted(file.counts["not-run"], "test") : "the whole file");
   const folds = inSteps([...groupBy(files, reasonOf)], 10, ([reason, group]) => fold(
-    headline("not-run", reason, counted(group.length, "file")),
+    [el("span", reason), el("span.aside", counted(group.length, "file"))],
     () => inSteps(group, 50, draw),
     group.length <= 5));
-  return section("not-run", "Not run", el("div.card", folds));
+  return section("not-run", "Not run", el("div.card.rows", folds));
 }
 
 function flakySection(run) {
-  const isFlaky = (file) => file.status === "flaky" || file.counts.flaky;
-  const files = run.files.filter((file) => isFlaky(file) && !hasFailed(file));
-  return files.length && section("flaky", "Flaky", fileCards(files));
+  const story = (tries) => el("ol.tries",
+    tries.map(({ status, message }) => el("li", `${status}: ${firstLine(message)}`)), el("li", "passed"));
+  const faultsOf = (file) => file.attempts.map((attempt) => attempt.fault).filter(Boolean);
+  const tests = run.tests.filter((test) => test.status === "flaky");
+  const files = run.files.filter((file) => !file.fault && faultsOf(file).length
+    && (file.status === "flaky" || isFailure(file)));
+  const draw = (item) => (isTest(item)
+    ? row(stateOfTest(item), "flaky", item.file.prefix + item.name, laneTag(item.file.lane), story(item.earlier ?? []))
+    : row(stateOfFile(item), "flaky", item.path, laneTag(item.lane), story(faultsOf(item))));
+  const all = [...tests, ...files];
+  return all.length && section("flaky", "Flaky", el("div.card.rows", inSteps(all, 50, draw)));
+}
+
+function leaksSection(run) {
+  const leaks = run.attempts.flatMap((attempt) => [
+    ...attempt.leaked.map((process) => `left ${process} running`),
+    attempt.notGivenBack && `did not give back ${sizeText(attempt.notGivenBack)} of device memory`,
+    attempt.declared > 0 && attempt.taken > attempt.declared
+      && `took ${sizeText(attempt.taken)} of device memory, and declared ${sizeText(attempt.declared)}`,
+  ].filter(Boolean).map((what) => [attempt, what]));
+  const draw = ([attempt, what]) => {
+    const { file } = attempt;
+    return row(stateOfFile(file, attempt), file.status, file.path, laneTag(file.lane), what);
+  };
+  return leaks.length && section("leaks", "Leaks", el("div.card.rows", inSteps(leaks, 10, draw)));
 }

@@ -15,17 +15,25 @@ function followTheme() {
 function drawReport(run) {
   const sections = [
     failuresSection,
+    changesSection,
     notRunSection,
     flakySection,
+    leaksSection,
+    overviewSection,
     timelineSection,
     resultsSection,
     leftOutSection,
     warningsSection,
     coverageSection,
+    pluginsSection,
   ].map((build) => build(run)).filter(Boolean);
-  document.getElementById("no-script").replaceWith(overview(run), ...sections);
+  document.getElementById("no-script").replaceWith(...sections);
   fill(document.getElementById("links"),
     sections.map((node) => el("a", { href: `#${node.id}` }, node.firstChild.textContent)));
+  const { view, q, status } = currentState();
+  // The sections did not exist when the browser looked for the one in the address.
+  document.getElementById(view || q || status ? "results" : location.hash.slice(1))?.scrollIntoView();
+  followDialog(run);
 }
 
 followTheme();

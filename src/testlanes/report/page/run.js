@@ -27,6 +27,9 @@ function occurring(counts) {
   return WORST_FIRST.filter((status) => counts[status]).map((status) => [status, counts[status]]);
 }
 
+const endOf = (attempt) => attempt.started + attempt.duration;
+const isTest = (blamed) => "name" in blamed;
+
 function loadRun() {
   const run = JSON.parse(document.getElementById("data").textContent);
   for (const file of run.files) {
@@ -34,7 +37,14 @@ function loadRun() {
     file.counts = countByStatus(file.tests);
     file.memory = highest(file.attempts, (attempt) => attempt.memory);
     file.startup = sum(file.attempts, (attempt) => attempt.startup);
-    file.attempts.forEach((attempt, index) => Object.assign(attempt, { file, index }));
+    file.attempts.forEach((attempt, index) => Object.assign(attempt, { run, file, index }));
+  }
+  for (const cause of run.causes) {
+    cause.culprits = cause.culprits.map(({ file: at, test, since }) => {
+      const file = run.files[at];
+      const blamed = test === null ? file.fault : file.tests[test];
+      return Object.assign(blamed, { file, since });
+    });
   }
   run.tests = run.files.flatMap((file) => file.tests);
   run.attempts = run.files.flatMap((file) => file.attempts);

@@ -1,4 +1,4 @@
-// The run as a whole: its totals and problems at the top, and what else it said at the bottom.
+// The run as a whole: its totals, and what else it said.
 
 function tally(title, view, items) {
   const counts = occurring(countByStatus(items));
@@ -8,24 +8,22 @@ function tally(title, view, items) {
     return segment;
   });
   const links = counts.map(([status, count]) =>
-    button(`.count.${status}`, () => showInTable({ view, statuses: [status] }),
-      el("b", number(count)), " ", status));
+    link(`.count.${status}`, { view, status }, el("b", number(count)), " ", status));
   return el("div.card.tally",
     el("h3", title, el("span.aside", number(items.length))),
     el("div.meter", segments),
     el("div.counts", links));
 }
 
-function overview(run) {
-  return el("div", { id: "overview" },
-    run.problems.map((problem) => el("p.problem.failed", problem)),
+function overviewSection(run) {
+  return section("overview", "Totals",
     el("div.tallies", tally("Tests", "tests", run.tests), tally("Files", "files", run.files)),
     pairs(run.facts),
     inSteps(run.notes, 5, (note) => el("p.note", note)));
 }
 
-function entry(name, lane, text) {
-  return el("div.entry", el("span", el("span.name", name), " ", laneTag(lane)), el("span.muted", text));
+function entry(path, text) {
+  return el("div.entry", nameOf(path), el("span.muted", text));
 }
 
 function leftOutSection(run) {
@@ -34,7 +32,7 @@ function leftOutSection(run) {
   steps.sort((one, other) => other[0].skipListed - one[0].skipListed);
   const folds = steps.map((files) => fold(
     [el("b", files[0].step), el("span.aside", counted(files.length, "file"))],
-    () => inSteps(files, 50, (file) => entry(file.path, file.lane, file.reason)),
+    () => inSteps(files, 50, (file) => entry(file.path, file.reason)),
     files[0].skipListed));
   return section("left-out", "Left out", el("div.card", folds));
 }
@@ -49,4 +47,8 @@ function warningsSection(run) {
 
 function coverageSection(run) {
   return run.coverage && section("coverage", "Coverage", codeBlock("Coverage report", run.coverage));
+}
+
+function pluginsSection(run) {
+  return run.pluginSummary && section("plugins", "Plugins", codeBlock("What they printed", run.pluginSummary));
 }

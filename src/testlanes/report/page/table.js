@@ -19,9 +19,9 @@ function tableViews(run) {
   };
   const count = (title, statuses) =>
     numeric(title, (file) => sum(statuses, (each) => file.counts[each] ?? 0), number, ".minor");
-  const subject = (title, value, name, remark) => ({
+  const subject = (title, value, stateOf, remark) => ({
     title, value, selector: ".subject",
-    cell: (item) => [el("button.link.name", { type: "button" }, name(item)), el("div.remark", remark(item))],
+    cell: (item) => [link(".link", stateOf(item), nameOf(value(item))), el("div.remark", remark(item))],
   });
   const fileMessage = (file) => file.fault?.message ?? file.message;
   return {
@@ -30,10 +30,11 @@ function tableViews(run) {
       items: run.files,
       fileOf: (file) => file,
       textOf: (file) => `${file.path}\n${fileMessage(file)}`,
-      open: (file) => showFile(file),
+      stateOf: stateOfFile,
       columns: [
         status,
-        subject("File", (file) => file.path, (file) => file.path, (file) => firstLine(fileMessage(file))),
+        subject("File", (file) => file.path, stateOfFile,
+          (file) => firstLine(fileMessage(file)) || splitText(file)),
         lane((file) => file.lane),
         count("Passed", ["passed", "xpassed", "flaky"]),
         count("Failed", FAILURES),
@@ -49,11 +50,11 @@ function tableViews(run) {
       items: run.tests,
       fileOf: (test) => test.file,
       textOf: (test) => `${test.file.prefix}${test.name}\n${test.file.path}\n${test.message ?? ""}`,
-      open: showTest,
+      stateOf: stateOfTest,
       columns: [
         status,
-        subject("Test", (test) => test.file.prefix + test.name,
-          (test) => [el("span.muted", test.file.prefix), test.name], (test) => firstLine(test.message)),
+        subject("Test", (test) => test.file.prefix + test.name, stateOfTest,
+          (test) => firstLine(test.message)),
         lane((test) => test.file.lane),
         duration,
       ].filter(Boolean),
@@ -71,15 +72,15 @@ function sortedBy(items, { value }, descending) {
 class ResultsTable {
   constructor(run) {
     this.views = tableViews(run);
+    this.state = {};
     this.tabs = Object.entries({ files: "Files", tests: "Tests" }).map(([view, title]) =>
-      button("", () => this.reset({ view, search: this.search.value, lane: this.lane.value }),
-        title, { value: view }));
+      button("", () => this.change({ view, status: "", "of-file": "" }), `${title} `, el("b"), { value: view }));
     this.search = el("input", {
-      type: "search", placeholder: "Search names and messages", ariaLabel: "Search",
-      oninput: () => this.filter(),
+      type: "search", placeholder: "Search files, tests and messages", ariaLabel: "Search",
+      oninput: () => this.change({ q: this.search.value, view: this.viewFor(this.search.value) }),
     });
     this.lane = el("select",
-      { ariaLabel: "Lane", hidden: run.lanes.length < 2, onchange: () => this.filter() },
+      { ariaLabel: "Lane", hidden: run.lanes.length < 2, onchange: () => this.change({ "in-lane": this.lane.value }) },
       el("option", { value: "" }, "All lanes"),
       run.lanes.map((lane) => el("option", { value: lane }, lane)));
     this.chips = el("div.chips");
@@ -93,16 +94,34 @@ class ResultsTable {
       this.chips,
       el("div.scroll", el("table", el("thead", this.head), this.body)),
       el("div.toolbar", this.position, el("div.segmented", this.previous, this.next)));
-    this.reset({ view: "files" });
+    followAddress(() => this.follow(stateOfTable()));
   }
 
-  /** `only` narrows the table to its `items`, until the chip with its `label` is clicked. */
-  reset({ only = null, view = "tests", statuses = [], search = "", lane = "" }) {
+  /** Typing adds no step to the history for each letter. */
+  change(changes) {
+    const replaces = "q" in changes && Boolean(this.state.q);
+    go({ ...this.state, ...changes }, { replaces });
+  }
+
+  /** A search that finds no file goes on among the tests. */
+  viewFor(q) {
+    const finds = (view) => this.found(this.views[view], this.views[view].items, { ...this.state, q }).length;
+    return this.view === this.views.files && !finds("files") && finds("tests") ? "tests" : this.state.view;
+  }
+
+  follow(state) {
+    if (this.view && addressOf(state) === addressOf(this.state)) return;
+    this.state = state;
+    this.statuses = new Set(WORST_FIRST.filter((each) => state.status?.split(".").includes(each)));
+    this.search.value = state.q ?? "";
+    this.lane.value = state["in-lane"] ?? "";
+    const view = state.view === "tests" ? "tests" : "files";
+    if (this.view === this.views[view]) this.filter();
+    else this.turnToView(view);
+  }
+
+  turnToView(view) {
     this.view = this.views[view];
-    this.only = only && { label: only.label, items: new Set(only.items) };
-    this.statuses = new Set(statuses);
-    this.search.value = search;
-    this.lane.value = lane;
     for (const tab of this.tabs) tab.ariaPressed = String(tab.value === view);
     fill(this.head, this.view.columns.map((column) => {
       const resort = () =>
@@ -122,15 +141,21 @@ class ResultsTable {
     this.filter();
   }
 
-  filter() {
-    const { fileOf, textOf } = this.view;
-    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const lane = this.lane.value;
+  found({ fileOf, textOf }, items, { q = "", "in-lane": lane, "of-file": path }) {
+    const words = q.toLowerCase().split(/\s+/).filter(Boolean);
     const holds = (item, word) => (item.searchText ??= textOf(item).toLowerCase()).includes(word);
-    const found = this.sorted.filter((item) =>
-      (!this.only || this.only.items.has(item))
+    return items.filter((item) =>
+      (!path || fileOf(item).path === path)
       && (!lane || fileOf(item).lane === lane)
       && words.every((word) => holds(item, word)));
+  }
+
+  filter() {
+    const found = this.found(this.view, this.sorted, this.state);
+    for (const tab of this.tabs) {
+      const view = this.views[tab.value];
+      tab.lastChild.textContent = number(this.found(view, view.items, this.state).length);
+    }
     this.drawChips(countByStatus(found));
     this.matches = this.statuses.size ? found.filter((item) => this.statuses.has(item.status)) : found;
     this.drawPage(0);
@@ -139,16 +164,14 @@ class ResultsTable {
   drawChips(counts) {
     const toggle = (status) => {
       if (!this.statuses.delete(status)) this.statuses.add(status);
-      this.filter();
+      this.change({ status: [...this.statuses].join(".") });
       this.chips.querySelector(`.${status}`)?.focus();
     };
-    const widen = () => {
-      this.only = null;
-      this.filter();
-    };
+    const path = this.state["of-file"];
+    const widen = () => this.change({ "of-file": "" });
     const shown = WORST_FIRST.filter((status) => counts[status] || this.statuses.has(status));
     fill(this.chips,
-      this.only && button(".chip.only", widen, { ariaPressed: "true" }, `${this.only.label} ×`),
+      path && button(".chip.only", widen, { ariaPressed: "true" }, `${path} ×`),
       shown.map((status) => button(`.chip.${status}`, () => toggle(status),
         { ariaPressed: String(this.statuses.has(status)) },
         el("span.dot"), `${status} `, el("b", number(counts[status] ?? 0)))));
@@ -160,13 +183,13 @@ class ResultsTable {
   }
 
   drawPage(page) {
-    const { columns, noun, open } = this.view;
+    const { columns, noun, stateOf } = this.view;
     const first = page * PAGE_SIZE;
     const items = this.matches.slice(first, first + PAGE_SIZE);
     const last = first + items.length;
     this.page = page;
     // Selecting a name to copy it also ends in a click.
-    const onclick = (item) => () => getSelection().isCollapsed && open(item);
+    const onclick = (item) => () => getSelection().isCollapsed && openDetails(stateOf(item));
     fill(this.body, items.map((item) => el("tr", { onclick: onclick(item) },
       columns.map((column) => el(`td${column.selector}`, column.cell(item))))));
     this.position.textContent = items.length
@@ -177,19 +200,11 @@ class ResultsTable {
   }
 }
 
-function showInTable(query) {
-  document.dispatchEvent(new CustomEvent("query", { detail: query }));
-}
-
 function resultsSection(run) {
   const table = new ResultsTable(run);
   const node = section("results", "Results", table.node);
-  document.addEventListener("query", ({ detail }) => {
-    table.reset(detail);
-    node.scrollIntoView();
-  });
   document.addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target === table.search) return;
+    if (event.key !== "/" || event.target === table.search || document.querySelector("dialog[open]")) return;
     event.preventDefault();
     table.search.focus();
   });

@@ -9,7 +9,6 @@ const TICK_STEPS = [
   60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400,
 ];
 
-const endOf = (attempt) => attempt.started + attempt.duration;
 const isRerun = (attempt) => attempt.reason === "retry" || attempt.reason === "resume";
 
 /** Rows in which nothing overlaps. Merged runs each have their own slot 0, and need several. */
@@ -23,7 +22,7 @@ function stacked(attempts) {
   return rows.length ? rows : [[]];
 }
 
-function tracks(attempts, placesOf, idlePlaces = []) {
+function tracks(attempts, placesOf, idlePlaces = [], ifSeveral = "") {
   const places = new Map(idlePlaces.map((place) => [place, []]));
   for (const attempt of attempts) {
     for (const place of placesOf(attempt)) {
@@ -33,7 +32,10 @@ function tracks(attempts, placesOf, idlePlaces = []) {
     }
   }
   const labels = [...places.keys()].sort(new Intl.Collator("en", { numeric: true }).compare);
-  return labels.flatMap((label) => stacked(places.get(label)).map((row) => ({ label, attempts: row })));
+  return labels.flatMap((label) => {
+    const rows = stacked(places.get(label));
+    return rows.map((attempts) => ({ label: rows.length > 1 ? label + ifSeveral : label, attempts }));
+  });
 }
 
 function tickText(seconds, step) {
@@ -58,6 +60,12 @@ function hideTooltip() {
   document.getElementById("tooltip").hidden = true;
 }
 
+function describe(attempt, point) {
+  const { file, status, reason } = attempt;
+  const heading = el("h3", badge(status), nameOf(file.path), laneTag(file.lane));
+  showTooltip(point, heading, el("p.muted", REASONS[reason]), attemptFacts(attempt));
+}
+
 class Timeline {
   constructor(run) {
     this.end = Math.max(run.duration, highest(run.attempts, endOf), SHORTEST_VIEW);
@@ -67,12 +75,12 @@ class Timeline {
     const pool = run.attempts.some((attempt) => attempt.worker) ? [] : run.devices;
     const asDevices = (ids) => ids.map((id) => `device ${id}`);
     const slots = tracks(run.attempts, (attempt) => [`slot ${attempt.slot}`]);
-    const devices = tracks(run.attempts, (attempt) => asDevices(attempt.devices), asDevices(pool));
+    const devices = tracks(run.attempts, (attempt) => asDevices(attempt.devices), asDevices(pool), ", shared");
     this.rows = [...slots, ...devices];
     this.axis = el("div.axis");
     this.range = el("span.range.muted");
     this.brush = el("div.brush", { hidden: true });
-    this.chart = el(this.rows.length > 24 ? "div.chart.dense" : "div.chart",
+    this.chart = el("div.chart",
       el("span"), this.axis, el("span.busy", "busy"),
       slots.map((row) => this.drawnRow(row)),
       devices.length && el("hr"),
@@ -117,13 +125,17 @@ class Timeline {
     return el("div.legend",
       this.swatches.map(([name, swatch]) => el("span", swatch, name)),
       attempts.some(isRerun) && el("span", el("span.rerun"), "retry or resume"),
-      el("span.aside", "Drag to zoom. Click a process for its details."));
+      el("span.aside", "Drag to zoom, and click a process for its details. With a keyboard: the arrows, and Enter."));
   }
 
   drawnRow(row) {
     const busy = percent(sum(row.attempts, (attempt) => attempt.duration), this.end);
     row.canvas = el("canvas", {
-      role: "img",
+      role: "application",
+      tabIndex: row.attempts.length ? 0 : -1,
+      onfocus: () => row.canvas.matches(":focus-visible") && this.select(row, row.selected ?? 0),
+      onblur: () => this.select(null),
+      onkeydown: (event) => this.steer(row, event),
       ariaLabel: `${row.label}: ${counted(row.attempts.length, "process")}, busy ${busy}`,
       onpointerdown: (event) => this.press(event),
       onpointermove: (event) => (this.pressed ? this.drag(event) : this.hover(row, event)),
@@ -150,22 +162,51 @@ class Timeline {
     const time = this.timeAt(event);
     const near = (slack) => row.attempts.find(
       (attempt) => attempt.started - slack <= time && time <= endOf(attempt) + slack);
-    return near(0) ?? near((2 * this.span) / this.axis.clientWidth);
+    return near(0) ?? near(((event.pointerType === "touch" ? 22 : 2) * this.span) / this.axis.clientWidth);
   }
 
   hover(row, event) {
     const attempt = this.attemptAt(row, event);
     row.canvas.classList.toggle("on-process", Boolean(attempt));
     if (attempt) {
-      const { file, status, reason } = attempt;
-      const heading = el("h3", badge(status), el("span.name", file.path), laneTag(file.lane));
-      showTooltip(event, heading, el("p.muted", REASONS[reason]), attemptFacts(attempt));
+      describe(attempt, event);
       return;
     }
     const time = this.timeAt(event);
     const from = highest(row.attempts.filter((each) => each.started < time), endOf);
     const to = row.attempts.find((each) => each.started >= time)?.started ?? this.end;
     showTooltip(event, `Idle for ${durationText(to - from)}, from ${durationText(from)}`);
+  }
+
+  /** Outlines a process for the keyboard, and brings it into view. */
+  select(row, index) {
+    this.selected = row?.attempts[index];
+    if (!this.selected) {
+      hideTooltip();
+      this.paint();
+      return;
+    }
+    row.selected = index;
+    const { started } = this.selected;
+    const isInView = this.from <= started && started < this.from + this.span;
+    this.show(isInView ? this.from : started - this.span / 4, this.span);
+    row.canvas.scrollIntoView({ block: "nearest" });
+    const { left, top, width } = row.canvas.getBoundingClientRect();
+    describe(this.selected, { clientX: left + (width * (started - this.from)) / this.span, clientY: top });
+  }
+
+  steer(row, event) {
+    const at = row.selected ?? 0;
+    const last = row.attempts.length - 1;
+    const target = { ArrowLeft: Math.max(0, at - 1), ArrowRight: Math.min(last, at + 1), Home: 0, End: last }[event.key];
+    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    const busyRows = this.rows.filter((each) => each.attempts.length);
+    if (last < 0) return;
+    if (target !== undefined) this.select(row, target);
+    else if (step) busyRows[busyRows.indexOf(row) + step]?.canvas.focus();
+    else if (event.key === "Enter") openDetails(stateOfFile(row.attempts[at].file, row.attempts[at]));
+    else return;
+    event.preventDefault();
   }
 
   press(event) {
@@ -200,7 +241,7 @@ class Timeline {
 
   open(row, event) {
     const attempt = !this.wasDrag && this.attemptAt(row, event);
-    if (attempt) showFile(attempt.file, attempt);
+    if (attempt) openDetails(stateOfFile(attempt.file, attempt));
   }
 
   paint() {
@@ -243,6 +284,10 @@ class Timeline {
       (attempt) => endOf(attempt) >= this.from && attempt.started <= this.from + this.span);
     // The worst are painted last, so that a thin red bar is not lost under its neighbours.
     for (const attempt of inView.sort(byRank).reverse()) paintBar(pen, attempt, frame);
+    if (!inView.includes(this.selected)) return;
+    const left = frame.xOf(this.selected.started);
+    Object.assign(pen, { strokeStyle: frame.colours.ink, lineWidth: 3 });
+    pen.strokeRect(left, 0, Math.max(3, frame.xOf(endOf(this.selected)) - left), frame.height);
   }
 }
 

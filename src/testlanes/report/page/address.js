@@ -1,0 +1,52 @@
+// The address holds what is open, so that a link opens the same thing, and Back undoes a step.
+
+const OF_THE_DIALOG = ["test", "file", "lane", "process"];
+
+const currentState = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+function addressOf(state) {
+  const present = Object.entries(state).filter(([, value]) => value);
+  // These are harmless in a fragment, and keep a node id readable.
+  return `#${new URLSearchParams(present)}`.replace(/%2F|%3A/g, decodeURIComponent);
+}
+
+/** What lies under the dialog. */
+function stateOfTable() {
+  const kept = Object.entries(currentState()).filter(([key]) => !OF_THE_DIALOG.includes(key));
+  return Object.fromEntries(kept);
+}
+
+const stateOfTest = (test) => ({ test: test.file.prefix + test.name, lane: test.file.lane });
+
+function stateOfFile(file, attempt = null) {
+  return { file: file.path, lane: file.lane, process: attempt && String(attempt.index + 1) };
+}
+
+function go(state, { replaces = false } = {}) {
+  history[replaces ? "replaceState" : "pushState"](null, "", addressOf(state));
+  dispatchEvent(new Event("addresschange"));
+}
+
+const openDetails = (state) => go({ ...stateOfTable(), ...state });
+
+/** A real link, so that it can be copied or opened in another tab. */
+function link(selector, state, ...parts) {
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (state.test || state.file) openDetails(state);
+    else showInTable(state);
+  };
+  return el(`a${selector}`, { href: addressOf(state), onclick }, parts);
+}
+
+function showInTable(state) {
+  go({ view: "tests", ...state });
+  document.getElementById("results").scrollIntoView();
+}
+
+function followAddress(act) {
+  for (const name of ["popstate", "addresschange"]) addEventListener(name, () => act(currentState()));
+  act(currentState());
+}

@@ -1,0 +1,314 @@
+"""The run as the page's scripts read it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from testlanes.model.culprits import Cause, Culprit, causes_of
+from testlanes.model.results import (
+    SKIP_LIST,
+    Attempt,
+    CaseResult,
+    Change,
+    Fault,
+    FileResult,
+    Outcome,
+    Repeats,
+    RunResult,
+    Status,
+    partial_hint,
+)
+from testlanes.report.blocks import command_for_test
+from testlanes.report.page_text import (
+    LONGEST_LABEL,
+    LONGEST_TEXT,
+    clipped,
+    label,
+    shares_of_logs,
+    text_limit,
+)
+from testlanes.report.text import printable
+from testlanes.system.shells import SHELLS
+
+# A line that names more than this is too long for some shells.
+_LONGEST_COMMAND = 8000
+_STATUS_OF_TRY = {
+    Outcome.TIMEOUT: Status.TIMEOUT,
+    Outcome.CRASHED: Status.CRASHED,
+    Outcome.ERROR: Status.ERROR,
+    Outcome.FAILED: Status.FAILED,
+    Outcome.NOT_RUN: Status.NOT_RUN,
+    Outcome.FLAKY: Status.FLAKY,
+    Outcome.SKIPPED: Status.SKIPPED,
+}
+
+_Data = dict[str, object]
+
+
+def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
+    files = sorted(run.files, key=lambda file: (file.status.rank, file.path, file.lane or ""))
+    logs = _embedded_logs(files, read_log)
+    limit = text_limit([len(text) for file in files for text in _texts(file) if text])
+    causes = causes_of(run)
+    places = _places(files)
+    new = set(run.comparison.new) if run.comparison else None
+    return {
+        "duration": run.duration,
+        "facts": _facts(run),
+        "devices": [label(device) for device in run.devices],
+        "notes": [clipped(note, LONGEST_TEXT) for note in _notes(run)],
+        "causes": [_cause_data(cause, places, new) for cause in causes],
+        "rerun": printable(_rerun_line(run, causes)),
+        "comparison": _comparison_data(run),
+        "pluginSummary": clipped(run.plugin_summary, LONGEST_TEXT),
+        "coverage": printable(run.coverage),
+        "warnings": [
+            {
+                "message": clipped(warning.message, LONGEST_LABEL),
+                "location": label(warning.location),
+                "nodeid": label(warning.nodeid),
+                "count": warning.count,
+            }
+            for warning in sorted(run.warnings, key=lambda warning: -warning.count)
+        ],
+        "leftOut": [
+            {
+                "path": label(file.path),
+                "step": label(file.step),
+                "reason": label(file.reason),
+                "skipListed": file.step == SKIP_LIST,
+            }
+            for file in run.ran_nowhere
+        ],
+        "files": [_file_data(file, logs, limit) for file in files],
+    }
+
+
+def _notes(run: RunResult) -> list[str]:
+    """The gaps stand at the page's top."""
+    gaps = set(map(partial_hint, run.accepted_gaps))
+    return [note for note in (*run.hints, *run.notes) if note not in gaps]
+
+
+def _places(files: Sequence[FileResult]) -> dict[int, int]:
+    """The position of each file among the files, and of each failed test in its file."""
+    places = {id(file): at for at, file in enumerate(files)}
+    for file in files:
+        places |= {id(test): at for at, test in enumerate(file.tests) if test.outcome.is_failure}
+    return places
+
+
+def _cause_data(cause: Cause, places: dict[int, int], new: set[Change] | None) -> _Data:
+    def culprit_data(culprit: Culprit) -> _Data:
+        return {
+            "file": places[id(culprit.file)],
+            "test": places[id(culprit.blamed)] if isinstance(culprit.blamed, CaseResult) else None,
+            "since": None if new is None else "new" if culprit.as_change in new else "known",
+        }
+
+    return {
+        "status": cause.word,
+        "headline": label(cause.headline),
+        "culprits": list(map(culprit_data, cause.culprits)),
+    }
+
+
+def _rerun_line(run: RunResult, causes: Sequence[Cause]) -> str:
+    """It names the failures, or else their files, since a reader lacks the run's history."""
+    culprits = [culprit for cause in causes for culprit in cause.culprits]
+    if not (culprits and run.options):
+        return run.rerun
+    # A fault of a shared process may come from any file that it had served.
+    suspects = [path for file in run.files if file.status.is_red for path in file.suspects]
+    whole = [*suspects, *(culprit.file.path for culprit in culprits if not culprit.nodeid)]
+    tests = [culprit.argument for culprit in culprits if culprit.file.path not in whole]
+    files = [culprit.file.path for culprit in culprits]
+    lanes = ",".join(dict.fromkeys(it.file.lane for it in culprits if it.file.lane))
+    options = [*["--lane", lanes] * bool(lanes), *run.options.words]
+    options += ["--", *run.options.pytest_args] if run.options.pytest_args else []
+    for targets in ([*whole, *tests], [*whole, *files]):
+        line = SHELLS[run.options.shell].join(["run-tests", *dict.fromkeys(targets), *options])
+        if len(line) <= _LONGEST_COMMAND:
+            return line
+    return run.rerun
+
+
+def _comparison_data(run: RunResult) -> _Data | None:
+    def change_data(change: Change) -> _Data:
+        return {
+            "lane": label(change.lane or ""),
+            "path": label(change.path),
+            "nodeid": label(change.nodeid),
+            "before": change.seconds_before,
+            "now": change.seconds,
+        }
+
+    if run.comparison is None:
+        return None
+    return {
+        "baseline": label(run.comparison.baseline),
+        "fixed": list(map(change_data, run.comparison.fixed)),
+        "slower": list(map(change_data, run.comparison.slower)),
+    }
+
+
+def _facts(run: RunResult) -> list[tuple[str, str]]:
+    facts = [
+        ("Exit code", str(run.exit_code)),
+        ("Started", run.started_at),
+        ("Shard", f"{run.shard.index} of {run.shard.total}" if run.shard else ""),
+        ("Lanes", ", ".join(lane.name for lane in run.lanes if lane.name)),
+        ("Devices", ", ".join(run.devices)),
+        ("Shutdown", "skipped (skip-shutdown)" if run.skip_shutdown else ""),
+        ("Root", run.root),
+        *(("Selection", selection) for selection in run.selections),
+        *run.properties,
+    ]
+    return [(label(name), label(value)) for name, value in facts if value]
+
+
+def _file_data(file: FileResult, logs: dict[str, str], limit: int) -> _Data:
+    prefix = _shared_prefix(file.tests)
+    return {
+        "path": label(file.path),
+        "lane": label(file.lane or ""),
+        "status": file.status.value,
+        "duration": round(file.duration, 3),
+        "message": clipped(file.message, limit),
+        "fault": _fault_data(file.fault, limit),
+        "deselected": file.deselected,
+        "masked": file.masked,
+        "isDivided": file.part is not None,
+        "wantsLogs": _wants_logs(file),
+        "attempts": [
+            _attempt_data(attempt, status, logs, limit)
+            for attempt, status in zip(file.attempts, _attempt_statuses(file), strict=True)
+        ],
+        "prefix": label(prefix),
+        # Rows and not objects, since most of a large page is tests that passed.
+        "tests": [
+            (label(test.nodeid.removeprefix(prefix)), *_try_data(test, limit, _command(file, test)))
+            for test in file.tests
+        ],
+    }
+
+
+def _shared_prefix(tests: Sequence[CaseResult]) -> str:
+    """What every node id starts with. It is not the file's path if pytest has another root."""
+    prefix = tests[0].nodeid.partition("::")[0] + "::" if tests else ""
+    return prefix if all(test.nodeid.startswith(prefix) for test in tests) else ""
+
+
+def _command(file: FileResult, test: CaseResult) -> str:
+    if test.attempt is None or not _is_of_interest(test):
+        return ""
+    attempt = file.attempts[test.attempt]
+    return printable(command_for_test(test, attempt.command, attempt.shell))
+
+
+def _try_data(
+    test: CaseResult, limit: int, command: str = ""
+) -> tuple[str, float, int | None, _Data]:
+    message, detail, output = (text and clipped(text, limit) for text in _own_texts(test))
+    extras: _Data = {
+        "message": message,
+        "detail": detail,
+        "output": output,
+        "command": command,
+        "repeats": test.repeats and test.repeats.failures and _repeats_text(test.repeats),
+        "phase": test.phase if test.outcome.is_failure else "",
+        "line": test.line if _is_of_interest(test) else None,
+        "properties": [(label(name), label(value)) for name, value in test.properties],
+        "earlier": [_try_data(earlier, limit) for earlier in test.earlier],
+    }
+    present = {key: value for key, value in extras.items() if value}
+    return test.outcome.value, round(test.duration, 3), test.attempt, present
+
+
+def _repeats_text(repeats: Repeats) -> str:
+    devices = [f"{name} ({count:,}x)" for name, count in repeats.failures_by_device.items()]
+    where = f", on device {', '.join(devices)}" if devices else ""
+    return label(f"failed {repeats.failures:,} of {repeats.runs:,} times{where}")
+
+
+def _fault_data(fault: Fault | None, limit: int) -> _Data | None:
+    if fault is None:
+        return None
+    return {
+        "status": fault.status.value,
+        "message": clipped(fault.message, limit),
+        "detail": clipped(fault.detail, limit),
+    }
+
+
+def _attempt_data(attempt: Attempt, status: Status, logs: dict[str, str], limit: int) -> _Data:
+    return {
+        "status": status.value,
+        "started": round(attempt.started, 3),
+        "duration": round(attempt.duration, 3),
+        "startup": round(min(attempt.startup, attempt.duration), 3),
+        "exitCode": attempt.exit_code,
+        "signal": label(attempt.signal or ""),
+        "reason": attempt.reason,
+        "launcher": attempt.launcher,
+        "slot": attempt.slot,
+        "worker": label(attempt.worker or ""),
+        "devices": [label(device) for device in attempt.devices],
+        "memory": attempt.peak_memory,
+        "leaked": [label(process) for process in attempt.leaked],
+        "fault": _fault_data(attempt.fault, limit),
+        "command": printable(attempt.command),
+        "served": list(map(label, attempt.served)),
+        "declared": attempt.device_memory,
+        "taken": attempt.peak_device_memory,
+        "notGivenBack": attempt.device_memory_left,
+        "logPath": label(attempt.log),
+        "log": logs.get(attempt.log),
+        "ranks": [{"logPath": label(path), "log": logs.get(path)} for path in attempt.rank_logs],
+    }
+
+
+def _attempt_statuses(file: FileResult) -> list[Status]:
+    """The worst that happened in each process, so that a crash and its resume look different."""
+    if len(file.attempts) == 1:
+        return [file.status]
+    seen: dict[int | None, set[Status]] = {
+        index: {attempt.fault.status} if attempt.fault else set()
+        for index, attempt in enumerate(file.attempts)
+    }
+    for test in file.tests:
+        for each in (*test.earlier, test):
+            if each.attempt in seen:
+                seen[each.attempt].add(_STATUS_OF_TRY.get(each.outcome, Status.PASSED))
+    return [min(each, key=lambda s: s.rank, default=file.status) for each in seen.values()]
+
+
+def _is_of_interest(test: CaseResult) -> bool:
+    return test.outcome.is_red or test.outcome is Outcome.FLAKY
+
+
+def _wants_logs(file: FileResult) -> bool:
+    return file.status.rank <= Status.FLAKY.rank or any(map(_is_of_interest, file.tests))
+
+
+def _embedded_logs(files: Sequence[FileResult], read_log: Callable[[str], str]) -> dict[str, str]:
+    ranked = [
+        (status.rank, path)
+        for file in filter(_wants_logs, files)
+        for attempt, status in zip(file.attempts, _attempt_statuses(file), strict=True)
+        for path in filter(None, (attempt.log, *attempt.rank_logs))
+    ]
+    ranked.sort(key=lambda entry: entry[0])
+    return shares_of_logs([path for _, path in ranked], read_log)
+
+
+def _own_texts(test: CaseResult) -> tuple[str, str, str]:
+    return test.message, test.detail, test.output if _is_of_interest(test) else ""
+
+
+def _texts(file: FileResult) -> Iterator[str]:
+    yield file.message
+    for fault in (file.fault, *(attempt.fault for attempt in file.attempts)):
+        if fault:
+            yield from (fault.message, fault.detail)
+    for test in file.tests:
+        for each in (test, *test.earlier):
+            yield from _own_texts(each)
