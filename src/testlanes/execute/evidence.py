@@ -126,7 +126,7 @@ class Evidence:
         text = text_of(os.path.join(self.folder, STACKS)) or text_of(
             os.path.join(self.folder, TERMINATED)
         )
-        return text if whole else (_FRAME_OF_THE_RUNNER.sub("", text).strip())
+        return text if whole else _telling_thread_first(_FRAME_OF_THE_RUNNER.sub("", text).strip())
 
     def captured(self) -> str:
         """What the running test printed, which pytest had no chance to report."""
@@ -146,6 +146,17 @@ class Evidence:
         if postscript:
             with open(self.log, "a", encoding="utf-8", errors="backslashreplace") as text:
                 text.write(f"\n{postscript}\n")
+
+
+def _telling_thread_first(dump: str) -> str:
+    """faulthandler lists the newest first, and so a pool's idle ones before the one that died."""
+    parts = dump.split("\n\n")
+    threads = [at for at, part in enumerate(parts) if part.startswith(("Thread ", "Current "))]
+    for at in reversed(threads):
+        if parts[at].startswith("Current thread"):
+            parts.insert(threads[0], parts.pop(at))
+            break
+    return "\n\n".join(parts)
 
 
 def text_of(path: str) -> str:

@@ -9,6 +9,8 @@ from testlanes.model.results import CaseResult, Change, Fault, FileResult, RunRe
 # A frame as pytest prints it, from the outermost on; and as Python does.
 _PYTESTS_FRAME = re.compile(r"^(?!E  )(\S.{0,500}?:\d+):(?: |$)", re.MULTILINE)
 _PYTHONS_FRAME = re.compile(r'^ +File (".*", line \d+)', re.MULTILINE)
+# --tb=native shows these too.
+_OF_A_FRAMEWORK = re.compile(r"[/\\](?:unittest|_pytest|pluggy)[/\\]")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|\b\d+")
 # These say that a check failed, and not why, so only their place tells two of them apart.
 _OF_A_CHECK = re.compile(r"(?:ranks? [\d, ]+: )?(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
@@ -126,4 +128,5 @@ def _frames(detail: str) -> tuple[str, ...]:
     dump = detail[max(detail.find("Current thread"), 0) :]
     if "most recent call first" in dump:
         return tuple(_PYTHONS_FRAME.findall(dump)[:1])
-    return tuple(_PYTESTS_FRAME.findall(detail) or _PYTHONS_FRAME.findall(detail))
+    frames = _PYTESTS_FRAME.findall(detail) or _PYTHONS_FRAME.findall(detail)
+    return tuple(frame for frame in frames if not _OF_A_FRAMEWORK.search(frame))

@@ -226,8 +226,8 @@ function viewOf(run, state) {
 function followDialog(run) {
   const dialog = document.getElementById("details");
   const close = () => go(stateOfTable());
-  dialog.onclick = (event) => event.target === dialog && close();
-  dialog.oncancel = close;
+  dialog.addEventListener("click", (event) => event.target === dialog && close());
+  dialog.addEventListener("cancel", close);
   followAddress((state) => {
     if (!state.test && !state.file) {
       dialog.close();

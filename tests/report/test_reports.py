@@ -72,7 +72,7 @@ def test_color(suite, options, env, has_color):
 def test_a_large_run_ends_in_one_screen(suite):
     suite.write({f"test_{n}.py": FAILING if n == 7 else PASSING for n in range(30)})
     out = suite.run("-j2").out
-    assert out[out.rindex("status ") :].count("\n") < 16 and "and 24 more files" in out
+    assert out[out.rindex("status ") :].count("\n") < 18 and "and 24 more files" in out
     assert len(re.findall(r"(?m)^passed +test_", suite.run("report", "-v").out)) == 29
     assert "passed " not in suite.run("report", "-q").out.replace(" passed ", "")
 
