@@ -183,13 +183,16 @@ def test_changed_sees_a_file_a_variable_and_a_native_library(suite):
             "test_variable.py": "import os\ndef test(): os.environ.get('mode')",
             "test_native.py": "import ctypes, os\ndef test(): ctypes.windll.kernel32.LoadLibraryW(os.path.abspath('engine.dll'))",
             "test_other.py": PASSING,
+            "test_starter.py": "import ctypes\ndef test(): ctypes.cdll.ucrtbase.system(b'exit')",
             "data.txt": "1",
         }
     )
-    assert suite.run("--changed", "-j2").code == 0 and suite.run("list", "--changed").listed == []
+    assert suite.run("--changed", "-j2").code == 0 and suite.run("list", "--changed").listed == [
+        "test_starter.py"
+    ]
     suite.write({"data.txt": "2", "engine.dll": (system_folder / "zlib.dll").read_bytes() + b"\0"})
     listed = suite.run("list", "--changed", env={"MODE": "1"}).listed
-    assert listed == ["test_data.py", "test_native.py", "test_variable.py"]
+    assert listed == ["test_data.py", "test_native.py", "test_starter.py", "test_variable.py"]
 
 
 @thorough

@@ -146,7 +146,21 @@ class _PolledFile(Bell):
             self._sleep(0.005)
 
 
+def _processes_ever_in_own_job() -> int:
+    # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION: four times, page faults, and then TotalProcesses.
+    account, kind = (wintypes.DWORD * 12)(), 1
+    _kernel32.QueryInformationJobObject(None, kind, account, ctypes.sizeof(account), None)
+    return int(account[9])
+
+
 class _WindowsProcess(OwnProcess):
+    def __init__(self) -> None:
+        # A console's host may be among them.
+        self._first_count = _processes_ever_in_own_job()
+
+    def has_had_children(self) -> bool:
+        return _processes_ever_in_own_job() != self._first_count
+
     def mapped_files(self) -> set[str]:
         modules, size = (wintypes.HMODULE * 2**14)(), wintypes.DWORD()
         process = wintypes.HANDLE(_winapi.GetCurrentProcess())
