@@ -82,3 +82,22 @@ def test_a_file_that_is_cut_short_loses_none(recorded):
 def test_a_crash_that_a_retry_hides_is_said_to_have_lost_the_sessions_end(recorded):
     run = recorded.run("--retries=1", env={"FAULT": "os.abort()"})
     assert run.code == 0 and "a process of test_a.py died after some tests had passed" in run.out
+
+
+@pytest.mark.parametrize("options", [[], ["--retries=1"], ["--isolate=test"]])
+def test_a_process_for_some_of_the_named_tests_still_finds_the_others(suite, options):
+    source = """
+        import os, pytest
+        def test_dies(): os.abort()
+        def test_unnamed(): pass
+        @pytest.mark.parametrize("n", [1, 2])
+        def test_cases(n): assert n == 1
+        class TestGroup:
+            def test_one(self): pass
+        class TestOther:
+            def test_two(self): assert False
+    """
+    names = ["test_dies", "test_cases[2]", "TestGroup", "TestOther::test_two"]
+    run = suite.write({"test_a.py": source}).run(*options, *(f"test_a.py::{it}" for it in names))
+    assert run.code == 1
+    assert sorted(run.outcomes.values()) == ["crashed", "failed", "failed", "passed"]

@@ -34,7 +34,9 @@ class OneFile:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         if self._assignment.may_prune and self._assignment.only:
-            session.config.pluginmanager.register(_Pruner(self._assignment.only))
+            # pytest fails if it cannot find a node id among its arguments, ours to run or not.
+            needed = [*self._assignment.only, *session.config.args]
+            session.config.pluginmanager.register(_Pruner(needed))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
