@@ -3,7 +3,7 @@ LOCK := requirements-dev.lock
 BIN := .venv/bin
 DEMO := cd example && ../.venv-demo/bin/run-tests
 
-.PHONY: help test test-plain test-windows lint torch demo demo-lanes demo-faults bench soak matrix generated lock
+.PHONY: help test test-all test-plain test-windows lint demo demo-lanes demo-faults bench soak matrix generated lock
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -11,6 +11,11 @@ help: ## List the targets
 test: .venv/ready ## Prove our lanes, and run our tests through run-tests
 	$(BIN)/run-tests check
 	$(BIN)/run-tests $(ARGS)
+
+test-all: .venv/ready ## The same with the thorough lane, for which it installs torch and valgrind
+	.ci/install valgrind
+	$(BIN)/python -m pip install --quiet --no-compile -c $(LOCK) torch==2.13.0
+	$(BIN)/run-tests --lane all $(ARGS)
 
 test-plain: .venv/ready ## Run our tests under plain pytest
 	$(BIN)/pytest $(ARGS)
@@ -28,9 +33,6 @@ lint: .venv/ready ## ruff, strict mypy for three platforms, and import-linter
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 \
 		--follow-imports silent --exclude 'system/(forks|posix|linux|macos)'
 	$(BIN)/lint-imports
-
-torch: .venv/ready ## Install torch, without which the test of torchrun skips
-	$(BIN)/python -m pip install --quiet --no-compile -c $(LOCK) torch==2.13.0
 
 demo: .venv-demo/ready ## Run the example suite's arm_ci tests
 	$(DEMO) --marker arm_ci

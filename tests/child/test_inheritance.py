@@ -140,6 +140,7 @@ def write(suite, case):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.sampled(3)
 def test_auto_spawns_in_doubt_and_says_why(suite, case):
     run = write(suite, case).run()
     assert run.code == 0 and run.launchers == {"spawn"}
@@ -185,7 +186,9 @@ def test_a_preloads_warning_counts_as_it_does_in_pytest(suite, ini, code):
     ("module", "seed", "draw"),
     [
         ("numpy", "numpy.random.seed(0)", "numpy.random.random()"),
-        ("torch", "torch.manual_seed(0)", "torch.rand(1).item()"),
+        pytest.param(
+            "torch", "torch.manual_seed(0)", "torch.rand(1).item()", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_a_librarys_generator_is_fresh_unless_the_preload_seeded_it(suite, module, seed, draw):

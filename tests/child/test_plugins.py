@@ -167,6 +167,7 @@ SNAPSHOTS = """
     ],
     ids=lambda words: " ".join(words),
 )
+@pytest.mark.sampled(3)
 def test_unused_snapshots_are_judged_once_as_pytest_does(suite, ours, theirs):
     def snapshots():
         return {f"__snapshots__/{it.name}": it.read_text() for it in suite.root.glob("__snap*/*")}

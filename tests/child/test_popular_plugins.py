@@ -93,6 +93,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("plugin", "case"), CASES.items(), ids=CASES)
+@pytest.mark.sampled(6)
 def test_the_same_as_plain_pytest(suite, plugin, case):
     def outcome(command, *options):
         source = f"import os, time, pytest, events\n{case.source}\n"

@@ -47,6 +47,7 @@ def write(suite, ending):
 
 @needs("gcc")
 @pytest.mark.parametrize(("ending", "crashes"), ENDINGS.values(), ids=ENDINGS)
+@pytest.mark.sampled(3)
 def test_one_colour(suite, ending, crashes):
     assert bool(write(suite, ending).pytest().code) == crashes
     for launcher in ("fork", "spawn"):

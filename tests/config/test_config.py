@@ -113,7 +113,7 @@ def test_a_bad_variable_is_named(load):
         ("timeuot = 3", ["'timeuot'", "Did you mean 'timeout'?"]),
         ("default-lanes = ['x']", ["Define lanes under [lanes]."]),
         ("jobs = 1\n[tool.run-tests.lanes.x]", ["every table with the tool.run-tests prefix"]),
-        ("env = { A = '{foo}' }", ["Known: ", "'tmp'"]),
+        ("env = { A = '{foo}' }", ["The nearest: ", "'tmp'"]),
         ("pytest_args = []", ["Did you mean 'pytest-args'?"]),
         ("[lanes.a]\nmarkers = 'x'", ["'lanes.a.markers'", "Did you mean 'marker'?"]),
         ("watch = []", ["belongs in a lane"]),

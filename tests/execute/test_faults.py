@@ -172,8 +172,7 @@ FAULTS = {
 }
 
 
-MODES = [
-    "--start=fork",
+OTHER_MODES = [
     pytest.param("--start=spawn", marks=pytest.mark.spawn),
     pytest.param("--isolate=slot", marks=pytest.mark.modes),
     pytest.param("--isolate=test", marks=pytest.mark.modes),
@@ -181,9 +180,19 @@ MODES = [
 ]
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_fault(suite, mode, fault):
+def test_fault(suite, fault):
+    check_fault(suite, "--start=fork", fault)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("mode", OTHER_MODES)
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_fault_in_another_mode(suite, mode, fault):
+    check_fault(suite, mode, fault)
+
+
+def check_fault(suite, mode, fault):
     impatient = '[[override]]\nfiles = ["test_f*"]\nstartup-timeout = 4\nexit-timeout = 2\n'
     suite.write(
         {"test_fault.py": fault.source(), "test_else.py": PASSING, "impatient.toml": impatient}

@@ -172,7 +172,7 @@ def test_an_unkillable_process_retires_its_device_and_fails_the_run(suite):
         import psutil, testlanes.execute.reaper as reaper
         from testlanes.cli.main import main
         reaper.KILL_WAIT = 0.5
-        psutil.Process.kill = psutil.Process.send_signal = lambda *_: None
+        psutil.Process.kill = psutil.Process.terminate = lambda *_: None
         main()
     """
     leaks = "import subprocess\ndef test_a(): subprocess.Popen(['sleep', '1000'])"

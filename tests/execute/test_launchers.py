@@ -140,6 +140,7 @@ def test_an_import_inside_a_test_is_named_too(suite):
 
 
 @pytest.mark.parametrize("flags", [["-bb"], ["-X", "utf8", "-Werror::UserWarning", "-O"], ["-IB"]])
+@pytest.mark.sampled(3)
 def test_interpreter_flags_reach_the_tests(suite, start, flags):
     source = """
         import sys

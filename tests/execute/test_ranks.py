@@ -67,7 +67,7 @@ def careless(suite):
     ("world", "wrapper"),
     [
         pytest.param("mpi", MPIRUN, marks=[needs("mpirun"), has("mpi4py")], id="mpirun"),
-        pytest.param("gloo", TORCHRUN, marks=has("torch"), id="torchrun"),
+        pytest.param("gloo", TORCHRUN, marks=[has("torch"), pytest.mark.thorough], id="torchrun"),
     ],
 )
 def test_a_rank_that_fails_or_dies_is_blamed_and_the_file_resumes(suite, world, wrapper):
@@ -85,6 +85,7 @@ def test_a_rank_that_fails_or_dies_is_blamed_and_the_file_resumes(suite, world, 
 
 
 @needs("valgrind")
+@pytest.mark.thorough
 def test_valgrinds_finding_is_red_though_every_test_passed(suite):
     source = "import ctypes\ndef test_it():\n  libc = ctypes.CDLL(None)\n  libc.free(ctypes.c_void_p(id(None)))"
     suite.write({"test_a.py": source})
@@ -139,6 +140,7 @@ def test_a_wrapper_for_some_files_with_placeholders(suite):
     ],
 )
 @pytest.mark.parametrize("config", ["", "trust-exit-code = true"], ids=["", "trusted"])
+@pytest.mark.sampled(2)
 def test_no_wrapper_makes_a_bad_run_green(suite, wrapper, source, said, config):
     run = suite.configure(config).write({"test_a.py": source}).run("--wrapper", wrapper)
     assert run.code == 1 and (config or said in run.out)
@@ -211,6 +213,7 @@ def test_a_test_passes_only_on_every_rank(careless):
         "hang",
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_fault_of_one_rank_is_red(careless, source, env, said):
     head = "import atexit, ctypes, os, time, pytest\nRANK = int(os.environ['RANK'])\n"
     run = careless.write({"test_a.py": head + source}).run(env=env)

@@ -55,8 +55,9 @@ def test_what_counts_as_one_cause(suite, style):
 @pytest.mark.parametrize("has_one_cause", [True, False])
 def test_a_thousand_failures_print_little_and_lose_nothing(suite, has_one_cause):
     body = "raise OSError('device lost')" if has_one_cause else "assert not {n}"
-    source = "".join(f"def test_{n}(): {body.format(n=n + 1)}\n" for n in range(1000))
-    run = suite.write({"test_a.py": source}).run("--", "--tb=short")
+    source = "".join(f"def test_{n}(): {body.format(n=n + 1)}\n" for n in range(100))
+    # In ten files, since pytest parses a whole file again for each failure in it.
+    run = suite.write({f"test_{n}.py": source for n in range(10)}).run("--", "--tb=short")
     assert run.out.count("    log: ") == (1 if has_one_cause else 50) and len(run.out) < 60_000
     assert ("1,000x failed: OSError: device lost" in run.out) == has_one_cause
     assert suite.run("report", "-v").out.count("    log: ") == 1000

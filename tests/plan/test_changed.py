@@ -33,7 +33,9 @@ USERS = {
 
 
 @pytest.mark.parametrize(
-    "options", [[], pytest.param(["--start=spawn"], marks=pytest.mark.spawn)], ids=["fork", "spawn"]
+    "options",
+    [[], pytest.param(["--start=spawn"], marks=pytest.mark.thorough)],
+    ids=["fork", "spawn"],
 )
 def test_each_kind_of_input_reruns_just_its_users(suite, options):
     suite.configure('[[override]]\nfiles = ["test_pattern.py"]\ninputs = ["kernels/**"]')
@@ -183,6 +185,7 @@ def test_settings_and_selection_are_inputs(suite):
 @pytest.mark.parametrize(
     "edit", [{"table": "2"}, {"engine.py": "VALUE = '2'"}], ids=["data", "source"]
 )
+@pytest.mark.sampled(2)
 def test_what_a_process_had_before_the_file_is_an_input(suite, options, edit):
     source = "import engine\ndef test(): assert engine.VALUE == '1'"
     suite.write(

@@ -210,6 +210,7 @@ class TestProof:
         return suite
 
     @pytest.mark.parametrize(("name", "arguments", "env", "files"), OTHER_SELECTIONS)
+    @pytest.mark.sampled(3)
     def test_whatever_selects_tests_is_in_it(self, first, name, arguments, env, files):
         assert first.write(files).run("--shard=2/2", "--json=2.json", *arguments, env=env).code == 0
         run = first.run("report", "1.json", "2.json")

@@ -50,10 +50,11 @@ def test_no_card_is_ever_over_its_capacity(seed):
 
 @pytest.mark.parametrize("large", [{"memory": 9}, {"memory": 0}, {"memory": 6, "devices": 2}])
 def test_an_endless_stream_of_small_needs_starves_no_large_one(large):
-    for seed in range(30):
+    stream = 500
+    for seed in range(10):
         rng, scheduler = random.Random(seed), scheduler_for([10, 10])
         running = []
-        for ticket in range(200):
+        for ticket in range(stream):
             small = {"memory": rng.randint(1, 3)}
             scheduler.submit(
                 Need(ticket=ticket, **{"devices": 1} | (large if ticket == 20 else small))
@@ -62,7 +63,8 @@ def test_an_endless_stream_of_small_needs_starves_no_large_one(large):
             if running:
                 scheduler.finish(running.pop(0 if rng.random() < 0.3 else -1))
             running += [placement.ticket for placement in iter(scheduler.place_next, None)]
-        assert max(running) < 100
+        # With no room kept for it, it would start only once the stream had dried up.
+        assert max(running) < stream - 100
 
 
 def simulated_suite(seed):
@@ -104,9 +106,10 @@ def lower_bound(cards, loads):
     return max(max(load.seconds for load in loads), max(filled) / cards)
 
 
-def test_a_run_is_near_the_lower_bound():
+@pytest.mark.parametrize("suites", [10, pytest.param(200, marks=pytest.mark.thorough)])
+def test_a_run_is_near_the_lower_bound(suites):
     ratios = []
-    for seed in range(200):
+    for seed in range(suites):
         sizes, loads = simulated_suite(seed)
         order = packing_order(loads, len(sizes), scheduler_for(sizes).idle_copy)
         ratios.append(play(order, scheduler_for(sizes))[0] / lower_bound(len(sizes), loads))

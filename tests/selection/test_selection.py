@@ -142,6 +142,7 @@ def test_files_with_nothing_to_run_are_no_failure(suite):
         (["--", "--no-such-option"], "unrecognized arguments: --no-such-option"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_typo_is_exit_2_and_nothing_runs(suite, options, said):
     run = suite.write({"test_a.py": BOOTS}).run(*options)
     assert run.code == 2 and said in run.err
