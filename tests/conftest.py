@@ -1,4 +1,4 @@
-from collections import Counter
+import zlib
 
 import pytest
 
@@ -9,13 +9,11 @@ from harness import Suite  # noqa: E402
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the cases of a test that is `sampled(n)`, all but every n-th are thorough."""
-    seen = Counter()
+    """One in n of the cases under `sampled(n)` is kept. By name, so a new test moves no other."""
     for item in items:
-        if sampled := item.get_closest_marker("sampled"):
-            if seen[item.function] % sampled.args[0]:
-                item.add_marker(pytest.mark.thorough)
-            seen[item.function] += 1
+        sampled = item.get_closest_marker("sampled")
+        if sampled and zlib.crc32(item.nodeid.encode()) % sampled.args[0]:
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from harness import needs
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 IMPORTS = "import atexit, ctypes, mmap, os, random, signal, subprocess, sys, tempfile\n"
 
@@ -140,7 +140,6 @@ def write(suite, case):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-@pytest.mark.sampled(3)
 def test_auto_spawns_in_doubt_and_says_why(suite, case):
     run = write(suite, case).run()
     assert run.code == 0 and run.launchers == {"spawn"}

@@ -7,7 +7,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 TWO_FILES = {"test_a.py": PASSING, "test_b.py": FAILING}
 LISTENER = """
@@ -228,7 +228,6 @@ def test_a_lead_leaves_alone_what_a_conftest_does_for_each_process(suite):
 @pytest.mark.parametrize(
     ("fault", "said"), [("os.abort()", "SIGABRT"), ("time.sleep(1000)", "hung"), ("1 / 0", "Zero")]
 )
-@pytest.mark.sampled(4)
 def test_a_lead_that_fails_is_named_and_loses_no_result(suite, hook, fault, said):
     conftest = f"""
         import os, time

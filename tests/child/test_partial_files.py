@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 SNAPSHOTS = """
     import os, pytest, events
@@ -38,7 +38,6 @@ def recorded(suite):
     ],
     ids=["isolate", "isolate and -k", "retry", "resume"],
 )
-@pytest.mark.sampled(3)
 def test_no_snapshot_is_lost_or_called_unused(recorded, options, fault, code, update):
     before = recorded.read(FILE)
     run = recorded.run(*options, *update, env={"FAULT": fault})
@@ -65,7 +64,6 @@ def test_collecting_alone_loses_none(recorded):
 @pytest.mark.parametrize(
     "options", [["--isolate=slot"], ["--split"], ["--split", "--isolate=slot"]]
 )
-@pytest.mark.sampled(3)
 def test_processes_that_share_out_the_tests_lose_none(recorded, options, update):
     before = recorded.read(FILE)
     slow = "import time, pytest\n@pytest.fixture(autouse=True)\ndef slow(): time.sleep(0.5)"

@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 REPORTERS = ("html", "metadata", "pytest_jsonreport", "pytest_reportlog")
 REPORTS = ["--html=r.html", "--json-report", "--json-report-file=r.json", "--report-log=r.jsonl"]
@@ -167,7 +167,6 @@ SNAPSHOTS = """
     ],
     ids=lambda words: " ".join(words),
 )
-@pytest.mark.sampled(3)
 def test_unused_snapshots_are_judged_once_as_pytest_does(suite, ours, theirs):
     def snapshots():
         return {f"__snapshots__/{it.name}": it.read_text() for it in suite.root.glob("__snap*/*")}

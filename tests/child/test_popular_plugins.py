@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(7)]
 
 SECOND_TIME = "def test_it(request): assert not events.first_time(__name__ + '.once')"
 
@@ -93,7 +93,6 @@ CASES = {
 
 
 @pytest.mark.parametrize(("plugin", "case"), CASES.items(), ids=CASES)
-@pytest.mark.sampled(6)
 def test_the_same_as_plain_pytest(suite, plugin, case):
     def outcome(command, *options):
         source = f"import os, time, pytest, events\n{case.source}\n"

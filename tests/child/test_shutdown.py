@@ -6,7 +6,7 @@ import pytest
 
 from harness import PASSING, needs
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 HEAD = """
 import atexit, ctypes, os, sys, threading, weakref
@@ -47,7 +47,6 @@ def write(suite, ending):
 
 @needs("gcc")
 @pytest.mark.parametrize(("ending", "crashes"), ENDINGS.values(), ids=ENDINGS)
-@pytest.mark.sampled(3)
 def test_one_colour(suite, ending, crashes):
     assert bool(write(suite, ending).pytest().code) == crashes
     for launcher in ("fork", "spawn"):

@@ -14,7 +14,7 @@ from testlanes.cluster import snapshot
 from testlanes.cluster.link import version_differences
 from testlanes.model.errors import UsageError
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.sampled(5)]
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 WAITS = """

@@ -9,7 +9,7 @@ import pytest
 
 from harness import COMMAND, PASSING, wait_until
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 NVIDIA = """
     cards = [card.split(":") for card in os.environ.get("CARDS", "GPU-aaaa:A100 GPU-bbbb:A100").split()]
@@ -161,7 +161,6 @@ def test_mig_instances_stand_in_for_their_card(suite):
     ],
     ids=["index and UUID", "two indexes", "two containers", "MIG", "CUDA's own order"],
 )
-@pytest.mark.sampled(2)
 def test_a_card_is_locked_by_what_it_is(suite, first, second, env, waits):
     install(suite, "nvidia-smi").write({"test_a.py": HOLDS, "test_b.py": PASSING})
     holder = suite.start("--devices", first, "test_a.py")

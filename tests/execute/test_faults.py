@@ -185,7 +185,7 @@ def test_fault(suite, fault):
     check_fault(suite, "--start=fork", fault)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("mode", OTHER_MODES)
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_fault_in_another_mode(suite, mode, fault):

@@ -7,7 +7,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
 
 COUNTS_IMPORTS = "import os, events\nevents.note('imports', os.getpid())\n"
 
@@ -140,7 +140,6 @@ def test_an_import_inside_a_test_is_named_too(suite):
 
 
 @pytest.mark.parametrize("flags", [["-bb"], ["-X", "utf8", "-Werror::UserWarning", "-O"], ["-IB"]])
-@pytest.mark.sampled(3)
 def test_interpreter_flags_reach_the_tests(suite, start, flags):
     source = """
         import sys

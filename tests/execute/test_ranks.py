@@ -9,7 +9,7 @@ import pytest
 
 from harness import FAILING, PASSING, needs
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -n {device_count}"
 TORCHRUN = f"{Path(sys.executable).with_name('torchrun')} --standalone --local-addr 127.0.0.1 --nproc-per-node {{device_count}} --no-python"
@@ -140,7 +140,6 @@ def test_a_wrapper_for_some_files_with_placeholders(suite):
     ],
 )
 @pytest.mark.parametrize("config", ["", "trust-exit-code = true"], ids=["", "trusted"])
-@pytest.mark.sampled(2)
 def test_no_wrapper_makes_a_bad_run_green(suite, wrapper, source, said, config):
     run = suite.configure(config).write({"test_a.py": source}).run("--wrapper", wrapper)
     assert run.code == 1 and (config or said in run.out)
@@ -213,7 +212,6 @@ def test_a_test_passes_only_on_every_rank(careless):
         "hang",
     ],
 )
-@pytest.mark.sampled(2)
 def test_a_fault_of_one_rank_is_red(careless, source, env, said):
     head = "import atexit, ctypes, os, time, pytest\nRANK = int(os.environ['RANK'])\n"
     run = careless.write({"test_a.py": head + source}).run(env=env)

@@ -6,7 +6,7 @@ import pytest
 
 from harness import FAILING, PASSING, REPOSITORY
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
 
 SLOT = "--isolate=slot"
 RIG = """
@@ -95,7 +95,6 @@ def test_a_crash_at_import_costs_that_file_alone(suite, jobs, where):
     "teardown", ["1/0", "os.abort()", "import atexit; atexit.register(os.abort)"]
 )
 @pytest.mark.parametrize("jobs", [1, 2])
-@pytest.mark.sampled(2)
 def test_a_fault_at_the_end_names_the_files_and_no_retry_clears_it(suite, teardown, jobs):
     only_together = f"if os.path.exists('ran') and events.first_time('x'): exec({teardown!r})"
     suite.configure('isolate = "slot"\n[[override]]\nfiles = ["test_0.py"]\nisolate = "file"')

@@ -7,7 +7,7 @@ import pytest
 
 from harness import PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
 
 SOURCE = """
     import ctypes, os, unittest, pytest

@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING, Suite, needs
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(8)]
 
 
 def ran(suite, *options, **more):
@@ -185,7 +185,6 @@ def test_settings_and_selection_are_inputs(suite):
 @pytest.mark.parametrize(
     "edit", [{"table": "2"}, {"engine.py": "VALUE = '2'"}], ids=["data", "source"]
 )
-@pytest.mark.sampled(2)
 def test_what_a_process_had_before_the_file_is_an_input(suite, options, edit):
     source = "import engine\ndef test(): assert engine.VALUE == '1'"
     suite.write(

@@ -7,7 +7,7 @@ import pytest
 
 from harness import PASSING, needs
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
 
 CONFIG = """
 paths = ["examples", "tests/st"]
@@ -144,7 +144,6 @@ def test_check_finds_what_no_test_shows_yet_and_no_lane_runs(lanes, config, said
         'env = { PYTEST_ADDOPTS = "-k x" }',
     ],
 )
-@pytest.mark.sampled(2)
 def test_check_does_not_pass_on_a_guess(lanes, change):
     run = lanes.write({"run-tests.toml": CONFIG.replace("expect-tests = 1", change)}).run("check")
     assert run.code == 1 and "cannot be proved" in run.out

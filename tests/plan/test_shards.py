@@ -57,6 +57,7 @@ def merging(suite, shards):
 
 
 @pytest.mark.e2e
+@pytest.mark.sampled(4)
 class TestMerge:
     def test_all_shards_give_every_test_once(self, merging):
         run = merging.run(
@@ -199,6 +200,7 @@ OTHER_SELECTIONS = [
 
 
 @pytest.mark.e2e
+@pytest.mark.sampled(4)
 class TestProof:
     @pytest.fixture
     def first(self, suite):
@@ -210,7 +212,6 @@ class TestProof:
         return suite
 
     @pytest.mark.parametrize(("name", "arguments", "env", "files"), OTHER_SELECTIONS)
-    @pytest.mark.sampled(3)
     def test_whatever_selects_tests_is_in_it(self, first, name, arguments, env, files):
         assert first.write(files).run("--shard=2/2", "--json=2.json", *arguments, env=env).code == 0
         run = first.run("report", "1.json", "2.json")

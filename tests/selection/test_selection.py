@@ -7,7 +7,7 @@ import pytest
 
 from harness import COMMAND, FAILING, PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
 
 MARKED = "import pytest\n@pytest.mark.arm_ci\ndef test_marked(): pass\n"
 BOOTS = "import events\nevents.signal('booted')\n" + PASSING
@@ -142,7 +142,6 @@ def test_files_with_nothing_to_run_are_no_failure(suite):
         (["--", "--no-such-option"], "unrecognized arguments: --no-such-option"),
     ],
 )
-@pytest.mark.sampled(2)
 def test_a_typo_is_exit_2_and_nothing_runs(suite, options, said):
     run = suite.write({"test_a.py": BOOTS}).run(*options)
     assert run.code == 2 and said in run.err

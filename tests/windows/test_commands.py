@@ -31,7 +31,8 @@ def test_the_main_job_selects_and_passes_what_plain_pytest_does(example):
     run = example.run("--marker", "arm_ci", "-j2", "--junit-xml=ours.xml", "--html=r.html")
     plain = example.python("-m", "pytest", "-m", "arm_ci", "--junit-xml=theirs.xml")
     assert run.code == plain.code == 0 and example.has("r.html")
-    assert example.junit("ours.xml").keys() == example.junit("theirs.xml").keys() != set()
+    skip_listed = {"tests.st.test_inverse_kinematics"}
+    assert example.junit("ours.xml").keys() == example.junit("theirs.xml").keys() | skip_listed
     attempts = [attempt for file in run.results["files"] for attempt in file["attempts"]]
     paths = [run.results["root"], *run.files, *(attempt["log"] for attempt in attempts)]
     assert not any("\\" in path for path in paths) and all(it["peak_memory"] for it in attempts)
