@@ -36,6 +36,8 @@ class TmpPaths:
                 # Where nothing can be locked, nothing is pruned either.
                 with contextlib.suppress(OSError):
                     system.try_lock(self._lock)
+                    # An empty lock file is about to be locked, so other runs leave it alone.
+                    os.write(self._lock, b"taken")
             return self._root
 
     @property
@@ -66,8 +68,9 @@ def _prune(parent: Path, kept: int) -> None:
     ages = {}
     for folder in parent.glob(f"{TMP_PATHS_PREFIX}*"):
         with contextlib.suppress(OSError):
-            if not folder.is_symlink() and system.is_ours(folder):
-                ages[folder] = (folder / TMP_PATHS_LOCK).stat().st_mtime_ns
+            lock = (folder / TMP_PATHS_LOCK).stat()
+            if lock.st_size and not folder.is_symlink() and system.is_ours(folder):
+                ages[folder] = lock.st_mtime_ns
     for old in sorted(ages, key=ages.__getitem__, reverse=True)[kept:]:
         if system.is_abandoned(old / TMP_PATHS_LOCK):
             shutil.rmtree(old, ignore_errors=True)

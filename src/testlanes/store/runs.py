@@ -39,23 +39,30 @@ class RunFolder:
             (store / "runs").mkdir(parents=True, exist_ok=True)
             if not (store / ".gitignore").exists():
                 (store / ".gitignore").write_text("*\n")
-            now = datetime.datetime.now(datetime.timezone.utc)
-            folder = cls(store / "runs" / f"{now:%Y%m%d-%H%M%S.%f}")
-            folder.logs.mkdir(parents=True)
-            # Held until this process ends, so that another run does not prune a live one.
-            lock = os.open(folder.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-            with contextlib.suppress(OSError):
-                system.try_lock(lock)
+            # One run at a time: a folder that is made but not yet locked looks abandoned.
+            with system.holding_lock(str(store / "runs.lock")):
+                folder = cls(_new_run(store))
+                folder.logs.mkdir()
+                # A file system may have no links.
+                with contextlib.suppress(OSError):
+                    system.link_folder(store / "latest", folder.path)
+                _prune(store, runs_kept)
         except OSError as error:
             path = Path(tempfile.mkdtemp(prefix="run-tests-results-"))
             folder = cls(path, (f"cannot write {store} ({error.strerror}): results go to {path}",))
             folder.logs.mkdir()
-        else:
-            # A file system may have no links.
-            with contextlib.suppress(OSError):
-                system.link_folder(store / "latest", folder.path)
-            _prune(store, runs_kept)
         return folder
+
+
+def _new_run(store: Path) -> Path:
+    now = datetime.datetime.now(datetime.timezone.utc)
+    path = store / "runs" / f"{now:%Y%m%d-%H%M%S.%f}"
+    path.mkdir()
+    # Held until this process ends, so that another run does not prune a live one.
+    lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    with contextlib.suppress(OSError):
+        system.try_lock(lock)
+    return path
 
 
 def last_results(start: Path) -> Path:
