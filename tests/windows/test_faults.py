@@ -34,7 +34,8 @@ FAULTS = {
     "stack overflow": fault(
         "crashed",
         "crashed",
-        "sys.setrecursionlimit(10**8); __import__('json').loads('[' * 10**6)",
+        # At a real one, Wine 8 ends the thread alone, and raises nothing.
+        "faulthandler._raise_exception(0xC00000FD, 1)",
         shown=["STACK_OVERFLOW", "in test_culprit"],
     ),
     "heap corruption": fault(

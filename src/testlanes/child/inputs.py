@@ -80,6 +80,7 @@ class _Tracker:
             if isinstance(getattr(os.path, name), types.BuiltinFunctionType):
                 self._watch_calls_of(os.path, name)
         self._watch_variables()
+        self._guarded(system.own.count_children)
         # The first to be registered, so the last to run.
         atexit.register(self._guarded, self._save)
 

@@ -70,6 +70,9 @@ class OwnProcess:
     def has_children(self) -> bool:
         return False
 
+    def count_children(self) -> None:
+        """From now on, for `has_had_children`."""
+
     def has_had_children(self) -> bool:
         """Of those that it has waited for, however they were started."""
         return False

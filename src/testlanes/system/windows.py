@@ -70,7 +70,7 @@ _EXPLANATIONS = {
 
 # Our own copy, so that the types given here do not reach the suite's.
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel32.CreateEventW.restype = wintypes.HANDLE
+_kernel32.CreateEventW.restype = _kernel32.CreateJobObjectW.restype = wintypes.HANDLE
 _Callback = ctypes.WINFUNCTYPE(None, ctypes.c_void_p, wintypes.BOOLEAN)
 
 
@@ -146,26 +146,32 @@ class _PolledFile(Bell):
             self._sleep(0.005)
 
 
-def _processes_ever_in_own_job() -> int:
-    # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION: four times, page faults, and then TotalProcesses.
-    account, kind = (wintypes.DWORD * 12)(), 1
-    _kernel32.QueryInformationJobObject(None, kind, account, ctypes.sizeof(account), None)
-    return int(account[9])
+def _own_handle() -> wintypes.HANDLE:
+    return wintypes.HANDLE(_winapi.GetCurrentProcess())
 
 
 class _WindowsProcess(OwnProcess):
-    def __init__(self) -> None:
-        # A console's host may be among them.
-        self._first_count = _processes_ever_in_own_job()
+    _job: wintypes.HANDLE | None = None
+
+    def count_children(self) -> None:
+        """In a job of its own, since Wine 8 does not tell a process about the one that it is in."""
+        job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
+        if not _kernel32.AssignProcessToJobObject(job, _own_handle()):
+            raise ctypes.WinError(ctypes.get_last_error())
+        self._job = job
 
     def has_had_children(self) -> bool:
-        return _processes_ever_in_own_job() != self._first_count
+        # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION: four times, page faults, and then TotalProcesses.
+        account, kind = (wintypes.DWORD * 12)(), 1
+        room = ctypes.sizeof(account)
+        if not _kernel32.QueryInformationJobObject(self._job, kind, account, room, None):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return int(account[9]) > 1
 
     def mapped_files(self) -> set[str]:
         modules, size = (wintypes.HMODULE * 2**14)(), wintypes.DWORD()
-        process = wintypes.HANDLE(_winapi.GetCurrentProcess())
         room = ctypes.sizeof(modules)
-        if not _kernel32.K32EnumProcessModules(process, modules, room, ctypes.byref(size)):
+        if not _kernel32.K32EnumProcessModules(_own_handle(), modules, room, ctypes.byref(size)):
             raise ctypes.WinError(ctypes.get_last_error())
         count = size.value // ctypes.sizeof(wintypes.HMODULE)
         return {_winapi.GetModuleFileName(module) for module in modules[:count] if module}
