@@ -85,3 +85,9 @@ def test_a_baseline_tells_new_from_known_and_leaves_the_exit_code_alone(suite):
     assert run.code == 1 and "1 new, 1 failing before, 2 fixed, 1 slower" in run.out
     assert suite.run("report", "--baseline=r/now.json").code == 1
     assert suite.run("report", "--baseline=absent.json").code == 2
+
+
+def test_a_test_that_fails_in_two_lanes_is_not_said_to_be_like_itself(suite):
+    suite.configure("lanes.a.env.X = '1'\nlanes.b.env.X = '2'")
+    run = suite.write({"test_a.py": "def test_it(): assert 0"}).run("--lane=a", "--lane=b")
+    assert run.out.count("--- failed test_a.py::test_it") == 2 and "same cause" not in run.out

@@ -32,7 +32,7 @@ class FailurePrinter:
         elif cause.count <= 1 + LINES_OF_A_CAUSE and self._lines < LINES:
             self._lines += 1
             why = headline_of(blamed)
-            why += f" (the same cause as {cause.first})" if cause.count > 1 else ""
+            why += f" (the same cause as {cause.first})" if cause.first != name else ""
             self._console.print(title + Text(f"\n    {one_line(why)}"))
         elif not self._has_held_back:
             self._has_held_back = True
