@@ -91,3 +91,13 @@ def test_a_test_that_fails_in_two_lanes_is_not_said_to_be_like_itself(suite):
     suite.configure("lanes.a.env.X = '1'\nlanes.b.env.X = '2'")
     run = suite.write({"test_a.py": "def test_it(): assert 0"}).run("--lane=a", "--lane=b")
     assert run.out.count("--- failed test_a.py::test_it") == 2 and "same cause" not in run.out
+
+
+def test_a_message_that_starts_with_a_line_break_is_told_by_its_text(suite):
+    source = """
+        def test_a(): raise RuntimeError("\\nthe card is on fire")
+        def test_b(): raise RuntimeError("\\n\\n  the disk is full")
+        def test_c(): raise RuntimeError("\\nthe disk is full")
+    """
+    out = suite.write({"test_a.py": source}).run().out
+    assert "2x failed: RuntimeError: the disk is full (first: test_a.py::test_b)" in out

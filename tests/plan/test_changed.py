@@ -145,6 +145,48 @@ def test_writing_near_an_input_does_not_hide_it(suite, step):
     assert ran(suite.write({"data/a": "2"})) == 1
 
 
+@pytest.mark.parametrize(
+    ("step", "change"),
+    [
+        ("open('out/x', 'w').close()", "rm -r out"),
+        ("os.chdir('out')", "rmdir out"),
+        ("os.chmod('data/a', 0o644)", "rm data/a"),
+        ("os.mkdir('new')", "true"),
+        ("open('new', 'x').close()", "true"),
+        ("os.symlink('data/a', 'new')", "true"),
+        ("assert os.readlink('dangling') == 'p'", "ln -sfn q dangling"),
+        ("assert os.readlink('link') == 'data/a'", "ln -sfn data/b link"),
+        ("os.symlink(os.path.abspath('data/a'), own); assert not own.read_text()", "echo >data/a"),
+        (
+            "os.link('data/a', 'l'); x = open('l').read(); os.remove('l'); assert not x",
+            "echo >data/a",
+        ),
+        (
+            "own.symlink_to(os.path.abspath('data')); assert not (own / 'a').read_text()",
+            "echo >data/a",
+        ),
+    ],
+)
+def test_what_a_call_needs_of_the_file_system_is_an_input(suite, step, change):
+    source = f"import os\ndef test(tmp_path):\n own = tmp_path / 'own'\n {step}"
+    suite.write({"test_a.py": source, "data/a": "", "data/b": ""})
+    subprocess.run("mkdir out; ln -s p dangling; ln -s data/a link", shell=True, cwd=suite.root)
+    assert ran(suite) == ["test_a.py"]
+    subprocess.run(change, shell=True, cwd=suite.root, check=True)
+    assert ran(suite) == 1
+
+
+@pytest.mark.sampled(1)
+def test_files_that_share_a_process_run_together_or_not_at_all(suite):
+    suite.write({"lib.py": "x = 1", "test_b.py": "import lib\ndef test(): assert lib.x == 1"})
+    assert ran(suite, "--isolate=slot") == ["test_b.py"] and ran(suite, "--isolate=slot") == []
+    suite.write({"test_a.py": "import lib\ndef test(): lib.x = 2"})
+    assert ran(suite, "--isolate=slot") == ran(suite, "--isolate=slot") == 1
+    for alone in ("test_a.py", "test_b.py"):
+        assert ran(suite, "--isolate=slot", alone) == [alone]
+    assert ran(suite, "--isolate=slot") == 1
+
+
 def test_a_suite_in_the_temp_folder(suite):
     suite.env["TMPDIR"] = str(suite.root.parent)
     suite.write({"test_a.py": "import lib\ndef test(): assert lib.x", "lib.py": "x = True"})
@@ -175,7 +217,7 @@ def test_a_damaged_record_is_no_record(suite, kind):
 
 def test_settings_and_selection_are_inputs(suite):
     ran(suite.write({"test_a.py": PASSING}))
-    for options in (["-k", "ok"], ["--timeout=5"], ["--", "-Werror"]):
+    for options in (["-k", "ok"], ["--timeout=5"], ["--split"], ["--", "-Werror"]):
         assert suite.run("list", "--changed", *options).listed == ["test_a.py"]
     assert suite.run("list", "--changed", "-j2", "test_a.py").listed == []
     assert suite.configure(pytest="xfail_strict = true").run("list", "--changed").listed

@@ -106,3 +106,10 @@ def test_a_project_with_this_one_as_a_submodule_collects_none_of_ours(suite):
     )
     assert "1 passed in" in suite.pytest().out
     assert suite.run().statuses == {"test_a.py": "passed"}
+
+
+def test_junit_says_what_a_partial_merge_lacks(suite):
+    suite.write({"test_a.py": PASSING, "test_b.py": PASSING}).run("--shard=1/2", "--json=1.json")
+    assert suite.run("report", "1.json", "--partial", "--junit-xml=junit.xml").code == 0
+    (skipped,) = ET.parse(suite.root / "junit.xml").iter("skipped")
+    assert "2/2" in skipped.get("message")

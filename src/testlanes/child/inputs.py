@@ -28,7 +28,8 @@ _STARTS = (
     "os.startfile",
     "_winapi.CreateProcess",
 )
-_REMOVALS = ("os.remove", "os.rmdir")
+# They fail if their path is not there.
+_NEED_THEIR_PATH = ("os.remove", "os.rmdir", "os.chdir", "os.chmod", "os.chown", "os.utime")
 _WRITING = os.O_WRONLY | os.O_RDWR
 # Their own looking around says nothing of the suite, apart from which files exist.
 _MACHINERY = ("_pytest", "pluggy", "testlanes", "importlib")
@@ -57,10 +58,12 @@ class _Tracker:
             "os.scandir": self._on_listing,
             "os.mkdir": self._on_mkdir,
             "os.rename": self._on_rename,
+            "os.symlink": self._on_symlink,
+            "os.link": self._on_link,
             "os.truncate": self._read,
             "sqlite3.connect": self._read,
             "ctypes.dlopen": self._on_library,
-            **dict.fromkeys(_REMOVALS, self._note_presence),
+            **dict.fromkeys(_NEED_THEIR_PATH, self._note_presence),
             **dict.fromkeys(_STARTS, self._on_start),
         }
 
@@ -73,7 +76,7 @@ class _Tracker:
 
         sys.addaudithook(audit)
         sys.meta_path.insert(0, self)
-        for name in ("stat", "lstat", "access"):
+        for name in ("stat", "lstat", "access", "readlink"):
             self._watch_calls_of(os, name)
         for name in ("exists", "lexists", "isfile", "isdir", "islink"):
             # On Windows, these do not go through `os.stat`.
@@ -136,6 +139,8 @@ class _Tracker:
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
         if flags & _WRITING != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
             self._read(path)
+        if flags & os.O_EXCL:
+            self._note_presence(path)
         # Appending keeps what was there. `tempfile` opens the folder, as far as this event tells.
         is_emptied = flags & os.O_TRUNC and not os.path.isdir(_absolute(path))
         if flags & _WRITING and (is_emptied or not _exists(_absolute(path))):
@@ -162,8 +167,22 @@ class _Tracker:
                 self._presence.setdefault(name, _exists(name))
 
     def _on_mkdir(self, path: Any, *_: object) -> None:
+        if not _is_machinery():
+            self._note_presence(path)
         if (name := _absolute(path)) and not _exists(name):
             self._write(name)
+
+    def _on_symlink(self, source: Any, link: Any, *_: object) -> None:
+        self._on_link(os.path.join(os.path.dirname(_absolute(link)), os.fsdecode(source)), link)
+
+    def _on_link(self, source: Any, link: Any, *_: object) -> None:
+        """What is read through a link in `tmp_path` would pass for the test's own output."""
+        if _is_machinery():
+            return
+        self._read(source)
+        self._note_presence(link)
+        if os.path.isdir(source) and not self._is_output(_absolute(source)):
+            self._doubt = self._doubt or "it links to a folder that it did not make"
 
     def _on_rename(self, source: Any, target: Any, *_: object) -> None:
         self._read(source)
@@ -195,6 +214,8 @@ class _Tracker:
 
     def _write(self, path: Any, *_: object) -> None:
         if name := _absolute(path):
+            if not _is_machinery():
+                self._note_presence(os.path.dirname(name))
             self._outputs.add(name)
 
     def _is_output(self, name: str) -> bool:

@@ -18,6 +18,7 @@ from testlanes.execute.work import Unit
 from testlanes.model.control import TICK, StopLevel, Stopped
 from testlanes.model.errors import CommandError
 from testlanes.model.plan import Job, Order, Placement
+from testlanes.model.wording import counted
 
 NOT_COLLECTED = "not collected"
 
@@ -65,7 +66,7 @@ class Trials:
             if outcome := self._outcome(journal, verdict, left):
                 tests, files = len(keys), len({cause.target for cause in left} - {self._job.target})
                 company = (
-                    f"after {tests:,} tests, with {files:,} other files imported"
+                    f"after {counted(tests, 'test')}, with {counted(files, 'other file')} imported"
                     if left
                     else "alone"
                 )

@@ -11,6 +11,8 @@ _PYTESTS_FRAME = re.compile(r"^(?!E  )(\S.{0,500}?:\d+):(?: |$)", re.MULTILINE)
 _PYTHONS_FRAME = re.compile(r'^ +File (".*", line \d+)', re.MULTILINE)
 # --tb=native shows these too.
 _OF_A_FRAMEWORK = re.compile(r"[/\\](?:unittest|_pytest|pluggy)[/\\]")
+# An exception whose text starts with a line break, as numpy's do.
+_TYPE_ALONE = re.compile(r"^((?:ranks? [\d, ]+: )?[\w.]+:) *\n\s*")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|\b\d+")
 # These say that a check failed, and not why, so only their place tells two of them apart.
 _OF_A_CHECK = re.compile(r"(?:ranks? [\d, ]+: )?(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
@@ -103,7 +105,8 @@ def word_of(blamed: CaseResult | Fault) -> str:
 
 
 def headline_of(blamed: CaseResult | Fault) -> str:
-    return blamed.message.lstrip()[:300].partition("\n")[0]
+    message = _TYPE_ALONE.sub(r"\1 ", blamed.message.lstrip()[:300])
+    return message.partition("\n")[0].rstrip()
 
 
 def _signs(name: str, blamed: CaseResult | Fault) -> list[object]:

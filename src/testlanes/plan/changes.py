@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from testlanes.child.protocol import BY_PRODUCTS, names_in_folder
@@ -31,7 +31,7 @@ _NOT_OF_THE_OUTCOME = {
         "watch",
         "durations_from",
     ),
-    *("jobs", "split", "run_timeout", "repeat", "retries", "fail_on_flaky", "maxfail", "devices"),
+    *("jobs", "run_timeout", "repeat", "retries", "fail_on_flaky", "maxfail", "devices"),
     *("cluster_source", "cluster_timeout", "junit_xml", "json", "html", "color", "keep_runs"),
 }
 _WORDS = {
@@ -52,9 +52,23 @@ class Changes:
         self._of_settings: dict[int, dict[str, str]] = {}
         self._of_listing: dict[int, dict[str, str]] = {}
 
-    def judge(self, job: Job, listing: Listing) -> tuple[Job, int]:
-        """The job, with why it runs, if it does; and how many tests it had."""
-        job = replace(job, circumstances=self._circumstances(job, listing))
+    def judge(self, jobs: Sequence[Job], listing: Listing) -> list[tuple[Job, int]]:
+        """Each job of a lane, with why it runs, if it does; and how many tests it had.
+
+        Files that share processes may spoil each other, so they run all together or not at all.
+        """
+        sharing = {job.path for job in jobs if job.settings.isolate == "slot"}
+        company = {"the set of files that share its process": digest(sorted(sharing))}
+        judged = [self._judge(job, listing, company if job.path in sharing else {}) for job in jobs]
+        running = [job.path for job, _ in judged if job.path in sharing and job.changed_because]
+        for index, (job, tests) in enumerate(judged):
+            if running and job.path in sharing and not job.changed_because:
+                why = f"it may share a process with {running[0]}, which runs"
+                judged[index] = replace(job, changed_because=why), tests
+        return judged
+
+    def _judge(self, job: Job, listing: Listing, company: dict[str, str]) -> tuple[Job, int]:
+        job = replace(job, circumstances=self._circumstances(job, listing) | company)
         try:
             record = self._records.of(job)
             if why := cannot_be_left_out(job) or (record and record.doubt):

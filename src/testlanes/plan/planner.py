@@ -219,18 +219,15 @@ def _last_failed(
 def _changed(
     workspace: Workspace, choices: list[Choice], jobs: list[Job], history: History
 ) -> list[Job]:
-    changes, by_lane = (
-        Changes(workspace, history),
-        {choice.scope.lane: choice for choice in choices},
-    )
+    changes = Changes(workspace, history)
     changed = []
-    for job in jobs:
-        choice = by_lane[job.lane]
-        own = replace(job, suite=_own_options(workspace, job))
-        judged, tests = changes.judge(own, choice.listing)
-        if judged.changed_because:
-            changed.append(replace(judged, suite=job.suite))
-        else:
+    for choice in choices:
+        in_lane = [job for job in jobs if job.lane == choice.scope.lane]
+        own = [replace(job, suite=_own_options(workspace, job)) for job in in_lane]
+        for job, (judged, tests) in zip(in_lane, changes.judge(own, choice.listing), strict=True):
+            if judged.changed_because:
+                changed.append(replace(judged, suite=job.suite))
+                continue
             reason = "it was green, and its inputs are the same"
             left = LeftOut(path=job.path, lane=job.lane, step=UNCHANGED, reason=reason, tests=tests)
             choice.left_out.append(left)

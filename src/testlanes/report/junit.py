@@ -63,6 +63,9 @@ def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
         if left.step in (SKIP_LIST, UNCHANGED):
             message = f"{left.step}: {left.reason}"
             yield CaseResult(nodeid=left.path, outcome=Outcome.SKIPPED, message=message), ""
+    for number, gap in enumerate(run.accepted_gaps, 1):
+        nodeid = f"run-tests::incomplete {number}"
+        yield CaseResult(nodeid=nodeid, outcome=Outcome.SKIPPED, message=gap), ""
     for number, problem in enumerate(all_problems(run), 1):
         if problem.exit_code != ExitCode.EMPTY:
             nodeid = f"run-tests::problem {number}"

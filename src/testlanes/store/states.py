@@ -75,6 +75,11 @@ class States:
         if kind == VARIABLE:
             return self._variable(name)
         path = self.local(name)
+        is_link = kind == FILE and os.path.islink(path)
+        target = digest(self.without_places(os.readlink(path))) if is_link else ""
+        return target + self._of_path(kind, path)
+
+    def _of_path(self, kind: str, path: str) -> str:
         try:
             if kind == MODULE:
                 return digest(self._stems(os.path.dirname(path)).get(os.path.basename(path), []))
