@@ -11,11 +11,12 @@ _PYTESTS_FRAME = re.compile(r"^(?!E  )(\S.{0,500}?:\d+):(?: |$)", re.MULTILINE)
 _PYTHONS_FRAME = re.compile(r'^ +File (".*", line \d+)', re.MULTILINE)
 # --tb=native shows these too.
 _OF_A_FRAMEWORK = re.compile(r"[/\\](?:unittest|_pytest|pluggy)[/\\]")
+_RANKS = r"(?:ranks? [\d, ]+: )?"
 # An exception whose text starts with a line break, as numpy's do.
-_TYPE_ALONE = re.compile(r"^((?:ranks? [\d, ]+: )?[\w.]+:) *\n\s*")
+_TYPE_ALONE = re.compile(rf"^({_RANKS}[\w.]+:) *\n\s*")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|\b\d+")
 # These say that a check failed, and not why, so only their place tells two of them apart.
-_OF_A_CHECK = re.compile(r"(?:ranks? [\d, ]+: )?(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
+_OF_A_CHECK = re.compile(rf"{_RANKS}(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
 
 
 @dataclass(frozen=True, slots=True)
