@@ -187,6 +187,19 @@ def test_files_that_share_a_process_run_together_or_not_at_all(suite):
     assert ran(suite, "--isolate=slot") == 1
 
 
+@pytest.mark.parametrize("mode", ["--isolate=slot", "--split"])
+def test_jobs_are_an_input_where_they_decide_which_tests_meet(suite, mode):
+    assert ran(suite.write({"test_a.py": PASSING}), mode, "-j2") == ["test_a.py"]
+    assert ran(suite, mode, "-j2") == [] and ran(suite, mode, "-j1") == ["test_a.py"]
+
+
+def test_a_file_that_was_read_through_a_link_and_removed(suite):
+    source = "import os\ndef test(): open('link').read(); os.remove('../data')"
+    suite.write({"test_a.py": source, "../data": ""})
+    (suite.root / "link").symlink_to("../data")
+    assert ran(suite) == ["test_a.py"] and ran(suite) == 1
+
+
 def test_a_suite_in_the_temp_folder(suite):
     suite.env["TMPDIR"] = str(suite.root.parent)
     suite.write({"test_a.py": "import lib\ndef test(): assert lib.x", "lib.py": "x = True"})

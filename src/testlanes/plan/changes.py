@@ -116,6 +116,9 @@ class Changes:
             if field.name not in _NOT_OF_THE_OUTCOME and value != field.default:
                 yield f"the setting {field.name.replace('_', '-')}", self._digest(value)
         yield "whether there is a pool of devices", digest(bool(settings.devices))
+        if settings.split or settings.isolate == "slot":
+            # It decides which tests meet in one process.
+            yield "the number of jobs", digest(settings.jobs)
         if settings.inputs:
             patterns = Patterns(settings.inputs)
             for path in filter(patterns.match, self._project_files):

@@ -111,7 +111,7 @@ class _Recorder:
             # What it has found missing counts as that, even if it then made it.
             if not presence.get(path, True):
                 yield key, ABSENT
-            elif self._has_changed(path) or (path in presence and state_of(key) == ABSENT):
+            elif self._has_changed(path) or (path in presence and not os.path.exists(path)):
                 raise _Doubt(f"{portable(path).removeprefix('<root>/')} changed while it ran")
             else:
                 yield key, state_of(key)
