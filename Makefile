@@ -3,7 +3,7 @@ LOCK := requirements-dev.lock
 BIN := .venv/bin
 DEMO := cd example && ../.venv-demo/bin/run-tests
 
-.PHONY: help test test-all test-plain test-windows lint demo demo-lanes demo-faults bench soak matrix generated lock
+.PHONY: help test test-heavy test-all test-suites hunt test-plain test-windows lint demo demo-lanes demo-faults bench soak matrix generated lock
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -12,10 +12,18 @@ test: .venv/ready ## Prove our lanes, and run our tests through run-tests
 	$(BIN)/run-tests check
 	$(BIN)/run-tests $(ARGS)
 
-test-all: .venv/ready ## The same with the thorough lane, for which it installs torch and valgrind
+test-heavy: .venv/ready ## Install torch and valgrind, and run the tests that need them
 	.ci/install valgrind
 	$(BIN)/python -m pip install --quiet --no-compile -c $(LOCK) torch==2.13.0
-	$(BIN)/run-tests --lane all $(ARGS)
+	$(BIN)/run-tests --lane heavy $(ARGS)
+
+test-all: test test-heavy test-windows test-suites ## Every target that tests
+
+test-suites: .venv-suites/ready ## Compare with plain pytest on public suites
+	.venv-suites/bin/python tools/suites.py $(ARGS)
+
+hunt: .venv/ready ## Hold new random suites and runs against plain pytest, for an hour
+	PYTHONPATH=tests:tools $(BIN)/python -m oracle.hunt $(ARGS)
 
 test-plain: .venv/ready ## Run our tests under plain pytest
 	$(BIN)/pytest $(ARGS)
@@ -63,6 +71,8 @@ lock: .venv/ready ## Update the lock file
 
 .venv/ready: PACKAGES := -r $(LOCK)
 .venv-bench/ready: PACKAGES := -r tools/bench-requirements.txt
+.venv-suites/ready: PACKAGES := -r tools/suite-requirements.txt
+.venv-suites/ready: tools/suite-requirements.txt
 %/ready: pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet -c $(LOCK) $(PACKAGES) -e .

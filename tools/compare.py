@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 # Deliberately independent of the runner's own plugin, so that it cannot share a mistake with it.
-_WITNESS = """
+WITNESS = """
 import json, os
 outcomes = {}
 
@@ -48,7 +48,7 @@ _THE_RUN = "(the run)"
 
 
 def outcomes_of_pytest(suite: Path, scratch: Path, pytest_args: list[str]) -> dict[str, str]:
-    (scratch / "compare_witness.py").write_text(_WITNESS)
+    (scratch / "compare_witness.py").write_text(WITNESS)
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(scratch)]))
     command = [sys.executable, "-m", "pytest", "-p", "compare_witness", *pytest_args]
     command.append("--continue-on-collection-errors")

@@ -1,4 +1,4 @@
-from testlanes.cli.main import main
+from testlanes.cli.start import main
 
 if __name__ == "__main__":
-    main(prog_name="run-tests")
+    main()

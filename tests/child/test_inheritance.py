@@ -8,7 +8,7 @@ import pytest
 
 from harness import needs
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 IMPORTS = "import atexit, ctypes, mmap, os, random, signal, subprocess, sys, tempfile\n"
 
@@ -186,7 +186,7 @@ def test_a_preloads_warning_counts_as_it_does_in_pytest(suite, ini, code):
     [
         ("numpy", "numpy.random.seed(0)", "numpy.random.random()"),
         pytest.param(
-            "torch", "torch.manual_seed(0)", "torch.rand(1).item()", marks=pytest.mark.thorough
+            "torch", "torch.manual_seed(0)", "torch.rand(1).item()", marks=pytest.mark.heavy
         ),
     ],
 )

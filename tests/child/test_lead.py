@@ -7,7 +7,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 TWO_FILES = {"test_a.py": PASSING, "test_b.py": FAILING}
 LISTENER = """
@@ -68,9 +68,9 @@ def has_lead(run):
     [
         [],
         ["-j2", "--split"],
-        pytest.param(["-j2", "--isolate=slot"], marks=pytest.mark.modes),
-        pytest.param(["--isolate=test"], marks=pytest.mark.modes),
-        pytest.param(["--start=spawn"], marks=pytest.mark.spawn),
+        ["-j2", "--isolate=slot"],
+        ["--isolate=test"],
+        ["--start=spawn"],
     ],
     ids=" ".join,
 )

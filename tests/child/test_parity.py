@@ -9,7 +9,7 @@ import pytest
 
 from harness import FAILING, PASSING, REPOSITORY
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 OUTCOMES = """
     import unittest, pytest

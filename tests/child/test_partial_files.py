@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 SNAPSHOTS = """
     import os, pytest, events

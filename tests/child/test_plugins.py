@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 REPORTERS = ("html", "metadata", "pytest_jsonreport", "pytest_reportlog")
 REPORTS = ["--html=r.html", "--json-report", "--json-report-file=r.json", "--report-log=r.jsonl"]

@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(7)]
+pytestmark = pytest.mark.e2e
 
 SECOND_TIME = "def test_it(request): assert not events.first_time(__name__ + '.once')"
 

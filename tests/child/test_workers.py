@@ -6,7 +6,7 @@ import pytest
 
 from harness import PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 
 @pytest.mark.parametrize("has_xdist", [False, True])

@@ -86,7 +86,6 @@ def bisect(suite, node_id, *options):
     ],
     ids=["in its file", "past crashes", "an import that it needs", "a crash", "two"],
 )
-@pytest.mark.sampled(2)
 def test_it_names_the_culprit_and_a_command_that_shows_it(suite, files, culprits, change):
     found = bisect(suite.write(files | {"test_m.py": PASSING}), "test_z.py::test_victim")
     assert (found["culprits"], found["alone"], found["in_company"]) == (culprits, *change)

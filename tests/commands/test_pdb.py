@@ -10,7 +10,7 @@ import pytest
 
 from harness import PASSING, PATIENCE
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 
 class Screen:

@@ -4,7 +4,7 @@ import pytest
 
 from harness import PASSING, wait_until
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 LOCKS_ITS_IDS = """
     import fcntl, os, time, pytest, events

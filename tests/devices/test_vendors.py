@@ -9,7 +9,7 @@ import pytest
 
 from harness import COMMAND, PASSING, wait_until
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 NVIDIA = """
     cards = [card.split(":") for card in os.environ.get("CARDS", "GPU-aaaa:A100 GPU-bbbb:A100").split()]

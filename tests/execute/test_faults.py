@@ -1,6 +1,8 @@
 """Every fault, under both launchers: the right blame, the other tests run, nothing is left."""
 
+import re
 import textwrap
+import xml.etree.ElementTree as ET
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +18,7 @@ SEGFAULT = "ctypes.string_at(0)"
 SLEEP = "time.sleep(1000)"
 # Only the faulty test has a short limit, so that a slow machine fails no other.
 SHORT = "@pytest.mark.timeout(0.5)"
-GRACE = ("--grace", "0.5")
+GRACE = ("grace = 0.5",)
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Fault:
     body: str = "pass"
     top: str = ""
     decorator: str = ""
-    options: tuple = ()
+    settings: tuple = ()
     shown: list = field(default_factory=list)
 
     def source(self):
@@ -66,7 +68,7 @@ FAULTS = {
     ),
     "sleep, signal": Fault("timeout", "timeout", SLEEP, decorator=SHORT, shown=["after 0.5s"]),
     "sleep, thread": Fault(
-        "timeout", "timeout", SLEEP, "", SHORT, ("--timeout-method", "thread"), ["test_culprit"]
+        "timeout", "timeout", SLEEP, "", SHORT, ("timeout-method = 'thread'",), ["test_culprit"]
     ),
     "holds the gil": Fault(
         "timeout",
@@ -76,11 +78,11 @@ FAULTS = {
         ctypes.PyDLL(None).sleep(1000)
         """,
         decorator=SHORT,
-        options=GRACE,
+        settings=GRACE,
         shown=["had to be killed", "in test_culprit"],
     ),
     "hang at import": Fault(
-        "timeout", None, top=SLEEP, options=("--config", "impatient.toml"), shown=["in <module>"]
+        "timeout", None, top=SLEEP, settings=("startup-timeout = 5",), shown=["in <module>"]
     ),
     "segfault at import": Fault("crashed", None, top=SEGFAULT, shown=["SIGSEGV", "in <module>"]),
     "sys.exit at import": Fault("error", None, top="sys.exit(0)"),
@@ -88,7 +90,7 @@ FAULTS = {
     "thread blocks exit": Fault(
         "timeout",
         body="threading.Thread(target=time.sleep, args=(1000,)).start()",
-        options=("--config", "impatient.toml"),
+        settings=("exit-timeout = 3",),
         shown=["exit-timeout", "in run"],
     ),
     "segfault at exit": Fault(
@@ -121,7 +123,7 @@ FAULTS = {
                 time.sleep(1000)
             os._exit(0)
         """,
-        options=GRACE,
+        settings=GRACE,
         shown=["a fork of the test process"],
     ),
     "fork comes back into pytest": Fault("passed", body="if pid := os.fork(): os.waitpid(pid, 0)"),
@@ -132,7 +134,7 @@ FAULTS = {
         "timeout",
         f"request.addfinalizer(lambda: {SLEEP}); assert 'apple' == 'pear'",
         decorator=SHORT,
-        options=GRACE,
+        settings=GRACE,
         shown=["assert 'apple' == 'pear'", "timed out"],
     ),
     "teardown fails after a pass": Fault("failed", "error", "request.addfinalizer(lambda: 1 / 0)"),
@@ -148,7 +150,7 @@ FAULTS = {
         "timeout",
         f"while True:\n  try: {SLEEP}\n  except BaseException: pass",
         decorator=SHORT,
-        options=GRACE,
+        settings=GRACE,
     ),
     "xfail may time out": Fault("passed", "xfailed", SLEEP, "", f"{SHORT}\n@pytest.mark.xfail"),
     "prints any bytes": Fault(
@@ -160,7 +162,7 @@ FAULTS = {
         "crashed",
         "crashed",
         "subprocess.run([sys.executable, '-c', 'x = b\"x\" * 2**29; import time; time.sleep(999)'])",
-        options=("--memory-limit", "300M"),
+        settings=("memory-limit = '300M'",),
         shown=["over the memory-limit of 300M"],
     ),
     "closes descriptors": Fault("crashed", "crashed", "os.closerange(3, 999)", shown=["closed"]),
@@ -172,54 +174,66 @@ FAULTS = {
 }
 
 
-OTHER_MODES = [
-    pytest.param("--start=spawn", marks=pytest.mark.spawn),
-    pytest.param("--isolate=slot", marks=pytest.mark.modes),
-    pytest.param("--isolate=test", marks=pytest.mark.modes),
-    pytest.param("--split", marks=pytest.mark.modes),
-]
+# Each fault's options are settings of its own file, so that one run has them all.
+def config_for(number, fault):
+    lines = [f"[[override]]\nfiles = ['f{number}/']\ngroup = 'f{number}'", *fault.settings]
+    return "\n".join(lines) + "\n"
 
 
-@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_fault(suite, fault):
-    check_fault(suite, "--start=fork", fault)
+@pytest.mark.parametrize(
+    "mode", ["--start=fork", "--start=spawn", "--isolate=slot", "--isolate=test", "--split"]
+)
+def test_every_fault(suite, mode):
+    numbered = list(enumerate(FAULTS.values()))
+    # A group to each, so that a fault shares a process only with its own bystander.
+    groups = "".join(f"f{number} = 2\n" for number, _ in numbered)
+    suite.configure(f"[groups]\n{groups}" + "".join(config_for(*each) for each in numbered))
+    for number, fault in numbered:
+        suite.write({f"f{number}/test_else{number}.py": PASSING})
+        suite.write({f"f{number}/test_fault{number}.py": fault.source()})
+    run = suite.run(mode, "-j3", "-v", "--junit-xml=junit.xml", patience=170)
 
-
-@pytest.mark.sampled(9)
-@pytest.mark.parametrize("mode", OTHER_MODES)
-@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_fault_in_another_mode(suite, mode, fault):
-    check_fault(suite, mode, fault)
-
-
-def check_fault(suite, mode, fault):
-    impatient = '[[override]]\nfiles = ["test_f*"]\nstartup-timeout = 4\nexit-timeout = 2\n'
-    suite.write(
-        {"test_fault.py": fault.source(), "test_else.py": PASSING, "impatient.toml": impatient}
-    )
-    run = suite.run(
-        mode, "--junit-xml", "junit.xml", *fault.options, *["-j2"] * (mode == "--split")
-    )
-
-    is_green = fault.status == "passed"
-    assert run.code == (0 if is_green else 1)
-    assert run.statuses == {"test_fault.py": fault.status, "test_else.py": "passed"}
-    own = {"test_before": "passed", "test_culprit": fault.outcome, "test_after": "passed"}
-    assert run.outcomes == (own if fault.outcome else {}) | {"test_ok": "passed"}
-    attempts = run.files["test_fault.py"]["attempts"]
-    assert len(attempts) <= (3 if mode == "--isolate=test" else 2)
+    assert run.code == 1 and "\x1b" not in run.out
     assert run.launchers == {"spawn" if mode == "--start=spawn" else "fork"}
-    red = {name for name, tags in suite.junit().items() if {"error", "failure"} & {*tags}}
-    if is_green:
-        assert not red
+    cases = list(ET.parse(suite.root / "junit.xml").iter("testcase"))
+    seen = {
+        name: what_became_of(run, cases, n, fault) for n, (name, fault) in enumerate(FAULTS.items())
+    }
+    assert seen == {name: what_is_due(n, fault) for n, (name, fault) in enumerate(FAULTS.items())}
+    most = max(len(file["attempts"]) for file in run.files.values())
+    assert most <= (3 if mode == "--isolate=test" else 2)
+
+
+def what_became_of(run, cases, number, fault):
+    folder = f"f{number}"
+    files = [run.files[f"{folder}/test_{name}{number}.py"] for name in ("fault", "else")]
+    # A block, or a line, starts at the margin.
+    blocks = [it for it in re.split(r"\n(?=\S)", run.out) if f"{folder}/" in it.partition("\n")[0]]
+    red = [it for it in cases if it.find("error") is not None or it.find("failure") is not None]
+    return {
+        "statuses": [file["status"] for file in files],
+        "outcomes": [test["outcome"] for file in files for test in file["tests"]],
+        "junit": [it.get("name") for it in red if it.get("classname").partition(".")[0] == folder],
+        "titles": [it.partition("\n")[0] for it in blocks if it.startswith("--- ")],
+        "not shown": [text for text in fault.shown if text not in "\n".join(blocks)],
+    }
+
+
+def what_is_due(number, fault):
+    path = f"f{number}/test_fault{number}.py"
+    if fault.status == "passed":
+        junit, titles = [], []
     elif fault.outcome in ("passed", None):
-        assert red == {"test_fault"}
-        assert f"--- {fault.status} test_fault.py\n" in run.out
+        junit, titles = [f"test_fault{number}"], [f"--- {fault.status} {path}"]
     else:
-        assert red == {"test_culprit"}
-        assert run.out.count(f"--- {fault.outcome} test_fault.py::test_culprit\n") == 1
-    assert [text for text in fault.shown if text not in run.out] == []
-    assert "\x1b" not in run.out
+        junit, titles = ["test_culprit"], [f"--- {fault.outcome} {path}::test_culprit"]
+    return {
+        "statuses": [fault.status, "passed"],
+        "outcomes": ["passed", fault.outcome, "passed"] * bool(fault.outcome) + ["passed"],
+        "junit": junit,
+        "titles": titles,
+        "not shown": [],
+    }
 
 
 def test_no_file_sees_what_another_changed(suite, start):
@@ -362,7 +376,7 @@ def test_on_hang_runs_first_and_under_its_own_deadline(suite):
         command-timeout = 2
     """)
     source = f"{IMPORTS}{SHORT}\ndef test_a():\n    signal.setitimer(0, 0); {SLEEP}"
-    run = suite.write({"test_a.py": source}).run(*GRACE)
+    run = suite.write({"test_a.py": source}).run("--grace=0.5")
     detail = run.tests["test_a"]["detail"]
     assert "alive-2" in detail and "did not end within 2s" in detail and "in test_a" in detail
 
@@ -396,7 +410,7 @@ def test_a_test_that_comes_back_too_late_lets_no_other_run_twice(suite):
         def test_late(): signal.setitimer(0, 0); events.wait_for("hung")
         def test_next(): events.note("ran", "next")
     """
-    run = suite.write({"test_a.py": source}).run(*GRACE)
+    run = suite.write({"test_a.py": source}).run("--grace=0.5")
     assert run.outcomes == {"test_late": "timeout", "test_next": "passed"}
     assert suite.lines("ran") == ["next"]
 
@@ -404,7 +418,7 @@ def test_a_test_that_comes_back_too_late_lets_no_other_run_twice(suite):
 def test_the_watchdog_works_without_pytest_timeout(suite):
     del suite.env["PYTEST_PLUGINS"]
     suite.write({"test_a.py": f"import time\ndef test_a(): {SLEEP}"})
-    assert suite.run("--timeout", "0.5", *GRACE).outcomes == {"test_a": "timeout"}
+    assert suite.run("--timeout", "0.5", "--grace=0.5").outcomes == {"test_a": "timeout"}
 
 
 def test_func_only_leaves_fixtures_their_time(suite):

@@ -11,7 +11,7 @@ import pytest
 
 from harness import COMMAND, PASSING, wait_until
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 HANGS = """
     import os, subprocess, time, pytest, events

@@ -7,7 +7,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 COUNTS_IMPORTS = "import os, events\nevents.note('imports', os.getpid())\n"
 

@@ -9,7 +9,7 @@ import pytest
 
 from harness import FAILING, PASSING, needs
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -n {device_count}"
 TORCHRUN = f"{Path(sys.executable).with_name('torchrun')} --standalone --local-addr 127.0.0.1 --nproc-per-node {{device_count}} --no-python"
@@ -67,7 +67,7 @@ def careless(suite):
     ("world", "wrapper"),
     [
         pytest.param("mpi", MPIRUN, marks=[needs("mpirun"), has("mpi4py")], id="mpirun"),
-        pytest.param("gloo", TORCHRUN, marks=[has("torch"), pytest.mark.thorough], id="torchrun"),
+        pytest.param("gloo", TORCHRUN, marks=[has("torch"), pytest.mark.heavy], id="torchrun"),
     ],
 )
 def test_a_rank_that_fails_or_dies_is_blamed_and_the_file_resumes(suite, world, wrapper):
@@ -85,7 +85,7 @@ def test_a_rank_that_fails_or_dies_is_blamed_and_the_file_resumes(suite, world, 
 
 
 @needs("valgrind")
-@pytest.mark.thorough
+@pytest.mark.heavy
 def test_valgrinds_finding_is_red_though_every_test_passed(suite):
     source = "import ctypes\ndef test_it():\n  libc = ctypes.CDLL(None)\n  libc.free(ctypes.c_void_p(id(None)))"
     suite.write({"test_a.py": source})
@@ -159,6 +159,22 @@ def test_a_retry_does_not_hide_a_wrappers_finding(suite, fault):
 def test_a_wrapper_that_cannot_work_is_refused(suite, wrapper, said):
     run = suite.write({"test_a.py": PASSING}).run("--wrapper", wrapper)
     assert run.code == 2 and said in run.err
+
+
+def test_a_wrapper_that_would_hide_its_findings_gets_a_warning(suite):
+    wrappers = {
+        "a": "env compute-sanitizer --tool memcheck",
+        "b": "env /opt/valgrind --error-exitcode=9",
+        "c": "env cuda-memcheck --error-exitcode 0",
+        "d": "env srun",
+    }
+    config = [
+        f"[[override]]\nfiles = ['test_{n}.py']\nwrapper = '{it}'\n" for n, it in wrappers.items()
+    ]
+    suite.configure("".join(config)).write({f"test_{name}.py": PASSING for name in wrappers})
+    said = suite.run("list", "--devices=0").err
+    assert "compute-sanitizer exits with 0" in said and "cuda-memcheck exits with 0" in said
+    assert "valgrind" not in said and "srun sets the device variables" in said
 
 
 def test_a_test_passes_only_on_every_rank(careless):

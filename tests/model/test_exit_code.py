@@ -146,7 +146,6 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize(("arguments", "files"), REFUSALS.values(), ids=REFUSALS)
-@pytest.mark.sampled(3)
 def test_a_refused_run_leaves_no_green_report(suite, arguments, files):
     suite.configure('html = "b.html"', "addopts = --junitxml=b.xml").write({"test_a.py": PASSING})
     suite.run("--json=mine.json")
@@ -267,7 +266,6 @@ IDLE_SETTINGS = {
         ("setup.cfg", "[tool:run-tests]\njobs = 2", "[tool:run-tests] in "),
     ],
 )
-@pytest.mark.sampled(3)
 def test_a_setting_that_does_nothing_gets_a_warning_in_the_run(suite, name, text, said):
     run = suite.write({name: text, "test_a.py": PASSING, "test_b.py": PASSING}).run()
     (warning,) = [line for line in run.listed if line.startswith("warning:")]

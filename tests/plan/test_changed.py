@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING, Suite, needs
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(8)]
+pytestmark = pytest.mark.e2e
 
 
 def ran(suite, *options, **more):
@@ -34,7 +34,7 @@ USERS = {
 
 @pytest.mark.parametrize(
     "options",
-    [[], pytest.param(["--start=spawn"], marks=pytest.mark.thorough)],
+    [[], ["--start=spawn"]],
     ids=["fork", "spawn"],
 )
 def test_each_kind_of_input_reruns_just_its_users(suite, options):
@@ -176,7 +176,6 @@ def test_what_a_call_needs_of_the_file_system_is_an_input(suite, step, change):
     assert ran(suite) == 1
 
 
-@pytest.mark.sampled(1)
 def test_files_that_share_a_process_run_together_or_not_at_all(suite):
     suite.write({"lib.py": "x = 1", "test_b.py": "import lib\ndef test(): assert lib.x == 1"})
     assert ran(suite, "--isolate=slot") == ["test_b.py"] and ran(suite, "--isolate=slot") == []

@@ -7,7 +7,7 @@ import pytest
 
 from harness import PASSING, needs
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(5)]
+pytestmark = pytest.mark.e2e
 
 CONFIG = """
 paths = ["examples", "tests/st"]

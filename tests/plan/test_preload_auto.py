@@ -4,7 +4,7 @@ import pytest
 
 from harness import PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 COUNTS = "import events\nevents.note('imports', __name__)\n"
 

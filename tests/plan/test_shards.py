@@ -57,7 +57,6 @@ def merging(suite, shards):
 
 
 @pytest.mark.e2e
-@pytest.mark.sampled(4)
 class TestMerge:
     def test_all_shards_give_every_test_once(self, merging):
         run = merging.run(
@@ -200,7 +199,6 @@ OTHER_SELECTIONS = [
 
 
 @pytest.mark.e2e
-@pytest.mark.sampled(4)
 class TestProof:
     @pytest.fixture
     def first(self, suite):

@@ -13,7 +13,7 @@ import pytest
 from harness import FAILING, PASSING, REPOSITORY
 from testlanes import __version__
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 MIXED = {
     "test_a.py": "import os\ndef test_quiet(): print('passing' + ' output')\n"

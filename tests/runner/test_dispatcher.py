@@ -40,6 +40,8 @@ class Slots:
         self.fates = defaultdict(list)
         self.bad_exits = self.steps = self.cuts = self.lost = self.collected = 0
         self.finished = Counter()
+        # A process that has run one of these tests crashes at its exit, if it gets there.
+        self.spoilers, self.spoilt = set(), set()
 
     def run(self):
         return Dispatcher(self.plan, self, self.emit, Control(), time.monotonic()).run()
@@ -145,7 +147,10 @@ class Slots:
         died = "hang" in fates.values()
         lives_on = isinstance(work, Unit) and work.is_shared and not died
         code = int("fail" in fates.values())
-        returncode = None if lives_on else -11 if died or self.is_unlucky() else code
+        if any((work.job.id, key) in self.spoilers for key in fates):
+            self.spoilt.add(ticket)
+        has_crashed = died or ticket in self.spoilt or self.is_unlucky()
+        returncode = None if lives_on else -11 if has_crashed else code
         self.bad_exits += returncode == -11 and not died
         ended = None if died or lives_on else code
         cut_points = list(range(1, len(running.tests)))
@@ -154,6 +159,7 @@ class Slots:
         ending = Ending(returncode=returncode, lives_on=lives_on, was_drained=was_drained)
         if not lives_on:
             self.processes.pop(ticket, None)
+            self.spoilt.discard(ticket)
         del self.running[ticket]
         verdict = judge(journal, ending, Terms())
         self.post(WorkDone(ticket=ticket, verdict=verdict, attempt=ATTEMPT, is_open=lives_on))
@@ -200,7 +206,8 @@ def test_every_run_ends_with_one_result_a_test_and_green_needs_every_witness(see
         tally = slots.run()
         files = tally.files
         assert not slots.running and not slots.processes
-        assert slots.finished == Counter(range(len(slots.tests)))
+        assert sorted(slots.finished) == list(range(len(slots.tests)))
+        assert slots.plan.settings.retries or set(slots.finished.values()) == {1}
         for job, file in files.items():
             reported = [test.nodeid for test in file.tests]
             assert reported == slots.tests[job] or (not reported and file.status.is_red)
@@ -209,14 +216,27 @@ def test_every_run_ends_with_one_result_a_test_and_green_needs_every_witness(see
                 assert slots.plan.settings.retries or len(fates) <= 1
                 assert (test.outcome is Outcome.NOT_RUN) == (not fates)
                 assert test.outcome is not Outcome.PASSED or "pass" in fates
-                assert test.outcome.is_red or [it for it in fates if it != "skip"][-1:] in (
-                    [],
-                    ["pass"],
-                )
+                last = [it for it in fates if it != "skip"][-1:]
+                is_redeemed = test.outcome is Outcome.FLAKY and "pass" in fates
+                assert test.outcome.is_red or is_redeemed or last in ([], ["pass"])
         is_green = not tally.problems and not any(file.status.is_red for file in files.values())
         assert not (is_green and slots.bad_exits and not slots.plan.settings.retries)
         greens, cuts = greens + is_green, cuts + slots.cuts
     assert greens > 10 and cuts > 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_retry_hides_a_test_that_spoils_the_exit(seed):
+    rng, redeemed = random.Random(seed), 0
+    for _ in range(300):
+        slots = random_run(rng, luck=rng.choice([0.9, 0.97]))
+        keys = [(job, key) for job, keys in enumerate(slots.tests) for key in keys]
+        slots.spoilers = set(rng.sample(keys, min(len(keys), 1)))
+        tally = slots.run()
+        is_green = not tally.problems and not any(it.status.is_red for it in tally.files.values())
+        assert not (is_green and slots.spoilers)
+        redeemed += any(file.counts[Outcome.FLAKY] for file in tally.files.values())
+    assert redeemed > 20
 
 
 @pytest.mark.parametrize("seed", range(2))

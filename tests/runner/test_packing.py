@@ -106,10 +106,9 @@ def lower_bound(cards, loads):
     return max(max(load.seconds for load in loads), max(filled) / cards)
 
 
-@pytest.mark.parametrize("suites", [10, pytest.param(200, marks=pytest.mark.thorough)])
-def test_a_run_is_near_the_lower_bound(suites):
+def test_a_run_is_near_the_lower_bound():
     ratios = []
-    for seed in range(suites):
+    for seed in range(200):
         sizes, loads = simulated_suite(seed)
         order = packing_order(loads, len(sizes), scheduler_for(sizes).idle_copy)
         ratios.append(play(order, scheduler_for(sizes))[0] / lower_bound(len(sizes), loads))

@@ -4,7 +4,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 POISONER = """
     import pytest

@@ -7,7 +7,7 @@ import pytest
 
 from harness import PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 # The first test lasts until another process has started on the file.
 HEAD = """

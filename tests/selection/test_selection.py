@@ -7,7 +7,7 @@ import pytest
 
 from harness import COMMAND, FAILING, PASSING
 
-pytestmark = [pytest.mark.e2e, pytest.mark.sampled(3)]
+pytestmark = pytest.mark.e2e
 
 MARKED = "import pytest\n@pytest.mark.arm_ci\ndef test_marked(): pass\n"
 BOOTS = "import events\nevents.signal('booted')\n" + PASSING

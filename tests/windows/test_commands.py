@@ -12,8 +12,6 @@ import yaml
 from harness import COMMAND, FAILING, PASSING, REPOSITORY
 from windows import wine
 
-thorough = pytest.mark.thorough
-
 
 @pytest.fixture
 def example(suite):
@@ -38,7 +36,6 @@ def test_the_main_job_selects_and_passes_what_plain_pytest_does(example):
     assert not any("\\" in path for path in paths) and all(it["peak_memory"] for it in attempts)
 
 
-@thorough
 def test_every_other_command(example):
     assert example.run("check", "--collect").code == 0
     assert "a2a3" in example.run("lanes").out
@@ -48,7 +45,6 @@ def test_every_other_command(example):
     assert example.run("report").code == example.run("report", r".run-tests\runs").code == 0
 
 
-@thorough
 def test_bisect(suite):
     suite.write({"test_a.py": "import os\ndef test_spoils(): os.environ['X'] = '1'"})
     suite.write({"z/test_b.py": "import os\ndef test_it(): assert 'X' not in os.environ"})
@@ -70,7 +66,6 @@ def test_shards_of_linux_and_windows_merge(suite):
         assert run.code == 0 and "tests: 3 passed" in run.out
 
 
-@thorough
 @pytest.mark.parametrize(
     ("config", "arguments"),
     [
@@ -97,7 +92,6 @@ def test_any_spelling_of_a_path(suite, config, arguments):
     assert run.tests["test_ok"]["nodeid"] == "Unit Tests/Test_A.py::test_ok"
 
 
-@thorough
 def test_a_suite_on_another_drive(suite):
     suite.write({"test_a.py": PASSING}).configure("timeout = 60")
     change = "import os, sys; os.chdir('C:/'); from testlanes.cli.main import main; main()"
@@ -106,7 +100,6 @@ def test_a_suite_on_another_drive(suite):
     assert (run.code, run.statuses) == (0, {"test_a.py": "passed"})
 
 
-@thorough
 def test_arguments_are_not_expanded(suite):
     source = "import pytest\n@pytest.mark.parametrize('x', ['%OS%', 'b'])\ndef test(x): pass"
     assert suite.write({"test_a.py": source}).run("test_a.py::test[%OS%]").outcomes == {
@@ -128,7 +121,6 @@ def test_split_and_shared_processes_with_a_lead(suite):
     assert logs.count("\u65e5".encode()) == 40 and b"\0" not in logs
 
 
-@thorough
 def test_an_idle_slot_takes_over_a_long_file(suite):
     source = """
         import os, time, pytest, events
@@ -161,7 +153,6 @@ def test_a_lease_keeps_another_run_off_the_device(suite):
     assert suite.finish(first).code == suite.finish(second).code == 0
 
 
-@thorough
 def test_commands_and_wrappers_may_be_batch_files(suite):
     suite.configure("on-hang = ['tools\\hang.bat', '{pid}']")
     suite.write(
@@ -174,7 +165,6 @@ def test_commands_and_wrappers_may_be_batch_files(suite):
     assert run.code == 0 and suite.has("wrapped") and "only if the wrapper passes" in run.out
 
 
-@thorough
 def test_changed_sees_a_file_a_variable_and_a_native_library(suite):
     system_folder = wine.HOME / "python"
     shutil.copy(system_folder / "zlib.dll", suite.root / "engine.dll")
@@ -196,7 +186,6 @@ def test_changed_sees_a_file_a_variable_and_a_native_library(suite):
     assert listed == ["test_data.py", "test_native.py", "test_starter.py", "test_variable.py"]
 
 
-@thorough
 def test_what_windows_cannot_do_is_said(suite):
     run = suite.write({"test_a.py": PASSING}).run("--start=fork", "--preload=json")
     assert run.code == 0 and "Windows cannot fork" in run.out
@@ -204,7 +193,6 @@ def test_what_windows_cannot_do_is_said(suite):
     assert run.code == 2 and "no SIGALRM" in run.err
 
 
-@thorough
 @pytest.mark.parametrize("encoding", ["cp1252", "cp437", "cp932"])
 def test_an_output_that_is_not_utf_8(suite, encoding):
     suite.write({"test_a.py": "def test_\u0436(): assert '\U0001f600' == ''"})
@@ -212,14 +200,12 @@ def test_an_output_that_is_not_utf_8(suite, encoding):
     assert run.code == 1 and r"\U0001f600" in run.out and "test_\u0436" in suite.junit()
 
 
-@thorough
 def test_a_report_that_is_open_elsewhere_is_named(suite):
     holder = "import subprocess, sys; held = open('r.xml', 'w'); sys.exit(subprocess.call([sys.executable, '-m', 'testlanes', '--junit-xml=r.xml']))"
     run = suite.write({"test_a.py": PASSING}).python("-c", holder)
     assert run.code == 3 and "open in another program" in run.out
 
 
-@thorough
 def test_old_runs_are_pruned(suite):
     suite.write({"test_a.py": PASSING})
     assert [suite.run("--keep-runs=1").code for _ in range(2)] == [0, 0]
@@ -253,7 +239,6 @@ def test_the_command_of_a_failure_pastes_into_powershell(suite):
     assert pasted.code == 1 and again == first
 
 
-@thorough
 @pytest.mark.timeout(1200)
 def test_clicks_suite_matches_plain_pytest(suite):
     release = f"click-{version('click')}"
@@ -265,7 +250,6 @@ def test_clicks_suite_matches_plain_pytest(suite):
     assert run.code == 0 and "\n0 differences" in run.out
 
 
-@thorough
 def test_the_action_keeps_back_slashes(suite):
     """With Linux's bash in the place of Git Bash, and the Windows programs behind it."""
     (step,) = yaml.safe_load((REPOSITORY / "action.yml").read_text())["runs"]["steps"]

@@ -13,7 +13,6 @@ SLEEP = "time.sleep(1000)"
 SHORT = "@pytest.mark.timeout(1)"
 SLEEPER = "[sys.executable, '-c', 'import time; time.sleep(1000)']"
 HOLDS_THE_GIL = "ctypes.PyDLL('kernel32').Sleep(10**9)"
-IN_CI = ("access violation", "holds the gil", "detached grandchild", "eats memory")
 
 
 def fault(status, outcome, body="pass", *, top="", decorator="", shown=(), options=()):
@@ -123,7 +122,6 @@ CASES = [
         mode,
         *FAULTS[name],
         id=f"{name}, {mode}",
-        marks=[] if name in IN_CI and mode == "file" else pytest.mark.thorough,
     )
     for name in FAULTS
     for mode in ("file", "slot")
@@ -178,7 +176,7 @@ CTRL_BREAK = """
 
 @pytest.mark.parametrize(
     ("keyboard", "code"),
-    [pytest.param(CTRL_C, 130), pytest.param(CTRL_BREAK, 149, marks=pytest.mark.thorough)],
+    [(CTRL_C, 130), (CTRL_BREAK, 149)],
     ids=["Ctrl-C", "Ctrl-Break"],
 )
 def test_an_interrupt_tears_down_and_writes_the_reports(suite, keyboard, code):
@@ -212,7 +210,6 @@ def test_nothing_outlives_a_killed_runner(suite):
     assert suite.finish(process).code == 0 and not suite.has("torn down")
 
 
-@pytest.mark.thorough
 def test_the_run_timeout_takes_stacks_and_tears_down(suite):
     run = suite.write({"test_a.py": WAITS}).run("--run-timeout=15")
     assert run.outcomes["test_waits"] == "timeout" and "in test_waits" in run.out

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
+from testlanes.child import internals
 from testlanes.child.protocol import Part
 
 # Markers by which a test leans on earlier ones. Apart, it would be skipped, or fail.
@@ -45,6 +46,33 @@ def items_of_part(items: Sequence[pytest.Item], part: Part) -> list[pytest.Item]
     return [item for item in items if item.nodeid in mine]
 
 
+def inseparable(items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
+    """The items of each collector that is not pytest's own, such as a notebook's cells.
+
+    Nothing says that one of them means anything without the others, so none ever runs alone.
+    """
+    by_collector: dict[object, list[pytest.Item]] = defaultdict(list)
+    for item in items:
+        if collector := _foreign_collector(item):
+            by_collector[collector].append(item)
+    return list(by_collector.values())
+
+
+def with_their_mates(
+    chosen: Sequence[pytest.Item], items: Sequence[pytest.Item]
+) -> list[pytest.Item]:
+    """The chosen ones among the items, and those that are inseparable from them."""
+    wanted = set(chosen)
+    mates = [block for block in inseparable(items) if not wanted.isdisjoint(block)]
+    wanted.update(*mates)
+    return [item for item in items if item in wanted]
+
+
+def _foreign_collector(item: pytest.Item) -> object:
+    in_file = itertools.dropwhile(lambda it: not isinstance(it, pytest.File), item.listchain()[:-1])
+    return next((node for node in in_file if not internals.is_pytests_own(node)), None)
+
+
 def xdist_groups(items: Sequence[pytest.Item]) -> list[str]:
     return sorted({_name_of(mark) for item in items for mark in item.iter_markers("xdist_group")})
 
@@ -73,6 +101,7 @@ def _connected(items: Sequence[pytest.Item]) -> Iterator[list[str]]:
 
 def _groups(item: pytest.Item) -> Iterator[object]:
     yield item.nodeid
+    yield _foreign_collector(item) or item.nodeid
     yield from (node for node in item.listchain() if isinstance(node, pytest.Class))
     for marker in item.iter_markers():
         if marker.name == "xdist_group":

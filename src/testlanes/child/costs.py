@@ -1,5 +1,6 @@
 """Times what isolation repeats in every process: imports, session fixtures, thread pools."""
 
+import contextlib
 import importlib
 import sys
 import threading
@@ -39,7 +40,8 @@ class Costs:
                 self._fixtures[fixturedef.argname] += self._journal.clock() - began
 
     def pytest_unconfigure(self) -> None:
-        if self._finder in sys.meta_path:
+        # A test may have put a tuple there.
+        with contextlib.suppress(AttributeError, ValueError):
             sys.meta_path.remove(self._finder)
         imports, fixtures = (
             {name: seconds for name, seconds in costs.items() if seconds > _WORTH_TELLING}

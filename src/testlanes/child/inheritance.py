@@ -5,7 +5,6 @@ threads and timers. And it repeats what the imports read from the environment, o
 """
 
 import contextlib
-import importlib.machinery
 import os
 import signal
 import sys
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from testlanes.child.modules import files_of_modules, is_native
 from testlanes.child.protocol import Inheritance
 from testlanes.child.randomness import SeedWatch
 from testlanes.system import forks, system
@@ -76,7 +76,11 @@ class ImportWatch:
             doubts=list(self._doubts(before, after)),
             variables_used=sorted(self._variables.union(name for name, _ in changed)),
             walked_variables=self._walked_variables,
-            has_native_code=any(map(_is_native, after.modules - before.modules)),
+            has_native_code=any(
+                is_native(name, file)
+                for name, file in files_of_modules().items()
+                if name not in before.modules
+            ),
             environment=after.environment,
         )
 
@@ -206,17 +210,6 @@ _FILES = _FileWatch()
 def _is_bytecode(path: str) -> bool:
     prefix = sys.pycache_prefix
     return "__pycache__" in path or bool(prefix and path.startswith(os.path.abspath(prefix)))
-
-
-def _is_native(name: str) -> bool:
-    if name.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    try:
-        # Not `getattr`, which would wake a lazy module.
-        path = object.__getattribute__(sys.modules[name], "__file__")
-    except AttributeError:
-        return False
-    return str(path).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
 
 
 def _module_that_wants_it() -> str:

@@ -6,33 +6,43 @@ It starts with the interpreter, so a fork inherits what its template's plugins a
 import atexit
 import contextlib
 import functools
+import itertools
 import json
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
+import urllib.parse
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from testlanes.child.modules import AfterImport, files_of_modules, is_native
 from testlanes.child.protocol import INPUTS_SUFFIX, RECORDING_VARIABLE, names_in_folder
 from testlanes.system import system
 
-_STARTS = (
-    "subprocess.Popen",
-    "os.system",
-    "os.exec",
-    "os.posix_spawn",
-    "os.spawn",
-    "os.fork",
-    "os.forkpty",
-    "os.startfile",
-    "_winapi.CreateProcess",
-)
+# The events that start a process, each with the position of the argument that names it.
+_STARTS = {
+    "subprocess.Popen": 1,
+    "os.system": 0,
+    "os.exec": 0,
+    "os.posix_spawn": 0,
+    "os.spawn": 1,
+    "os.startfile": 0,
+    "_winapi.CreateProcess": 1,
+}
 # They fail if their path is not there.
 _NEED_THEIR_PATH = ("os.remove", "os.rmdir", "os.chdir", "os.chmod", "os.chown", "os.utime")
 _WRITING = os.O_WRONLY | os.O_RDWR
-# Their own looking around says nothing of the suite, apart from which files exist.
-_MACHINERY = ("_pytest", "pluggy", "testlanes", "importlib")
+# Their own looking around says nothing of the suite, apart from which files exist. The rest of
+# pytest counts as the suite, since it calls the suite's functions and consumes its generators.
+_MACHINERY = (
+    *("importlib", "pluggy", "testlanes", "_pytest.config", "_pytest.main", "_pytest.pathlib"),
+    *("_pytest.cacheprovider", "_pytest.capture", "_pytest.nodes", "_pytest.tmpdir"),
+)
+# Of a folder's entries, these hand on only the names.
+_LISTING_ONLY_NAMES = ("glob", "os", "pathlib")
+# Modules of the standard library whose native code opens files.
+_OPENING_FILES = ("_dbm", "_gdbm", "_tkinter")
 # Bound now, because tests replace them.
 _getcwd, _stat, _dumps, _open = os.getcwd, os.stat, json.dumps, open
 
@@ -49,22 +59,27 @@ class _Tracker:
         # What it made itself, without a look before.
         self._outputs: set[str] = set()
         self._doubt = ""
+        # It has loaded code that may read a file without Python's noticing.
+        self._has_native_code = False
         self._busy = threading.local()
         self.destination = ""
         self.owner = 0
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
             "os.listdir": self._on_listing,
-            "os.scandir": self._on_listing,
+            "os.scandir": self._on_scan,
+            "exec": self._on_code,
+            "import": self._on_import,
             "os.mkdir": self._on_mkdir,
             "os.rename": self._on_rename,
             "os.symlink": self._on_symlink,
             "os.link": self._on_link,
             "os.truncate": self._read,
-            "sqlite3.connect": self._read,
+            "sqlite3.connect": self._on_database,
             "ctypes.dlopen": self._on_library,
-            **dict.fromkeys(_NEED_THEIR_PATH, self._note_presence),
-            **dict.fromkeys(_STARTS, self._on_start),
+            **dict.fromkeys(_NEED_THEIR_PATH, self._on_need),
+            **{event: functools.partial(self._on_start, at) for event, at in _STARTS.items()},
+            **dict.fromkeys(("os.fork", "os.forkpty"), self._on_fork),
         }
 
     def install(self) -> None:
@@ -76,12 +91,10 @@ class _Tracker:
 
         sys.addaudithook(audit)
         sys.meta_path.insert(0, self)
-        for name in ("stat", "lstat", "access", "readlink"):
-            self._watch_calls_of(os, name)
-        for name in ("exists", "lexists", "isfile", "isdir", "islink"):
-            # On Windows, these do not go through `os.stat`.
-            if isinstance(getattr(os.path, name), types.BuiltinFunctionType):
-                self._watch_calls_of(os.path, name)
+        self._watch_calls()
+        sys.meta_path.insert(0, AfterImport(["ssl"], self._watch_certificates))
+        if "ssl" in sys.modules:
+            self._watch_certificates("ssl")
         self._watch_variables()
         self._guarded(system.own.count_children)
         # The first to be registered, so the last to run.
@@ -104,17 +117,37 @@ class _Tracker:
         finally:
             self._busy.is_set = False
 
-    def _watch_calls_of(self, module: types.ModuleType, name: str) -> None:
-        """They raise no audit event."""
-        function = getattr(module, name)
-        watched = _Watched(function, functools.partial(self._guarded, self._on_look))
-        setattr(module, name, watched)
-        for capable in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if function in capable:
-                capable.add(watched)
-        # Python 3.10's pathlib has bound it.
-        if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):
-            setattr(accessor, name, watched)
+    def _watch_calls(self) -> None:
+        """They raise no audit event, or one without their `dir_fd`."""
+        look, opening = (
+            functools.partial(self._guarded, it) for it in (self._on_look, self._on_open_in)
+        )
+        watches = [_Watched(os, name, look) for name in ("stat", "lstat", "access", "readlink")]
+        watches.append(_Watched(os, "open", opening))
+        for name in ("exists", "lexists", "isfile", "isdir", "islink"):
+            # On Windows, these do not go through `os.stat`.
+            if isinstance(getattr(os.path, name), types.BuiltinFunctionType):
+                watches.append(_Watched(os.path, name, look))
+        _put_in_place(watches)
+
+    def _watch_certificates(self, module: str) -> None:
+        """OpenSSL opens them itself."""
+        context = sys.modules[module].SSLContext
+
+        def watch(load: Callable[..., object]) -> Callable[..., object]:
+            @functools.wraps(load)
+            def watched(*arguments: object, **options: object) -> object:
+                options_named = [
+                    it for name, it in options.items() if name.endswith(("file", "path"))
+                ]
+                for path in (*arguments[1:3], *options_named):
+                    self._guarded(self._read, path)
+                return load(*arguments, **options)
+
+            return watched
+
+        for name in ("load_cert_chain", "load_verify_locations", "load_dh_params"):
+            setattr(context, name, watch(getattr(context, name)))
 
     def _watch_variables(self) -> None:
         tracker, plain = self, type(os.environ)
@@ -125,7 +158,7 @@ class _Tracker:
                     isinstance(name, str | bytes) and os.fsdecode(name) not in tracker._variables
                 )
                 # We copy the whole environment, to see what an import changes in it.
-                if is_new and _caller() != "testlanes":
+                if is_new and not _caller().startswith("testlanes."):
                     tracker._variables.add(os.fsdecode(name))
                 return super().__getitem__(name)
 
@@ -137,6 +170,7 @@ class _Tracker:
             view.__class__ = Tracked
 
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
+        path = _within(vars(self._busy).pop("dir_fd", None), path)
         if flags & _WRITING != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
             self._read(path)
         if flags & os.O_EXCL:
@@ -150,8 +184,16 @@ class _Tracker:
         if (name := _absolute(path)) and name not in self._presence and not self._is_output(name):
             self._presence[name] = _exists(name)
 
-    def _on_look(self, path: Any) -> None:
-        if (name := _absolute(path)) and name not in self._contents and not self._is_output(name):
+    def _on_open_in(self, path: Any, dir_fd: int | None) -> None:
+        """For the audit event that comes next in this thread."""
+        self._busy.dir_fd = dir_fd
+
+    def _on_need(self, path: Any, *others: Any) -> None:
+        self._note_presence(_within(others[-1] if others else None, path))
+
+    def _on_look(self, path: Any, dir_fd: int | None = None) -> None:
+        name = _absolute(_within(dir_fd, path))
+        if name and name not in self._contents and not self._is_output(name):
             if _is_machinery():
                 self._note_presence(name)
             else:
@@ -159,12 +201,41 @@ class _Tracker:
                 self._read(name)
 
     def _on_listing(self, path: Any) -> None:
-        name = _absolute(os.curdir if path is None else path)
+        name = _folder(path)
         if name and name not in self._listings and not (self._is_output(name) or _is_machinery()):
             try:
                 self._listings[name] = names_in_folder(name)
             except OSError:
                 self._presence.setdefault(name, _exists(name))
+
+    def _on_scan(self, path: Any) -> None:
+        self._on_listing(path)
+        # `DirEntry.stat` cannot be watched, so whoever is given the entries may have called it.
+        is_given_entries = next(_callers(), "").partition(".")[0] not in _LISTING_ONLY_NAMES
+        if is_given_entries and (folder := _folder(path)) in self._listings and not _is_machinery():
+            for name in self._listings[folder]:
+                self._read(os.path.join(folder, name))
+
+    def _on_code(self, code: types.CodeType) -> None:
+        """Of a module that has bytecode, Python opens no source."""
+        if code.co_name == "<module>" and not code.co_filename.startswith("<"):
+            self._read(code.co_filename)
+
+    def _on_import(self, name: str, file: str | None, *_: object) -> None:
+        if file and (is_native(name, file) or name in _OPENING_FILES):
+            self._has_native_code = True
+
+    def _on_database(self, database: Any) -> None:
+        name = os.fsdecode(database)
+        if name.startswith("file:"):
+            # Not `urllib.request.url2pathname`, whose import takes 30 ms.
+            name = urllib.parse.unquote(urllib.parse.urlsplit(name).path)
+            name = name[1:] if os.path.splitdrive(name[1:])[0] else name
+        if name not in ("", ":memory:"):
+            self._read(name)
+            self._read(f"{name}-wal")
+        # ATTACH opens others.
+        self._has_native_code |= not _is_machinery()
 
     def _on_mkdir(self, path: Any, *_: object) -> None:
         if not _is_machinery():
@@ -192,13 +263,26 @@ class _Tracker:
         self._write(target)
 
     def _on_library(self, name: Any) -> None:
+        self._has_native_code |= not _is_machinery()
         # One that is sought on the loader's path shows among the mapped files.
         if name and os.sep in os.fsdecode(name):
             self._read(name)
 
-    def _on_start(self, *_: object) -> None:
+    def _on_start(self, position: int, *arguments: Any) -> None:
         if not _is_machinery():
-            self._doubt = self._doubt or _STARTS_A_PROCESS
+            command = arguments[position] or arguments[0]
+            words = command if isinstance(command, list | tuple) else [command]
+            self._note_process(" ".join(map(os.fsdecode, words)))
+
+    def _on_fork(self) -> None:
+        if not _is_machinery():
+            self._note_process("a fork of itself")
+
+    def _note_process(self, name: str) -> None:
+        shown = " ".join(name.split())[:80]
+        self._doubt = (
+            self._doubt or f"it starts another process ({shown}), whose inputs are not followed"
+        )
 
     def _on_search(self, name: str, path: Sequence[str] | None) -> None:
         stem = name.rpartition(".")[2]
@@ -229,8 +313,11 @@ class _Tracker:
         if not self.destination or os.getpid() != self.owner:
             return
         if system.own.has_had_children() or system.own.has_children():
-            self._doubt = self._doubt or _STARTS_A_PROCESS
-        for file in (*_files_of_modules(), *system.own.mapped_files()):
+            self._note_process("through native code or multiprocessing, which do not say which")
+        modules = files_of_modules()
+        self._has_native_code |= any(itertools.starmap(is_native, modules.items()))
+        self._has_native_code |= not modules.keys().isdisjoint(_OPENING_FILES)
+        for file in (*map(_absolute, modules.values()), *system.own.mapped_files()):
             if not self._is_output(file):
                 self._contents.add(file)
         found = {
@@ -240,26 +327,51 @@ class _Tracker:
             "modules_sought": sorted(self._modules_sought),
             "variables": sorted(self._variables),
             "has_walked_variables": self._has_walked_variables,
+            "outputs": sorted(self._outputs),
+            "has_native_code": self._has_native_code,
             "doubt": self._doubt,
         }
         with contextlib.suppress(OSError), _open(self.destination, "w") as output:
             output.write(_dumps(found))
 
 
-_STARTS_A_PROCESS = "it starts another process, whose inputs are not followed"
-
-
 class _Watched:
     """Like the built-in function, and unlike a plain one, it does not bind to a class."""
 
-    def __init__(self, function: Callable[..., Any], note: Callable[[Any], None]) -> None:
-        functools.update_wrapper(self, function)
-        self._function, self._note = function, note
+    def __init__(self, module: types.ModuleType, name: str, note: Callable[..., None]) -> None:
+        self.function, self._note = getattr(module, name), note
+        functools.update_wrapper(self, self.function)
+        self.__module__, self._name = module.__name__, name
 
     def __call__(self, path: Any, *arguments: Any, **options: Any) -> Any:
-        if options.get("dir_fd") is None:
-            self._note(path)
-        return self._function(path, *arguments, **options)
+        self._note(path, options.get("dir_fd"))
+        return self.function(path, *arguments, **options)
+
+    def __reduce__(self) -> str:
+        """It is pickled and copied as a function is: by its name."""
+        return self._name
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+
+def _put_in_place(watches: Sequence[_Watched]) -> None:
+    """Also where a module or a class has bound the function, as pathlib has in 3.10 and 3.13."""
+    by_function = {id(watch.function): watch for watch in watches}
+    modules = [
+        module
+        for name, module in sys.modules.copy().items()
+        if type(module) is types.ModuleType and name.partition(".")[0] not in (os.name, "testlanes")
+    ]
+    classes = [it for module in modules for it in vars(module).values() if type(it) is type]
+    for holder in (*modules, *dict.fromkeys(classes)):
+        for name, value in list(vars(holder).items()):
+            function = value.__func__ if type(value) is staticmethod else value
+            if id(function) in by_function:
+                setattr(holder, name, by_function[id(function)])
+    abilities = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
+    for capable in (*abilities, os.supports_effective_ids):
+        capable.update([watch for watch in watches if watch.function in capable])
 
 
 _tracker: _Tracker | None = None
@@ -287,6 +399,20 @@ def _absolute(path: Any) -> str:
         return ""
 
 
+def _within(dir_fd: int | None, path: Any) -> Any:
+    """An audit event has a negative number where the call had no `dir_fd`."""
+    if dir_fd is None or dir_fd < 0 or isinstance(path, int):
+        return path
+    return os.path.join(system.own.path_of(dir_fd), os.fsdecode(path))
+
+
+def _folder(path: Any) -> str:
+    """As `os.listdir` takes it."""
+    if isinstance(path, int):
+        return system.own.path_of(path)
+    return _absolute(os.curdir if path is None else path)
+
+
 def _exists(name: str) -> bool:
     try:
         _stat(name)
@@ -296,31 +422,28 @@ def _exists(name: str) -> bool:
 
 
 def _is_machinery() -> bool:
-    return _caller() in _MACHINERY
+    return f"{_caller()}.".startswith(tuple(f"{module}." for module in _MACHINERY))
 
 
 def _caller() -> str:
-    """The package of the nearest caller outside the standard library, or else the importer."""
-    frame: Any = sys._getframe(1)
-    while frame:
-        name = str(frame.f_globals.get("__name__"))
-        package = name.partition(".")[0]
+    """The module of the nearest caller outside the standard library, or else the importer."""
+    for name in _callers():
         if name.startswith(("importlib._bootstrap", "_frozen_importlib")):
             return "importlib"
-        # Our own watches stand between a caller and what it asks for.
-        is_watch = name == __name__ or (
-            package == "testlanes" and frame.f_code.co_name in ("__getitem__", "__iter__")
-        )
-        if not (is_watch or package in sys.stdlib_module_names):
-            return package
-        frame = frame.f_back
+        if name.partition(".")[0] not in sys.stdlib_module_names:
+            return name
     return ""
 
 
-def _files_of_modules() -> list[str]:
-    files = []
-    for module in list(sys.modules.values()):
-        # Not `getattr`, which would wake a lazy module.
-        with contextlib.suppress(AttributeError):
-            files.append(_absolute(object.__getattribute__(module, "__file__")))
-    return list(filter(None, files))
+def _callers() -> Iterator[str]:
+    """The module of each, from the nearest on."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        name = str(frame.f_globals.get("__name__"))
+        # Our own watches stand between a caller and what it asks for.
+        is_watch = name == __name__ or (
+            name.startswith("testlanes.") and frame.f_code.co_name in ("__getitem__", "__iter__")
+        )
+        if not is_watch:
+            yield name
+        frame = frame.f_back

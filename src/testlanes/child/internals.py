@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import io
 import os
@@ -384,6 +385,8 @@ def matching(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(config.option, "markexpr", marker)
         patch.setattr(config.option, "keyword", keyword)
+        # It is only a question, which no plugin is to hear of.
+        patch.setattr(config, "hook", types.SimpleNamespace(pytest_deselected=lambda items: None))
         _pytest.mark.deselect_by_keyword(kept, config)
         _pytest.mark.deselect_by_mark(kept, config)
     return kept
@@ -410,6 +413,37 @@ def set_timeout(config: pytest.Config, seconds: float) -> None:
 def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
     """Tear down the fixtures that `item` does not share with the last test; for None, all."""
     session._setupstate.teardown_exact(item)
+
+
+@contextlib.contextmanager
+def watching_teardowns(
+    session: pytest.Session, nodes: Iterable[Any], on_failure: Callable[[], None]
+) -> Iterator[None]:
+    """Call `on_failure` if a fixture or a finalizer of one of these nodes raises meanwhile."""
+
+    def run(finalizer: Callable[[], object]) -> None:
+        try:
+            finalizer()
+        except BaseException:
+            on_failure()
+            raise
+
+    stack = session._setupstate.stack
+    lists = [stack[node][0] for node in nodes if node in stack]
+    originals: dict[object, Callable[[], object]] = {}
+    for finalizers in lists:
+        watched = [functools.partial(run, finalizer) for finalizer in finalizers]
+        originals |= zip(watched, finalizers, strict=True)
+        finalizers[:] = watched
+    try:
+        yield
+    finally:
+        for finalizers in lists:
+            finalizers[:] = [originals.get(finalizer, finalizer) for finalizer in finalizers]
+
+
+def is_pytests_own(node: object) -> bool:
+    return type(node).__module__.startswith("_pytest.")
 
 
 def has_other_run_loop(config: pytest.Config) -> bool:

@@ -19,6 +19,8 @@ from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 from testlanes.child.rank import become_a_rank
 from testlanes.system import forks, system
 
+_TESTS_FAILED = 1
+
 
 def main() -> NoReturn:
     """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
@@ -128,9 +130,9 @@ def _begin(request: Request) -> tuple[JournalWriter, int]:
 
 def _end(request: Request, journal: JournalWriter, stacks: int, code: int) -> NoReturn:
     journal.write(Step.ENDED, exit_code=code)
-    if request.wrapper:
-        # The journal has the code. So any other than 0 is the wrapper's own finding, and a
-        # launcher sees no reason to kill the ranks that are still ending.
+    if request.wrapper or (request.may_retry and code == _TESTS_FAILED):
+        # The journal has the code. So any other than 0 is the finding of a wrapper or an exit
+        # handler, and a launcher sees no reason to kill the ranks that are still ending.
         code = 0
     # pytest has pointed it back at standard error.
     faulthandler.enable(stacks)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from testlanes.child import accumulators, internals
+from testlanes.child.modules import files_of_modules
 
 START_HOOKS = ("pytest_cmdline_main", "pytest_configure", "pytest_sessionstart")
 END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
@@ -24,6 +25,7 @@ _ALWAYS_APART = {
     "pytest_bdd",  # in 9, leaves its steps out of the reports that a controller gets
     "pytest_benchmark",  # turns itself off
     "pytest_cov",  # hands its data to a controller; we combine it, over crashes and shards too
+    "pytest_mypy",  # has the first worker check the files that it collected, and answer for all
     "pytest_randomly",  # asks a controller for the seed, which the listing has drawn
     "pytest_rerunfailures",  # calls a controller on loopback, which a cluster's worker cannot
     "testmon",  # leaves its database to a controller that has seen every test collected
@@ -32,6 +34,7 @@ _ALWAYS_APART = {
 _QUIET_WITHOUT = {"_hypothesis_pytestplugin": "hypothesis_show_statistics"}
 
 _IMPORTED = re.compile(r"(?:from|import) \.*([\w.]+)")
+_SETS_THE_STATUS = re.compile(rb"\.exitstatus *[|+]?=[^=]|\bexit\(")
 _SIGNS_OF_XDIST = {
     *("workerinput", "slaveinput", "workeroutput", "PYTEST_XDIST_WORKER"),
     *("is_xdist_worker", "is_xdist_controller", "is_xdist_master", "get_xdist_worker_id"),
@@ -77,6 +80,11 @@ class Plugin:
         )
 
     @property
+    def judges(self) -> bool:
+        """It is the suite's own, and sets the exit status."""
+        return self.is_own and any(_SETS_THE_STATUS.search(source_of(it)) for it in self.files)
+
+    @property
     def adds_to_a_report(self) -> bool:
         return self.mentions("metadata_key") or self.mentions("def pytest_html_")
 
@@ -103,10 +111,9 @@ class Plugin:
         last_parts = {name.rpartition(".")[2] for name in names}
         return {
             file
-            for name, module in list(sys.modules.items())
+            for name, file in files_of_modules().items()
             if name.rpartition(".")[2] in last_parts
             and name.partition(".")[0] not in sys.stdlib_module_names
-            and (file := getattr(module, "__file__", None))
             and is_suites_own(file)
         }
 
@@ -135,6 +142,25 @@ def plugins_of(config: pytest.Config) -> list[Plugin]:
     return list(found.values())
 
 
+def may_judge_the_session(config: pytest.Config) -> bool:
+    """Whether a plugin or a conftest has a hook in which sessions are failed as a whole."""
+    wrappers = [
+        hook
+        for name in ("pytest_cmdline_main", "pytest_runtestloop")
+        for hook in internals.hooks_of_others(config, name)
+    ]
+    ends = [hook for name in END_HOOKS for hook in internals.hooks_of_others(config, name)]
+    installed = {plugin for plugin, _ in config.pluginmanager.list_plugin_distinfo()}
+    has_own = any(
+        hook.plugin not in installed and is_suites_own(_file_of(hook)) for hook in wrappers + ends
+    )
+    return has_own or bool(internals.hooks_of_others(config, "pytest_sessionfinish"))
+
+
+def _file_of(hook: internals.Hook) -> str:
+    return str(getattr(internals.original_function(hook), "__globals__", {}).get("__file__"))
+
+
 def package_of(module: dict[str, object]) -> str:
     """`module` is its globals."""
     return str(module.get("__name__")).partition(".")[0]
@@ -159,8 +185,7 @@ def is_always_apart(package: str) -> bool:
 @functools.cache
 def expects_a_controller(package: str) -> bool:
     """As a worker, it would look for what its `pytest_configure_node` has put in `workerinput`."""
-    modules = [it for name, it in list(sys.modules.items()) if name.partition(".")[0] == package]
-    files = [str(vars(module).get("__file__")) for module in modules]
+    files = [it for name, it in files_of_modules().items() if name.partition(".")[0] == package]
     return any(b"def pytest_configure_node" in source_of(file) for file in files)
 
 

@@ -51,7 +51,7 @@ REPEAT_SEPARATOR = "\0"
 EVERY_CONFTEST = "*"
 BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".run-tests", ".hypothesis"})
 # Bound now, because tests replace them.
-_mkdir, _listdir = os.mkdir, os.listdir
+_mkdir, _scandir = os.mkdir, os.scandir
 
 
 class Step(str, Enum):
@@ -87,6 +87,8 @@ class Step(str, Enum):
     COSTS = "costs"
     CONFTEST = "conftest"
     ANSWERED = "answered"
+    SESSION_JUDGED = "session_judged"
+    BUG = "bug"
     ENDED = "ended"
 
 
@@ -111,6 +113,9 @@ class Assignment:
     # pytest need not make items of the file's other functions.
     may_prune: bool = False
     last_failed: Sequence[str] = ()
+    # The tests that `--lf` remembers, and the marker and keyword of the lane itself.
+    red_before: Sequence[str] = ()
+    lane_selection: tuple[str, str] = ("", "")
     part: Part | None = None
     may_split: bool = False
     # In a shared process: stop where pytest's order goes on to another file.
@@ -148,6 +153,8 @@ class TestTask:
     keyword: str = ""
     borrowed_imports: Sequence[str] = ()
     other_conftests: Sequence[str] = ()
+    # One of the targets is the last file in pytest's order.
+    ends_the_suite: bool = False
     # Run nothing, and say which of these (marker, keyword) pairs take each test.
     survey: Sequence[tuple[str, str]] | None = None
     trial: Trial | None = None
@@ -306,6 +313,8 @@ class Request:
     wrapper: Sequence[str] = ()
     # It has the runner's terminal, for a debugger.
     on_terminal: bool = False
+    # Its failed tests may yet be redeemed, so they must not hide how it exits.
+    may_retry: bool = False
 
     @property
     def runs_tests(self) -> bool:
@@ -395,12 +404,22 @@ def claim(folder: str, label: str, position: int) -> bool:
 
 
 def names_in_folder(folder: str) -> list[str]:
-    """Less what running tests leaves there."""
-    return sorted(set(_listdir(folder)) - BY_PRODUCTS)
+    """A folder's ends in a slash. Less what running tests leaves there."""
+    with _scandir(folder) as entries:
+        return sorted(it.name + "/" * it.is_dir() for it in entries if it.name not in BY_PRODUCTS)
 
 
 def log_of_rank(log: str, number: int) -> str:
     return f"{log.removesuffix('.log')}.rank{number}.log"
+
+
+def as_text(value: object) -> str:
+    """For what comes from a test, whose `__str__` may fail."""
+    try:
+        # The second step makes a subclass's instance a string proper.
+        return str.__str__(value if isinstance(value, str) else str(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
 
 
 def plain(value: object, depth: int = 20) -> object:
@@ -415,11 +434,7 @@ def plain(value: object, depth: int = 20) -> object:
     for number in (int, float):
         if isinstance(value, number):
             return number(value)
-    try:
-        # The second step makes a subclass's instance a string proper.
-        return str.__str__(value if isinstance(value, str) else str(value))
-    except Exception:
-        return f"<{type(value).__name__}>"
+    return as_text(value)
 
 
 def clip(text: str, limit: int = KEPT_CHARACTERS) -> str:

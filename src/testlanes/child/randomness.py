@@ -1,12 +1,12 @@
 """The global random generators, which a new interpreter seeds afresh and a fork would repeat."""
 
 import contextlib
-import importlib.machinery
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from testlanes.child.modules import AfterImport
 
 
 @dataclass(frozen=True)
@@ -52,32 +52,15 @@ class SeedWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        sys.meta_path.insert(0, self)
+        finder = AfterImport(_GENERATORS.keys() - self._first_states.keys(), self._note_state)
+        sys.meta_path.insert(0, finder)
         try:
             yield
         finally:
-            sys.meta_path.remove(self)
+            sys.meta_path.remove(finder)
 
     def used(self) -> list[str]:
         return [name for name, first in self._first_states.items() if _state(name) != first]
 
-    def find_spec(
-        self, name: str, path: object = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _GENERATORS or name in self._first_states:
-            return None
-        # From here on this finder passes, so the search below goes to the others.
-        self._first_states[name] = None
-        spec = importlib.util.find_spec(name)
-        del self._first_states[name]
-        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            self._note_state_after_import(name, spec.loader)
-        return spec
-
-    def _note_state_after_import(self, name: str, loader: Any) -> None:
-        def exec_module(module: object) -> None:
-            del loader.exec_module
-            loader.exec_module(module)
-            self._first_states[name] = _state(name)
-
-        loader.exec_module = exec_module
+    def _note_state(self, name: str) -> None:
+        self._first_states[name] = _state(name)

@@ -10,7 +10,8 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import STOP, Assignment, Step, TestTask, clip
+from testlanes.child.plugins import may_judge_the_session
+from testlanes.child.protocol import STOP, Assignment, Step, TestTask, as_text, clip
 from testlanes.child.reports import MESSAGE_CHARACTERS, line_of, message_of, outcome_of, output_of
 from testlanes.child.selector import KEY
 
@@ -38,7 +39,7 @@ class Recorder:
         internals.on_suite_property(session.config, self._suite_property)
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, nodeid: str) -> None:
-        text = f"{warning_message.category.__name__}: {warning_message.message}"
+        text = f"{warning_message.category.__name__}: {as_text(warning_message.message)}"
         location = f"{warning_message.filename}:{warning_message.lineno}"
         self._warnings[clip(text, MESSAGE_CHARACTERS), location, nodeid] += 1
 
@@ -174,7 +175,7 @@ class Recorder:
             duration=round(duration, 6),
             called=key in self._called,
             keep_output=self._keep_passing_output,
-            properties=[(str(name), clip(str(value))) for name, value in properties],
+            properties=[(as_text(name), clip(as_text(value))) for name, value in properties],
         )
         self._called.discard(key)
         self.flush_warnings()
@@ -195,7 +196,25 @@ class Recorder:
         self._journal.write(Step.TIMED_OUT, key=item.stash.get(KEY, item.nodeid), limit=seconds)
 
     def _suite_property(self, name: str, value: object) -> None:
-        self._journal.write(Step.SUITE_PROPERTY, name=str(name), value=clip(str(value)))
+        self._journal.write(Step.SUITE_PROPERTY, name=as_text(name), value=clip(as_text(value)))
+
+
+class SessionJudges:
+    """Journals that more than failed tests may have decided pytest's exit code."""
+
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._failed_reports = 0
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failed_reports += report.failed
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        # A fixture can fail a session by raising its count.
+        if session.testsfailed > self._failed_reports or may_judge_the_session(session.config):
+            self._journal.write(Step.SESSION_JUDGED)
+        return (yield)
 
 
 def _abort_message(error: BaseException) -> str:

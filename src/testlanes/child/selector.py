@@ -33,6 +33,8 @@ class Selection:
     needs: tuple[int, int] | None
     # Its `xdist_group`s, if it must start again to hold them.
     groups: list[str]
+    # Tests that were red before and are still the lane's, but that this run does not select.
+    passed_over: list[str]
 
     @property
     def must_start_again(self) -> bool:
@@ -43,11 +45,15 @@ class Selector:
     def __init__(self, task: TestTask, journal: JournalWriter) -> None:
         self._task = task
         self._journal = journal
+        self._collected: dict[Path, list[pytest.Item]] = defaultdict(list)
         self._deselected: dict[Path, list[str]] = defaultdict(list)
 
     @property
     def only_surveys(self) -> bool:
         return self._task.survey is not None
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._collected[file_of(item)].append(item)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         for item in items:
@@ -76,7 +82,9 @@ class Selector:
         groups = [] if granted is None else blocks.xdist_groups(items)
         return Selection(
             items=list(items),
-            to_run=runnable[:1] if assignment.first_only else runnable,
+            to_run=blocks.with_their_mates(runnable[:1], runnable)
+            if assignment.first_only
+            else runnable,
             collected=len(collected),
             whole=whole,
             deselected=len(deselected),
@@ -84,6 +92,7 @@ class Selector:
             unmet={key: why for key, why in unmet.items() if key in keys},
             needs=None if assignment.granted in (None, need) else need,
             groups=[] if set(groups) <= set(granted or ()) else groups,
+            passed_over=self._passed_over(config, assignment, path, items),
         )
 
     def announce(self, config: pytest.Config, selection: Selection, may_split: bool) -> list[int]:
@@ -104,10 +113,21 @@ class Selector:
             needs=selection.needs,
             groups=selection.groups,
             cut_points=cut_points,
+            inseparable=[[item.stash[KEY] for item in it] for it in blocks.inseparable(items)],
+            passed_over=selection.passed_over,
             survey=self._survey(config, items),
             at=self._journal.clock(),
         )
         return cut_points
+
+    def _passed_over(
+        self, config: pytest.Config, assignment: Assignment, path: Path, items: list[pytest.Item]
+    ) -> list[str]:
+        unselected = set(assignment.red_before).difference(item.nodeid for item in items)
+        if not unselected or assignment.only is not None:
+            return []
+        red = [item for item in self._collected[path] if item.nodeid in unselected]
+        return [item.nodeid for item in internals.matching(config, red, *assignment.lane_selection)]
 
     def _without_their_device(self, items: list[pytest.Item]) -> dict[str, str]:
         """Tests that the run's mask selects, but that have no case for this process's device."""
@@ -166,7 +186,7 @@ def _narrow(
     # As in pytest: if none of the failed tests is there any more, the whole file runs.
     if failed.isdisjoint([*deselected, *(item.nodeid for item in items)]):
         return items
-    return [item for item in items if item.nodeid in failed]
+    return blocks.with_their_mates([item for item in items if item.nodeid in failed], items)
 
 
 def give_keys(items: list[pytest.Item]) -> None:

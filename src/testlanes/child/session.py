@@ -10,6 +10,7 @@ import pytest
 
 from testlanes.child import internals, xdist_names
 from testlanes.child.arguments import ArgumentsOfWhatRan
+from testlanes.child.bugs import BugReporter, report_if_ours
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
 from testlanes.child.coverage import CoverageMerger
@@ -32,9 +33,10 @@ from testlanes.child.protocol import (
     TestTask,
 )
 from testlanes.child.rank import Rank
-from testlanes.child.recorder import Recorder
+from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.shared import SharedSession
+from testlanes.child.teardowns import EarlyTeardowns
 from testlanes.child.ties import Ties
 from testlanes.child.trial import TrialSession
 from testlanes.child.wishes import Wishes
@@ -53,12 +55,19 @@ class Work:
 
 
 def run_pytest(args: Sequence[str], get_work: Callable[[pytest.Config], Work]) -> int:
-    return int(pytest.main(list(args), plugins=[_Bootstrap(get_work)]))
+    bootstrap = _Bootstrap(get_work)
+    try:
+        return int(pytest.main(list(args), plugins=[bootstrap]))
+    except Exception as error:
+        if bootstrap.journal:
+            report_if_ours(error, bootstrap.journal)
+        raise
 
 
 class _Bootstrap:
     def __init__(self, get_work: Callable[[pytest.Config], Work]) -> None:
         self._get_work = get_work
+        self.journal: JournalWriter | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
@@ -69,9 +78,10 @@ class _Bootstrap:
         internals.remember_plugin_names(early_config)
         work = self._work = self._get_work(early_config)
         request, journal = work.request, work.journal
+        self.journal = journal
         if request.args != request.opening_args:
             internals.replace_arguments(early_config, args, request)
-        plugins: list[object] = [OptionSetter(request, early_config)]
+        plugins: list[object] = [BugReporter(journal), OptionSetter(request, early_config)]
         if not internals.has_hook_spec(early_config, "pytest_configure_node"):
             early_config.pluginmanager.register(xdist_names)
         worker = None
@@ -117,7 +127,9 @@ def _test_plugins(work: Work, task: TestTask) -> list[object]:
     selector = Selector(task, journal)
     recorder = Recorder(task, rank.home if rank else request.folder, journal)
     arguments = ArgumentsOfWhatRan(task, request.path_count)
-    plugins: list[object] = [selector, recorder, arguments, Costs(journal)]
+    plugins: list[object] = [selector, recorder, arguments, Costs(journal), EarlyTeardowns(task)]
+    if request.may_retry:
+        plugins.append(SessionJudges(journal))
     plugins.append(OnTerminal(journal) if request.on_terminal else NoTerminal())
     if request.node and request.node.is_led:
         plugins.append(Forwarder(request.node, journal, lambda: recorder.assignment.reports))

@@ -95,6 +95,7 @@ class Wishes:
             or any(name in askers or it.knows_xdist_in(*END_HOOKS) for name, it in wishing.items()),
             "sets_up": [self._shown(name) for name in self._setting_up],
             "conftests": [path for path in self._conftests if path in wishing],
+            "judge": next((self._shown(it.name) for it in wishing.values() if it.judges), ""),
             "holds": self._holds,
             "setup_values": _mentioned(
                 [*changed, *self._task.variables], self._setting_up.values()

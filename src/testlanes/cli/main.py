@@ -13,6 +13,7 @@ import click
 from testlanes import __version__
 from testlanes.cli import options as opt
 from testlanes.cli.framework import DefaultGroup, discard_stale_reports, invocation_of
+from testlanes.cli.start import imports_are_done
 from testlanes.model.errors import (
     SIGNAL_BASE,
     ExitCode,
@@ -101,6 +102,7 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
     from testlanes.plan.scope import scopes_of_run
     from testlanes.plan.workspace import opened
 
+    imports_are_done()
     with opened(invocation, runs_tests=True) as workspace:
         scopes = scopes_of_run(workspace)
         from testlanes.commands.run import run
@@ -126,6 +128,7 @@ def list_(invocation: Invocation, given: dict[str, Any]) -> int:
     from testlanes.plan.scope import scopes_of_run
     from testlanes.plan.workspace import opened
 
+    imports_are_done()
     with opened(invocation) as workspace:
         scopes = scopes_of_run(workspace)
         from testlanes.commands.list import show_selection
@@ -142,6 +145,7 @@ def bisect(invocation: Invocation, given: dict[str, Any]) -> int:
     """Name the earlier test, or the import, that changes a test's outcome."""
     from testlanes.commands.bisect import bisect
 
+    imports_are_done()
     return bisect(invocation, given["node_id"], given["output_format"] == "json")
 
 
@@ -153,6 +157,7 @@ def lanes(invocation: Invocation, given: dict[str, Any]) -> int:
     from testlanes.commands.lanes import lanes
     from testlanes.report.overviews import show_lanes
 
+    imports_are_done()
     entries, notes = lanes(invocation, given["changed_since"])
     show_lanes(entries, notes, given["output_format"] == "json", given["color"] or "auto")
     return ExitCode.OK
@@ -168,6 +173,7 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
     from testlanes.commands.check import check
     from testlanes.report.overviews import show_check
 
+    imports_are_done()
     found = check(invocation, given["collect"])
     show_check(found, given["output_format"] == "json", given["color"] or "auto")
     return ExitCode.OK if found.ok else ExitCode.FAILED
@@ -181,4 +187,5 @@ def report(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show, merge or convert saved results; from files or folders, or the last run's."""
     from testlanes.commands.report import report
 
+    imports_are_done()
     return report(invocation, given["results"], given["partial"], given["baseline"] or "")

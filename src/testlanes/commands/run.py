@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from testlanes.execute.commands import find_program
 from testlanes.model.errors import UsageError
-from testlanes.model.events import RunStarted
+from testlanes.model.events import Event, RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Plan
@@ -19,12 +19,12 @@ from testlanes.runner.assembly import assemble
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.emptiness import checked_for_emptiness
 from testlanes.runner.leading import finish_leads, start_leads
+from testlanes.runner.learning import Learner
 from testlanes.runner.nodes import WithNodes
-from testlanes.runner.recording import record_inputs
+from testlanes.runner.recording import note_reports, record_inputs
 from testlanes.runner.repeats import folded, repeated
 from testlanes.runner.resources import backend_for
 from testlanes.store import stale
-from testlanes.store.history import History
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import RunFolder
 from testlanes.system import system
@@ -59,16 +59,24 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
         all_rounds = repeated(plan)
         terminal.handle(RunStarted(all_rounds, slots, workspace.from_cwd(str(folder.logs))))
         start_leads(workspace, slots)
-        tally = Dispatcher(all_rounds, backend, terminal.handle, host.control, host.began).run()
+        learner = Learner(all_rounds)
+
+        def emit(event: Event) -> None:
+            learner.handle(event)
+            terminal.handle(event)
+
+        tally = Dispatcher(all_rounds, backend, emit, host.control, host.began).run()
         tally = folded(all_rounds, tally)
         finish_leads(workspace, plan, tally)
         checked = tuple(checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
         result = with_exit_code(assemble(workspace, replace(plan, lanes=checked), tally))
         if not is_refused(result.problems):
-            History.update(plan, result)
+            learner.conclude(plan, tally)
             record_inputs(workspace, plan, tally, result)
+        learner.close()
         result = publish(result, destinations.including(folder.results))
         written = destinations.files.keys() - {destinations.keep}
+        note_reports(plan, written)
         stale.remember(plan.root, workspace.sources.invocation.words, written)
         terminal.summarize(result)
     return result.exit_code

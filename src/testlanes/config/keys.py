@@ -104,6 +104,7 @@ KEYS: dict[str, Key] = {
     "no-skip-list": _switch(_RUN),
     "changed": Key(_RUN, bool, "true", is_shared=True),
     "inputs": Key(_FILE, list[str], '["kernels/**"]', tuple),
+    "changed-ignore": Key(_FILE, list[str], '["docs/", "*.md"]', tuple),
     "allow-empty": _switch(_RUN),
     "expect-tests": Key(_LANE, Count | dict[str, Count], "1 or { min = 1 }", values.expectation),
     "watch": Key(_LANE, list[str], '["source/**"]', tuple),

@@ -96,8 +96,8 @@ class _Reader:
             elif name not in others:
                 hint = _where_it_belongs(prefix + name, name) or suggest(name, [*known, *others])
                 self.errors.append(f"unknown key {prefix + name!r}. {hint}")
-        if "watch" in layer:
-            self._patterns(prefix + "watch", layer["watch"])
+        for name in sorted(layer.keys() & {"watch", "inputs", "changed-ignore"}):
+            self._patterns(prefix + name, layer[name])
         if "exclude-paths" in layer:
             layer["exclude-paths"] = self._expanded(layer["exclude-paths"])
         self._look_for_settings(prefix + "env", layer.get("env", {}))

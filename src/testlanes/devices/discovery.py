@@ -17,6 +17,7 @@ from testlanes.model.settings import Settings
 
 _NAME_THEM = "Name the devices, as in --devices 0,1."
 _PCI_ORDER = "PCI_BUS_ID"
+_NO_DEVICE = "none"
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,27 @@ class _Machine:
 
     def card(self, name: str) -> Card | None:
         """An index, or a UUID, which may be cut short."""
-        is_by_hip = self.variable != variables.ROCR and self.vendor not in (NVIDIA, ASCEND)
-        if is_by_hip and name.isdecimal() and variables.ROCR in self.environment:
-            # HIP counts among the devices that ROCR has left.
-            left = _listed(self.environment[variables.ROCR])
-            name = left[int(name)] if int(name) < len(left) else "none"
+        name = self._through_rocr(name)
         if name.isdecimal():
             return next((card for card in self.cards if card.index == name), None)
         matches = [card for card in self.cards if card.uuid.lower().startswith(name.lower())]
         return matches[0] if len(matches) == 1 else None
+
+    def lacks(self, name: str) -> bool:
+        """Whether the tool shows that there is no such device. It may not know every UUID."""
+        knows_all_uuids = self.vendor is NVIDIA and all(card.uuid for card in self.cards)
+        meant = self._through_rocr(name)
+        is_index = meant.isdecimal() or meant == _NO_DEVICE
+        can_tell = is_index or (knows_all_uuids and not meant.startswith("MIG-GPU-"))
+        return bool(self.cards) and can_tell and not self.card(name)
+
+    def _through_rocr(self, name: str) -> str:
+        """HIP counts among the devices that ROCR has left."""
+        is_by_hip = self.variable != variables.ROCR and self.vendor not in (NVIDIA, ASCEND)
+        if not (is_by_hip and name.isdecimal() and variables.ROCR in self.environment):
+            return name
+        left = _listed(self.environment[variables.ROCR])
+        return left[int(name)] if int(name) < len(left) else _NO_DEVICE
 
     def same(self, name: str, among: Sequence[str]) -> str | None:
         """The one of those that is the same device."""
@@ -57,10 +70,12 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
     is_auto = settings.devices == ("auto",)
     outer, outer_memory, outer_folder = _outer_lease()
     ids = _discover(machine, outer if outer_folder else None) if is_auto else settings.devices
+    ids, cautions = _present(machine, ids, settings)
     _require_distinct(machine, ids)
     if machine.vendor is ASCEND or machine.variable == variables.ASCEND:
         ids = tuple(sorted(ids, key=lambda name: name.rjust(9)))
-    env, cautions = _order(machine, is_auto), list(_outside_the_allocation(machine, ids, settings))
+    env = _order(machine, is_auto)
+    cautions += _outside_the_allocation(machine, ids, settings)
     if machine.vendor and (unknown := [name for name in ids if not machine.card(name)]):
         cautions.append(f"{machine.vendor.tool} knows no device {', '.join(unknown)}")
     ordinals = dict.fromkeys(ids, 0)
@@ -82,13 +97,42 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
         if machine.same(name, outer):
             device = replace(device, memory=outer_memory or device.memory, lock_folder=outer_folder)
         devices[name] = device
+    leasing = _lease_variables(machine, settings, is_auto)
     return Pool(
         devices=devices,
         vendor=machine.vendor,
-        variables=_lease_variables(machine, settings, is_auto),
+        variables=leasing,
+        # Ray refuses ROCR's variable alone, and torch counts by it unless HIP's is set.
+        counting_variables=(variables.HIP,) if leasing == (variables.ROCR,) else (),
         env=env,
         cautions=tuple(cautions),
     )
+
+
+def _present(
+    machine: _Machine, ids: tuple[str, ...], settings: Settings
+) -> tuple[tuple[str, ...], list[str]]:
+    """Less those that the machine lacks, on which tests would skip; and a caution for these."""
+    is_auto = settings.devices == ("auto",)
+    # Ids that hide no device may be made up, or be positions under a mask.
+    is_own_naming = settings.device_env is not None or _is_handed_ids(settings)
+    if not is_auto and (is_own_naming or settings.has_shard_mask):
+        return ids, []
+    lacking = [name for name in ids if machine.lacks(name)]
+    if not (lacking and machine.vendor):
+        return ids, []
+    unknown = f"{machine.vendor.tool} knows no device {', '.join(lacking)}"
+    # The runtimes ignore what follows the first one in their variable.
+    kept = ids[: ids.index(lacking[0])] if is_auto else tuple(it for it in ids if it not in lacking)
+    if not kept:
+        hint = "Name devices that it lists. For ids that are made up, set device-env = []."
+        hint = f"Correct or unset {machine.variable}." if is_auto else hint
+        raise UsageError(f"{unknown}, so tests would see none", hint)
+    return kept, [f"{unknown}, so the pool has only {', '.join(kept)}"]
+
+
+def _is_handed_ids(settings: Settings) -> bool:
+    return "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
 
 
 def _listed(text: str) -> tuple[str, ...]:
@@ -118,7 +162,10 @@ def _look_around(settings: Settings, run: RunCommand) -> _Machine:
     if vendor and variable and variable not in own:
         vendor, cards = None, []
     is_amd = variable == variables.HIP or (vendor and variables.ROCR in vendor.variables)
-    if is_amd and not _listed(environment.get(variables.ROCR, "0")):
+    by_rocr = _listed(environment.get(variables.ROCR, "0"))
+    # A run above this one has set HIP's variable only to count what it has left in ROCR's.
+    is_leased_by_rocr = variables.ROCR in environment and by_rocr == _outer_lease()[0]
+    if is_amd and (is_leased_by_rocr or not by_rocr):
         variable = variables.ROCR
     visible = _listed(environment.get(variable, ""))
     return _Machine(environment, vendor, cards, failure, variable, visible)
@@ -142,6 +189,10 @@ def _discover(machine: _Machine, outer: tuple[str, ...] | None) -> tuple[str, ..
         if not machine.visible:
             message = f"--devices auto found none, because {name} hides them"
             raise UsageError(message, f"Unset {name}, or leave out --devices.")
+        is_tool_of_variable = any(it.is_installed and name in it.variables for it in VENDORS)
+        if machine.tool_failure and not machine.cards and is_tool_of_variable:
+            message = f"--devices auto cannot tell whether the devices in {name} are there"
+            raise UsageError(f"{message}:\n{machine.tool_failure}", _NAME_THEM)
         return machine.visible
     if machine.cards:
         # A GPU that is divided can only be used through its instances.
@@ -215,14 +266,15 @@ def _outside_the_allocation(
 
 def _lease_variables(machine: _Machine, settings: Settings, is_auto: bool) -> tuple[str, ...]:
     # A suite that is handed ids which the user has named picks among all devices itself.
-    is_handed_ids = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
-    if is_handed_ids and not is_auto:
+    if _is_handed_ids(settings) and not is_auto:
         return (variables.CUDA,)
     variable = machine.variable or (machine.vendor.variable if machine.vendor else variables.CUDA)
     twins = (variables.CUDA, variables.HIP)
     if variable in twins:
         # HIP reads both, and frameworks refuse two that differ.
-        return tuple(name for name in twins if name == variable or name in machine.environment)
+        is_amd = machine.vendor and variables.HIP in machine.vendor.variables
+        in_use = {variable, *machine.environment, *([variables.HIP] if is_amd else [])}
+        return tuple(name for name in twins if name in in_use)
     return (variable,)
 
 

@@ -28,6 +28,8 @@ class Pool:
     vendor: Vendor | None = None
     # Those that take a lease's ids, unless `device-env` names others.
     variables: tuple[str, ...] = ()
+    # Those that count among the devices which the others leave, and so take 0, 1 and on.
+    counting_variables: tuple[str, ...] = ()
     # What else makes those ids mean the cards that were locked.
     env: dict[str, str] = field(default_factory=dict)
     cautions: tuple[str, ...] = ()

@@ -1,10 +1,12 @@
 """What each vendor's tool says of its devices, in the formats that it documents."""
 
+import functools
 import json
 import re
 import shutil
+import xml.etree.ElementTree as ET
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -78,6 +80,7 @@ def _mebibytes(value: object) -> int:
 
 
 _CSV = "--format=csv,noheader,nounits"
+_SHORT_PROFILES = {"1g.18gb": 16 * 2**30}
 
 
 def _nvidia_cards(run: RunCommand) -> list[Card]:
@@ -86,19 +89,47 @@ def _nvidia_cards(run: RunCommand) -> list[Card]:
         Card(index=index, uuid="" if "[" in uuid else uuid, memory=_mebibytes(total), model=model)
         for index, uuid, total, model in _rows(result.output, 4)
     ]
-    cards, parent = _require(gpus, result)[:], None
+    return [*_require(gpus, result), *_mig_instances(run, gpus)]
+
+
+def _mig_instances(run: RunCommand, gpus: list[Card]) -> Iterator[Card]:
+    parent, sizes = None, functools.cache(lambda gpu: _mig_sizes(run, gpu))
     for line in _output(run, "nvidia-smi", "-L").splitlines():
         if gpu := re.match(r"GPU (\d+):", line):
             parent = next((card for card in gpus if card.index == gpu[1]), None)
-        elif parent and (mig := re.match(r"\s+MIG (\S+)\s.*\(UUID: (MIG-[^)]+)\)", line)):
-            cards.append(Card(index=mig[2], uuid=mig[2], memory=_mig_memory(mig[1]), parent=parent))
-    return cards
+        elif parent and (
+            mig := re.match(r"\s+MIG (\S+)\s+Device\s+(\d+):.*\(UUID: (MIG-[^)]+)\)", line)
+        ):
+            profile, number, uuid = mig.groups()
+            # Those like `1c.3g.20gb` share their memory with others.
+            memory = _nominal_size(profile) and (
+                sizes(parent.index).get(number) or _nominal_size(profile)
+            )
+            yield Card(
+                index=uuid,
+                uuid=uuid,
+                model=f"{parent.model} {profile}",
+                memory=memory,
+                parent=parent,
+            )
 
 
-def _mig_memory(profile: str) -> int:
-    """`1g.10gb` has a little under 10 GiB. Those like `1c.3g.20gb` share theirs with others."""
+def _mig_sizes(run: RunCommand, gpu: str) -> dict[str, int]:
+    """By each instance's number on its GPU. Without the right to see them, the tool gives none."""
+    try:
+        report = ET.fromstring(_output(run, "nvidia-smi", "-q", "-x", "-i", gpu))
+    except ET.ParseError:
+        return {}
+    return {
+        device.findtext("index", ""): _mebibytes(device.findtext("fb_memory_usage/total"))
+        for device in report.iterfind("gpu/mig_devices/mig_device")
+    }
+
+
+def _nominal_size(profile: str) -> int:
+    """A profile's name rounds up. Most hold at least that many gigabytes of 10⁹ bytes."""
     match = re.match(r"\d+g\.(\d+)gb", profile)
-    return int(match[1]) * 10**9 if match else 0
+    return _SHORT_PROFILES.get(match[0], int(match[1]) * 10**9) if match else 0
 
 
 def _nvidia_usage(run: RunCommand, cards: list[Card]) -> Usage:
@@ -140,7 +171,13 @@ def _amd_cards(run: RunCommand) -> list[Card]:
         gpu, uuid = known["gpu"], known.get("hip_uuid") or known.get("uuid", "")
         index = known.get("hip_id", gpu)
         cards.append(Card(index=index, uuid=uuid, memory=totals.get(gpu, 0), address=(gpu,)))
-    return _told_apart(_require(cards, result))
+    return _told_apart(_counted_from_zero(_require(cards, result)))
+
+
+def _counted_from_zero(cards: list[Card]) -> list[Card]:
+    """In a container with some of the cards, a tool keeps the host's numbers. No runtime does."""
+    in_order = sorted(cards, key=lambda card: int(card.index))
+    return [replace(card, index=str(position)) for position, card in enumerate(in_order)]
 
 
 def _told_apart(cards: list[Card]) -> list[Card]:
@@ -150,7 +187,11 @@ def _told_apart(cards: list[Card]) -> list[Card]:
 
 
 def _amd_usage(run: RunCommand, cards: list[Card]) -> Usage:
-    used = _amd_memory(run, "used_vram")
+    return _by_index(cards, _amd_memory(run, "used_vram"))
+
+
+def _by_index(cards: list[Card], used: dict[str, int]) -> Usage:
+    """`used` is by the tool's own numbers."""
     return Usage({card.index: used[card.address[0]] for card in cards if card.address[0] in used})
 
 
@@ -166,21 +207,24 @@ def _rocm_cards(run: RunCommand) -> list[Card]:
     totals = _rocm_values(run, "VRAM Total Memory (B)", "--showmeminfo", "vram")
     cards = [
         Card(
-            index=it, uuid=f"GPU-{ids[it]:0>16}" if it in ids else "", memory=int(totals.get(it, 0))
+            index=it,
+            uuid=f"GPU-{ids[it]:0>16}" if it in ids else "",
+            memory=int(totals.get(it, 0)),
+            address=(it,),
         )
         for it in indexes
     ]
-    return _told_apart(_require(cards, result))
+    return _told_apart(_counted_from_zero(_require(cards, result)))
 
 
 def _rocm_usage(run: RunCommand, cards: list[Card]) -> Usage:
     used = _rocm_values(run, "VRAM Total Used Memory (B)", "--showmeminfo", "vram")
-    return Usage({index: int(size) for index, size in used.items()})
+    return _by_index(cards, {number: int(size) for number, size in used.items()})
 
 
 def _ascend_memory(run: RunCommand, address: tuple[str, ...]) -> tuple[int, int]:
     """What it holds, and what is used, which the tool gives in whole percent."""
-    text = _output(run, "npu-smi", "info", "-t", "usages", "-i", address[0], "-c", address[1])
+    text = _output(run, "npu-smi", "info", "-t", "usages", *address)
     for kind in ("HBM", "DDR", "Memory"):
         total = re.search(rf"{kind} Capacity\(MB\)\s*: ([1-9]\d*)", text)
         if total and (rate := re.search(rf"{kind} Usage Rate\(%\)\s*: (\d+)", text)):
@@ -190,18 +234,31 @@ def _ascend_memory(run: RunCommand, address: tuple[str, ...]) -> tuple[int, int]
 
 def _ascend_cards(run: RunCommand) -> list[Card]:
     result = run(("npu-smi", "info", "-m"))
-    # A board's id, a chip's id on it, and the chip's logical id, which a controller chip lacks.
-    rows = re.findall(r"(?m)^\s*(\d+)\s+(\d+)\s+(\d+)\s", result.output)
-    cards = [
-        Card(
-            index=logical,
-            uuid=f"ascend-{board}-{chip}",
-            memory=_ascend_memory(run, (board, chip))[0],
-            address=(board, chip),
-        )
-        for board, chip, logical in rows
-    ]
-    return _require(cards, result)
+    cards = []
+    for row in _ascend_rows(result.output):
+        board, chip = row["NPU ID"], row.get("Chip ID", "0")
+        # A 950 has one chip a board, no logical ids, and a tool that refuses -c.
+        index = row.get("Chip Logic ID", board)
+        address = ("-i", board, *(("-c", chip) if "Chip Logic ID" in row else ()))
+        model = row.get("Chip Name", "")
+        # A board's controller is a chip too.
+        if index.isdecimal() and model != "Mcu":
+            memory = _ascend_memory(run, address)[0]
+            uuid = f"ascend-{board}-{chip}"
+            cards.append(Card(index=index, uuid=uuid, model=model, memory=memory, address=address))
+    _require(cards, result)
+    return cards if "Chip Logic ID" in result.output else _counted_from_zero(cards)
+
+
+def _ascend_rows(text: str) -> Iterator[dict[str, str]]:
+    """By the names in the header, which differ from one generation to the next."""
+    names: list[str] = []
+    for line in text.splitlines():
+        if "NPU ID" in line:
+            names = re.findall(r"\S.*?(?:ID|Name|Count)\b|\S+", line)
+        elif names and line.strip()[:1].isdecimal():
+            # The last, a chip's name, may have spaces.
+            yield dict(zip(names, line.strip().split(maxsplit=len(names) - 1), strict=False))
 
 
 def _ascend_usage(run: RunCommand, cards: list[Card]) -> Usage:

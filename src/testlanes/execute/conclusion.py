@@ -26,7 +26,7 @@ def attempt_of(
 ) -> Attempt:
     """All but its log, command and fault."""
     duration, code = time.monotonic() - began, ending.returncode
-    if code == 0 and work.job.settings.wrapper:
+    if code == 0 and (work.job.settings.wrapper or work.job.settings.may_retry_tests):
         code = journal.exit_code or 0
     ticket = work.placement.ticket
     startup = journal.collection.at - began if journal.collection else duration
@@ -57,6 +57,8 @@ def findings_of(work: Work, setup: ProcessSetup, ending: Ending) -> Findings:
     findings.parts.append(setup.request.part)
     findings.processes_with_benchmarks = int(journal.has_benchmarks)
     findings.missed_dependencies = journal.missed_dependencies
+    findings.passed_over = journal.collection.passed_over if journal.collection else []
+    findings.bug = journal.bug
     if not ending.lives_on:
         findings.import_seconds.append(journal.import_seconds)
         findings.fixture_seconds.append(journal.fixture_seconds)

@@ -110,6 +110,9 @@ class Lease:
             )
             names = (variables.DEVICES, *(() if self.is_spread else hiding))
             env |= self.pool.env | dict.fromkeys(names, values["devices"])
+            if self.settings.device_env is None and not self.is_spread:
+                positions = ",".join(map(str, range(len(self.devices))))
+                env |= dict.fromkeys(self.pool.counting_variables, positions)
         return env | {name: fill(value, values) for name, value in self.settings.env.items()}
 
     def args(self, values: Mapping[str, str]) -> list[str]:
@@ -170,6 +173,6 @@ def plain_command(
         words[-1] = "--cov="
     words += arguments
     for each in () if arguments else (*before, job):
-        ids = [argument for argument in each.arguments if argument.startswith(f"{each.target}::")]
+        ids = each.node_ids
         words += ids if ids and each.target not in each.arguments else [each.target]
     return system.shell.line(lease.env(values), words)

@@ -107,7 +107,7 @@ class Host:
             self.say_once,
         )
         self.pool = Pool()
-        self.meter = Meter(self.pool, lambda command: self._run(command, Settings(), {}))
+        self.meter = Meter(self.pool, self.ask_tool)
         self.locks = DeviceLocks()
         self.health = DeviceHealth(self.control)
         self.tmp_paths = TmpPaths(self.scratch)
@@ -195,6 +195,7 @@ class Host:
             node=node,
             wrapper=wrapper,
             on_terminal=settings.pdb and is_test,
+            may_retry=settings.may_retry_tests and is_test,
         )
         kind = WrappedEvidence if wrapper else Evidence
         try:
@@ -222,6 +223,9 @@ class Host:
             reaper = Reaper(process, setup.evidence, settings.grace, self.control)
             self._with_servers.append((process, reaper))
         return ending
+
+    def ask_tool(self, command: Sequence[str]) -> CommandResult:
+        return self._run(command, Settings(), {})
 
     def find_pool(self, settings: Settings) -> Pool:
         """Once, since a run has one."""

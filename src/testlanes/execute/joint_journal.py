@@ -30,6 +30,8 @@ def fold(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int] = (
     joint.reached = all(journal.reached for journal in journals)
     joint.is_damaged = any(journal.is_damaged for journal in journals)
     joint.has_stood_down = any(journal.has_stood_down for journal in journals)
+    joint.is_session_judged = any(journal.is_session_judged for journal in journals)
+    joint.bug = next(filter(None, (journal.bug for journal in journals)), "")
     joint.stop_request = next(filter(None, (it.stop_request for it in journals)), "")
     joint.failed_in_shared_teardown = {
         key for it in journals for key in it.failed_in_shared_teardown

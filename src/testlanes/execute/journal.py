@@ -62,6 +62,9 @@ class Collection:
     collected: int = 0
     whole: list[str] | None = None
     cut_points: list[int] = field(default_factory=list)
+    # Each list is of tests that never run without each other.
+    inseparable: list[list[str]] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
     deselected: int = 0
     masked: int = 0
     # Why each of these cannot run on the devices that there are.
@@ -108,6 +111,10 @@ class Journal:
         self.shared_setup_seconds: dict[str, float] = defaultdict(float)
         self.in_shared_setup = False
         self.exit_code: int | None = None
+        # More than failed tests may have decided that code.
+        self.is_session_judged = False
+        # The traceback of an exception in our own code.
+        self.bug = ""
         # Of a shared process: the path that it is collecting, how its opening ended, and whether
         # it waits for its next unit.
         self.collecting = self.stopped_at = ""
@@ -330,6 +337,12 @@ class Journal:
 
     def _on_dependency_missed(self, nodeid: str, name: str) -> None:
         self.missed_dependencies[nodeid] = name
+
+    def _on_session_judged(self) -> None:
+        self.is_session_judged = True
+
+    def _on_bug(self, detail: str) -> None:
+        self.bug = self.bug or detail
 
     def _on_ended(self, exit_code: int) -> None:
         self.exit_code = exit_code

@@ -18,7 +18,7 @@ from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.model import variables
 from testlanes.model.control import Control, StopLevel
-from testlanes.model.errors import ExitCode
+from testlanes.model.errors import ExitCode, bug
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.results import Problem, Status
 from testlanes.model.settings import Settings
@@ -188,3 +188,5 @@ class Lead:
         hint = "Its plugins' reports may be missing. --lead never runs without it."
         lines = [message, clip(detail.strip(), 2000), "" if self.summary else hint]
         self.problem = Problem(exit_code=ExitCode.FAILED, message="\n".join(filter(None, lines)))
+        if journal.bug:
+            self.problem = Problem.of(bug(journal.bug, "the lead"))

@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +11,24 @@ from typing import Any
 
 import msgspec
 
-from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Node
+from testlanes.child.protocol import (
+    EVERY_CONFTEST,
+    JOURNAL_UNWRITABLE,
+    CoverageTask,
+    ListTask,
+    Node,
+)
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.model.control import StopLevel, Stopped
-from testlanes.model.errors import UsageError
+from testlanes.model.errors import UsageError, bug
 from testlanes.model.plan import FileKind, Listing, SuiteOptions
 from testlanes.model.settings import Settings
 
-_PYTEST_USAGE_ERROR = 4
+_PYTEST_INTERNAL_ERROR, _PYTEST_USAGE_ERROR = 3, 4
 _EXITS_WITHIN = 10.0
 _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
@@ -40,6 +45,7 @@ def list_files(
 ) -> Listing:
     """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
     broken: dict[str, str] = {}
+    was_exited = False
     while True:
         task = replace(task, skipped_conftests=[*broken])
         journal, ending = ask_pytest(host, paths, settings, task, node)
@@ -62,7 +68,7 @@ def list_files(
             return list_files(host, paths, settings, replace(task, may_want_lead=False), plain)
         broken |= journal.failed_conftests
         if journal.answer is not None:
-            return _listing(journal.answer, suite, broken)
+            return replace(_listing(journal.answer, suite, broken), was_exited=was_exited)
         is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = complaint_in(ending.log_tail)
@@ -75,13 +81,21 @@ def list_files(
                 "pytest's own config. `pytest --collect-only` tells whether plain pytest can.",
             )
         broken[journal.conftest_loading or EVERY_CONFTEST] = _why(journal, ending)
+        was_exited = _is_deliberate(journal, ending)
+
+
+def _is_deliberate(journal: Journal, ending: Ending) -> bool:
+    has_raised = journal.collection_error or journal.exit_code == _PYTEST_INTERNAL_ERROR
+    return not (has_raised or ending.killed_for or ending.cause_of_death)
 
 
 def ask_pytest(
     host: Host, paths: Sequence[str], settings: Settings, task: ListTask | CoverageTask, node: Node
 ) -> tuple[Journal, Ending]:
     """Run a pytest that answers a question, and no test."""
-    settings = replace(settings, exit_timeout=min(settings.exit_timeout or 1e9, _EXITS_WITHIN))
+    exit_timeout = min(settings.exit_timeout or _EXITS_WITHIN, _EXITS_WITHIN)
+    # How it exits is not judged, so it need not pay for Python's shutdown.
+    settings = replace(settings, exit_timeout=exit_timeout, skip_shutdown=True)
     with host.process_setup("pytest", paths, Lease(settings), task, node) as setup:
         process = host.launcher.launch(setup.request, setup.template_key, settings, SuiteOptions())
         if isinstance(task, ListTask) and task.prepare_run:
@@ -90,9 +104,24 @@ def ask_pytest(
         ending = host.supervise(setup, process, watch)
         if host.control.level > StopLevel.DRAIN:
             raise Stopped
-        if setup.evidence.journal.answer is None and shutil.disk_usage(host.scratch).free < 2**16:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.path.dirname(host.scratch))
-        return setup.evidence.journal, ending
+        journal = setup.evidence.journal
+        if journal.answer is None:
+            _require_room(setup.request.folder, ending)
+        if journal.bug:
+            raise bug(journal.bug, "a process that runs no test")
+        return journal, ending
+
+
+def _require_room(folder: str, ending: Ending) -> None:
+    """A full disk, a quota or a limit on a file's size makes pytest fail in many ways."""
+    temp_folder = str(Path(folder).parents[1])
+    largest = max(path.stat().st_size for path in Path(folder).iterdir())
+    try:
+        Path(folder, "probe").write_bytes(bytes(largest + 2**12))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, temp_folder) from None
+    if ending.returncode == JOURNAL_UNWRITABLE:
+        raise OSError(errno.EIO, "pytest's process could not write its journal", temp_folder)
 
 
 def complaint_in(log: str) -> str:

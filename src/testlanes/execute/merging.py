@@ -86,15 +86,17 @@ def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) 
     folder = Path(cache_dir, "v", "cache")
     failed = dict.fromkeys(_cached(folder / "lastfailed"), True)
     known = set(_cached(folder / "nodeids"))
+    # A pass in one lane does not undo a failure in another.
+    failed_now: dict[str, bool] = {}
     for file_id, file in files:
         if file.tests or not file.status.is_red:
             failed.pop(file_id, None)
         elif file.attempts:
-            failed[file_id] = True
+            failed_now[file_id] = True
         for test in file.tests:
             known.add(test.nodeid)
             if test.outcome.is_failure:
-                failed[test.nodeid] = True
+                failed_now[test.nodeid] = True
             elif test.outcome is not Outcome.NOT_RUN:
                 failed.pop(test.nodeid, None)
     # As for pytest, a cache that cannot be written is no failure.
@@ -102,7 +104,7 @@ def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) 
         if not Path(cache_dir).exists():
             write_atomically(Path(cache_dir, ".gitignore"), ["*\n"])
             write_atomically(Path(cache_dir, "CACHEDIR.TAG"), [_CACHE_TAG])
-        write_atomically(folder / "lastfailed", [json.dumps(failed, indent=2)])
+        write_atomically(folder / "lastfailed", [json.dumps(failed | failed_now, indent=2)])
         write_atomically(folder / "nodeids", [json.dumps(sorted(known))])
 
 

@@ -44,6 +44,8 @@ def assignment_of(unit: Unit, host: Host) -> Assignment:
         first_only=order.first_only,
         may_prune=order.may_prune and not unit.is_shared,
         last_failed=job.last_failed,
+        red_before=job.red_before,
+        lane_selection=job.lane_selection,
         part=part,
         may_split=unit.may_split,
         in_pytests_order=unit.in_pytests_order,
@@ -83,6 +85,7 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
             dict.fromkeys(name for each in jobs for name in each.borrowed_imports)
         ),
         other_conftests=job.other_conftests,
+        ends_the_suite=any(each.ends_the_suite for each in jobs),
         survey=job.survey,
         default_timeout=DEFAULT_TIMEOUT,
         timeout_method=settings.timeout_method,

@@ -13,7 +13,7 @@ from testlanes.model.results import CaseResult, Fault, Outcome, Status
 from testlanes.model.wording import counted, limit_text
 from testlanes.system import system
 
-_NO_TESTS_COLLECTED = 5
+_TESTS_FAILED, _NO_TESTS_COLLECTED = 1, 5
 _EXPLAINED_EXITS = {
     JOURNAL_CLOSED: "the process closed file descriptors that pytest needs",
     JOURNAL_UNWRITABLE: "the process could not write its journal: is the temp folder's disk full?",
@@ -81,6 +81,9 @@ class Verdict:
     masked: int = 0
     ended_abruptly: bool = False
     is_final: bool = False
+    # If a test failed in its process: that may have hidden an exit which would have been red.
+    hides_exit: bool = False
+    inseparable: tuple[tuple[str, ...], ...] = ()
     # The tests before which the file may be divided, and its node ids if shards have divided it.
     block_starts: frozenset[str] = frozenset()
     whole: tuple[str, ...] | None = None
@@ -105,7 +108,9 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     mishap = _mishap(journal, ending)
     culprit = journal.running
     fault = None
-    if mishap and mishap.status is Status.NOT_RUN:
+    if journal.bug:
+        fault = Fault(status=Status.ERROR, message="run-tests itself failed in its process")
+    elif mishap and mishap.status is Status.NOT_RUN:
         fault = mishap
         if culprit and culprit.failures:
             tests[culprit.key] = culprit.failures[0]
@@ -131,6 +136,9 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         deselected=collection.deselected if collection else 0,
         masked=collection.masked if collection else 0,
         ended_abruptly=bool(mishap or fault) and not ending.lives_on,
+        hides_exit=journal.is_session_judged
+        or (journal.exit_code, ending.returncode) not in ((0, 0), (_TESTS_FAILED, 0)),
+        inseparable=tuple(map(tuple, collection.inseparable)) if collection else (),
         block_starts=frozenset(collection.tests[at] for at in collection.cut_points)
         if collection
         else frozenset(),

@@ -80,6 +80,11 @@ class Findings:
     parts: list[str] = field(default_factory=list)
     processes_with_benchmarks: int = 0
     missed_dependencies: dict[str, str] = field(default_factory=dict)
+    # Tests that were red before, and that the run did not select.
+    passed_over: list[str] = field(default_factory=list)
+    # The tests that took the blame for a fixture which they may not use.
+    stand_ins: list[str] = field(default_factory=list)
+    bug: str = ""
     # For a survey: every test, and those that each selection takes.
     collected: list[str] = field(default_factory=list)
     survey: list[list[str]] = field(default_factory=list)
@@ -94,6 +99,8 @@ class Findings:
         self.lost_coverage |= other.lost_coverage
         self.processes_with_benchmarks += other.processes_with_benchmarks
         self.missed_dependencies |= other.missed_dependencies
+        self.passed_over += other.passed_over
+        self.stand_ins += other.stand_ins
         self.collected = other.collected or self.collected
         self.survey = other.survey or self.survey
 

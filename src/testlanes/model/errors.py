@@ -68,8 +68,15 @@ def explained(error: BaseException) -> CommandError:
         return RunnerError(f"the system has no room for another process or thread: {error}", hint)
     if isinstance(error, OSError):
         hint = "Check the free space and the permissions there, and in the temp folder."
+        if error.errno == errno.EFBIG:
+            hint = "Raise the limit on a file's size: see `ulimit -f`."
         return RunnerError(str(error), hint)
-    return RunnerError("a bug in run-tests:\n" + "".join(traceback.format_exception(error)))
+    return bug("".join(traceback.format_exception(error)))
+
+
+def bug(detail: str, where: str = "") -> RunnerError:
+    """`detail` is a traceback of our own code."""
+    return RunnerError(f"a bug in run-tests{where and ', in ' + where}:\n{detail}")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -23,6 +23,8 @@ class LeadWish:
     # Those of the plugins whose work in a controller the tests count on.
     sets_up: tuple[str, ...] = ()
     conftests: tuple[str, ...] = ()
+    # One of the suite's own that may fail the run by what all its tests did together.
+    judge: str = ""
     # A conftest that takes a port, a lock or a device before any session starts.
     holds: str = ""
     # The options and variables that those which set up have a use for, and the others.
@@ -118,6 +120,8 @@ class Listing:
     unreadable: dict[str, str] = field(default_factory=dict)
     # Conftests that could not be loaded, and why. Their folders were listed by file name.
     broken: dict[str, str] = field(default_factory=dict)
+    # A hook ended the listing on purpose, as one does that runs the tests its own way.
+    was_exited: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +145,8 @@ class Order:
     may_prune: bool = False
     # It belongs to a retry, which never shares a process.
     is_retry: bool = False
+    # Its tests have their results, and run again only to show how a process of theirs ends.
+    is_for_exit: bool = False
     # How much of the file-timeout earlier units have used.
     spent: float = 0
 
@@ -158,6 +164,12 @@ class Job:
     marker: str = ""
     keyword: str = ""
     suite: SuiteOptions = SuiteOptions()
+    # The marker and the keyword of its lane, before any flag has narrowed them.
+    lane_selection: tuple[str, str] = ("", "")
+    # It is the last of its lane's files in pytest's order.
+    ends_the_suite: bool = False
+    # Its tests that are still red from earlier runs, and under `--lf` those to run.
+    red_before: tuple[str, ...] = ()
     last_failed: tuple[str, ...] = ()
     borrowed_imports: tuple[str, ...] = ()
     # Those of other folders, whose hooks may mark this file's tests.
@@ -176,6 +188,11 @@ class Job:
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
     survey: tuple[tuple[str, str], ...] | None = None
+
+    @property
+    def node_ids(self) -> list[str]:
+        """Those among the arguments that name its tests."""
+        return [argument for argument in self.arguments if argument.startswith(f"{self.target}::")]
 
     def file_id(self, root: str) -> str:
         """The file's own node id."""

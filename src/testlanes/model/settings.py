@@ -7,6 +7,10 @@ from testlanes.mask import Mask
 
 DEFAULT_TIMEOUT = 600.0
 AUTO_PRELOAD = "auto"
+DEFAULT_CHANGED_IGNORE = (
+    *("*.md", "*.rst", "docs/", "doc/", "README*", "LICENSE*", "CHANGELOG*"),
+    *(".git*", ".pre-commit-config.yaml", ".editorconfig", ".idea/", ".vscode/"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +43,9 @@ class Settings:
     no_prescan: bool = False
     no_skip_list: bool = False
     changed: bool = False
-    inputs: tuple[str, ...] = ()
+    # None is not declared.
+    inputs: tuple[str, ...] | None = None
+    changed_ignore: tuple[str, ...] = DEFAULT_CHANGED_IGNORE
     allow_empty: bool = False
     expect_tests: Expectation | None = None
     watch: tuple[str, ...] = ()
@@ -103,6 +109,10 @@ class Settings:
     @property
     def has_shard_mask(self) -> bool:
         return bool(self.device_mask) and Mask(self.device_mask).is_shard
+
+    @property
+    def may_retry_tests(self) -> bool:
+        return self.retries > 0 and not self.trust_exit_code
 
     def startup_limit(self, suite_timeout: float | None = None) -> float:
         if self.startup_timeout is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 from testlanes.config.keys import KEYS
@@ -19,6 +20,7 @@ from testlanes.system import system
 from testlanes.system.interface import Feature
 
 _NAMED = 5
+_CHECKERS = {"valgrind", "compute-sanitizer", "cuda-memcheck"}
 
 
 def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
@@ -29,6 +31,7 @@ def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> It
     yield from _idle_rules(workspace, choices)
     yield from _idle_patterns(workspace, choices)
     yield from _missing_commands(workspace, jobs)
+    yield from _wrappers(jobs)
     yield from list(_unseen_arguments(workspace, choices, jobs))[:_NAMED]
 
 
@@ -57,6 +60,26 @@ def _missing_commands(workspace: Workspace, jobs: list[Job]) -> Iterator[str]:
                 and not find_program(command[0], workspace.root)
             ):
                 yield f"the {key} command {command[0]} cannot be found, or is not executable"
+
+
+def _wrappers(jobs: list[Job]) -> Iterator[str]:
+    for settings in {id(job.settings): job.settings for job in jobs}.values():
+        # One may stand behind a launcher, or in a shell's line.
+        words = " ".join(settings.wrapper).split()
+        programs = {os.path.basename(word).removesuffix(".exe") for word in words}
+        from_variable = {**os.environ, **settings.env}.get("VALGRIND_OPTS", "")
+        for checker in sorted(programs & _CHECKERS):
+            options = " ".join([from_variable * (checker == "valgrind"), *words])
+            if not any(map(int, re.findall(r"--error-exitcode[= ](\d+)", options)[-1:])):
+                yield (
+                    f"{checker} exits with 0 whatever it finds, so its errors will not fail the "
+                    "run. Add --error-exitcode=9 to the wrapper."
+                )
+        if "srun" in programs and settings.devices:
+            yield (
+                "srun sets the device variables anew, so its ranks may not be on the devices that "
+                "were leased. Let Slurm assign them, and leave out --devices."
+            )
 
 
 def _idle_rules(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:

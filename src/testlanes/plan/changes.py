@@ -2,35 +2,33 @@
 
 import dataclasses
 import functools
+import glob
 import os
 import platform
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from testlanes.child.protocol import BY_PRODUCTS, names_in_folder
+from testlanes.child.protocol import names_in_folder
 from testlanes.config.patterns import Patterns
+from testlanes.devices.machine import describe_machine
 from testlanes.execute.environment import inherited_environment
 from testlanes.model.plan import Job, Listing
+from testlanes.model.settings import Settings
 from testlanes.plan.workspace import Workspace
 from testlanes.store import states
+from testlanes.store.checkout import Checkout, files_below, is_within
 from testlanes.store.history import History
-from testlanes.store.records import Damaged, Records
+from testlanes.store.records import Damaged, Record, Records
 from testlanes.store.states import States, digest
 from testlanes.system import system
 
 # They choose files, or say how fast and where to report; or they count in another way.
 _NOT_OF_THE_OUTCOME = {
     *("paths", "exclude_paths", "marker", "k", "filter", "exclude", "include_files", "no_prescan"),
-    *(
-        "no_skip_list",
-        "changed",
-        "inputs",
-        "allow_empty",
-        "expect_tests",
-        "watch",
-        "durations_from",
-    ),
+    *("no_skip_list", "changed", "changed_ignore", "inputs", "allow_empty", "expect_tests"),
+    *("watch", "durations_from"),
     *("jobs", "run_timeout", "repeat", "retries", "fail_on_flaky", "maxfail", "devices"),
     *("cluster_source", "cluster_timeout", "junit_xml", "json", "html", "color", "keep_runs"),
 }
@@ -40,6 +38,7 @@ _WORDS = {
     states.LISTING: "the folder {} has other files",
     states.MODULE: "a module {} appeared or went",
     states.VARIABLE: "the variable {} changed",
+    states.LIBRARIES: "it loads native code, and the libraries in {} changed",
 }
 
 
@@ -48,7 +47,9 @@ class Changes:
         self._workspace, self._history = workspace, history
         self._states = States(workspace.root, inherited_environment())
         self._records = Records(workspace.root)
+        self._checkout = Checkout(workspace.root, self._states)
         self._change_in = functools.cache(self._find_change_in)
+        self._unnamed_change = functools.cache(self._find_unnamed_change)
         self._of_settings: dict[int, dict[str, str]] = {}
         self._of_listing: dict[int, dict[str, str]] = {}
 
@@ -56,14 +57,17 @@ class Changes:
         """Each job of a lane, with why it runs, if it does; and how many tests it had.
 
         Files that share processes may spoil each other, so they run all together or not at all.
+        So do those that a lead judges as a whole.
         """
-        sharing = {job.path for job in jobs if job.settings.isolate == "slot"}
-        company = {"the set of files that share its process": digest(sorted(sharing))}
-        judged = [self._judge(job, listing, company if job.path in sharing else {}) for job in jobs]
-        running = [job.path for job, _ in judged if job.path in sharing and job.changed_because]
+        judge = listing.options.lead.judge
+        tied = {job.path for job in jobs if judge or job.settings.isolate == "slot"}
+        tie = f"{judge} judges it together" if judge else "it may share a process"
+        company = {"the set of files that run together": digest(sorted(tied))}
+        judged = [self._judge(job, listing, company if job.path in tied else {}) for job in jobs]
+        running = [job.path for job, _ in judged if job.path in tied and job.changed_because]
         for index, (job, tests) in enumerate(judged):
-            if running and job.path in sharing and not job.changed_because:
-                why = f"it may share a process with {running[0]}, which runs"
+            if running and job.path in tied and not job.changed_because:
+                why = f"{tie} with {running[0]}, which runs"
                 judged[index] = replace(job, changed_because=why), tests
         return judged
 
@@ -78,9 +82,10 @@ class Changes:
             differences = job.circumstances.items() ^ record.circumstances.items()
             whys = [f"{name} changed" for name in sorted({name for name, _ in differences})]
             whys = whys or list(filter(None, map(self._change_in, record.sets)))
+            whys = whys or [self._native_change(job, record)]
         except Damaged:
             return replace(job, changed_because="its record is damaged"), 0
-        return replace(job, changed_because=next(iter(whys), "")), record.tests
+        return replace(job, changed_because=whys[0]), record.tests
 
     def _find_change_in(self, name: str) -> str:
         for key, state in self._records.inputs(name).items():
@@ -91,6 +96,49 @@ class Changes:
                 return _WORDS[kind].format(subject.removeprefix("<root>/"))
         return ""
 
+    def _native_change(self, job: Job, record: Record) -> str:
+        path = record.checkout and self._unnamed_change(
+            record.checkout, job.settings.changed_ignore
+        )
+        return path and (
+            f"it loads native code, which may read {path}, and that changed. Declare what it "
+            "reads in `inputs`, or add that file to `changed-ignore`"
+        )
+
+    def _find_unnamed_change(self, name: str, ignored: tuple[str, ...]) -> str:
+        before, now = self._records.inputs(name), self._checkout.snapshot(ignored)
+        for key in sorted({key for key, _ in before.items() ^ now.items()}):
+            path = key.partition(" ")[2]
+            # What a later `changed-ignore` has hidden is missing now, and still the same.
+            is_ignored = key not in now and os.path.lexists(self._states.local(path))
+            if not is_ignored and not self._is_named(self._states.local(path)):
+                return path.removeprefix("<root>/")
+        return ""
+
+    def _is_named(self, path: str) -> bool:
+        """Whether its readers are known, so that a change to it has run those."""
+        config, relative = self._workspace.config, self._workspace.relative(path)
+        layers = [config.top, *config.lanes.values(), *(it.layer for it in config.overrides)]
+        is_declared = any(Patterns(it["inputs"]).match(relative) for it in layers if "inputs" in it)
+        read, written = self._named
+        # A library may be opened by native code although another file has loaded it too.
+        is_read = path in read and not states.LIBRARY.fullmatch(path)
+        return is_declared or is_read or is_within(path, written)
+
+    @functools.cached_property
+    def _named(self) -> tuple[set[str], set[str]]:
+        """The files that tests and runs have read, and those that they have written."""
+        workspace = self._workspace
+        by_kind: dict[str, set[str]] = defaultdict(set)
+        for kind, _, name in (key.partition(" ") for key in self._records.keys_of_all()):
+            by_kind[kind].add(self._states.local(name))
+        configs = {
+            str(workspace.config.path),
+            *(it.options.ini_file for it in workspace.listings.values()),
+        }
+        reports = {self._states.local(f"<root>/{name}") for name in self._records.reports()}
+        return by_kind[states.FILE] | configs, by_kind[states.OUTPUT] | reports
+
     def _circumstances(self, job: Job, listing: Listing) -> dict[str, str]:
         """Digests, each by words that a user knows it by."""
         settings = job.settings
@@ -98,9 +146,7 @@ class Changes:
             self._of_settings[id(settings)] = dict(self._settings_of(job))
         if id(listing) not in self._of_listing:
             self._of_listing[id(listing)] = dict(self._surroundings(listing))
-        node_ids = [
-            it.partition("::")[2] for it in job.arguments if it.startswith(f"{job.target}::")
-        ]
+        node_ids = [node_id.partition("::")[2] for node_id in job.node_ids]
         selection = job.marker, job.keyword, node_ids, job.last_failed
         helpers = job.borrowed_imports, job.other_conftests
         own = {
@@ -115,7 +161,9 @@ class Changes:
             value = getattr(settings, field.name)
             if field.name not in _NOT_OF_THE_OUTCOME and value != field.default:
                 yield f"the setting {field.name.replace('_', '-')}", self._digest(value)
-        yield "whether there is a pool of devices", digest(bool(settings.devices))
+        yield "whether it declares its inputs", digest(settings.inputs is not None)
+        if not settings.cluster:
+            yield "the kinds of device in the pool", digest(self._kinds_in_pool(settings))
         if settings.split or settings.isolate == "slot":
             # It decides which tests meet in one process.
             yield "the number of jobs", digest(settings.jobs)
@@ -124,6 +172,14 @@ class Changes:
             for path in filter(patterns.match, self._project_files):
                 yield path, self._states.of(f"{states.FILE} <root>/{path}")
 
+    def _kinds_in_pool(self, settings: Settings) -> list[tuple[str, int]]:
+        devices = self._workspace.host.find_pool(settings).devices if settings.devices else {}
+        return sorted({(it.card.model if it.card else "", it.memory) for it in devices.values()})
+
+    @functools.cached_property
+    def _machine(self) -> str:
+        return digest(describe_machine(self._workspace.host.ask_tool))
+
     def _surroundings(self, listing: Listing) -> Iterator[tuple[str, str]]:
         workspace, suite = self._workspace, listing.options
         interpreter = workspace.host.interpreter
@@ -131,6 +187,11 @@ class Changes:
         yield "the current folder", self._digest(workspace.sources.cwd)
         sites = [it for it in suite.sys_path if it.endswith("-packages") and os.path.isdir(it)]
         yield "the installed packages", digest([names_in_folder(site) for site in sites])
+        # They say where an editable install has its source, and Python reads them before we watch.
+        for path in (it for site in sites for it in glob.glob(f"{glob.escape(site)}/*.pth")):
+            key = f"{states.FILE} {self._states.portable(os.path.normpath(path))}"
+            yield f"the installed {os.path.basename(path)}", self._states.of(key)
+        yield "the machine's devices or their driver", self._machine
         yield "pytest's options", self._digest(suite.selectors)
         if suite.ini_file:
             ini = f"{states.FILE} {self._states.portable(suite.ini_file)}"
@@ -142,14 +203,7 @@ class Changes:
 
     @functools.cached_property
     def _project_files(self) -> list[str]:
-        """Those that git ignores too, since a build's output may be an input."""
-        files = []
-        for folder, folders, names in os.walk(self._workspace.root):
-            if "pyvenv.cfg" in names:
-                folders.clear()
-            folders[:] = sorted(set(folders) - {".git", *BY_PRODUCTS})
-            files += [self._workspace.relative(os.path.join(folder, name)) for name in names]
-        return sorted(files)
+        return list(map(self._workspace.relative, files_below(self._workspace.root)))
 
 
 def cannot_be_left_out(job: Job) -> str:

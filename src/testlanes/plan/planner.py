@@ -32,8 +32,8 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
     _require_included_files(workspace, choices)
     _require_a_lane_for_each_path(workspace, scopes)
     notes = [*listing_notes(workspace), *prescan(workspace, choices)]
-    everything = _jobs(workspace, choices)
     history = History.load(workspace.root)
+    everything = _jobs(workspace, choices, history)
     sharding = shard_of(workspace, choices, everything, settings.durations_from)
     jobs, selected_by = sharding.mine, sharding.selected_by
     mine = {job.id for job in jobs}
@@ -141,7 +141,7 @@ def _wider_and_wider(workspace: Workspace) -> Iterator[list[str]]:
         yield [workspace.relative(path) for path in listing.files]
 
 
-def _jobs(workspace: Workspace, choices: list[Choice]) -> list[Job]:
+def _jobs(workspace: Workspace, choices: list[Choice], history: History) -> list[Job]:
     files = [(choice, path, it) for choice in choices for path, it in choice.files.items()]
     borrowed = {
         choice.scope.lane: borrowed_imports(workspace.root, choice.listing, choice.files.values())
@@ -157,6 +157,9 @@ def _jobs(workspace: Workspace, choices: list[Choice]) -> list[Job]:
             arguments=choice.scope.arguments or (),
             marker=choice.scope.marker(choice.listing),
             keyword=choice.scope.keyword(choice.listing),
+            lane_selection=choice.scope.own_selection(choice.listing),
+            ends_the_suite=path == next(reversed(choice.files)),
+            red_before=history.red_tests(choice.scope.lane, path),
             suite=choice.listing.options,
             borrowed_imports=tuple(borrowed[choice.scope.lane].get(absolute, ())),
             other_conftests=tuple(map(workspace.from_cwd, choice.marking_conftests)),
@@ -240,7 +243,7 @@ def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
 
     def urgency(job: Job) -> tuple[bool, bool, bool, float, int]:
         # A node id that does not exist ends the run, so that is found out first.
-        has_node_ids = any(argument.startswith(f"{job.target}::") for argument in job.arguments)
+        has_node_ids = bool(job.node_ids)
         # A new file may be the longest.
         duration = float("inf") if job.expected_duration is None else job.expected_duration
         is_red = history.is_red(job.lane, job.path)

@@ -26,6 +26,8 @@ class Scope:
     # Each expression with its origin. With none, the suite's own applies.
     markers: tuple[tuple[str, str], ...]
     keywords: tuple[tuple[str, str], ...]
+    # The marker and the keyword by the config alone, if it has them.
+    configured: tuple[str | None, str | None]
     rules: tuple[PathRule, ...]
     narrowed: bool
     # All that the user did to narrow it, the same for each lane that was narrowed alike.
@@ -33,6 +35,17 @@ class Scope:
 
     def marker(self, listing: Listing) -> str:
         return _joined(self.markers) if self.markers else listing.options.marker
+
+    def own_selection(self, listing: Listing) -> tuple[str, str]:
+        """The marker and the keyword that make a test the lane's. Without a lane, every test is."""
+        if self.lane is None:
+            return "", ""
+        marker, keyword = self.configured
+        options = listing.options
+        return (
+            options.marker if marker is None else marker,
+            options.keyword if keyword is None else keyword,
+        )
 
     def keyword(self, listing: Listing) -> str:
         return _joined(self.keywords) if self.keywords else listing.options.keyword
@@ -58,6 +71,7 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
     by_keys = [(key, sources.given[key]) for key in _NARROWING_KEYS if sources.given.get(key)]
     by_paths = [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
     by_arguments = narrowing_arguments(invocation.pytest_args)
+    configured = sources.config.top | sources.lane_layer(lane)
     typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
     return Scope(
         lane=lane,
@@ -65,6 +79,7 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
         arguments=_arguments(workspace, lane),
         markers=expressions["marker"],
         keywords=expressions["k"],
+        configured=(configured.get("marker"), configured.get("k")),
         rules=tuple(
             PathRule(kind, _rule_values(workspace, kind, values), origin)
             for kind in RULE_KINDS

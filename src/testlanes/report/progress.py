@@ -32,8 +32,13 @@ class Progress:
         self._weight_done = self._seconds_spent = 0.0
         self._running: dict[int, _Running] = {}
         self.total = len(plan.jobs)
-        self.done = 0
+        # A file ends twice if it runs again for its exit.
+        self._finished: set[int] = set()
         self.now = 0.0
+
+    @property
+    def done(self) -> int:
+        return len(self._finished)
 
     def start(self, job: Job) -> None:
         self._running[job.id] = _Running(self.now, one_line(job.path), self.now)
@@ -47,9 +52,10 @@ class Progress:
 
     def finish(self, job: int, seconds: float) -> None:
         self.pause(job)
-        self.done += 1
-        self._weight_done += self._weights[job]
-        self._seconds_spent += seconds
+        if job not in self._finished:
+            self._finished.add(job)
+            self._weight_done += self._weights[job]
+            self._seconds_spent += seconds
 
     def heartbeat(self) -> str:
         running = [f"{it.name} ({self.now - it.name_since:.0f}s)" for it in self._running.values()]

@@ -1,13 +1,14 @@
 """Every file's ledger, and the run's tally, which takes each file once nothing more can come."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from testlanes.execute.work import Findings
 from testlanes.model.events import Event, FileFinished, FilePaused, FileStarted
 from testlanes.model.plan import Job
 from testlanes.model.results import Fault, FileResult, Problem
+from testlanes.runner.exits import OwedExits
 from testlanes.runner.ledger import Ledger
 
 
@@ -31,6 +32,9 @@ class Accounts:
         self.jobs = {job.id: job for job in jobs}
         self.ledgers = {job.id: Ledger(job.settings) for job in jobs}
         self.tally = Tally(findings={job.id: Findings() for job in jobs})
+        self.exits = OwedExits()
+        # Those of finished files. One that shared a process may yet owe that process's exit.
+        self._closed: dict[int, Ledger] = {}
         # The units that run a file now, and the shared processes whose end it awaits.
         self._holds: Counter[int] = Counter()
         self._shown_running: set[int] = set()
@@ -75,6 +79,24 @@ class Accounts:
             result = ledger.close(self.jobs[job])
             self.count_failures(job, _failures_in(result) - self._failures[job])
 
+    def reopen_for_exits(self) -> Iterator[Job]:
+        """The files that have new orders, because all that hid an exit has been redeemed."""
+
+        def ledger_of(job: int) -> Ledger:
+            return self.ledgers.get(job) or self._closed[job]
+
+        def is_done(job: int) -> bool:
+            return not self._holds[job] and (ledger_of(job).is_settled or job in self._abandoned)
+
+        def is_red(job: int) -> bool:
+            return ledger_of(job).close(self.jobs[job]).status.is_red
+
+        for job, keys in self.exits.take_due(is_done, is_red):
+            self.ledgers[job] = ledger_of(job)
+            self.ledgers[job].owe_exit(keys)
+            self.look_at(job)
+            yield self.jobs[job]
+
     def finish_what_is_done(self) -> None:
         changed, self._changed = self._changed, {}
         for job in changed:
@@ -88,7 +110,9 @@ class Accounts:
 
     def _finish(self, job: int) -> None:
         why, fault = self._abandoned.get(job, ("", None))
-        result = self.ledgers.pop(job).close(self.jobs[job], why)
+        self._closed[job] = self.ledgers.pop(job)
+        self._shown_running.discard(job)
+        result = self._closed[job].close(self.jobs[job], why)
         if fault:
             result = replace(result, status=fault.status, fault=fault)
         self.tally.files[job] = result

@@ -119,8 +119,14 @@ def _timing(plan: Plan, tally: Tally) -> Timing:
 
 def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
     """A hook that broke the listing may never fail for a single file, yet hide other files."""
-    causes = [it.broken[""] for it in workspace.listings.values() if "" in it.broken]
-    if causes and not any(job.settings.trust_exit_code for job in plan.jobs):
+    # A conftest that runs the tests its own way ends every session, the listing's too.
+    are_all_trusted = bool(plan.jobs) and all(job.settings.trust_exit_code for job in plan.jobs)
+    causes = [
+        listing.broken[""]
+        for listing in workspace.listings.values()
+        if "" in listing.broken and not (listing.was_exited and are_all_trusted)
+    ]
+    if causes:
         message = (
             f"pytest could not list the suite with its conftests ({causes[0]}), so tests may be "
             "missing. Try `pytest --collect-only`."

@@ -17,7 +17,7 @@ from testlanes.execute.backend import (
 from testlanes.execute.work import WorkDone
 from testlanes.model import events
 from testlanes.model.control import Control, StopLevel
-from testlanes.model.errors import ExitCode
+from testlanes.model.errors import ExitCode, bug
 from testlanes.model.plan import Plan, Worker
 from testlanes.model.results import Fault, Problem, Status
 from testlanes.model.wording import counted, device_name, limit_text, signal_name
@@ -54,6 +54,7 @@ class Dispatcher:
         self._tickets = Tickets(plan, self._accounts, self._needs, self._scheduler)
         self._splitter = Splitter(self._tickets, self._accounts)
         self._is_submitted = False
+        self._has_met_a_bug = False
         self._level = StopLevel.RUN
         limits = [suite.maxfail for suite in plan.suites if suite.maxfail]
         self._maxfail = plan.settings.maxfail or min(limits, default=0)
@@ -189,6 +190,9 @@ class Dispatcher:
             self._note(story)
         if done.left_survivors:
             self._scheduler.note_survivors(worker)
+        if done.findings.bug and not self._has_met_a_bug:
+            self._has_met_a_bug = True
+            self._add_problem(Problem.of(bug(done.findings.bug, f"the process of {work.job.path}")))
         if done.obstacle:
             self._note(f"each file gets its own process, because {done.obstacle}")
         self._splitter.note_end(done.ticket)

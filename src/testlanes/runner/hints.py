@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
-from testlanes.model.results import FileResult, Outcome
+from testlanes.model.results import FileResult
 from testlanes.model.wording import counted, duration_text
 from testlanes.plan.environments import other_environment
 from testlanes.system import system
@@ -46,7 +46,6 @@ class Timing:
 
 def closing_hints(plan: Plan, timing: Timing) -> Iterator[str]:
     yield from _wrong_environment(plan, timing)
-    yield from _lost_session_ends(timing)
     yield from _idle_memory_markers(plan, timing)
     for advice in (_preload, _share_a_process, _split, _cap_threads):
         yield from advice(timing)
@@ -70,19 +69,6 @@ def _idle_memory_markers(plan: Plan, timing: Timing) -> Iterator[str]:
         yield "no files shared a device, since its size is not known: pass --device-memory"
     elif timing.slots <= len(capacities) and 2 * smallest <= capacities[0] and not are_slots_chosen:
         yield "more files would fit a device, by markers that only collection showed: pass --jobs"
-
-
-def _lost_session_ends(timing: Timing) -> Iterator[str]:
-    """A retry can make a file green, but cannot bring back what its dead process held."""
-    for _, file in timing.files:
-        tries = [earlier for test in file.tests for earlier in test.earlier]
-        dead = {it.attempt for it in tries if it.outcome in (Outcome.CRASHED, Outcome.TIMEOUT)}
-        dead = {at for at in dead if at is not None and file.attempts[at].exit_code != 1}
-        if not file.status.is_red and any(test.attempt in dead for test in file.tests):
-            yield (
-                f"a process of {file.path} died after some tests had passed. What plugins write "
-                "at a session's end, such as updated snapshots, is lost for those."
-            )
 
 
 def _preload(timing: Timing) -> Iterator[str]:

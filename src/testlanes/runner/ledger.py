@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from testlanes.execute.journal import nodeid_of
@@ -29,6 +29,9 @@ Keys = tuple[str, ...]
 @dataclass
 class _Sweep:
     """One go through the whole file, in as many units as that takes."""
+
+    # It goes through only the selected tests, to show how a process of theirs ends.
+    is_for_exit: bool = False
 
     first: Verdict | None = None
     selected: Keys = ()
@@ -58,14 +61,20 @@ class Ledger:
         self._orders = 0
         self._may_prune = True
         self._block_starts: frozenset[str] = frozenset()
+        # For a test that never runs alone: all those that it runs with, in order.
+        self._mates: dict[str, Keys] = {}
         self._file_retries = 0
         self._test_retries: Counter[str] = Counter()
-        self._to_retry: deque[str] = deque()
+        self._to_retry: deque[Keys] = deque()
+        # They have failed again among the others, and would hide the exit each time.
+        self._hiding_exit: set[str] = set()
         self._stand_ins: set[str] = set()
         # What other files of a shared process may have caused. A retry alone proves nothing.
         self._stray_tests: set[str] = set()
         self._stray_fault: Fault | None = None
         self._fault_was_cleared = False
+        # A retry of the whole file had no fault and no failure.
+        self._has_ended_well = False
         self._attempt_of_order: dict[int, int] = {}
         self.attempts: list[Attempt] = []
         self._add("first", None, spent=0)
@@ -100,6 +109,15 @@ class Ledger:
                 return True
         return False
 
+    def owe_exit(self, keys: Collection[str]) -> None:
+        """It is settled and green, but no process with these tests has been seen to end well."""
+        assert self._settled is not None
+        wanted = set(keys) - self._hiding_exit
+        share = tuple(key for key in self._settled.selected if key in wanted)
+        if share and not self._has_ended_well:
+            self._sweep = _Sweep(is_for_exit=True, selected=share)
+            self._add("retry", share, spent=0)
+
     def again(self, order: Order) -> Order:
         """The order for one that was lost, less what it has given to others since."""
         share = self._shares.pop(order.number)
@@ -123,7 +141,7 @@ class Ledger:
         elif missed:
             self._add("retry", share, spent=0)
         elif share:
-            self._settle_retry(share[0], verdict)
+            self._settle_retry(share, verdict)
         if not self._shares:
             self._go_on()
 
@@ -153,7 +171,7 @@ class Ledger:
 
     def close(self, job: Job, stopped_because: str = "") -> FileResult:
         """The file's result. Whatever is still owed is `not-run`."""
-        if self._sweep and (self._sweep.first or not self._settled):
+        if self._sweep and (self._sweep.first or self._sweep.is_for_exit or not self._settled):
             self._settle_sweep()
         sweep = self._settled or _Sweep()
         fault = _worst(sweep.fault, self._stray_fault)
@@ -190,13 +208,17 @@ class Ledger:
         order = Order(
             number=self._orders,
             reason=reason,
-            only=share[:1] if share and isolates else share,
+            only=self._with_mates(share[0], among=share) if share and isolates else share,
             first_only=isolates,
             may_prune=self._may_prune and share is not None,
             is_retry=self._settled is not None,
+            is_for_exit=bool(self._sweep and self._sweep.is_for_exit),
             spent=spent,
         )
         self._waiting.append(order)
+
+    def _with_mates(self, key: str, among: Collection[str]) -> Keys:
+        return tuple(mate for mate in self._mates.get(key, [key]) if mate in among)
 
     def _add_to_sweep(
         self,
@@ -210,6 +232,8 @@ class Ledger:
         if share is None:
             share = sweep.selected = verdict.selected or ()
             self._block_starts = verdict.block_starts
+        if order.only is None:
+            self._mates |= {key: mates for mates in verdict.inseparable for key in mates}
         if sweep.first is None or order.only is None:
             sweep.first = verdict
         made_progress = any(key in verdict.tests for key in share)
@@ -255,18 +279,22 @@ class Ledger:
             self._plan_retries()
         if self._to_retry:
             # Each alone, so that a failure cannot poison its neighbours a second time.
-            self._add("retry", (self._to_retry.popleft(),), spent=0)
+            self._add("retry", self._to_retry.popleft(), spent=0)
 
     def _settle_sweep(self) -> None:
         new, old, self._sweep = self._sweep, self._settled, None
         if old is None or new is None:
             self._settled = new
             return
+        if new.is_for_exit:
+            self._settle_exit(old, new)
+            return
         ran_all_again = not new.owed and {*old.selected, *old.tests} <= set(new.tests)
         ran_something = any(test.outcome is not Outcome.SKIPPED for test in new.tests.values())
         passed_by_exit_code = new.first is not None and new.first.bare_status is Status.PASSED
         if not new.fault and ran_all_again and (ran_something or passed_by_exit_code):
             self._fault_was_cleared |= old.fault is not None
+            self._has_ended_well = not any(test.outcome.is_failure for test in new.tests.values())
             old.fault, old.gave_up_because = None, ""
             old.first, old.selected = new.first, new.selected
         elif not old.selected and new.selected:
@@ -277,12 +305,31 @@ class Ledger:
             if key not in self._stray_tests:
                 old.tests[key] = _after_retry(old.tests[key], test) if key in old.tests else test
 
-    def _settle_retry(self, key: str, verdict: Verdict) -> None:
+    def _settle_exit(self, old: _Sweep, new: _Sweep) -> None:
+        old.fault = new.fault
+        if new.owed and not new.fault:
+            message = "its tests passed, but no process of theirs was seen to end well"
+            old.fault = Fault(status=Status.ERROR, message=message)
+        for key, test in new.tests.items():
+            if not test.outcome.is_failure:
+                continue
+            self._hiding_exit.update(self._mates.get(key, [key]))
+            before = old.tests.get(key)
+            # A test that has passed on its retry stays flaky, unless it now stands for a fixture.
+            if before and before.outcome is Outcome.FLAKY and key not in self._stand_ins:
+                old.tests[key] = replace(before, earlier=(*before.earlier, test))
+            else:
+                old.tests[key] = _after_retry(before, test) if before else test
+
+    def _settle_retry(self, share: Keys, verdict: Verdict) -> None:
         assert self._settled is not None
-        again = verdict.tests.get(key)
-        # A pass counts only from a process that was sound to its end.
-        if again and (again.outcome.is_failure or not verdict.fault):
-            self._settled.tests[key] = _after_retry(self._settled.tests[key], again)
+        tests = self._settled.tests
+        # A pass counts only from a process that was sound to its end, and ran all its tests.
+        is_sound = not verdict.fault and all(key in verdict.tests for key in share)
+        for key in share:
+            again = verdict.tests.get(key)
+            if again and key in tests and (again.outcome.is_failure or is_sound):
+                tests[key] = _after_retry(tests[key], again)
 
     def _plan_retries(self) -> None:
         assert self._settled is not None
@@ -300,8 +347,9 @@ class Ledger:
                 self._test_retries.update(failed)
                 self._add("retry", None, spent=0)
             return
-        self._to_retry.extend(key for key in failed if self._test_retries[key] < retries)
-        self._test_retries.update(self._to_retry)
+        due = [key for key in failed if self._test_retries[key] < retries]
+        self._test_retries.update(due)
+        self._to_retry.extend(dict.fromkeys(self._with_mates(key, among=tests) for key in due))
 
 
 def _lacks_tests(order: Order, verdict: Verdict) -> bool:

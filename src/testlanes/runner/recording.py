@@ -4,8 +4,9 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from testlanes.model.results import FileResult, RunResult, Status
 from testlanes.plan.workspace import Workspace
 from testlanes.runner.accounts import Tally
 from testlanes.store import states
+from testlanes.store.checkout import Checkout
 from testlanes.store.records import Inputs, Record, Records
 from testlanes.store.states import ABSENT, States, digest
+from testlanes.system import paths, system
 
 _GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)
 # Python, pytest, the loader and drivers read these where nobody sees it.
@@ -34,7 +37,9 @@ _ALWAYS_READ = (
     "TZ",
 )
 _OF_THE_TEMP_FOLDER = {"TMPDIR", "TEMP", "TMP"}
-_NO_FILES = ("/proc/", "/sys/", "/dev/")
+_OF_ONE_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)\b|/dev/(fd|pts|tty|std(in|out|err))\b")
+# These change by the second, so only whether they are there counts.
+_OF_THE_MOMENT = re.compile(r"/proc/(?!driver/)")
 
 
 class _Doubt(Exception):
@@ -52,7 +57,7 @@ def record_inputs(workspace: Workspace, plan: Plan, tally: Tally, run: RunResult
     with contextlib.suppress(OSError):
         for job in plan.jobs:
             file, parts = tally.files[job.id], tally.findings[job.id].parts
-            if (lead := workspace.leads.by_job.get(job.id)) and lead.wish.sets_up:
+            if lead := workspace.leads.by_job.get(job.id):
                 parts = [*parts, lead.part]
             if is_sound and file.status in _GREEN and job.path not in suspects:
                 recorder.keep(job, file, parts)
@@ -61,17 +66,27 @@ def record_inputs(workspace: Workspace, plan: Plan, tally: Tally, run: RunResult
         recorder.close()
 
 
+def note_reports(plan: Plan, reports: Iterable[Path]) -> None:
+    """So that no later run takes one for a file that native code may have read."""
+    written = [*map(str, reports), *(suite.log_file for suite in plan.suites if suite.log_file)]
+    with contextlib.suppress(OSError):
+        Records(plan.root).note_reports(paths.relative(path, plan.root) for path in written)
+
+
 class _Recorder:
     def __init__(self, workspace: Workspace) -> None:
         host = workspace.host
         self.records = Records(workspace.root)
         self._states = States(workspace.root, inherited_environment())
+        self._checkout = Checkout(workspace.root, self._states)
         self._began = host.began_at
         self._ours = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
         self._is_input = functools.cache(self._may_be_an_input)
         self._has_changed = functools.cache(self._has_changed_in_the_run)
         # The files that a shared process has served have the same.
         self._sets_of = functools.cache(self._keep_sets_of)
+        self._checkout_set = functools.cache(self._keep_checkout)
+        self._with_native_code: set[str] = set()
 
     def keep(self, job: Job, file: FileResult, parts: list[str]) -> None:
         sets: dict[str, None] = {}
@@ -83,7 +98,18 @@ class _Recorder:
             sets, doubt = {}, str(why)
         # One that is judged by its exit code has tests that nobody counted.
         tests = len(file.tests) or int(file.status is Status.PASSED)
-        record = Record(tests=tests, circumstances=job.circumstances, sets=tuple(sets), doubt=doubt)
+        checkout = ""
+        if not doubt and not self._with_native_code.isdisjoint(parts):
+            sets[self.records.keep_set(dict(self._libraries(job)))] = None
+            if job.settings.inputs is None:
+                checkout = self._checkout_set(job.settings.changed_ignore)
+        record = Record(
+            tests=tests,
+            circumstances=job.circumstances,
+            sets=tuple(sets),
+            checkout=checkout,
+            doubt=doubt,
+        )
         self.records.keep(job, record)
 
     def close(self) -> None:
@@ -97,19 +123,37 @@ class _Recorder:
             raise _Doubt("its process ended without saying what it had used") from None
         if found["doubt"]:
             raise _Doubt(found["doubt"])
+        if found["has_native_code"]:
+            self._with_native_code.add(part)
         inputs = dict(self._paths(found)) | dict(self._variables(found, has_lease))
         own: Inputs = {key: state for key, state in inputs.items() if " <root>" in key}
         others = {key: state for key, state in inputs.items() if key not in own}
         return [self.records.keep_set(own), self.records.keep_set(others)]
 
+    def _keep_checkout(self, ignored: tuple[str, ...]) -> str:
+        def is_certain(key: str) -> bool:
+            return not self._has_changed(self._states.local(key.partition(" ")[2]))
+
+        snapshot = self._checkout.snapshot(ignored)
+        return self.records.keep_set({key: it for key, it in snapshot.items() if is_certain(key)})
+
+    def _libraries(self, job: Job) -> Iterator[tuple[str, str]]:
+        """Native code may have looked for a driver in vain, or have closed a library again."""
+        for folder in system.library_folders(inherited_environment() | job.settings.env):
+            key = f"{states.LIBRARIES} {self._states.portable(folder)}"
+            yield key, self._states.of(key)
+
     def _paths(self, found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         portable, state_of = self._states.portable, self._states.of
         presence: dict[str, bool] = found["presence"]
-        contents = {_source_of(path) for path in found["contents"]}
+        contents = set(found["contents"])
         for path in filter(self._is_input, contents):
             key = f"{states.FILE} {portable(path)}"
             # What it has found missing counts as that, even if it then made it.
-            if not presence.get(path, True):
+            if _OF_THE_MOMENT.match(path):
+                key = f"{states.PRESENCE} {path}"
+                yield key, state_of(key)
+            elif not presence.get(path, True):
                 yield key, ABSENT
             elif self._has_changed(path) or (path in presence and not os.path.exists(path)):
                 raise _Doubt(f"{portable(path).removeprefix('<root>/')} changed while it ran")
@@ -120,8 +164,11 @@ class _Recorder:
             if portable(path).startswith("<root>"):
                 yield f"{states.PRESENCE} {portable(path)}", "there" if presence[path] else ABSENT
         for path, names in found["listings"].items():
-            if self._is_input(path):
+            if self._is_input(path) and not _OF_THE_MOMENT.match(path + "/"):
                 yield f"{states.LISTING} {portable(path)}", digest(names)
+        for path in filter(self._is_input, found["outputs"]):
+            if portable(path).startswith("<root>"):
+                yield f"{states.OUTPUT} {portable(path)}", ""
         for folder, stem in found["modules_sought"]:
             is_installed = folder.startswith(
                 (sys.prefix, sys.base_prefix)
@@ -139,17 +186,14 @@ class _Recorder:
             yield f"{states.VARIABLE} {name}", self._states.of(f"{states.VARIABLE} {name}")
 
     def _may_be_an_input(self, path: str) -> bool:
-        is_ours = (path + os.sep).startswith((*self._ours, *_NO_FILES))
-        return bool(path) and not is_ours and BY_PRODUCTS.isdisjoint(path.split(os.sep))
+        is_ours = (path + os.sep).startswith(self._ours) or _OF_ONE_PROCESS.match(path)
+        is_by_product = not BY_PRODUCTS.isdisjoint(re.split(r"[/\\]", self._states.portable(path)))
+        return bool(path) and not is_ours and not is_by_product
 
     def _has_changed_in_the_run(self, path: str) -> bool:
         """Its content now may then not be what the tests saw."""
-        return os.path.isfile(path) and os.stat(path).st_ctime >= self._began
-
-
-def _source_of(path: str) -> str:
-    """A module that is gone from `sys.modules` shows only by the bytecode that was read."""
-    folder, name = os.path.split(path)
-    if os.path.basename(folder) == "__pycache__" and name.endswith(".pyc"):
-        return os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")
-    return path
+        # The kernel's files are as old as the first look at them.
+        is_of_the_kernel = path.startswith(("/proc/", "/sys/"))
+        return (
+            not is_of_the_kernel and os.path.isfile(path) and os.stat(path).st_ctime >= self._began
+        )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from testlanes.execute.work import Findings
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Plan
-from testlanes.model.results import CaseResult, FileResult, Outcome, Repeats
+from testlanes.model.results import CaseResult, FileResult, Outcome, Repeats, Status
 from testlanes.model.wording import device_name
 from testlanes.runner.accounts import Tally
 
@@ -37,8 +37,11 @@ def folded(all_rounds: Plan, tally: Tally) -> Tally:
     for job in all_rounds.jobs:
         rounds[job.lane, job.path].append(job.id)
     files, findings = {}, {}
+    # Under a spread mask, a file's node ids depend on the device that it gets.
+    settings = all_rounds.settings
+    are_ids_fixed = not (settings.has_shard_mask and (settings.devices or settings.cluster))
     for ids in rounds.values():
-        files[ids[0]] = _file([tally.files[number] for number in ids])
+        files[ids[0]] = _file([tally.files[number] for number in ids], are_ids_fixed)
         findings[ids[0]] = Findings()
         for number in ids:
             findings[ids[0]].add(tally.findings[number])
@@ -47,7 +50,7 @@ def folded(all_rounds: Plan, tally: Tally) -> Tally:
     return replace(tally, files=files, findings=findings)
 
 
-def _file(rounds: Sequence[FileResult]) -> FileResult:
+def _file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult:
     attempts = tuple(attempt for file in rounds for attempt in file.attempts)
     tries: dict[tuple[str, int], list[CaseResult]] = defaultdict(list)
     offset = 0
@@ -64,7 +67,41 @@ def _file(rounds: Sequence[FileResult]) -> FileResult:
         duration=round(sum(file.duration for file in rounds), 6),
         fault=next((file.fault for file in rounds if file.fault), None),
     )
-    return replace(whole, tests=tuple(_test(each, whole) for each in tries.values()))
+    whole = replace(whole, tests=tuple(_test(each, whole) for each in tries.values()))
+    if whole.status.is_red:
+        return whole
+    if not whole.tests and whole.status is Status.PASSED:
+        # It is judged by its exit code.
+        runs = sum(file.status is Status.PASSED for file in rounds)
+        return whole if runs == len(rounds) else _short(whole, f"it {_ran_only(runs, len(rounds))}")
+    shortfalls = [
+        _shortfall(each, len(rounds) if are_ids_fixed else len(each)) for each in tries.values()
+    ]
+    if not any(shortfalls):
+        return whole
+    tests = tuple(
+        replace(test, outcome=Outcome.NOT_RUN, message=why) if why else test
+        for test, why in zip(whole.tests, shortfalls, strict=True)
+    )
+    first = next(test for test in tests if test.outcome is Outcome.NOT_RUN)
+    return _short(replace(whole, tests=tests), f"{first.nodeid} {first.message}")
+
+
+def _shortfall(tries: Sequence[CaseResult], times: int) -> str:
+    """Why a test has not run as often as was asked. One that is always skipped never runs."""
+    runs = sum(test.outcome is not Outcome.SKIPPED for test in tries)
+    if runs in (0, times):
+        return ""
+    fate = "skipped" if len(tries) == times else "not collected"
+    return f"{_ran_only(runs, times)}, and was {fate} in the others"
+
+
+def _ran_only(runs: int, times: int) -> str:
+    return f"ran only {runs:,} of {times:,} times"
+
+
+def _short(file: FileResult, why: str) -> FileResult:
+    return replace(file, status=Status.NOT_RUN, message=why)
 
 
 def _shifted(test: CaseResult, offset: int) -> CaseResult:

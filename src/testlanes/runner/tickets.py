@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from testlanes.execute.journal import nodeid_of
 from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.errors import ExitCode
@@ -69,6 +70,8 @@ class Tickets:
         self._paused.clear()
 
     def next_work(self, failures_left: int) -> Iterator[Work]:
+        for job in () if self.is_stopped else self._accounts.reopen_for_exits():
+            self._submit_for_exit(job)
         for ticket in [ticket for ticket in self.placed.values() if not ticket.work]:
             yield from self._advance(ticket, failures_left)
         while placement := self._scheduler.place_next():
@@ -81,7 +84,7 @@ class Tickets:
         ticket = self.placed[done.ticket]
         work = self._end_work(ticket)
         ticket.is_spent |= bool(done.retired or done.left_survivors)
-        self._accounts.tally.findings[work.job.id].add(done.findings)
+        self._take_findings(work, done)
         self._needs.note_xdist_groups(done.groups)
         match work:
             case Unit():
@@ -94,6 +97,8 @@ class Tickets:
             ticket.process.must_close |= done.must_close
         elif ticket.process:
             self._forget_process(ticket, was_fault=not isinstance(work, Closing))
+        if not done.is_open:
+            self._accounts.exits.note_end(ticket.id, bool(done.verdict and done.verdict.hides_exit))
 
     def lose(self, number: int) -> list[int]:
         """Its worker is gone, or its work could not be done. Returns the files that it concerns."""
@@ -142,6 +147,23 @@ class Tickets:
         self._demands[job.id] = ticket.demand
         self._submit_waiting(job, first=True)
 
+    def _take_findings(self, work: Work, done: WorkDone) -> None:
+        findings = done.findings
+        if done.verdict:
+            findings.stand_ins = list(map(nodeid_of, done.verdict.stand_ins))
+        if isinstance(work, Unit) and work.order.is_for_exit:
+            # They have been counted.
+            findings.warnings = []
+        self._accounts.tally.findings[work.job.id].add(findings)
+
+    def _submit_for_exit(self, job: Job) -> None:
+        """On the devices that it ended on, if it still has them. Its node ids may name those."""
+        for ticket in self.placed.values():
+            is_idle = not (ticket.work or ticket.order or ticket.batch)
+            if ticket.job is job and is_idle and sharing_key(job, ticket.demand) is None:
+                ticket.order = self._accounts.ledgers[job.id].take()
+        self._submit_waiting(job, first=True)
+
     def _submit_waiting(self, job: Job, first: bool) -> None:
         while order := self._accounts.ledgers[job.id].take():
             self._submit(job, order, first)
@@ -150,7 +172,7 @@ class Tickets:
         if self.is_stopped or not self._accounts.is_wanted(job.id):
             return
         demand = self._demands[job.id] if job.id in self._demands else self._needs.guess(job)
-        may_share = not order.is_retry and job.id not in self._unsharable
+        may_share = (order.is_for_exit or not order.is_retry) and job.id not in self._unsharable
         if not may_share or (key := sharing_key(job, demand)) is None:
             self._queue(Ticket(next(self._numbers), job, demand, order=order), first)
             return
@@ -253,13 +275,13 @@ class Tickets:
     def _unit(self, ticket: Ticket, job: Job, order: Order, failures_left: int) -> Unit:
         self._accounts.hold(job.id)
         is_solo = bool(ticket.batch and ticket.batch.is_solo)
-        is_one_test = order.is_retry and order.only is not None
+        is_inseparable = order.is_retry and order.only is not None
         return Unit(
             **self._common(ticket, job),
             order=order,
             is_shared=ticket.batch is not None,
             in_pytests_order=is_solo,
-            may_split=self._needs.may_split(job, ticket.demand) and not (is_solo or is_one_test),
+            may_split=self._needs.may_split(job, ticket.demand) and not (is_solo or is_inseparable),
             devices_per_process=self._needs.default_need(job),
             may_ask_for_devices=self._needs.uses_pool(job) and job.id not in self._demands,
             groups=None if ticket.batch else self._needs.xdist_groups(job),
@@ -280,6 +302,7 @@ class Tickets:
         if done.verdict.selected is not None:
             self._demands.setdefault(job.id, ticket.demand)
         ledger.record(unit.order, done.verdict, done.attempt)
+        self._accounts.exits.note_tests(ticket.id, job.id, done.verdict)
         if done.left_survivors:
             self._accounts.abandon(job.id, "a process of it could not be killed")
         if process := ticket.process:

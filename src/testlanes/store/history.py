@@ -1,103 +1,194 @@
-"""What earlier runs in this checkout taught: each file's duration, and what is still red."""
+"""What earlier runs in this checkout taught: each file's duration, and what is still red.
+
+A failure is forgotten only when a run has witnessed that it is gone.
+"""
 
 import contextlib
 import json
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from testlanes.model.plan import Job, Plan
-from testlanes.model.results import FileResult, RunResult
+from testlanes.model.plan import Job
+from testlanes.model.results import FileResult
 from testlanes.model.storage import write_atomically
+from testlanes.store import unfinished
 from testlanes.store.runs import STORE
+from testlanes.store.states import digest
+from testlanes.system import system
+
+_NO_LANE = ""
+# Among node ids, it stands for the file as a whole.
+_THE_FILE = ""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One file of a finished run."""
+
+    job: Job
+    file: FileResult
+    # Tests that were red before, and that the run did not select.
+    passed_over: Collection[str] = ()
+    # Its failure may come from other tests than those that took the blame.
+    is_suspect: bool = False
 
 
 @dataclass
 class _Entry:
     duration: float | None = None
-    # The file failed outside any test, or did not run.
+    # The file failed outside any test, or did not run; and the digests of those runs' selections.
     red_as_a_whole: bool = False
+    red_under: list[str] = field(default_factory=list)
     red_tests: list[str] = field(default_factory=list)
+    # Of a lane's failures, those that a run without lanes has since seen pass. The lane has not.
+    green_without_lane: list[str] = field(default_factory=list)
+
+    @property
+    def red(self) -> list[str]:
+        return [_THE_FILE] * self.red_as_a_whole + self.red_tests
+
+    def add_whole(self, selection: str) -> None:
+        self.red_as_a_whole = True
+        self.red_under = list(dict.fromkeys([*self.red_under, selection]))
+        self.green_without_lane = [it for it in self.green_without_lane if it != _THE_FILE]
 
 
 @dataclass
 class _Stored:
     format: int = 1
-    # By path, then by lane; "" is no lane.
+    # By path, then by lane.
     files: dict[str, dict[str, _Entry]] = field(default_factory=dict)
+
+    def entry(self, lane: str | None, path: str) -> _Entry:
+        return self.files.setdefault(path, {}).setdefault(lane or _NO_LANE, _Entry())
 
 
 class History:
-    def __init__(self, stored: _Stored, notes: tuple[str, ...] = ()) -> None:
-        self._stored = stored
+    def __init__(self, stored: _Stored | None = None, notes: tuple[str, ...] = ()) -> None:
+        self._stored = stored or _Stored()
         self.notes = notes
 
     @classmethod
     def load(cls, root: str) -> "History":
-        path = _path(root)
-        try:
-            return cls(msgspec.convert(json.loads(path.read_bytes()), _Stored))
-        except (FileNotFoundError, NotADirectoryError):
-            return cls(_Stored())
-        except (OSError, ValueError, RecursionError, msgspec.ValidationError):
-            return cls(_Stored(), (f"the history in {path} is damaged, and was ignored",))
+        history = cls._read(root)
+        history._take_over(unfinished.of_killed_runs(root))
+        return history
 
     @classmethod
-    def update(cls, plan: Plan, run: RunResult) -> None:
-        # Read again, since another run may have ended in the meantime.
-        history = cls.load(plan.root)
-        jobs = {(job.lane, job.path): job for job in plan.jobs}
-        for file in run.files:
-            history._learn(jobs[file.lane, file.path], file)
-        for file in run.files:
-            for path in file.suspects:
-                history._stored.files[path][file.lane or ""].red_as_a_whole = True
+    def update(cls, root: str, lessons: Collection[Lesson]) -> None:
         # The run's own results report a disk that is full or read-only.
-        with contextlib.suppress(OSError):
-            write_atomically(_path(plan.root), [json.dumps(msgspec.to_builtins(history._stored))])
+        with contextlib.suppress(OSError), system.holding_lock(str(Path(root, STORE, "runs.lock"))):
+            # Read again, since another run may have ended in the meantime.
+            history, killed = cls._read(root), unfinished.of_killed_runs(root)
+            history._take_over(killed)
+            for lesson in lessons:
+                history.learn(lesson)
+            write_atomically(_path(root), [json.dumps(msgspec.to_builtins(history._stored))])
+            for path in killed:
+                path.unlink()
 
     def duration(self, lane: str | None, path: str) -> float | None:
         known = [it.duration for it in self._entries(lane, path) if it.duration is not None]
         return max(known, default=None)
 
     def is_red(self, lane: str | None, path: str) -> bool:
-        return any(it.red_as_a_whole or it.red_tests for it in self._entries(lane, path))
+        return any(True for _ in self._red(lane, path))
+
+    def red_tests(self, lane: str | None, path: str) -> tuple[str, ...]:
+        return tuple(filter(None, self._red(lane, path)))
 
     def failed_tests(self, lane: str | None, path: str) -> tuple[str, ...]:
         """Nothing, if the whole file is to run again."""
-        entries = self._entries(lane, path)
-        if any(entry.red_as_a_whole for entry in entries):
-            return ()
-        return tuple(nodeid for entry in entries for nodeid in entry.red_tests)
+        red = tuple(self._red(lane, path))
+        return () if _THE_FILE in red else red
+
+    def learn(self, lesson: Lesson) -> None:
+        job, file = lesson.job, lesson.file
+        entry = self._stored.entry(file.lane, file.path)
+        red = [test.nodeid for test in file.tests if test.outcome.is_red]
+        is_broken = lesson.is_suspect or file.fault is not None or (file.status.is_red and not red)
+        gone = _seen_to_be_gone(entry, lesson, is_broken)
+        entry.red_as_a_whole &= _THE_FILE not in gone
+        entry.red_under = entry.red_under if entry.red_as_a_whole else []
+        entry.red_tests = list(
+            dict.fromkeys([*(it for it in entry.red_tests if it not in gone), *red])
+        )
+        entry.green_without_lane = list(
+            set(entry.green_without_lane).intersection(entry.red) - {*red}
+        )
+        if is_broken:
+            entry.add_whole(selection_of(job))
+        for lane, other in self._stored.files[file.path].items() if not file.lane else ():
+            if lane != _NO_LANE:
+                gone = _seen_to_be_gone(other, lesson, is_broken)
+                other.green_without_lane = sorted(gone.union(other.green_without_lane))
+
+        ran_in_full = file.attempts and not (_picks_tests(job) or job.last_failed or file.message)
+        if ran_in_full or (file.attempts and entry.duration is None):
+            entry.duration = round(file.duration / job.settings.repeat, 3)
+
+    @classmethod
+    def _read(cls, root: str) -> "History":
+        path = _path(root)
+        try:
+            return cls(msgspec.convert(json.loads(path.read_bytes()), _Stored))
+        except (FileNotFoundError, NotADirectoryError):
+            return cls()
+        except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+            return cls(notes=(f"the history in {path} is damaged, and was ignored",))
+
+    def _take_over(self, killed: dict[Path, list[unfinished.Owed]]) -> None:
+        for owed in (owed for files in killed.values() for owed in files):
+            self._stored.entry(owed.lane, owed.path).add_whole(owed.selection)
 
     def _entries(self, lane: str | None, path: str) -> list[_Entry]:
         """A lane's own, or for a run without lanes those of all."""
         by_lane = self._stored.files.get(path, {})
         return [by_lane[lane]] if lane and lane in by_lane else list(by_lane.values())
 
-    def _learn(self, job: Job, file: FileResult) -> None:
-        by_lane = self._stored.files.setdefault(file.path, {})
-        entry = by_lane.setdefault(file.lane or "", _Entry())
-        green = {test.nodeid for test in file.tests if not test.outcome.is_red}
-        red = [test.nodeid for test in file.tests if test.outcome.is_red]
-        picks_tests = (
-            job.keyword or job.piece or any("::" in argument for argument in job.arguments)
-        )
-        is_broken = file.fault is not None or (file.status.is_red and not red)
-        for other in by_lane.values():
-            other.red_tests = [nodeid for nodeid in other.red_tests if nodeid not in green]
-        if not (is_broken or picks_tests):
-            # A run without lanes that left no test out speaks for every lane.
-            is_complete = not (file.deselected or file.masked)
-            for seen in by_lane.values() if is_complete and not file.lane else [entry]:
-                seen.red_as_a_whole = False
-                seen.red_tests = [] if is_complete or file.lane else seen.red_tests
-        entry.red_as_a_whole |= is_broken
-        entry.red_tests = list(dict.fromkeys([*entry.red_tests, *red]))
-        ran_in_full = file.attempts and not (picks_tests or job.last_failed or file.message)
-        if ran_in_full or (file.attempts and entry.duration is None):
-            entry.duration = round(file.duration / job.settings.repeat, 3)
+    def _red(self, lane: str | None, path: str) -> Iterator[str]:
+        for entry in self._entries(lane, path):
+            cleared = set() if lane else set(entry.green_without_lane)
+            yield from (name for name in entry.red if name not in cleared)
+
+
+def selection_of(job: Job) -> str:
+    """A digest of whatever chooses among the file's tests."""
+    names = [node_id.partition("::")[2] for node_id in job.node_ids]
+    piece = job.piece and (job.piece.indexes, job.piece.total)
+    mask = job.settings.device_mask
+    return digest([job.marker, job.keyword, names, piece, mask, _deselections(job)])
+
+
+def _seen_to_be_gone(entry: _Entry, lesson: Lesson, is_broken: bool) -> set[str]:
+    """Those of its failures that have passed, or whose tests are no longer the lane's."""
+    job, file = lesson.job, lesson.file
+    gone = {test.nodeid for test in file.tests if not test.outcome.is_red}
+    # A file that skips at import, or gets a node id, does not show which other tests it has.
+    has_shown_all = not (
+        is_broken or job.node_ids or job.piece or (file.message and not file.tests)
+    )
+    if has_shown_all:
+        known = {*lesson.passed_over, *(test.nodeid for test in file.tests)}
+        gone |= set(job.red_before) - known
+    is_narrowed = _picks_tests(job) or _deselections(job) or file.masked
+    is_all_of_lane = (job.marker, job.keyword) == job.lane_selection and file.lane
+    has_run_all = not is_narrowed and (is_all_of_lane or not file.deselected)
+    is_selected_alike = set(entry.red_under) <= {selection_of(job)}
+    if not (is_broken or job.last_failed) and (has_run_all or is_selected_alike):
+        gone.add(_THE_FILE)
+    return gone.intersection(entry.red)
+
+
+def _picks_tests(job: Job) -> bool:
+    return bool(job.keyword != job.lane_selection[1] or job.piece or job.node_ids)
+
+
+def _deselections(job: Job) -> list[str]:
+    return [value for flag, value in job.suite.selectors if flag == "--deselect"]
 
 
 def _path(root: str) -> Path:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from testlanes.model.storage import write_atomically
 from testlanes.store.runs import STORE
 from testlanes.store.states import digest
 
+# It rises whenever the rules change, and older records are then ignored.
+_FORMAT = 2
 # Each input's state, by its key.
 Inputs = dict[str, str]
 
@@ -23,11 +26,13 @@ class Damaged(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    format: int = 1
+    format: int = _FORMAT
     tests: int
     circumstances: dict[str, str]
     # The names of its sets of inputs. Files that use the same libraries share one.
     sets: tuple[str, ...]
+    # If it has loaded native code: the set with all the checkout's files which that may have read.
+    checkout: str = ""
     # Why its inputs are not all known.
     doubt: str = ""
 
@@ -43,7 +48,8 @@ class Records:
     def of(self, job: Job) -> Record | None:
         """Raises `Damaged`."""
         path = self._path(job)
-        return _record(path) if path.exists() else None
+        record = _record(path) if path.exists() else None
+        return record if record and record.format == _FORMAT else None
 
     def keep(self, job: Job, record: Record | None) -> None:
         if record is None:
@@ -61,14 +67,36 @@ class Records:
             write_atomically(self._folder / f"{name}.set", [text])
         return name
 
-    def drop_unused_sets(self) -> None:
-        used = set(self._written)
-        for path in self._folder.glob("*.record"):
+    def keys_of_all(self) -> set[str]:
+        """Every input and output that any record has."""
+        keys: set[str] = set()
+        for name in {name for record in self._all() for name in record.sets}:
             with contextlib.suppress(Damaged):
-                used.update(_record(path).sets)
+                keys.update(self.inputs(name))
+        return keys
+
+    def reports(self) -> list[str]:
+        """The files that runs have written their reports to."""
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self._folder / "reports").read_bytes(), type=list[str])
+        return []
+
+    def note_reports(self, names: Iterable[str]) -> None:
+        known = self.reports()
+        if self._folder.exists() and (new := sorted(set(names).difference(known))):
+            write_atomically(self._folder / "reports", [json.dumps([*known, *new])])
+
+    def drop_unused_sets(self) -> None:
+        used = self._written.union(*({*record.sets, record.checkout} for record in self._all()))
         for path in self._folder.glob("*.set"):
             if path.stem not in used:
                 path.unlink(missing_ok=True)
+
+    def _all(self) -> Iterator[Record]:
+        for path in self._folder.glob("*.record"):
+            with contextlib.suppress(Damaged):
+                if (record := _record(path)).format == _FORMAT:
+                    yield record
 
     def _path(self, job: Job) -> Path:
         return self._folder / f"{digest([job.lane, job.path])}.record"
@@ -85,9 +113,6 @@ def _record(path: Path) -> Record:
         OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError
     ):
         seal, fields = json.loads(path.read_bytes())
-        if (
-            seal == digest(json.dumps(fields))
-            and (record := msgspec.convert(fields, Record)).format == 1
-        ):
-            return record
+        if seal == digest(json.dumps(fields)):
+            return msgspec.convert(fields, Record)
     raise Damaged

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from testlanes.child.protocol import names_in_folder
@@ -17,8 +17,11 @@ from testlanes.store.runs import STORE
 from testlanes.system.paths import folded
 
 FILE, PRESENCE, LISTING, MODULE, VARIABLE = "file", "presence", "listing", "module", "variable"
+# What the loader could find in a folder; and a file that a test wrote, whose state is no input.
+LIBRARIES, OUTPUT = "libraries", "output"
 EVERY_VARIABLE = "*"
 ABSENT = "absent"
+LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|dylib)")
 
 # A larger file holds no path of the checkout, and its digest is worth keeping for the next run.
 _SMALL_FILE = 2**18
@@ -74,6 +77,8 @@ class States:
         kind, _, name = key.partition(" ")
         if kind == VARIABLE:
             return self._variable(name)
+        if kind == OUTPUT:
+            return ""
         path = self.local(name)
         is_link = kind == FILE and os.path.islink(path)
         target = digest(self.without_places(os.readlink(path))) if is_link else ""
@@ -83,6 +88,8 @@ class States:
         try:
             if kind == MODULE:
                 return digest(self._stems(os.path.dirname(path)).get(os.path.basename(path), []))
+            if kind == LIBRARIES:
+                return digest(sorted(_libraries_in(path)))
             if kind == LISTING:
                 return digest(names_in_folder(path))
             return self._content(path) if kind == FILE else "there" if os.stat(path) else ABSENT
@@ -123,11 +130,20 @@ def _digest_of_large(path: str) -> str:
     return hashed.hexdigest()[:24]
 
 
+def _libraries_in(folder: str) -> Iterator[tuple[str, int, int]]:
+    """By size and time, since a toolkit's folder holds gigabytes."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if LIBRARY.fullmatch(entry.name):
+                    yield entry.name, entry.stat().st_size, int(entry.stat().st_mtime)
+
+
 def _by_stem(folder: str) -> dict[str, list[str]]:
     """What an import could find there: a package, a source file or a native module."""
     found: dict[str, list[str]] = {}
     with contextlib.suppress(OSError):
         for name in names_in_folder(folder):
             if "." not in name or name.endswith((".py", ".pyc", ".so", ".pyd")):
-                found.setdefault(name.partition(".")[0], []).append(name)
+                found.setdefault(name.partition(".")[0].rstrip("/"), []).append(name)
     return found

@@ -26,6 +26,13 @@ def working_tree(folder: str) -> list[str]:
     return _names(_git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
 
 
+def ignored(folder: str) -> list[str]:
+    """The files, and the whole folders, that a pattern ignores, as paths from `folder`."""
+    # Unlike `ls-files --directory`, this names no folder that merely holds nothing else.
+    listed = _git(folder, "--no-optional-locks", "status", "-z", "--ignored=matching", "-unormal")
+    return [entry.removeprefix("!! ") for entry in _names(listed) if entry.startswith("!! ")]
+
+
 def _names(listed: str) -> list[str]:
     return [name for name in listed.split("\0") if name]
 

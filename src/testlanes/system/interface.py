@@ -81,6 +81,9 @@ class OwnProcess:
         """The native libraries that it has loaded, and whatever else it has mapped."""
         return set()
 
+    def path_of(self, descriptor: int) -> str:
+        return ""
+
     def open_descriptors(self) -> set[tuple[str, str]]:
         """The number and target of each descriptor whose state a fork would share."""
         return set()
@@ -207,6 +210,10 @@ class System(ABC):
     def terminal_restorer(self) -> Callable[[], None]:
         """Puts standard input's terminal, if it is one, back into the mode that it has now."""
         return lambda: None
+
+    def library_folders(self, environment: Mapping[str, str]) -> list[str]:
+        """Those in which the loader looks for a library that is asked for by its name alone."""
+        return list(filter(None, environment.get("PATH", "").split(os.pathsep)))
 
     def usable_cpus(self) -> int:
         return os.cpu_count() or 1

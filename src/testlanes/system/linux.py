@@ -5,11 +5,12 @@ import ctypes
 import functools
 import math
 import os
+import re
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from testlanes.system.posix import Posix, PosixProcess
@@ -50,6 +51,11 @@ class _LinuxProcess(PosixProcess):
         return {
             it[5] for it in fields if it[5:] and it[5][0] == "/" and not it[5].endswith("(deleted)")
         }
+
+    def path_of(self, descriptor: int) -> str:
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/self/fd/{descriptor}")
+        return ""
 
     def open_descriptors(self) -> set[tuple[str, str]]:
         found = set()
@@ -116,6 +122,15 @@ class Linux(Posix):
     def free_file_range(self, descriptor: int, start: int, end: int) -> None:
         if _call("fallocate", descriptor, _PUNCH_HOLE_KEEP_SIZE, start, end - start):
             super().free_file_range(descriptor, start, end)
+
+    def library_folders(self, environment: Mapping[str, str]) -> list[str]:
+        own = filter(None, environment.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+        folders = [*own, "/usr/lib", "/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu"]
+        with contextlib.suppress(OSError):
+            # ldconfig's cache has the whole path of each library that it has found elsewhere.
+            known = re.findall(rb"\0(/[^\0]*)/[^\0/]+", Path("/etc/ld.so.cache").read_bytes())
+            folders += sorted(map(os.fsdecode, set(known)))
+        return list(dict.fromkeys(map(os.path.realpath, folders)))
 
     def usable_cpus(self, cgroups: Path = Path("/sys/fs/cgroup")) -> int:
         """The CPUs that affinity and the cgroup's quota leave to this process."""

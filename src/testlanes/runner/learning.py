@@ -1,0 +1,34 @@
+"""Tells the history of a run: while it goes, in case it is killed, and at its end."""
+
+from testlanes.model import events
+from testlanes.model.plan import Plan
+from testlanes.runner.accounts import Tally
+from testlanes.store.history import History, Lesson, selection_of
+from testlanes.store.unfinished import Owed, Unfinished
+
+
+class Learner:
+    def __init__(self, all_rounds: Plan) -> None:
+        self._jobs = {job.id: job for job in all_rounds.jobs}
+        owed = {job.id: Owed(job.lane, job.path, selection_of(job)) for job in all_rounds.jobs}
+        self._unfinished = Unfinished(all_rounds.root, owed)
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.FileFinished):
+            # A shared process may yet fail at its exit, for any file that it has served.
+            is_shared = self._jobs[event.job].settings.isolate == "slot"
+            self._unfinished.note(event.job, is_owed=event.result.status.is_red or is_shared)
+
+    def conclude(self, plan: Plan, tally: Tally) -> None:
+        suspects = {(it.lane, path) for it in tally.files.values() for path in it.suspects}
+        lessons = []
+        for job in plan.jobs:
+            file, findings = tally.files[job.id], tally.findings[job.id]
+            failed = {test.nodeid for test in file.tests if test.outcome.is_failure}
+            has_stand_in = not failed.isdisjoint(findings.stand_ins)
+            is_suspect = has_stand_in or (job.lane, job.path) in suspects
+            lessons.append(Lesson(job, file, findings.passed_over, is_suspect))
+        History.update(plan.root, lessons)
+
+    def close(self) -> None:
+        self._unfinished.discard()
