@@ -39,9 +39,7 @@ def source_of(name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=HOME) as draft:
             download = ["download", "--quiet", "--no-deps", "--no-binary", name, "--dest", draft]
             pip = [sys.executable, "-m", "pip"]
-            subprocess.run(
-                [*pip, *download, f"{name}=={version}"], check=True
-            )
+            subprocess.run([*pip, *download, f"{name}=={version}"], check=True)
             shutil.unpack_archive(next(Path(draft).glob("*.tar.gz")), draft)
             next(path for path in Path(draft).iterdir() if path.is_dir()).rename(folder)
     return folder
@@ -51,9 +49,12 @@ def differs(name: str, options: list[str]) -> bool:
     print(f"== {name} {importlib.metadata.version(name)}", flush=True)
     # Outside this checkout, whose config and conftest are not the suite's.
     with tempfile.TemporaryDirectory() as folder:
-        if "--pyargs" not in SUITES[name]:
+        arguments = SUITES[name]
+        if "--pyargs" in arguments:
+            arguments = [*arguments, f"--confcutdir={sys.prefix}"]
+        else:
             shutil.copytree(source_of(name), folder, dirs_exist_ok=True)
-        return bool(compare.main(Path(folder), ["-j2", *options, "--", *SUITES[name]]))
+        return bool(compare.main(Path(folder), ["-j2", *options, "--", *arguments]))
 
 
 if __name__ == "__main__":

@@ -162,10 +162,16 @@ OUTCOMES = {
         _SOME_TESTS.format("assert not (BROKEN and os.environ.get('LANE') == 'a')"), fails="a"
     ),
     "flaky": Ingredient(
-        _SOME_TESTS.format("assert not kit.is_armed('@')"), (RETRY,), hiccups=True, fails=False
+        _SOME_TESTS.format("assert not kit.is_armed('@')"),
+        provokes=(RETRY,),
+        hiccups=True,
+        fails=False,
     ),
     "flaky crash": Ingredient(
-        _SOME_TESTS.format("kit.is_armed('@') and os.abort()"), (RETRY,), hiccups=True, fails=False
+        _SOME_TESTS.format("kit.is_armed('@') and os.abort()"),
+        provokes=(RETRY,),
+        hiccups=True,
+        fails=False,
     ),
 }
 
@@ -210,7 +216,7 @@ _LEFT_BEHIND = {
     """,
 }
 LEFTOVERS = {
-    name: Ingredient(source, (("-j2",), ("-j2", "--changed")), fails=False)
+    name: Ingredient(source, provokes=(("-j2",), ("-j2", "--changed")), fails=False)
     for name, source in _LEFT_BEHIND.items()
 }
 

@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import shutil
-import xml.etree.ElementTree as ET
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -116,6 +115,9 @@ def _mig_instances(run: RunCommand, gpus: list[Card]) -> Iterator[Card]:
 
 def _mig_sizes(run: RunCommand, gpu: str) -> dict[str, int]:
     """By each instance's number on its GPU. Without the right to see them, the tool gives none."""
+    # Here, so that a run without MIG does not pay for it.
+    import xml.etree.ElementTree as ET
+
     try:
         report = ET.fromstring(_output(run, "nvidia-smi", "-q", "-x", "-i", gpu))
     except ET.ParseError:

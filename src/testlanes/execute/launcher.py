@@ -44,6 +44,7 @@ class Launcher:
         self._refusals: dict[TemplateKey | None, str] = {}
         # The automatic preloads that would force a spawn, and why.
         self._left_out: dict[TemplateKey, dict[str, str]] = {}
+        self._warms_up = False
         self.uses_keepers = "fork" not in system.lacks
 
     def start_early(self, key: TemplateKey, settings: Settings) -> None:
@@ -52,6 +53,8 @@ class Launcher:
             self._template(key if _wants_fork(settings) else None)
 
     def warm_up(self, key: TemplateKey) -> None:
+        """Many processes are to come. Templates that start later are warmed too."""
+        self._warms_up = True
         if template := self._current.get(key):
             template.warm_up()
 
@@ -125,6 +128,8 @@ class Launcher:
         with template.preparing(limit) as is_first:
             if not is_first:
                 return not template.is_retired
+            if self._warms_up:
+                template.warm_up()
             template.preload(key.preload, key.sys_path, limit)
             chosen: dict[str, float] = {}
             left_out = self._left_out.setdefault(key, {})

@@ -98,8 +98,6 @@ def ask_pytest(
     settings = replace(settings, exit_timeout=exit_timeout, skip_shutdown=True)
     with host.process_setup("pytest", paths, Lease(settings), task, node) as setup:
         process = host.launcher.launch(setup.request, setup.template_key, settings, SuiteOptions())
-        if isinstance(task, ListTask) and task.prepare_run:
-            host.launcher.warm_up(setup.template_key)
         watch = Watch(settings=settings, startup_limit=settings.startup_limit())
         ending = host.supervise(setup, process, watch)
         if host.control.level > StopLevel.DRAIN:

@@ -82,7 +82,9 @@ class Template:
     def warm_up(self) -> None:
         """Have it do its dry run now, in the background."""
         with self._lock, contextlib.suppress(OSError):
-            self._warm_up()
+            if self._forks and not self._is_warm:
+                self._is_warm = True
+                self._channel.send(warm=True)
 
     @contextlib.contextmanager
     def preparing(self, limit: float) -> Iterator[bool]:
@@ -156,11 +158,6 @@ class Template:
         finally:
             self._take_output()
 
-    def _warm_up(self) -> None:
-        if self._forks and not self._is_warm:
-            self._is_warm = True
-            self._channel.send(warm=True)
-
     def _start(self, keeper: Keeper, request: Request, locks: Sequence[int]) -> KeptProcess:
         # A keeper that forked before the template was prepared is not kept for tests.
         is_reusable = self.runs_tests or not self._forks
@@ -178,8 +175,6 @@ class Template:
             ours, theirs = socket.socketpair()
             channel = Channel(ours)
             with theirs, contextlib.suppress(OSError):
-                if self.runs_tests:
-                    self._warm_up()
                 self._channel.send([theirs.fileno()], keeper=True)
         try:
             return Keeper(channel, self._await(channel, limit)["keeper"]), True

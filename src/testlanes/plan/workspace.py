@@ -23,6 +23,8 @@ from testlanes.plan.environments import other_environment
 from testlanes.plan.leads import Leads
 from testlanes.system import paths, system
 
+# The template's dry run takes as long as it saves this many processes.
+_WORTH_A_WARM_UP = 5
 _COMMANDS = ("run", "list", "lanes", "check", "report", "bisect")
 
 
@@ -97,6 +99,9 @@ class Workspace:
                 raise CommandError(message, "Raise it.") from None
             raise self._explained(error, arguments) from None
         self._root = self.host.root = self._root or listing.options.rootdir
+        processes = len(listing.files) * settings.repeat * (settings.isolate == "file")
+        if self._runs_tests and (processes >= _WORTH_A_WARM_UP or settings.isolate == "test"):
+            self.host.launcher.warm_up(self.host.template_key(arguments, settings))
         return listing
 
     def _list(self, arguments: Sequence[str], settings: Settings, options_only: bool) -> Listing:
