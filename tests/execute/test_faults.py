@@ -213,7 +213,11 @@ def what_became_of(run, cases, number, fault):
     return {
         "statuses": [file["status"] for file in files],
         "outcomes": [test["outcome"] for file in files for test in file["tests"]],
-        "junit": [it.get("name") for it in red if it.get("classname").partition(".")[0] == folder],
+        "junit": [
+            it.get("name")
+            for it in red
+            if (it.get("classname") or it.get("name")).startswith(f"{folder}.")
+        ],
         "titles": [it.partition("\n")[0] for it in blocks if it.startswith("--- ")],
         "not shown": [text for text in fault.shown if text not in "\n".join(blocks)],
     }
@@ -224,7 +228,7 @@ def what_is_due(number, fault):
     if fault.status == "passed":
         junit, titles = [], []
     elif fault.outcome in ("passed", None):
-        junit, titles = [f"test_fault{number}"], [f"--- {fault.status} {path}"]
+        junit, titles = [f"f{number}.test_fault{number}"], [f"--- {fault.status} {path}"]
     else:
         junit, titles = ["test_culprit"], [f"--- {fault.outcome} {path}::test_culprit"]
     return {

@@ -38,7 +38,11 @@ USERS = {
     ids=["fork", "spawn"],
 )
 def test_each_kind_of_input_reruns_just_its_users(suite, options):
-    suite.configure('[[override]]\nfiles = ["test_pattern.py"]\ninputs = ["kernels/**"]')
+    # SQLite may attach any file, unless its user says what else it reads.
+    suite.configure(
+        '[[override]]\nfiles = ["test_pattern.py"]\ninputs = ["kernels/**"]\n'
+        '[[override]]\nfiles = ["test_sqlite.py"]\ninputs = []'
+    )
     suite.write(dict.fromkeys(["lib/__init__.py", "lib/a.py", "lib/late.py", "data/a.yaml"], ""))
     suite.write(dict.fromkeys(["data/sized", "data/db", "cases/old", "kernels/old.cu"], ""))
     for name, (source, _) in USERS.items():
