@@ -7,7 +7,7 @@ import random
 import pytest
 
 from harness import FAILING, PASSING
-from testlanes.runner.bisection import search
+from testlanes.features.bisect.search import search
 
 VICTIM = "import os\ndef test_victim(): assert 'DIRTY' not in os.environ\n"
 DIRTIES = "import os\ndef test_dirties(): os.environ['DIRTY'] = '1'\n"

@@ -107,7 +107,11 @@ def seen(suite):
         ("rocm-smi", {}, [{"ROCR": n, "HIP": "0", "SIZE": str(GIB)} for n in "01"]),
         ("npu-smi", {}, [{"ASCEND_RT": n, "SIZE": str(GIB)} for n in "01"]),
         (None, {"HIP": "2,3,-1,4"}, [{"HIP": n, "SIZE": "0"} for n in "23"]),
-        (None, {"ROCR": "2,GPU-dead"}, [{"ROCR": n, "HIP": "0", "SIZE": "0"} for n in ("2", "GPU-dead")]),
+        (
+            None,
+            {"ROCR": "2,GPU-dead"},
+            [{"ROCR": n, "HIP": "0", "SIZE": "0"} for n in ("2", "GPU-dead")],
+        ),
         (
             None,
             {"ROCR": "6,7", "HIP": "0,1"},

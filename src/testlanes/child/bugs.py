@@ -9,7 +9,7 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step, clip
 
 # These stand in for a function of Python's or pytest's, and pass its errors on to the suite.
-_STAND_INS = ("testlanes.child.inputs", "testlanes.child.inheritance")
+_STAND_INS = ("testlanes.features.changed.in_pytest", "testlanes.execute.fork.import_watch")
 _ON_PURPOSE = (pytest.UsageError, pytest.Session.Failed)
 
 
@@ -27,7 +27,7 @@ def _is_ours(error: Exception) -> bool:
         if is_missing_attribute:
             return False
         if package not in sys.stdlib_module_names and module not in _STAND_INS:
-            return module.startswith("testlanes.child.")
+            return module.startswith("testlanes.")
     return False
 
 

@@ -156,7 +156,7 @@ def _implementations(config: pytest.Config, hook: str) -> list[pluggy.HookImpl]:
 
 def _is_pytests_or_ours(implementation: pluggy.HookImpl) -> bool:
     module = original_function(implementation).__module__
-    return str(module).startswith(("_pytest.", "testlanes.child."))
+    return str(module).startswith(("_pytest.", "testlanes."))
 
 
 def hooks_of_others(config: pytest.Config, name: str, wrappers: bool = True) -> list[Hook]:
@@ -583,7 +583,7 @@ def remembering_builtin_fixtures() -> Iterator[None]:
         is_instance = not issubclass(type(holder), types.ModuleType | type)
         owner: Any = type(holder) if is_instance else holder
         module = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
-        if module.startswith("testlanes.child.") and is_instance:
+        if module.startswith("testlanes.") and is_instance:
             return []
         if not module.startswith("_pytest."):
             return dir(holder)

@@ -13,7 +13,7 @@ from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import SCRATCH_PREFIX, TMP_PATHS_PREFIX, ListTask, Step, clip
-from testlanes.child.wishes import Wishes
+from testlanes.features.lead.in_pytest.requirements import Wishes
 
 _OUR_FOLDERS = (SCRATCH_PREFIX, TMP_PATHS_PREFIX)
 _COLLECTOR_HOOKS = (

@@ -9,7 +9,6 @@ from typing import Any
 import pytest
 
 from testlanes.child import demands, internals
-from testlanes.child.plugins import is_always_apart, plugins_of
 from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
     LOG_FILE_SUFFIX,
@@ -18,6 +17,7 @@ from testlanes.child.protocol import (
     Request,
     TestTask,
 )
+from testlanes.features.plugins.in_pytest.inventory import is_always_apart, plugins_of
 
 __tracebackhide__ = True
 

@@ -10,10 +10,10 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.plugins import may_judge_the_session
 from testlanes.child.protocol import STOP, Assignment, Step, TestTask, as_text, clip
 from testlanes.child.reports import MESSAGE_CHARACTERS, line_of, message_of, outcome_of, output_of
 from testlanes.child.selector import KEY
+from testlanes.features.plugins.in_pytest.inventory import may_judge_the_session
 
 __tracebackhide__ = True
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from testlanes.child import internals, xdist_names
+from testlanes.child import internals
 from testlanes.child.arguments import ArgumentsOfWhatRan
 from testlanes.child.bugs import BugReporter, report_if_ours
 from testlanes.child.conftests import ConftestGuard
@@ -17,11 +17,8 @@ from testlanes.child.coverage import CoverageMerger
 from testlanes.child.debugging import NoTerminal, OnTerminal
 from testlanes.child.focus import Focus
 from testlanes.child.journal import JournalWriter
-from testlanes.child.lead import Lead
 from testlanes.child.lister import Lister
-from testlanes.child.lockstep import Lockstep
 from testlanes.child.one_file import OneFile
-from testlanes.child.onlooker import Onlooker
 from testlanes.child.options import OptionSetter
 from testlanes.child.protocol import (
     CAPTURES,
@@ -32,15 +29,19 @@ from testlanes.child.protocol import (
     Request,
     TestTask,
 )
-from testlanes.child.rank import Rank
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.shared import SharedSession
 from testlanes.child.teardowns import EarlyTeardowns
-from testlanes.child.ties import Ties
-from testlanes.child.trial import TrialSession
-from testlanes.child.wishes import Wishes
-from testlanes.child.worker import Forwarder, Worker
+from testlanes.features.bisect.in_pytest import TrialSession
+from testlanes.features.lead.in_pytest import xdist_names
+from testlanes.features.lead.in_pytest.requirements import Wishes
+from testlanes.features.lead.in_pytest.session import Lead
+from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
+from testlanes.features.plugins.in_pytest.dependencies import Ties
+from testlanes.features.plugins.in_pytest.suppressor import Onlooker
+from testlanes.features.ranks.identity import Rank
+from testlanes.features.ranks.in_pytest import Lockstep
 
 __tracebackhide__ = True
 

@@ -3,16 +3,16 @@
 import os
 from dataclasses import replace
 
-from testlanes.execute.trials import NOT_COLLECTED, Cause, Trials
+from testlanes.features.bisect.search import Conclusion, search
+from testlanes.features.bisect.trials import NOT_COLLECTED, Cause, Trials
 from testlanes.model.checks import Bisection
 from testlanes.model.errors import ExitCode, UsageError, suggest
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Job, Plan, Worker
 from testlanes.plan.planner import make_plan
+from testlanes.plan.project import Workspace, opened
 from testlanes.plan.scope import scopes_of_run
-from testlanes.plan.workspace import Workspace, opened
 from testlanes.report.overviews import show_bisection, show_progress
-from testlanes.runner.bisection import Conclusion, search
 from testlanes.runner.needs import Needs
 
 

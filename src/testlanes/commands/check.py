@@ -7,8 +7,8 @@ from testlanes.model.invocation import Invocation
 from testlanes.plan.audit import audit, whole_suite
 from testlanes.plan.choice import listing_notes
 from testlanes.plan.partitions import LaneDefinition, definition_of, report_on
-from testlanes.plan.workspace import opened
-from testlanes.runner.survey import survey
+from testlanes.plan.project import opened
+from testlanes.runner.collect_only import survey
 from testlanes.selection.expression import names_in
 from testlanes.selection.prescan import Prescan
 

@@ -7,10 +7,10 @@ from testlanes.model.errors import CommandError, EmptySelection, ExitCode
 from testlanes.model.exit_code import emptiness_messages
 from testlanes.model.plan import Plan
 from testlanes.plan.planner import make_plan
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import Scope
-from testlanes.plan.workspace import Workspace
 from testlanes.report.overviews import show_plan
-from testlanes.runner.survey import collect
+from testlanes.runner.collect_only import collect
 
 
 def show_selection(

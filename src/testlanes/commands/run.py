@@ -4,6 +4,10 @@ import os
 from dataclasses import replace
 
 from testlanes.execute.commands import find_program
+from testlanes.features.changed.recording import note_reports, record_inputs
+from testlanes.features.lead.final_results import finish_leads, start_leads
+from testlanes.features.lead.nodes import WithNodes
+from testlanes.features.plugins.refusals import require_sound_plugins
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event, RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
@@ -11,17 +15,13 @@ from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Plan
 from testlanes.plan.partitions import require_sound_partitions
 from testlanes.plan.planner import make_plan, with_options_of_overrides
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import Scope
-from testlanes.plan.ties import require_sound_plugins
-from testlanes.plan.workspace import Workspace
 from testlanes.report.terminal import Terminal
 from testlanes.runner.assembly import assemble
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.emptiness import checked_for_emptiness
-from testlanes.runner.leading import finish_leads, start_leads
 from testlanes.runner.learning import Learner
-from testlanes.runner.nodes import WithNodes
-from testlanes.runner.recording import note_reports, record_inputs
 from testlanes.runner.repeats import folded, repeated
 from testlanes.runner.resources import backend_for
 from testlanes.store import stale

@@ -25,7 +25,6 @@ from testlanes.child.protocol import (
     Task,
     TestTask,
 )
-from testlanes.child.rank import outside_values
 from testlanes.devices.discovery import find_pool
 from testlanes.devices.health import DeviceHealth
 from testlanes.devices.locks import DeviceLocks
@@ -45,11 +44,12 @@ from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
 from testlanes.execute.process import Process
-from testlanes.execute.ranks import WrappedEvidence
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.tmp_paths import TmpPaths
 from testlanes.execute.verdict import Ending
 from testlanes.execute.watchdog import Watch, Watchdog
+from testlanes.features.ranks.evidence import WrappedEvidence
+from testlanes.features.ranks.identity import outside_values
 from testlanes.model.control import CommandResult, Control
 from testlanes.model.events import Event, Notice
 from testlanes.model.placeholders import fill, placeholders_in

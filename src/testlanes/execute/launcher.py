@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from testlanes.child.protocol import Inheritance, Request, TestTask
-from testlanes.execute import forkability
 from testlanes.execute.environment import TemplateKey, inherited_environment
+from testlanes.execute.fork import safety
+from testlanes.execute.fork.template import Template, TemplateLost
 from testlanes.execute.process import DirectProcess, Process
-from testlanes.execute.template import Template, TemplateLost
 from testlanes.model.control import Control
 from testlanes.model.errors import RunnerError, UsageError
 from testlanes.model.plan import SuiteOptions
@@ -121,7 +121,7 @@ class Launcher:
         limit = settings.startup_limit()
 
         def objection(preloads: Inheritance) -> str:
-            return preloads.error or forkability.any_doubt(
+            return preloads.error or safety.any_doubt(
                 request, settings, suite, template.env, preloads
             )
 
@@ -217,8 +217,8 @@ class Launcher:
                 f"cannot preload {', '.join(key.preload)}: {preloads.error}",
                 "Preload only modules that import in this environment, or drop the preload.",
             )
-        doubt = forkability.shared_state(plugins, preloads)
-        doubt = doubt or forkability.conftest_values_come_late(
+        doubt = safety.shared_state(plugins, preloads)
+        doubt = doubt or safety.conftest_values_come_late(
             dict(suite.variables_set), settings, preloads
         )
         if doubt and settings.start == "auto":
@@ -226,9 +226,7 @@ class Launcher:
             raise _CannotFork(doubt)
         if doubt and request.runs_tests:
             self._notify(f"forking as asked, although {doubt}")
-        if late := forkability.own_values_come_late(
-            request, settings, template.env, plugins, preloads
-        ):
+        if late := safety.own_values_come_late(request, settings, template.env, plugins, preloads):
             raise _CannotFork(late)
 
     def _retire(self, key: TemplateKey, template: Template, why: str = "") -> None:

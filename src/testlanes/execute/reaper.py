@@ -105,7 +105,7 @@ def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
         with contextlib.suppress(psutil.Error, OSError):
             program, *arguments = member.cmdline() or [member.name()]
             name = " ".join([os.path.basename(program), *arguments])
-        if "testlanes.child.main" in name:
+        if "testlanes.commands.in_pytest" in name:
             name = "a fork of the test process"
         names.append(f"{name[:100]} (pid {member.pid})")
     return tuple(names)

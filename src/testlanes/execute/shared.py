@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from testlanes.execute import conclusion
-from testlanes.execute.dialogue import Dialogue
+from testlanes.execute.connection import Dialogue
 from testlanes.execute.environment import plain_command
 from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.process import Process

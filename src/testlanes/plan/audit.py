@@ -10,8 +10,8 @@ from testlanes.model.errors import suggest
 from testlanes.model.plan import Listing
 from testlanes.model.wording import counted
 from testlanes.plan.partitions import LaneDefinition
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import default_paths
-from testlanes.plan.workspace import Workspace
 from testlanes.selection.expression import names_in
 from testlanes.selection.prescan import Prescan
 

@@ -12,8 +12,8 @@ from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job
 from testlanes.plan.choice import Choice
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import paths_outside
-from testlanes.plan.workspace import Workspace
 from testlanes.selection.argv import looks_in_argv
 from testlanes.selection.imports import ModuleFinder
 from testlanes.system import system

@@ -8,8 +8,8 @@ from testlanes.model.errors import UsageError, lookalike, suggest
 from testlanes.model.plan import Listing
 from testlanes.model.results import PRE_SCAN, SKIP_LIST, LeftOut
 from testlanes.model.wording import counted
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import Scope
-from testlanes.plan.workspace import Workspace
 from testlanes.selection.expression import names_in, parse
 from testlanes.selection.prescan import Prescan, far_reaching_conftests
 from testlanes.selection.source import unreadable

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from testlanes.features.changed.changes import cannot_be_left_out
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.results import Shard
-from testlanes.plan.changes import cannot_be_left_out
 from testlanes.plan.choice import Choice
-from testlanes.plan.workspace import Workspace
+from testlanes.plan.project import Workspace
 
 
 def selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:

@@ -8,8 +8,8 @@ from testlanes.mask import Mask
 from testlanes.model.checks import Finding, PartitionReport
 from testlanes.model.errors import CommandError
 from testlanes.model.plan import Listing, Plan
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import default_paths, narrowing_arguments
-from testlanes.plan.workspace import Workspace
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule
 from testlanes.selection.marks import MarkReader

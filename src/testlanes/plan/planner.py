@@ -6,20 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from testlanes.features.changed.changes import Changes
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
 from testlanes.model.results import SHARD, UNCHANGED, LaneResult, LeftOut, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.cautions import cautions
-from testlanes.plan.changes import Changes
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.notes import selections, surprises
+from testlanes.plan.project import Workspace
 from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
-from testlanes.plan.workspace import Workspace
 from testlanes.selection import fingerprint
-from testlanes.selection.borrowed import borrowed_imports
 from testlanes.selection.filters import is_named
+from testlanes.selection.implicit_imports import borrowed_imports
 from testlanes.selection.preloads import common_imports
 from testlanes.store.history import History
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
-from testlanes.plan.workspace import Workspace
+from testlanes.plan.project import Workspace
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule, RuleKind, narrowed_paths
 from testlanes.system.paths import slashed

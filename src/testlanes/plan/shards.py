@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from testlanes.model.plan import Job, Piece
 from testlanes.plan.choice import Choice
-from testlanes.plan.workspace import Workspace
+from testlanes.plan.project import Workspace
 from testlanes.selection import fingerprint, shards
 from testlanes.selection.imports import is_installed
 from testlanes.store.saved import read_results

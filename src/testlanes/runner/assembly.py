@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.journal import merge_warning
-from testlanes.execute.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
 from testlanes.execute.work import Findings
+from testlanes.features.plugins.problems import broken_ties
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import is_refused, too_many_warnings
@@ -23,10 +23,10 @@ from testlanes.model.results import (
     WarningGroup,
 )
 from testlanes.model.wording import counted, signal_name
-from testlanes.plan.workspace import Workspace
-from testlanes.runner.accounts import Tally
+from testlanes.plan.project import Workspace
 from testlanes.runner.hints import Timing, closing_hints
-from testlanes.runner.ties import broken_ties
+from testlanes.runner.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
+from testlanes.runner.state import Tally
 from testlanes.system import system
 from testlanes.system.git import path_in_checkout
 from testlanes.system.paths import slashed

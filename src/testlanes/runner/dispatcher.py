@@ -21,11 +21,11 @@ from testlanes.model.errors import ExitCode, bug
 from testlanes.model.plan import Plan, Worker
 from testlanes.model.results import Fault, Problem, Status
 from testlanes.model.wording import counted, device_name, limit_text, signal_name
-from testlanes.runner.accounts import Accounts, Tally
 from testlanes.runner.needs import Needs
+from testlanes.runner.reservations import Tickets
 from testlanes.runner.scheduler import Scheduler
 from testlanes.runner.splitting import Splitter
-from testlanes.runner.tickets import Tickets
+from testlanes.runner.state import Accounts, Tally
 
 # How many workers may be lost while they run one file.
 WORKERS_PER_FILE = 3

@@ -8,8 +8,8 @@ from testlanes.model.control import StopLevel
 from testlanes.model.exit_code import holds_tests
 from testlanes.model.plan import Job, Order, Placement, Plan
 from testlanes.model.results import LaneResult
-from testlanes.plan.workspace import Workspace
-from testlanes.runner.accounts import Tally
+from testlanes.plan.project import Workspace
+from testlanes.runner.state import Tally
 
 
 def checked_for_emptiness(

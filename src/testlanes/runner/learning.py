@@ -2,7 +2,7 @@
 
 from testlanes.model import events
 from testlanes.model.plan import Plan
-from testlanes.runner.accounts import Tally
+from testlanes.runner.state import Tally
 from testlanes.store.history import History, Lesson, selection_of
 from testlanes.store.unfinished import Owed, Unfinished
 

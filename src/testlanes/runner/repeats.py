@@ -10,7 +10,7 @@ from testlanes.model.errors import UsageError
 from testlanes.model.plan import Plan
 from testlanes.model.results import CaseResult, FileResult, Outcome, Repeats, Status
 from testlanes.model.wording import device_name
-from testlanes.runner.accounts import Tally
+from testlanes.runner.state import Tally
 
 MAX_JOBS = 200_000
 

@@ -7,7 +7,7 @@ from testlanes.execute.backend import Backend, LocalBackend
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Plan, Worker
 from testlanes.model.wording import counted
-from testlanes.plan.workspace import Workspace
+from testlanes.plan.project import Workspace
 from testlanes.runner.needs import sizes_in, text_of
 
 # Where the text shows no size, this many files may share a device.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from testlanes.execute.work import Unit
 from testlanes.model.events import Cut, Pace, Splittable
-from testlanes.runner.accounts import Accounts
-from testlanes.runner.tickets import Tickets
+from testlanes.runner.reservations import Tickets
+from testlanes.runner.state import Accounts
 
 # A share that is shorter is not worth a message, even to a process that is running.
 _SHORTEST_SHARE = 0.3

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from testlanes.model.plan import Listing
 from testlanes.selection.imports import ModuleFinder, is_installed
-from testlanes.selection.meddling import may_meddle
+from testlanes.selection.side_effects import may_meddle
 from testlanes.selection.source import leading_imports, read_source
 from testlanes.system import paths
 

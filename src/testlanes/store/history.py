@@ -11,12 +11,12 @@ from pathlib import Path
 
 import msgspec
 
+from testlanes.features.changed.states import digest
 from testlanes.model.plan import Job
 from testlanes.model.results import FileResult
 from testlanes.model.storage import write_atomically
 from testlanes.store import unfinished
 from testlanes.store.runs import STORE
-from testlanes.store.states import digest
 from testlanes.system import system
 
 _NO_LANE = ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from testlanes.child.protocol import Finale
 from testlanes.execute.host import Host
-from testlanes.execute.lead import Lead
+from testlanes.features.lead.process import Lead
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, LeadWish, SuiteOptions
 from testlanes.model.settings import Settings

@@ -12,16 +12,16 @@ from dataclasses import replace
 
 from testlanes.child.protocol import names_in_folder
 from testlanes.config.patterns import Patterns
-from testlanes.devices.machine import describe_machine
 from testlanes.execute.environment import inherited_environment
+from testlanes.features.changed import states
+from testlanes.features.changed.checkout import Checkout, files_below, is_within
+from testlanes.features.changed.machine import describe_machine
+from testlanes.features.changed.records import Damaged, Record, Records
+from testlanes.features.changed.states import States, digest
 from testlanes.model.plan import Job, Listing
 from testlanes.model.settings import Settings
-from testlanes.plan.workspace import Workspace
-from testlanes.store import states
-from testlanes.store.checkout import Checkout, files_below, is_within
+from testlanes.plan.project import Workspace
 from testlanes.store.history import History
-from testlanes.store.records import Damaged, Record, Records
-from testlanes.store.states import States, digest
 from testlanes.system import system
 
 # They choose files, or say how fast and where to report; or they count in another way.

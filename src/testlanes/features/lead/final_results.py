@@ -10,8 +10,8 @@ from testlanes.child.protocol import REPORTS_SUFFIX, Finale, FinalFile, FinalTes
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, Status
-from testlanes.plan.workspace import Workspace
-from testlanes.runner.accounts import Tally
+from testlanes.plan.project import Workspace
+from testlanes.runner.state import Tally
 
 # One warning is told at most this often.
 _REPEATS_OF_A_WARNING = 100

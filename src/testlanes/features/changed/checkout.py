@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from testlanes.child.protocol import BY_PRODUCTS
 from testlanes.config.patterns import Patterns
-from testlanes.store.states import FILE, LIBRARY, States
+from testlanes.features.changed.states import FILE, LIBRARY, States
 from testlanes.system import git, paths
 
 _PYTHON_SOURCE = (".py", ".pyi")

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.plugins import END_HOOKS, plugins_of
+from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, plugins_of
 
 __tracebackhide__ = True
 

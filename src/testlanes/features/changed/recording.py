@@ -12,16 +12,16 @@ from typing import Any
 
 from testlanes.child.protocol import BY_PRODUCTS, INPUTS_SUFFIX
 from testlanes.execute.environment import inherited_environment
+from testlanes.features.changed import states
+from testlanes.features.changed.checkout import Checkout
+from testlanes.features.changed.records import Inputs, Record, Records
+from testlanes.features.changed.states import ABSENT, States, digest
 from testlanes.model import variables
 from testlanes.model.errors import SIGNAL_BASE
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, RunResult, Status
-from testlanes.plan.workspace import Workspace
-from testlanes.runner.accounts import Tally
-from testlanes.store import states
-from testlanes.store.checkout import Checkout
-from testlanes.store.records import Inputs, Record, Records
-from testlanes.store.states import ABSENT, States, digest
+from testlanes.plan.project import Workspace
+from testlanes.runner.state import Tally
 from testlanes.system import paths, system
 
 _GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)

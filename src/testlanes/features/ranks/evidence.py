@@ -20,8 +20,8 @@ from testlanes.child.protocol import (
     log_of_rank,
 )
 from testlanes.execute.evidence import Evidence, Parting, text_of
-from testlanes.execute.joint_journal import failure_of, fold, ranks_named, sections
 from testlanes.execute.journal import Journal
+from testlanes.features.ranks.joint_journal import failure_of, fold, ranks_named, sections
 from testlanes.model.results import Fault, Status
 
 # A rank may start this many times `grace` after another has collected.

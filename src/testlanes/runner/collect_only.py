@@ -12,9 +12,9 @@ from testlanes.model.plan import Job, Plan, Worker
 from testlanes.model.wording import counted
 from testlanes.plan.audit import Suite
 from testlanes.plan.partitions import LaneDefinition
-from testlanes.plan.workspace import Workspace
-from testlanes.runner.accounts import Tally
+from testlanes.plan.project import Workspace
 from testlanes.runner.dispatcher import Dispatcher
+from testlanes.runner.state import Tally
 from testlanes.selection.expression import names_in, parse
 from testlanes.selection.prescan import Prescan, far_reaching_conftests
 

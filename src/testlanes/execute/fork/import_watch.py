@@ -17,7 +17,7 @@ from typing import Any
 
 from testlanes.child.modules import files_of_modules, is_native
 from testlanes.child.protocol import Inheritance
-from testlanes.child.randomness import SeedWatch
+from testlanes.execute.fork.randomness import SeedWatch
 from testlanes.system import forks, system
 
 # Each test process installs handlers for these, and so would replace an import's.

@@ -15,9 +15,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
-from testlanes.child.inheritance import ImportWatch
-from testlanes.child.keeper import keep
 from testlanes.child.protocol import TMP_PATHS_LOCK, TMP_PATHS_POINTER, Channel, Inheritance
+from testlanes.execute.fork.import_watch import ImportWatch
+from testlanes.execute.fork.keeper import keep
 from testlanes.system import forks, system
 
 _KEEPERS_EXIT_WITHIN = 5
@@ -67,7 +67,7 @@ class Template:
         for message in self._channel.receive():
             if "warm" in message:
                 # Only a template that runs pytest is asked, so a bare one never imports it.
-                from testlanes.child.warmup import warm_up
+                from testlanes.execute.fork.warmup import warm_up
 
                 warm_up(self._scratch)
             elif "preload" in message:

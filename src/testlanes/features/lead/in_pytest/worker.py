@@ -9,9 +9,10 @@ from types import FrameType
 
 import pytest
 
-from testlanes.child import internals, plugins
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, plain
+from testlanes.features.plugins.in_pytest import inventory
 from testlanes.system.interface import BINARY
 
 __tracebackhide__ = True
@@ -41,7 +42,7 @@ class Worker:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         apart = [name for name in _READ_THE_VARIABLE if self._is_package_apart(name)]
         if any(name in sys.modules for name in apart):
-            for plugin in plugins.plugins_of(config):
+            for plugin in inventory.plugins_of(config):
                 for hooks in plugin.hooks.values() if plugin.name in apart else ():
                     self._run_as_if_alone(hooks)
         return (yield)
@@ -51,7 +52,7 @@ class Worker:
         self._output["exitstatus"] = int(session.exitstatus)
         self._output["shouldfail"] = session.shouldfail
         self._output["shouldstop"] = session.shouldstop
-        for plugin in plugins.plugins_of(session.config):
+        for plugin in inventory.plugins_of(session.config):
             self._run_as_if_alone(plugin.of_one_process)
         result = yield
         if self.node.is_led and self._request.runs_tests and self._getpid() == self._pid:
@@ -74,14 +75,14 @@ class Worker:
         """Not stored on the config, so that the answer can depend on who asks."""
         if name not in ("workerinput", "workeroutput") or self._is_alone:
             raise AttributeError(name)
-        while plugins.package_of(caller.f_globals) in ("xdist", "testlanes") and caller.f_back:
+        while inventory.package_of(caller.f_globals) in ("xdist", "testlanes") and caller.f_back:
             caller = caller.f_back
         module = caller.f_globals
-        package = plugins.package_of(module)
+        package = inventory.package_of(module)
         if self._is_package_apart(package):
             raise AttributeError(name)
         if name == "workerinput" and package not in ("_pytest", "pluggy"):
-            self.last_asker = plugins.owner_of(module)
+            self.last_asker = inventory.owner_of(module)
             self.askers[self.last_asker] = module
         if self._is_module_apart(module):
             raise AttributeError(name)
@@ -90,15 +91,15 @@ class Worker:
     def _is_package_apart(self, package: str) -> bool:
         # With no lead to judge its snapshots, syrupy must do so in each process.
         is_left_alone = package == "syrupy" and not self.node.is_led
-        return is_left_alone or package in self.node.apart or plugins.is_always_apart(package)
+        return is_left_alone or package in self.node.apart or inventory.is_always_apart(package)
 
     def _is_module_apart(self, module: dict[str, object]) -> bool:
         node = self.node
-        if plugins.is_suites_own(str(module.get("__file__"))):
+        if inventory.is_suites_own(str(module.get("__file__"))):
             return node.is_plain_to_conftests
         # What a lead gives may be a port on its own machine.
         is_served = node.is_configured and not node.is_remote
-        return not is_served and plugins.expects_a_controller(plugins.package_of(module))
+        return not is_served and inventory.expects_a_controller(inventory.package_of(module))
 
 
 class Forwarder:

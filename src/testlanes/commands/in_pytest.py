@@ -13,10 +13,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from testlanes.child import inputs
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
-from testlanes.child.rank import become_a_rank
+from testlanes.features.changed import in_pytest
+from testlanes.features.ranks.identity import become_a_rank
 from testlanes.system import forks, system
 
 _TESTS_FAILED = 1
@@ -26,7 +26,7 @@ def main() -> NoReturn:
     """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
     role, *arguments = sys.argv[1:]
     own_command = sys.orig_argv[: -len(sys.argv) + 1]
-    inputs.start_if_asked()
+    in_pytest.start_if_asked()
     if role == "run":
         _run_spawned(arguments[0])
     if arguments[2:]:
@@ -35,7 +35,7 @@ def main() -> NoReturn:
 
 
 def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoReturn:
-    from testlanes.child.template import Template
+    from testlanes.execute.fork.server import Template
 
     request = Request.load(Template(descriptor, scratch).serve(Inheritance()))
     _redirect_output(request.log)
@@ -67,9 +67,9 @@ def _run_spawned(folder: str) -> NoReturn:
 
 
 def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]) -> NoReturn:
-    from testlanes.child import randomness
-    from testlanes.child.inheritance import ImportWatch
-    from testlanes.child.template import Template
+    from testlanes.execute.fork import randomness
+    from testlanes.execute.fork.import_watch import ImportWatch
+    from testlanes.execute.fork.server import Template
 
     sys.argv[:] = argv
     template = Template(descriptor, scratch)
@@ -117,7 +117,7 @@ def _redirect_output(log: str) -> None:
 
 def _begin(request: Request) -> tuple[JournalWriter, int]:
     sys.argv[:] = request.argv
-    inputs.save_at_exit(request.part)
+    in_pytest.save_at_exit(request.part)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)

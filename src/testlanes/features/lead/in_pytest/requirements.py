@@ -12,7 +12,9 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.plugins import (
+from testlanes.child.protocol import ListTask, Step
+from testlanes.features.lead.in_pytest.worker import Worker
+from testlanes.features.plugins.in_pytest.inventory import (
     END_HOOKS,
     START_HOOKS,
     Plugin,
@@ -23,8 +25,6 @@ from testlanes.child.plugins import (
     plugins_of,
     source_of,
 )
-from testlanes.child.protocol import ListTask, Step
-from testlanes.child.worker import Worker
 from testlanes.system import paths, system
 
 __tracebackhide__ = True

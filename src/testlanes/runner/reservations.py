@@ -17,10 +17,10 @@ from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Demand, Job, Order, Placement, Plan
 from testlanes.model.results import Attempt, Problem, Status
 from testlanes.model.wording import counted, size_text
-from testlanes.runner.accounts import Accounts
 from testlanes.runner.needs import Needs
 from testlanes.runner.scheduler import Scheduler
 from testlanes.runner.sharing import Batch, SharedState, sharing_key
+from testlanes.runner.state import Accounts
 
 
 @dataclass(eq=False)

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import accumulators, internals
+from testlanes.child import internals
 from testlanes.child.modules import files_of_modules
+from testlanes.features.plugins.in_pytest import accumulators
 
 START_HOOKS = ("pytest_cmdline_main", "pytest_configure", "pytest_sessionstart")
 END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")

@@ -15,7 +15,6 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.mailbox import Mailbox
-from testlanes.child.plugins import START_HOOKS, Plugin, is_always_apart, plugins_of
 from testlanes.child.protocol import (
     WORKER_VARIABLE,
     Finale,
@@ -25,7 +24,13 @@ from testlanes.child.protocol import (
     Step,
     plain,
 )
-from testlanes.child.replay import Replay
+from testlanes.features.lead.in_pytest.replay import Replay
+from testlanes.features.plugins.in_pytest.inventory import (
+    START_HOOKS,
+    Plugin,
+    is_always_apart,
+    plugins_of,
+)
 
 __tracebackhide__ = True
 

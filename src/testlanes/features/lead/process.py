@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from testlanes.child.protocol import Finale, LeadTask, Node, NodeDown, clip, head_and_tail
-from testlanes.execute.dialogue import Dialogue
+from testlanes.execute.connection import Dialogue
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.listing import complaint_in

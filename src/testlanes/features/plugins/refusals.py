@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from testlanes.features.plugins.dependencies import Ties, ties_in
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, Plan
 from testlanes.selection.source import code_only, read_source
-from testlanes.selection.ties import Ties, ties_in
 
 ONE_PROCESS = "Run these files with -j 1 --isolate slot, which gives them one process."
 _TAKES_A_BENCHMARK = re.compile(r"\bdef \w+\([^)]*\bbenchmark(?:_weave)?\b")

@@ -9,10 +9,10 @@ from dataclasses import replace
 from testlanes.child.protocol import OUTPUT_SUFFIX, Node, NodeDown
 from testlanes.execute.backend import Backend, Message, WorkerLost, WorkersJoined, WorkFailed
 from testlanes.execute.host import Host
-from testlanes.execute.lead import Lead
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
+from testlanes.features.lead.leads import Leads
+from testlanes.features.lead.process import Lead
 from testlanes.model.control import StopLevel
-from testlanes.plan.leads import Leads
 
 
 class WithNodes:

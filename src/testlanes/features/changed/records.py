@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
+from testlanes.features.changed.states import digest
 from testlanes.model.plan import Job
 from testlanes.model.storage import write_atomically
 from testlanes.store.runs import STORE
-from testlanes.store.states import digest
 
 # It rises whenever the rules change, and older records are then ignored.
 _FORMAT = 2

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from testlanes.features.plugins.dependencies import ties_in
+from testlanes.features.plugins.refusals import ONE_PROCESS, is_one_process
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import Outcome, Problem
-from testlanes.plan.ties import ONE_PROCESS, is_one_process
-from testlanes.runner.accounts import Tally
-from testlanes.selection.ties import ties_in
+from testlanes.runner.state import Tally
 
 
 def broken_ties(plan: Plan, tally: Tally) -> Iterator[Problem]:

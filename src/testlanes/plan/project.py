@@ -14,13 +14,13 @@ from testlanes.execute.environment import TemplateKey
 from testlanes.execute.host import Host
 from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.listing import LeadFirst, list_files
+from testlanes.features.lead.leads import Leads
 from testlanes.model.control import Stopped
 from testlanes.model.errors import CommandError, Interrupted, OutputError, UsageError, lookalike
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.plan.environments import other_environment
-from testlanes.plan.leads import Leads
 from testlanes.system import paths, system
 
 # The template's dry run takes as long as it saves this many processes.

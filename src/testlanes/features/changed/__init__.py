@@ -1,0 +1,1 @@
+"""`--changed`: leaves out the files that were green with the same inputs."""

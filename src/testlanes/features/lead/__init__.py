@@ -1,0 +1,1 @@
+"""A session that sees the whole run, as xdist's controller does, and its workers."""

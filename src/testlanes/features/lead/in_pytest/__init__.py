@@ -1,0 +1,1 @@
+"""The lead's own session, and what makes a test process its worker."""

@@ -1,0 +1,1 @@
+"""What the suite's plugins and conftests need of a run: their roles, and what is refused."""

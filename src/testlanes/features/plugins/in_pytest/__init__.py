@@ -1,0 +1,1 @@
+"""Gives each plugin its role, and holds it to that in every process."""
