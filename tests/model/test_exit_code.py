@@ -233,7 +233,7 @@ def test_a_subtest_that_passes_on_a_rerun(suite, options, check, outcome):
     assert run.outcomes == {"test_it": outcome} and run.code == (outcome == "failed")
 
 
-def test_only_real_imports_are_borrowed(suite):
+def test_only_real_imports_are_implicit(suite):
     suite.write({"pkg/__init__.py": "", "pkg/boom.py": "import os; os.abort()", "pkg/fine.py": ""})
     suite.write(
         {

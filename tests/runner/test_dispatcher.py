@@ -54,19 +54,21 @@ class Slots:
     def start(self, work):
         if work.placement.worker not in [worker.name for worker in self.workers]:
             return
-        ticket = work.placement.ticket
+        reservation = work.placement.reservation
         is_served = isinstance(work, Closing) or (isinstance(work, Unit) and work.is_shared)
-        assert ticket not in self.running and is_served == (ticket in self.processes)
+        assert reservation not in self.running and is_served == (reservation in self.processes)
         tests = []
         if isinstance(work, Unit):
-            assert not work.is_shared or work.job in self.processes[ticket].jobs
-            tests = list(work.order.only or self.tests[work.job.id])
-        is_one = isinstance(work, Unit) and work.order.first_only
-        self.running[ticket] = Running(work, tests, min(len(tests), 1) if is_one else len(tests))
+            assert not work.is_shared or work.job in self.processes[reservation].jobs
+            tests = list(work.request.only or self.tests[work.job.id])
+        is_one = isinstance(work, Unit) and work.request.first_only
+        self.running[reservation] = Running(
+            work, tests, min(len(tests), 1) if is_one else len(tests)
+        )
         self.check_limits()
 
     def check_limits(self):
-        alive = self.processes | {ticket: it.work for ticket, it in self.running.items()}
+        alive = self.processes | {reservation: it.work for reservation, it in self.running.items()}
         for worker in self.workers:
             here = [work for work in alive.values() if work.placement.worker == worker.name]
             devices = [device for work in here for device in work.placement.devices]
@@ -75,11 +77,11 @@ class Slots:
             assert sum(work.job.settings.group == "pair" for work in here) <= 2
 
     def cut(self, unit, position):
-        if (running := self.running.get(unit.placement.ticket)) and running.work is unit:
+        if (running := self.running.get(unit.placement.reservation)) and running.work is unit:
             is_taken = len(running.fates) + 2 <= position and self.rng.random() < 0.8
             running.end = position if is_taken else running.end
             self.cuts += is_taken
-            self.post(events.Cut(unit.job.id, unit.placement.ticket, is_taken))
+            self.post(events.Cut(unit.job.id, unit.placement.reservation, is_taken))
 
     def set_level(self, level):
         self.level = level
@@ -111,7 +113,7 @@ class Slots:
 
     def step(self, running):
         work, fates = running.work, running.fates
-        ticket = work.placement.ticket
+        reservation = work.placement.reservation
         if isinstance(work, Opening):
             self.opened(work)
         elif "hang" in fates.values() or len(fates) >= running.end or self.level > StopLevel.RUN:
@@ -119,37 +121,47 @@ class Slots:
         else:
             fate = self.rng.choice(["fail", "hang", "skip"]) if self.is_unlucky() else "pass"
             fates[running.tests[len(fates)]] = fate
-            if work.may_split and not work.order.first_only:
+            if work.may_split and not work.request.first_only:
                 if len(fates) == 1:
                     points = tuple(range(1, len(running.tests)))
-                    self.post(events.Splittable(work.job.id, ticket, tuple(running.tests), points))
-                where = {"job": work.job.id, "ticket": ticket, "done": len(fates)}
+                    self.post(
+                        events.Splittable(work.job.id, reservation, tuple(running.tests), points)
+                    )
+                where = {"job": work.job.id, "reservation": reservation, "done": len(fates)}
                 self.post(events.Pace(**where, seconds_per_test=1, elapsed=1, cost=0.5))
 
     def opened(self, work):
-        ticket = work.placement.ticket
+        reservation = work.placement.reservation
         self.collected += len(work.jobs)
-        del self.running[ticket]
+        del self.running[reservation]
         if self.is_unlucky():
             verdict = judge(journal_of(None, {}, None), Ending(returncode=-11), Terms())
             culprits = (self.rng.choice(work.jobs).id,)
             self.bad_exits += 1
-            self.post(WorkDone(ticket=ticket, verdict=verdict, attempt=ATTEMPT, culprits=culprits))
+            self.post(
+                WorkDone(
+                    reservation=reservation, verdict=verdict, attempt=ATTEMPT, culprits=culprits
+                )
+            )
         else:
-            self.processes[ticket] = work
-            self.post(WorkDone(ticket=ticket, is_open=True, route=tuple(it.id for it in work.jobs)))
+            self.processes[reservation] = work
+            self.post(
+                WorkDone(
+                    reservation=reservation, is_open=True, route=tuple(it.id for it in work.jobs)
+                )
+            )
 
     def ended(self, running):
         work, fates = running.work, running.fates
-        ticket = work.placement.ticket
+        reservation = work.placement.reservation
         for key, fate in fates.items():
             self.fates[work.job.id, key].append(fate)
         died = "hang" in fates.values()
         lives_on = isinstance(work, Unit) and work.is_shared and not died
         code = int("fail" in fates.values())
         if any((work.job.id, key) in self.spoilers for key in fates):
-            self.spoilt.add(ticket)
-        has_crashed = died or ticket in self.spoilt or self.is_unlucky()
+            self.spoilt.add(reservation)
+        has_crashed = died or reservation in self.spoilt or self.is_unlucky()
         returncode = None if lives_on else -11 if has_crashed else code
         self.bad_exits += returncode == -11 and not died
         ended = None if died or lives_on else code
@@ -158,11 +170,13 @@ class Slots:
         was_drained = self.level > StopLevel.RUN
         ending = Ending(returncode=returncode, lives_on=lives_on, was_drained=was_drained)
         if not lives_on:
-            self.processes.pop(ticket, None)
-            self.spoilt.discard(ticket)
-        del self.running[ticket]
+            self.processes.pop(reservation, None)
+            self.spoilt.discard(reservation)
+        del self.running[reservation]
         verdict = judge(journal, ending, Terms())
-        self.post(WorkDone(ticket=ticket, verdict=verdict, attempt=ATTEMPT, is_open=lives_on))
+        self.post(
+            WorkDone(reservation=reservation, verdict=verdict, attempt=ATTEMPT, is_open=lives_on)
+        )
 
 
 def plan_of(settings, run_settings=None):
@@ -277,7 +291,9 @@ def test_cuts_leave_the_claimed_tests_and_each_share_pays():
         end, each, cost = rng.randint(1, 60), rng.lognormvariate(-1, 1.5), rng.lognormvariate(0, 1)
         points = sorted(rng.sample(range(1, 70), rng.randint(0, 69)))
         done, helpers = rng.randrange(end), rng.randint(1, 7)
-        pace = events.Pace(job=0, ticket=0, done=done, seconds_per_test=each, elapsed=0, cost=cost)
+        pace = events.Pace(
+            job=0, reservation=0, done=done, seconds_per_test=each, elapsed=0, cost=cost
+        )
         cuts = choose_cuts(pace, points, end, helpers, cost)
         assert len(cuts) <= helpers and set(cuts) <= set(points)
         for start, stop in zip(cuts, [*cuts[1:], end], strict=False):

@@ -25,7 +25,7 @@ def test_no_card_is_ever_over_its_capacity(seed):
         scheduler = scheduler_for(sizes, share)
         needs = [
             Need(
-                ticket=n,
+                reservation=n,
                 devices=rng.choice([1, 1, 1, 2]),
                 memory=rng.choice([0, rng.randint(1, 50)]),
             )
@@ -33,17 +33,17 @@ def test_no_card_is_ever_over_its_capacity(seed):
         ]
         for need in needs:
             scheduler.submit(need, first=rng.random() < 0.2)
-        ended, running = [need.ticket for need in scheduler.withdraw_impossible()], []
+        ended, running = [need.reservation for need in scheduler.withdraw_impossible()], []
         assert set(ended) == {
-            it.ticket for it in needs if sum(size >= it.memory for size in sizes) < it.devices
+            it.reservation for it in needs if sum(size >= it.memory for size in sizes) < it.devices
         }
         while running := running + list(iter(scheduler.place_next, None)):
             loads = Counter()
             for placement in running:
                 for card in map(int, placement.devices):
-                    loads[card] += needs[placement.ticket].memory or sizes[card] // share
+                    loads[card] += needs[placement.reservation].memory or sizes[card] // share
             assert all(load <= sizes[card] for card, load in loads.items())
-            ended.append(running.pop(rng.randrange(len(running))).ticket)
+            ended.append(running.pop(rng.randrange(len(running))).reservation)
             scheduler.finish(ended[-1])
         assert sorted(ended) == list(range(30))
 
@@ -54,15 +54,18 @@ def test_an_endless_stream_of_small_needs_starves_no_large_one(large):
     for seed in range(10):
         rng, scheduler = random.Random(seed), scheduler_for([10, 10])
         running = []
-        for ticket in range(stream):
+        for reservation in range(stream):
             small = {"memory": rng.randint(1, 3)}
             scheduler.submit(
-                Need(ticket=ticket, **{"devices": 1} | (large if ticket == 20 else small))
+                Need(
+                    reservation=reservation,
+                    **{"devices": 1} | (large if reservation == 20 else small),
+                )
             )
         while 20 not in running:
             if running:
                 scheduler.finish(running.pop(0 if rng.random() < 0.3 else -1))
-            running += [placement.ticket for placement in iter(scheduler.place_next, None)]
+            running += [placement.reservation for placement in iter(scheduler.place_next, None)]
         # With no room kept for it, it would start only once the stream had dried up.
         assert max(running) < stream - 100
 
@@ -72,11 +75,13 @@ def simulated_suite(seed):
     rng = random.Random(seed)
     cards, size = rng.choice([1, 2, 4]), rng.choice([16, 24, 40, 80])
     loads = []
-    for ticket in range(cards * rng.randint(40, 80)):
+    for reservation in range(cards * rng.randint(40, 80)):
         kind = rng.random()
         memory = 0 if kind < 0.1 else rng.randint(1, size if kind < 0.3 else size // 4)
         need = Need(
-            ticket=ticket, devices=2 if cards > 1 and rng.random() < 0.05 else 1, memory=memory
+            reservation=reservation,
+            devices=2 if cards > 1 and rng.random() < 0.05 else 1,
+            memory=memory,
         )
         loads.append(Load(need, memory / size or 1, min(rng.lognormvariate(3, 0.8), 300)))
     return [size] * cards, loads

@@ -40,7 +40,7 @@ class Focus:
         preloaded: Sequence[str],
     ) -> None:
         self._targets = {Path(os.path.abspath(target)) for target in task.targets}
-        self._borrowed_imports = task.borrowed_imports
+        self._implicit_imports = task.implicit_imports
         # pytest loads a folder's conftest as it passes through.
         folders = [Path(os.path.abspath(conftest)).parent for conftest in task.other_conftests]
         self._way = {step for end in (*self._targets, *folders) for step in (end, *end.parents)}
@@ -121,7 +121,7 @@ class Focus:
                 return
 
     def _import_what_other_files_would(self) -> None:
-        for name in self._borrowed_imports:
+        for name in self._implicit_imports:
             # If it fails, so does the file that imports it, and this one when it reaches for it.
             with contextlib.suppress(Exception, pytest.skip.Exception), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

@@ -13,7 +13,7 @@ from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import SCRATCH_PREFIX, TMP_PATHS_PREFIX, ListTask, Step, clip
-from testlanes.features.lead.in_pytest.requirements import Wishes
+from testlanes.features.lead.in_pytest.requirements import Requirements
 
 _OUR_FOLDERS = (SCRATCH_PREFIX, TMP_PATHS_PREFIX)
 _COLLECTOR_HOOKS = (
@@ -30,13 +30,13 @@ class Lister:
         folder: str,
         journal: JournalWriter,
         guard: ConftestGuard,
-        wishes: Wishes,
+        requirements: Requirements,
     ) -> None:
         self._temp_folder = Path(folder).parents[1]
         self._options_only = task.options_only
         self._journal = journal
         self._guard = guard
-        self._wishes = wishes
+        self._requirements = requirements
         self._files: dict[str, str] = {}
         self._unreadable: dict[str, str] = {}
         self._options: dict[str, object] = {}
@@ -97,7 +97,7 @@ class Lister:
             internals.end_session(session)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
         self._options["sys_path"] = suite.import_path(config, self._files)
-        self._options["lead"] = self._wishes.of(self._files)
+        self._options["lead"] = self._requirements.of(self._files)
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
         self._options["variables_set"] = [(name, os.environ.get(name)) for name in sorted(changed)]
         self._journal.write(

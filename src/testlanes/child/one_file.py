@@ -60,7 +60,7 @@ class OneFile:
         may_split = assignment.may_split and not internals.has_other_run_loop(config)
         if cut_points := self._selector.announce(config, selection, may_split):
             self._claims = Claims(self._folder, assignment.label, cut_points, self._journal)
-        self._runs_nothing = selection.must_start_again or self._selector.only_surveys
+        self._runs_nothing = selection.must_start_again or self._selector.only_collects
         if self._runs_nothing:
             self._arguments.narrow_to(config, [])
             # Not even a conftest's own run loop may start.

@@ -151,12 +151,12 @@ class TestTask:
     assignment: Assignment | None
     marker: str = ""
     keyword: str = ""
-    borrowed_imports: Sequence[str] = ()
+    implicit_imports: Sequence[str] = ()
     other_conftests: Sequence[str] = ()
     # One of the targets is the last file in pytest's order.
     ends_the_suite: bool = False
     # Run nothing, and say which of these (marker, keyword) pairs take each test.
-    survey: Sequence[tuple[str, str]] | None = None
+    collect_only: Sequence[tuple[str, str]] | None = None
     trial: Trial | None = None
     default_timeout: float = 0
     timeout_method: str | None = None
@@ -280,7 +280,7 @@ class FinalFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finale:
+class FinalResults:
     """A lead's last message: the results, and the selection that they are of."""
 
     is_complete: bool
@@ -324,7 +324,7 @@ class Request:
     def only_looks(self) -> bool:
         """What it does is not for the suite's reports."""
         if isinstance(self.task, TestTask):
-            return self.task.survey is not None or self.task.trial is not None
+            return self.task.collect_only is not None or self.task.trial is not None
         return not isinstance(self.task, LeadTask)
 
     def save(self) -> None:
@@ -341,7 +341,7 @@ class Inheritance:
     """What a template's plugins, or its preloads, did when they were imported."""
 
     # Each ends the sentence "a plugin or a preloaded module ...".
-    doubts: Sequence[str] = ()
+    hazards: Sequence[str] = ()
     variables_used: Sequence[str] = ()
     # They went through the whole environment, as a copy does.
     walked_variables: bool = False
@@ -351,7 +351,7 @@ class Inheritance:
 
     def followed_by(self, later: "Inheritance") -> "Inheritance":
         return Inheritance(
-            doubts=[*self.doubts, *later.doubts],
+            hazards=[*self.hazards, *later.hazards],
             variables_used=[*self.variables_used, *later.variables_used],
             walked_variables=self.walked_variables or later.walked_variables,
             has_native_code=self.has_native_code or later.has_native_code,

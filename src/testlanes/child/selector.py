@@ -49,8 +49,8 @@ class Selector:
         self._deselected: dict[Path, list[str]] = defaultdict(list)
 
     @property
-    def only_surveys(self) -> bool:
-        return self._task.survey is not None
+    def only_collects(self) -> bool:
+        return self._task.collect_only is not None
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._collected[file_of(item)].append(item)
@@ -115,7 +115,7 @@ class Selector:
             cut_points=cut_points,
             inseparable=[[item.stash[KEY] for item in it] for it in blocks.inseparable(items)],
             passed_over=selection.passed_over,
-            survey=self._survey(config, items),
+            taken=self._taken(config, items),
             at=self._journal.clock(),
         )
         return cut_points
@@ -169,10 +169,10 @@ class Selector:
         met = [demand for key, demand in each.items() if key not in unmet]
         return demands.joint_demand(met) if met else None
 
-    def _survey(self, config: pytest.Config, items: list[pytest.Item]) -> list[list[str]]:
+    def _taken(self, config: pytest.Config, items: list[pytest.Item]) -> list[list[str]]:
         return [
             [item.stash[KEY] for item in internals.matching(config, items, marker, keyword)]
-            for marker, keyword in self._task.survey or ()
+            for marker, keyword in self._task.collect_only or ()
         ]
 
 

@@ -35,11 +35,11 @@ from testlanes.child.shared import SharedSession
 from testlanes.child.teardowns import EarlyTeardowns
 from testlanes.features.bisect.in_pytest import TrialSession
 from testlanes.features.lead.in_pytest import xdist_names
-from testlanes.features.lead.in_pytest.requirements import Wishes
+from testlanes.features.lead.in_pytest.requirements import Requirements
 from testlanes.features.lead.in_pytest.session import Lead
 from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
-from testlanes.features.plugins.in_pytest.dependencies import Ties
-from testlanes.features.plugins.in_pytest.suppressor import Onlooker
+from testlanes.features.plugins.in_pytest.dependencies import DependencyRecorder
+from testlanes.features.plugins.in_pytest.suppressor import ReportSuppressor
 from testlanes.features.ranks.identity import Rank
 from testlanes.features.ranks.in_pytest import Lockstep
 
@@ -89,7 +89,7 @@ class _Bootstrap:
         if request.node and request.node.is_worker:
             plugins.append(worker := Worker(request.node, request, early_config))
         if request.only_looks:
-            plugins.append(Onlooker())
+            plugins.append(ReportSuppressor())
         guard = None
         match request.task:
             case TestTask() as task:
@@ -97,8 +97,11 @@ class _Bootstrap:
             case ListTask() as task:
                 assert worker is not None
                 guard = ConftestGuard(early_config, task.skipped_conftests, journal)
-                wishes = Wishes(task, request.folder, worker, journal, early_config)
-                plugins += [wishes, Lister(task, request.folder, journal, guard, wishes)]
+                requirements = Requirements(task, request.folder, worker, journal, early_config)
+                plugins += [
+                    requirements,
+                    Lister(task, request.folder, journal, guard, requirements),
+                ]
             case CoverageTask() as task:
                 guard = ConftestGuard(early_config, [EVERY_CONFTEST], journal)
                 plugins.append(CoverageMerger(task, request.folder, journal))
@@ -135,7 +138,7 @@ def _test_plugins(work: Work, task: TestTask) -> list[object]:
     if request.node and request.node.is_led:
         plugins.append(Forwarder(request.node, journal, lambda: recorder.assignment.reports))
     if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
-        plugins.append(Ties(journal))
+        plugins.append(DependencyRecorder(journal))
     if task.trial:
         return [
             Focus(task, journal, _ignore, work.preloaded),

@@ -115,7 +115,7 @@ class Link:
     async def _cut(self, unit: Unit, position: int) -> None:
         # Without an answer the unit goes on whole, or is resumed from the cut.
         with contextlib.suppress(Exception):
-            where = unit.placement.ticket, unit.label, position
+            where = unit.placement.reservation, unit.label, position
             await self._ask(worker.cut, self._briefing.run, *where)
             await self.exchange(StopLevel.RUN)
 
@@ -140,7 +140,7 @@ class Link:
             if is_cut_off or self._client.status != "running":
                 self.lose(f"the connection broke ({error})")
             elif not self.is_lost:
-                self._post(WorkFailed(work.placement.ticket, error))
+                self._post(WorkFailed(work.placement.reservation, error))
 
     def _deliver(self, delivery: worker.Delivery) -> None:
         host, done = self._host, delivery.done

@@ -167,8 +167,8 @@ def run_task(run: str, work: Work) -> Delivery:
     return _visit(run).run(work)
 
 
-def cut(run: str, ticket: int, label: str, position: int) -> None:
-    _visit(run).slots.cut(ticket, label, position)
+def cut(run: str, reservation: int, label: str, position: int) -> None:
+    _visit(run).slots.cut(reservation, label, position)
 
 
 async def leave(run: str) -> None:
@@ -206,8 +206,8 @@ def _visit(run: str) -> _Visit:
 
 
 def _is_about(event: Event, work: Work) -> bool:
-    if (ticket := getattr(event, "ticket", None)) is not None:
-        return bool(ticket == work.placement.ticket)
+    if (reservation := getattr(event, "reservation", None)) is not None:
+        return bool(reservation == work.placement.reservation)
     return isinstance(work, Opening) or getattr(event, "job", work.job.id) == work.job.id
 
 

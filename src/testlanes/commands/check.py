@@ -8,7 +8,7 @@ from testlanes.plan.audit import audit, whole_suite
 from testlanes.plan.choice import listing_notes
 from testlanes.plan.partitions import LaneDefinition, definition_of, report_on
 from testlanes.plan.project import opened
-from testlanes.runner.collect_only import survey
+from testlanes.runner.collect_only import check_by_collection
 from testlanes.selection.expression import names_in
 from testlanes.selection.prescan import Prescan
 
@@ -27,7 +27,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
         findings = audit(workspace, suite, lanes, scan, live)
         collected = None
         if collect:
-            collected, found = survey(workspace, suite, lanes, scan)
+            collected, found = check_by_collection(workspace, suite, lanes, scan)
             findings += found
             partitions = [_after_collection(it, lanes) for it in partitions]
         every = [*findings, *(finding for it in partitions for finding in it.findings)]

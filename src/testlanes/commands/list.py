@@ -33,7 +33,10 @@ def _show_tests(
     workspace: Workspace, plan: Plan, why: bool, as_json: bool
 ) -> dict[str | None, str]:
     """Returns why each lane that has no test is empty."""
-    jobs = [replace(job, survey=(), settings=replace(job.settings, retries=0)) for job in plan.jobs]
+    jobs = [
+        replace(job, collect_only=(), settings=replace(job.settings, retries=0))
+        for job in plan.jobs
+    ]
     tally = collect(workspace, jobs)
     tests = {job.id: list(map(nodeid_of, tally.findings[job.id].collected)) for job in jobs}
     show_plan(plan, why, as_json, tests)

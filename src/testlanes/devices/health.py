@@ -9,7 +9,7 @@ from testlanes.model.settings import Settings
 
 
 class DeviceHealth:
-    """Processes are known by their tickets."""
+    """Processes are known by their reservations."""
 
     def __init__(self, control: Control) -> None:
         self._control = control
@@ -19,15 +19,15 @@ class DeviceHealth:
         self._in_care: set[str] = set()
         self._retired: dict[str, str] = {}
 
-    def enter(self, ticket: int, devices: Sequence[str]) -> None:
+    def enter(self, reservation: int, devices: Sequence[str]) -> None:
         """Before a process starts. It waits while one of them is checked or reset."""
         with self._changed:
             self._changed.wait_for(lambda: self._in_care.isdisjoint(devices))
-            self._users[ticket] = devices
+            self._users[reservation] = devices
 
-    def leave(self, ticket: int) -> None:
+    def leave(self, reservation: int) -> None:
         with self._changed:
-            self._users.pop(ticket, None)
+            self._users.pop(reservation, None)
             self._changed.notify_all()
 
     def is_in_care(self, devices: Sequence[str]) -> bool:

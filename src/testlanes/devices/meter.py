@@ -28,7 +28,7 @@ class _Reading:
 
 
 class Meter:
-    """Processes are known by their tickets. Of a card that several use, only their pids tell."""
+    """Processes are known by their reservations. On a shared card, only their pids tell."""
 
     def __init__(self, pool: Pool, run: RunCommand) -> None:
         self._vendor, self._run = pool.vendor, run
@@ -42,7 +42,7 @@ class Meter:
         self._is_over = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def begin(self, ticket: int, devices: Sequence[str]) -> None:
+    def begin(self, reservation: int, devices: Sequence[str]) -> None:
         """Before its process starts."""
         if not (cards := [self._cards[name].index for name in devices if name in self._cards]):
             return
@@ -51,23 +51,23 @@ class Meter:
                 self._idle = self._ask().cards
                 self._thread = threading.Thread(target=self._keep_asking, name="meter", daemon=True)
                 self._thread.start()
-            self._readings[ticket] = _Reading(cards)
+            self._readings[reservation] = _Reading(cards)
 
-    def follow(self, ticket: int, pids: Callable[[], Collection[int]]) -> None:
-        if reading := self._readings.get(ticket):
+    def follow(self, reservation: int, pids: Callable[[], Collection[int]]) -> None:
+        if reading := self._readings.get(reservation):
             reading.pids = pids
 
-    def take_peak(self, ticket: int) -> int:
+    def take_peak(self, reservation: int) -> int:
         """Since it was last taken."""
         with self._guard:
-            if not (reading := self._readings.get(ticket)):
+            if not (reading := self._readings.get(reservation)):
                 return 0
             peak, reading.listed, reading.alone = reading.listed or reading.alone, 0, 0
             return peak
 
-    def end(self, ticket: int) -> int:
+    def end(self, reservation: int) -> int:
         """Its process has ended. Returns what its cards, if now idle, have not got back."""
-        if not (reading := self._readings.get(ticket)):
+        if not (reading := self._readings.get(reservation)):
             return 0
         deadline = time.monotonic() + _FREED_WITHIN
         while True:
@@ -78,13 +78,13 @@ class Meter:
                 left = max((self._noticed(it, size) for it, size in idle.items()), default=0)
                 if not left or time.monotonic() > deadline:
                     self._idle |= idle
-                    del self._readings[ticket]
+                    del self._readings[reservation]
                     return left
             time.sleep(_ASKED_EVERY)
 
-    def forget(self, ticket: int) -> None:
+    def forget(self, reservation: int) -> None:
         with self._guard:
-            self._readings.pop(ticket, None)
+            self._readings.pop(reservation, None)
 
     def close(self) -> None:
         self._is_over.set()

@@ -28,7 +28,7 @@ class WorkerLost:
 class WorkFailed:
     """The runner's own fault: the work was not done, and the run ends."""
 
-    ticket: int
+    reservation: int
     error: BaseException
 
 
@@ -72,7 +72,7 @@ class LocalBackend:
         self._threads.submit(self._run, work)
 
     def cut(self, unit: Unit, position: int) -> None:
-        self._slots.cut(unit.placement.ticket, unit.label, position)
+        self._slots.cut(unit.placement.reservation, unit.label, position)
 
     def set_level(self, level: StopLevel) -> None:
         self._host.control.level = level
@@ -85,4 +85,4 @@ class LocalBackend:
         try:
             self._post(self._slots.run(work))
         except BaseException as error:
-            self._post(WorkFailed(work.placement.ticket, error))
+            self._post(WorkFailed(work.placement.reservation, error))

@@ -28,7 +28,7 @@ def attempt_of(
     duration, code = time.monotonic() - began, ending.returncode
     if code == 0 and (work.job.settings.wrapper or work.job.settings.may_retry_tests):
         code = journal.exit_code or 0
-    ticket = work.placement.ticket
+    reservation = work.placement.reservation
     startup = journal.collection.at - began if journal.collection else duration
     return Attempt(
         started=round(began - host.began, 6),
@@ -39,15 +39,15 @@ def attempt_of(
         shell=system.shell.name,
         devices=work.placement.devices,
         log="",
-        reason=work.order.reason if isinstance(work, Unit) else "first",
+        reason=work.request.reason if isinstance(work, Unit) else "first",
         launcher=process.launcher,
         slot=work.placement.slot,
         worker=host.worker,
         peak_memory=process.memory() if ending.lives_on else process.peak_memory,
         leaked=ending.leaked,
         device_memory=work.placement.memory,
-        peak_device_memory=host.meter.take_peak(ticket),
-        device_memory_left=0 if ending.lives_on else host.meter.end(ticket),
+        peak_device_memory=host.meter.take_peak(reservation),
+        device_memory_left=0 if ending.lives_on else host.meter.end(reservation),
     )
 
 
@@ -65,9 +65,9 @@ def findings_of(work: Work, setup: ProcessSetup, ending: Ending) -> Findings:
         findings.seconds_in_pools = journal.seconds_in_pools
         has_data = os.path.exists(setup.request.part + COVERAGE_SUFFIX)
         findings.lost_coverage = work.job.suite.coverage and not has_data
-    if work.job.survey is not None and journal.collection:
+    if work.job.collect_only is not None and journal.collection:
         findings.collected = journal.collection.tests
-        findings.survey = journal.collection.survey
+        findings.taken = journal.collection.taken
     return findings
 
 
@@ -85,7 +85,7 @@ def look_after_devices(
     host: Host, work: Work, setup: ProcessSetup, ending: Ending, is_suspect: bool
 ) -> None:
     path, needs_check = work.job.path, is_suspect and work.job.settings.device_check
-    host.health.leave(work.placement.ticket)
+    host.health.leave(work.placement.reservation)
     for device in work.placement.devices:
         if ending.survivors:
             host.health.retire(device, f"a process of {path} still holds it")

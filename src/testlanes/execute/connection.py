@@ -14,7 +14,7 @@ from testlanes.execute.watchdog import Watch
 from testlanes.system import system
 
 
-class Dialogue:
+class Connection:
     def __init__(
         self, host: Host, starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]]
     ) -> None:

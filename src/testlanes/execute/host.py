@@ -173,7 +173,7 @@ class Host:
             env = node.env | identity | env
         wrapper = (
             self._wrapper(lease, values)
-            if isinstance(task, TestTask) and task.survey is None
+            if isinstance(task, TestTask) and task.collect_only is None
             else []
         )
         if wrapper:

@@ -72,7 +72,7 @@ class Collection:
     # A number of devices, and bytes on each.
     needs: list[int] | None = None
     groups: list[str] = field(default_factory=list)
-    survey: list[list[str]] = field(default_factory=list)
+    taken: list[list[str]] = field(default_factory=list)
     at: float = 0
 
     @property
@@ -134,7 +134,7 @@ class Journal:
         self.failed_conftests: dict[str, str] = {}
         self.answer: dict[str, Any] | None = None
         # Of a listing that has failed. The asker is who last looked for `workerinput`.
-        self.lead_wish: dict[str, Any] = {}
+        self.lead_requirements: dict[str, Any] = {}
         self.last_asker = ""
         self.has_benchmarks = False
         # The name that each test was skipped for want of.
@@ -329,8 +329,8 @@ class Journal:
     def _on_answered(self, **fields: Any) -> None:
         self.answer = fields
 
-    def _on_lead_wanted(self, wish: dict[str, Any], last_asker: str) -> None:
-        self.lead_wish, self.last_asker = wish, last_asker
+    def _on_lead_wanted(self, requirements: dict[str, Any], last_asker: str) -> None:
+        self.lead_requirements, self.last_asker = requirements, last_asker
 
     def _on_benchmarked(self) -> None:
         self.has_benchmarks = True

@@ -121,7 +121,7 @@ class Launcher:
         limit = settings.startup_limit()
 
         def objection(preloads: Inheritance) -> str:
-            return preloads.error or safety.any_doubt(
+            return preloads.error or safety.any_hazard(
                 request, settings, suite, template.env, preloads
             )
 
@@ -217,15 +217,15 @@ class Launcher:
                 f"cannot preload {', '.join(key.preload)}: {preloads.error}",
                 "Preload only modules that import in this environment, or drop the preload.",
             )
-        doubt = safety.shared_state(plugins, preloads)
-        doubt = doubt or safety.conftest_values_come_late(
+        hazard = safety.shared_state(plugins, preloads)
+        hazard = hazard or safety.conftest_values_come_late(
             dict(suite.variables_set), settings, preloads
         )
-        if doubt and settings.start == "auto":
-            self._retire(key, template, doubt)
-            raise _CannotFork(doubt)
-        if doubt and request.runs_tests:
-            self._notify(f"forking as asked, although {doubt}")
+        if hazard and settings.start == "auto":
+            self._retire(key, template, hazard)
+            raise _CannotFork(hazard)
+        if hazard and request.runs_tests:
+            self._notify(f"forking as asked, although {hazard}")
         if late := safety.own_values_come_late(request, settings, template.env, plugins, preloads):
             raise _CannotFork(late)
 

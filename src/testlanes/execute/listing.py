@@ -49,7 +49,9 @@ def list_files(
     while True:
         task = replace(task, skipped_conftests=[*broken])
         journal, ending = ask_pytest(host, paths, settings, task, node)
-        options = journal.answer["options"] if journal.answer else {"lead": journal.lead_wish}
+        options = (
+            journal.answer["options"] if journal.answer else {"lead": journal.lead_requirements}
+        )
         suite = msgspec.convert(options, SuiteOptions)
         asker = journal.last_asker
         if journal.answer is None and asker.isidentifier() and asker not in suite.lead.sets_up:

@@ -31,7 +31,7 @@ class Progress:
     ) -> None:
         self._unit, self._evidence, self._emit = unit, evidence, emit
         self._command, self._reopening = command, reopening
-        self._job, self._ticket = unit.job.id, unit.placement.ticket
+        self._job, self._reservation = unit.job.id, unit.placement.reservation
         self._announced: set[str] = set()
         self._seen_results = 0
         self._current_test: str | None = None
@@ -57,7 +57,7 @@ class Progress:
         with self._lock:
             if not self._is_over and label == self._unit.label:
                 is_taken = claim(self._evidence.folder, label, position)
-                self._emit(events.Cut(self._job, self._ticket, is_taken))
+                self._emit(events.Cut(self._job, self._reservation, is_taken))
 
     def end(self) -> None:
         with self._lock:
@@ -81,7 +81,7 @@ class Progress:
                 self._announce(key, test)
         # A conftest that runs the tests its own way ends each file with pytest.exit.
         is_own_loop = job.settings.trust_exit_code and not (journal.results or journal.open)
-        is_meant = not is_own_loop and job.survey is None
+        is_meant = not is_own_loop and job.collect_only is None
         if journal.stop_request and is_meant and not self._asked_to_stop:
             self._asked_to_stop = True
             self._emit(events.StopAsked(self._job, journal.stop_request))
@@ -91,23 +91,23 @@ class Progress:
         if is_final and key not in self._announced:
             self._announced.add(key)
             log = f"{self._unit.name}.log"
-            self._emit(events.CaseFailed(self._job, self._ticket, test, self._command(), log))
+            self._emit(events.CaseFailed(self._job, self._reservation, test, self._command(), log))
 
     def _may_be_cut(self) -> bool:
         # Until its fixtures are set up, nobody knows what another process would cost.
-        return not (self._unit.order.first_only or self._evidence.journal.in_shared_setup)
+        return not (self._unit.request.first_only or self._evidence.journal.in_shared_setup)
 
     def _report_pace(self, collection: Collection) -> None:
         journal, now = self._evidence.journal, time.monotonic()
         if not self._has_offered:
             self._has_offered = True
             tests, points = tuple(collection.tests), tuple(collection.cut_points)
-            self._emit(events.Splittable(self._job, self._ticket, tests, points))
+            self._emit(events.Splittable(self._job, self._reservation, tests, points))
         in_fixtures = sum(journal.shared_setup_seconds.values())
         done = len(journal.results)
         pace = events.Pace(
             job=self._job,
-            ticket=self._ticket,
+            reservation=self._reservation,
             done=done,
             seconds_per_test=max(now - collection.at - in_fixtures, 0) / (done + 1),
             elapsed=now - self.began,
@@ -117,10 +117,10 @@ class Progress:
         self._emit(pace)
 
     def _warn_of_collecting_again(self, collection: Collection) -> None:
-        order = self._unit.order
+        request = self._unit.request
         if (
-            order.reason in ("isolate", "retry")
-            and order.only
+            request.reason in ("isolate", "retry")
+            and request.only
             and collection.collected >= _MANY_ITEMS
         ):
             self._emit(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from testlanes.execute import conclusion
-from testlanes.execute.connection import Dialogue
+from testlanes.execute.connection import Connection
 from testlanes.execute.environment import plain_command
 from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.process import Process
@@ -34,8 +34,8 @@ class SharedProcess:
         starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]],
     ) -> None:
         self._host, self._opening = host, opening
-        self._dialogue = Dialogue(host, starting)
-        self._setup, self._process = self._dialogue.setup, self._dialogue.process
+        self._connection = Connection(host, starting)
+        self._setup, self._process = self._connection.setup, self._connection.process
         self._began = time.monotonic()
         self._served: dict[int, Job] = {}
         # The unit whose log takes what the process writes from here on.
@@ -54,7 +54,7 @@ class SharedProcess:
         # Outside any file, the most patient of them holds. 0 is no limit.
         longest = min(limits.values()) and max(limits.values())
         watch = Watch(settings=opening.job.settings, startup_limit=longest, startup_limits=limits)
-        ending = self._dialogue.supervise(watch)
+        ending = self._connection.supervise(watch)
         journal = self._setup.evidence.journal
         conclusion.require_known_node_ids(journal)
         if journal.stop_request:
@@ -65,7 +65,7 @@ class SharedProcess:
         self._reopening = (time.monotonic() - self._began) / len(opening.jobs)
         ids = {job.target: job.id for job in opening.jobs}
         return WorkDone(
-            ticket=opening.placement.ticket,
+            reservation=opening.placement.reservation,
             is_open=True,
             findings=conclusion.findings_of(opening, self._setup, ending),
             route=tuple(ids[target] for target in journal.route if target),
@@ -78,16 +78,18 @@ class SharedProcess:
         return Progress(unit, self._setup.evidence, self._host.emit, command, self._reopening)
 
     def serve(self, unit: Unit, progress: Progress) -> WorkDone:
-        self._dialogue.send(assignment_of(unit, self._host))
+        self._connection.send(assignment_of(unit, self._host))
         self._log_name = unit.name
         try:
-            ending = self._dialogue.supervise(Watch.of(unit, progress.began, progress.tick))
+            ending = self._connection.supervise(Watch.of(unit, progress.began, progress.tick))
         finally:
             progress.end()
         journal = self._setup.evidence.journal
         if journal.collection and journal.collection.needs is not None and ending.lives_on:
             return WorkDone(
-                ticket=unit.placement.ticket, is_open=True, needs=journal.collection.demand
+                reservation=unit.placement.reservation,
+                is_open=True,
+                needs=journal.collection.demand,
             )
         self._served[unit.job.id] = unit.job
         self._reopening += journal.shared_setup_seconds["session"]
@@ -97,8 +99,8 @@ class SharedProcess:
 
     def close(self, closing: Closing) -> WorkDone:
         began, settings = time.monotonic(), closing.job.settings
-        self._dialogue.send(None)
-        ending = self._dialogue.supervise(
+        self._connection.send(None)
+        ending = self._connection.supervise(
             Watch(settings=settings, startup_limit=settings.exit_timeout)
         )
         if how := self._setup.evidence.journal.stop_request:
@@ -106,7 +108,7 @@ class SharedProcess:
         return self._conclude(closing, ending, self._judge(ending, Terms(), is_end=True), began)
 
     def release(self) -> None:
-        self._dialogue.release()
+        self._connection.release()
 
     def _absolute(self, job: Job) -> str:
         return os.path.normpath(os.path.join(self._host.cwd, job.target))
@@ -129,7 +131,7 @@ class SharedProcess:
             command=self._command(work.job) if is_red else self._command(work.job, alone=True),
             fault=verdict.fault,
         )
-        if verdict.is_stray or verdict.stray_tests:
+        if verdict.is_shared_fault or verdict.shared_fault_tests:
             attempt = replace(attempt, served=tuple(job.path for job in self._served.values()))
         if len(self._served) > 1:
             leaked = tuple(f"{process}. {self._served_text()}" for process in attempt.leaked)
@@ -144,7 +146,7 @@ class SharedProcess:
         # A device is checked, and perhaps reset, only once no process of ours holds it.
         needs_check = self._is_suspect and bool(work.job.settings.device_check and attempt.devices)
         return WorkDone(
-            ticket=work.placement.ticket,
+            reservation=work.placement.reservation,
             verdict=verdict,
             attempt=attempt,
             findings=conclusion.findings_of(work, setup, ending),
@@ -183,9 +185,15 @@ def _naming_the_files(verdict: Verdict, blamed: set[str], served: str) -> Verdic
             test, message=f"{test.message}\n{served}", detail=f"{test.detail}\n\n{served}"
         )
     fault = verdict.fault
-    is_stray = fault is not None and fault.status is not Status.NOT_RUN and not verdict.is_own_fault
-    if fault and is_stray:
+    is_shared_fault = (
+        fault is not None and fault.status is not Status.NOT_RUN and not verdict.is_own_fault
+    )
+    if fault and is_shared_fault:
         fault = replace(fault, message=f"{fault.message}. {served}")
     return replace(
-        verdict, tests=tests, fault=fault, is_stray=is_stray, stray_tests=frozenset(blamed)
+        verdict,
+        tests=tests,
+        fault=fault,
+        is_shared_fault=is_shared_fault,
+        shared_fault_tests=frozenset(blamed),
     )

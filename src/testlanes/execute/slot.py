@@ -24,70 +24,72 @@ class Slots:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        # Both by ticket.
+        # Both by reservation.
         self._shared: dict[int, SharedProcess] = {}
         self._running: dict[int, Progress] = {}
 
     def run(self, work: Work) -> WorkDone:
-        ticket, devices = work.placement.ticket, work.placement.devices
+        reservation, devices = work.placement.reservation, work.placement.devices
         try:
             done = self._run(work)
         except DeviceBusy as busy:
-            done = WorkDone(ticket=ticket, busy=(busy.device, busy.holder))
+            done = WorkDone(reservation=reservation, busy=(busy.device, busy.holder))
         except Stopped:
-            done = WorkDone(ticket=ticket)
+            done = WorkDone(reservation=reservation)
         except BaseException:
-            self._abandon(ticket)
+            self._abandon(reservation)
             raise
         finally:
-            self._running.pop(ticket, None)
+            self._running.pop(reservation, None)
         if not done.is_open:
-            self._abandon(ticket)
+            self._abandon(reservation)
         return replace(done, retired=self._host.health.retired_among(devices))
 
-    def cut(self, ticket: int, label: str, position: int) -> None:
-        if progress := self._running.get(ticket):
+    def cut(self, reservation: int, label: str, position: int) -> None:
+        if progress := self._running.get(reservation):
             progress.cut(label, position)
 
     def close(self) -> None:
-        for ticket in list(self._shared):
-            self._abandon(ticket)
+        for reservation in list(self._shared):
+            self._abandon(reservation)
 
     def _run(self, work: Work) -> WorkDone:
-        host, ticket = self._host, work.placement.ticket
+        host, reservation = self._host, work.placement.reservation
         if isinstance(work, Closing):
-            return self._shared[ticket].close(work)
+            return self._shared[reservation].close(work)
         devices = work.placement.devices
-        if ticket not in self._shared:
-            host.health.enter(ticket, devices)
+        if reservation not in self._shared:
+            host.health.enter(reservation, devices)
         # A reset waits for a shared process to end.
-        is_wanted_gone = ticket in self._shared and host.health.is_in_care(devices)
+        is_wanted_gone = reservation in self._shared and host.health.is_in_care(devices)
         if (
             host.health.retired_among(devices)
             or is_wanted_gone
             or host.control.level > StopLevel.RUN
         ):
-            return WorkDone(ticket=ticket, is_open=ticket in self._shared, must_close=True)
+            return WorkDone(
+                reservation=reservation, is_open=reservation in self._shared, must_close=True
+            )
         if isinstance(work, Opening):
-            self._shared[ticket] = SharedProcess(host, work, self._started(work))
-            return self._shared[ticket].open()
+            self._shared[reservation] = SharedProcess(host, work, self._started(work))
+            return self._shared[reservation].open()
         if work.is_shared:
-            self._running[ticket] = self._shared[ticket].progress_of(work)
-            return self._shared[ticket].serve(work, self._running[ticket])
+            self._running[reservation] = self._shared[reservation].progress_of(work)
+            return self._shared[reservation].serve(work, self._running[reservation])
         with self._started(work) as (setup, process):
             return self._run_alone(work, setup, process)
 
-    def _abandon(self, ticket: int) -> None:
-        if shared := self._shared.pop(ticket, None):
+    def _abandon(self, reservation: int) -> None:
+        if shared := self._shared.pop(reservation, None):
             shared.release()
-        self._host.health.leave(ticket)
-        self._host.meter.forget(ticket)
+        self._host.health.leave(reservation)
+        self._host.meter.forget(reservation)
 
     @contextlib.contextmanager
     def _started(self, work: Unit | Opening) -> Iterator[tuple[ProcessSetup, Process]]:
         host, job = self._host, work.job
         holder = f"run-tests (pid {os.getpid()}) in {host.root}, running {job.path}"
-        task, ticket = task_of(work, host), work.placement.ticket
+        task, reservation = task_of(work, host), work.placement.reservation
         devices = {name: host.pool.devices[name] for name in work.placement.devices}
         with (
             host.locks.holding(devices, holder) as locks,
@@ -96,16 +98,16 @@ class Slots:
             ) as setup,
         ):
             key = setup.template_key.preloading(job)
-            host.meter.begin(ticket, work.placement.devices)
+            host.meter.begin(reservation, work.placement.devices)
             process = host.launcher.launch(setup.request, key, job.settings, job.suite, locks)
-            host.meter.follow(ticket, lambda: [member.pid for member in process.tree()])
+            host.meter.follow(reservation, lambda: [member.pid for member in process.tree()])
             yield setup, process
 
     def _run_alone(self, unit: Unit, setup: ProcessSetup, process: Process) -> WorkDone:
-        host, job, ticket = self._host, unit.job, unit.placement.ticket
+        host, job, reservation = self._host, unit.job, unit.placement.reservation
         command = plain_command(job, setup.lease, host.interpreter)
         progress = Progress(unit, setup.evidence, host.emit, lambda: command)
-        self._running[ticket] = progress
+        self._running[reservation] = progress
         try:
             ending = host.supervise(setup, process, Watch.of(unit, progress.began, progress.tick))
         finally:
@@ -116,7 +118,9 @@ class Slots:
         verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
         collection = journal.collection
         host.tmp_paths.settle(basetemp_of(unit, host), job.suite, verdict.is_red)
-        done = WorkDone(ticket=ticket, names=(unit.name,), left_survivors=bool(ending.survivors))
+        done = WorkDone(
+            reservation=reservation, names=(unit.name,), left_survivors=bool(ending.survivors)
+        )
         if collection and collection.must_start_again and not ending.survivors:
             done = replace(done, needs=collection.demand, groups={job.id: tuple(collection.groups)})
         else:

@@ -24,8 +24,8 @@ def lease_of(work: Work, host: Host) -> Lease:
 
 def node_of(work: Work) -> Node | None:
     suite = work.job.suite
-    # A survey is a worker as a listing is, so that plugins write no report.
-    node = work.node if work.job.survey is None else Node()
+    # A collect-only run is a worker as a listing is, so that plugins write no report.
+    node = work.node if work.job.collect_only is None else Node()
     if node is None:
         return None
     is_plain = suite.fails_as_worker and not node.is_configured
@@ -33,16 +33,16 @@ def node_of(work: Work) -> Node | None:
 
 
 def assignment_of(unit: Unit, host: Host) -> Assignment:
-    job, order, settings = unit.job, unit.order, unit.job.settings
+    job, request, settings = unit.job, unit.request, unit.job.settings
     place, part = unit.placement, None
     if piece := job.piece:
         part = Part(indexes=piece.indexes, total=piece.total, durations=piece.durations)
     return Assignment(
         target=job.target,
         label=unit.label,
-        only=order.only,
-        first_only=order.first_only,
-        may_prune=order.may_prune and not unit.is_shared,
+        only=request.only,
+        first_only=request.first_only,
+        may_prune=request.may_prune and not unit.is_shared,
         last_failed=job.last_failed,
         red_before=job.red_before,
         lane_selection=job.lane_selection,
@@ -61,7 +61,7 @@ def assignment_of(unit: Unit, host: Host) -> Assignment:
 
 def basetemp_of(work: Unit | Opening, host: Host) -> str:
     suite = work.job.suite
-    if work.job.survey is not None:
+    if work.job.collect_only is not None:
         return ""
     if suite.basetemp:
         os.makedirs(suite.basetemp, exist_ok=True)
@@ -81,12 +81,12 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
         assignment=assignment_of(work, host) if isinstance(work, Unit) else None,
         marker=job.marker,
         keyword=job.keyword,
-        borrowed_imports=list(
-            dict.fromkeys(name for each in jobs for name in each.borrowed_imports)
+        implicit_imports=list(
+            dict.fromkeys(name for each in jobs for name in each.implicit_imports)
         ),
         other_conftests=job.other_conftests,
         ends_the_suite=any(each.ends_the_suite for each in jobs),
-        survey=job.survey,
+        collect_only=job.collect_only,
         default_timeout=DEFAULT_TIMEOUT,
         timeout_method=settings.timeout_method,
         stream=job.stream,

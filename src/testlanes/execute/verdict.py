@@ -60,9 +60,9 @@ class Terms:
     @classmethod
     def of(cls, job: Job, failures_left: int) -> "Terms":
         return cls(
-            runs_tests=job.survey is None,
+            runs_tests=job.collect_only is None,
             stops_at_failures=bool(failures_left) and not job.settings.retries,
-            trust_exit_code=job.settings.trust_exit_code and job.survey is None,
+            trust_exit_code=job.settings.trust_exit_code and job.collect_only is None,
             is_wrapped=bool(job.settings.wrapper),
         )
 
@@ -90,8 +90,8 @@ class Verdict:
     # The fault is surely the file's: it could not be collected, or passed its file-timeout.
     is_own_fault: bool = False
     # The fault, or these tests' failures, may come from other files of a shared process.
-    is_stray: bool = False
-    stray_tests: frozenset[str] = frozenset()
+    is_shared_fault: bool = False
+    shared_fault_tests: frozenset[str] = frozenset()
 
     @property
     def is_red(self) -> bool:

@@ -40,7 +40,7 @@ class Watch:
     @classmethod
     def of(cls, unit: Unit, began: float, on_tick: Callable[[], None]) -> "Watch":
         settings = unit.job.settings
-        time_left = settings.file_timeout - unit.order.spent
+        time_left = settings.file_timeout - unit.request.spent
         return cls(
             settings=settings,
             startup_limit=settings.startup_limit(unit.job.suite.timeout),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from testlanes.child.protocol import Node
 from testlanes.execute.verdict import Verdict
-from testlanes.model.plan import Demand, Job, Order, Placement
+from testlanes.model.plan import Demand, Job, Placement, RunRequest
 from testlanes.model.results import Attempt, WarningGroup
 
 
@@ -24,7 +24,7 @@ class _Work:
 class Unit(_Work):
     """Some tests of one file: in a process of their own, or else in the slot's shared one."""
 
-    order: Order
+    request: RunRequest
     is_shared: bool = False
     in_pytests_order: bool = False
     may_split: bool = False
@@ -38,11 +38,11 @@ class Unit(_Work):
 
     @property
     def name(self) -> str:
-        return f"{part_prefix(self.job)}{self.order.number}"
+        return f"{part_prefix(self.job)}{self.request.number}"
 
     @property
     def label(self) -> str:
-        return f"{self.job.id}-{self.order.number}"
+        return f"{self.job.id}-{self.request.number}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +85,9 @@ class Findings:
     # The tests that took the blame for a fixture which they may not use.
     stand_ins: list[str] = field(default_factory=list)
     bug: str = ""
-    # For a survey: every test, and those that each selection takes.
+    # For a collect-only run: every test, and those that each selection takes.
     collected: list[str] = field(default_factory=list)
-    survey: list[list[str]] = field(default_factory=list)
+    taken: list[list[str]] = field(default_factory=list)
 
     def add(self, other: "Findings") -> None:
         self.warnings += other.warnings
@@ -102,14 +102,14 @@ class Findings:
         self.passed_over += other.passed_over
         self.stand_ins += other.stand_ins
         self.collected = other.collected or self.collected
-        self.survey = other.survey or self.survey
+        self.taken = other.taken or self.taken
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkDone:
     """It has a verdict and an attempt, unless nothing ran, or an opening went well."""
 
-    ticket: int
+    reservation: int
     verdict: Verdict | None = None
     attempt: Attempt | None = None
     findings: Findings = field(default_factory=Findings)

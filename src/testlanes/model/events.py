@@ -41,7 +41,7 @@ class CaseFailed:
     """A failure that no retry will undo. `command` runs its file under plain pytest."""
 
     job: int
-    ticket: int
+    reservation: int
     test: CaseResult
     command: str
     # Its name among the run's logs.
@@ -61,7 +61,7 @@ class Splittable:
     """A running unit's tests, and the positions at which the rest may go to another process."""
 
     job: int
-    ticket: int
+    reservation: int
     tests: tuple[str, ...]
     cut_points: tuple[int, ...]
 
@@ -71,7 +71,7 @@ class Pace:
     """How fast a splittable unit goes."""
 
     job: int
-    ticket: int
+    reservation: int
     done: int
     seconds_per_test: float
     elapsed: float
@@ -86,7 +86,7 @@ class Cut:
     """The answer to a cut. It is not taken if the process had claimed those tests."""
 
     job: int
-    ticket: int
+    reservation: int
     is_taken: bool
 
 

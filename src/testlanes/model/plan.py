@@ -12,7 +12,7 @@ Values = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeadWish:
+class LeadRequirements:
     """Who in a suite needs a session that sees the whole run."""
 
     plugins: tuple[str, ...] = ()
@@ -95,7 +95,7 @@ class SuiteOptions:
     variables_set: tuple[tuple[str, str | None], ...] = ()
     tmp_runs_kept: int = 3
     tmp_keeps_only_failed: bool = False
-    lead: LeadWish = LeadWish()
+    lead: LeadRequirements = LeadRequirements()
     one_process_plugins: OneProcessPlugins = OneProcessPlugins()
     # Its conftests could be listed only as plain pytest's, not as a worker's without a lead.
     fails_as_worker: bool = False
@@ -134,7 +134,7 @@ class Piece:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class RunRequest:
     """What a file's ledger wants run next: all that is selected, or `only` these."""
 
     number: int = 1
@@ -171,7 +171,7 @@ class Job:
     # Its tests that are still red from earlier runs, and under `--lf` those to run.
     red_before: tuple[str, ...] = ()
     last_failed: tuple[str, ...] = ()
-    borrowed_imports: tuple[str, ...] = ()
+    implicit_imports: tuple[str, ...] = ()
     # Those of other folders, whose hooks may mark this file's tests.
     other_conftests: tuple[str, ...] = ()
     # What `--preload auto` tries, after the modules that are named.
@@ -184,10 +184,10 @@ class Job:
     round: int = 0
     # Under `--changed`: why it runs, and the digests of what it runs with.
     changed_because: str = ""
-    circumstances: dict[str, str] = field(default_factory=dict)
+    cache_key: dict[str, str] = field(default_factory=dict)
     stream: bool = False
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
-    survey: tuple[tuple[str, str], ...] | None = None
+    collect_only: tuple[tuple[str, str], ...] | None = None
 
     @property
     def node_ids(self) -> list[str]:
@@ -244,7 +244,7 @@ class Demand:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    ticket: int
+    reservation: int
     worker: str = ""
     slot: int = 0
     devices: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
 from testlanes.selection import fingerprint
 from testlanes.selection.filters import is_named
-from testlanes.selection.implicit_imports import borrowed_imports
+from testlanes.selection.implicit_imports import implicit_imports
 from testlanes.selection.preloads import common_imports
 from testlanes.store.history import History
 
@@ -92,14 +92,14 @@ def _own_options(workspace: Workspace, job: Job) -> SuiteOptions:
         # The file's own process will report it, and the other files still run.
         return lane
     # One-time work is the lane's. Only a report of its own calls for another lead.
-    wish = replace(own.lead, sets_up=lane.lead.sets_up, setup_values=lane.lead.setup_values)
+    requirements = replace(own.lead, sets_up=lane.lead.sets_up, setup_values=lane.lead.setup_values)
     has_own_report = not set(own.lead.report_values) <= set(lane.lead.report_values)
     return replace(
         own,
         sys_path=lane.sys_path,
         variables_set=lane.variables_set,
         random_seed=lane.random_seed,
-        lead=wish if has_own_report else lane.lead,
+        lead=requirements if has_own_report else lane.lead,
     )
 
 
@@ -122,11 +122,11 @@ def _require_included_files(workspace: Workspace, choices: list[Choice]) -> None
 
 def _require_a_lane_for_each_path(workspace: Workspace, scopes: list[Scope]) -> None:
     """Who names a lane narrows it on purpose. Who names only paths expects each to run."""
-    stray = paths_outside(workspace, scopes)
+    outside = paths_outside(workspace, scopes)
     is_empty = all(scope.arguments is None for scope in scopes)
-    if stray and not is_empty and workspace.sources.selected_lanes()[1] == "default-lanes":
+    if outside and not is_empty and workspace.sources.selected_lanes()[1] == "default-lanes":
         raise UsageError(
-            f"{stray[0]} lies outside the paths of every default lane, so it would not run",
+            f"{outside[0]} lies outside the paths of every default lane, so it would not run",
             "Leave it out, name the lanes with --lane, or add it to a lane's `paths`.",
         )
 
@@ -143,8 +143,8 @@ def _wider_and_wider(workspace: Workspace) -> Iterator[list[str]]:
 
 def _jobs(workspace: Workspace, choices: list[Choice], history: History) -> list[Job]:
     files = [(choice, path, it) for choice in choices for path, it in choice.files.items()]
-    borrowed = {
-        choice.scope.lane: borrowed_imports(workspace.root, choice.listing, choice.files.values())
+    implicit = {
+        choice.scope.lane: implicit_imports(workspace.root, choice.listing, choice.files.values())
         for choice in choices
     }
     return [
@@ -161,7 +161,7 @@ def _jobs(workspace: Workspace, choices: list[Choice], history: History) -> list
             ends_the_suite=path == next(reversed(choice.files)),
             red_before=history.red_tests(choice.scope.lane, path),
             suite=choice.listing.options,
-            borrowed_imports=tuple(borrowed[choice.scope.lane].get(absolute, ())),
+            implicit_imports=tuple(implicit[choice.scope.lane].get(absolute, ())),
             other_conftests=tuple(map(workspace.from_cwd, choice.marking_conftests)),
             stream=workspace.sources.invocation.stream,
         )

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.work import Findings
-from testlanes.features.plugins.problems import broken_ties
+from testlanes.features.plugins.problems import plugin_problems
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import is_refused, too_many_warnings
@@ -50,7 +50,7 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
     problems = [*tally.problems, *_unlisted(workspace, plan)]
     leads = workspace.leads.all
     problems += [lead.problem for lead in leads if lead.problem]
-    problems += broken_ties(plan, tally)
+    problems += plugin_problems(plan, tally)
     problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
     try:
         _merge_log_files(workspace, plan)

@@ -19,7 +19,7 @@ from testlanes.selection.expression import names_in, parse
 from testlanes.selection.prescan import Prescan, far_reaching_conftests
 
 
-def survey(
+def check_by_collection(
     workspace: Workspace, suite: Suite, lanes: dict[str, LaneDefinition], scan: Prescan
 ) -> tuple[int, list[Finding]]:
     """How many tests there are, and what is wrong with them."""
@@ -49,7 +49,7 @@ def survey(
         scans = [scan] * len(lanes) + [marker_scan] * len(markers)
         missed = [
             marker
-            for (marker, _), its_scan, taken in zip(selections, scans, found.survey, strict=False)
+            for (marker, _), its_scan, taken in zip(selections, scans, found.taken, strict=False)
             if taken and not its_scan.may_match(parse(marker), suite.files[job.path])
         ]
         if missed:
@@ -97,14 +97,14 @@ def _jobs(
             ),
             suite=replace(suite.listing.options, basetemp=""),
             other_conftests=conftests,
-            survey=selections,
+            collect_only=selections,
         )
         for number, (path, absolute) in enumerate(live)
     ]
 
 
 def collect(workspace: Workspace, jobs: list[Job]) -> Tally:
-    """Each job has a `survey`, so it runs nothing."""
+    """Each job has `collect_only`, so it runs nothing."""
     settings = replace(workspace.sources.run_settings([]), maxfail=0, cluster="")
     plan = Plan(
         root=workspace.root,
@@ -122,7 +122,7 @@ def collect(workspace: Workspace, jobs: list[Job]) -> Tally:
 def _misplaced(
     workspace: Workspace, path: str, found: Findings, lanes: dict[str, LaneDefinition]
 ) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    taken = {lane: set(keys) for lane, keys in zip(lanes, found.survey, strict=False)}
+    taken = {lane: set(keys) for lane, keys in zip(lanes, found.taken, strict=False)}
     for partition, members in workspace.config.partitions.items():
         walkers = [lane for lane in members if lanes[lane].shape.walks(path)]
         is_covered = any(lanes[lane].shape.covers(path) for lane in members)

@@ -22,10 +22,10 @@ from testlanes.model.plan import Plan, Worker
 from testlanes.model.results import Fault, Problem, Status
 from testlanes.model.wording import counted, device_name, limit_text, signal_name
 from testlanes.runner.needs import Needs
-from testlanes.runner.reservations import Tickets
+from testlanes.runner.reservations import Reservations
 from testlanes.runner.scheduler import Scheduler
 from testlanes.runner.splitting import Splitter
-from testlanes.runner.state import Accounts, Tally
+from testlanes.runner.state import RunState, Tally
 
 # How many workers may be lost while they run one file.
 WORKERS_PER_FILE = 3
@@ -47,18 +47,18 @@ class Dispatcher:
         self._control, self._began = control, began
         # A SimpleQueue may be put to from a signal handler.
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._accounts = Accounts(plan.jobs, emit)
-        self._tally = self._accounts.tally
+        self._state = RunState(plan.jobs, emit)
+        self._tally = self._state.tally
         self._needs = Needs(plan)
         self._scheduler = Scheduler(self._needs.group_limits, plan.settings.processes_per_device)
-        self._tickets = Tickets(plan, self._accounts, self._needs, self._scheduler)
-        self._splitter = Splitter(self._tickets, self._accounts)
+        self._reservations = Reservations(plan, self._state, self._needs, self._scheduler)
+        self._splitter = Splitter(self._reservations, self._state)
         self._is_submitted = False
         self._has_met_a_bug = False
         self._level = StopLevel.RUN
         limits = [suite.maxfail for suite in plan.suites if suite.maxfail]
         self._maxfail = plan.settings.maxfail or min(limits, default=0)
-        # The failures that each running unit has told of, by its ticket and its file.
+        # The failures that each running unit has told of, by its reservation and its file.
         self._announced: Counter[tuple[int, int]] = Counter()
         self._lost_workers: Counter[int] = Counter()
         self._next_tick = 0.0
@@ -86,15 +86,15 @@ class Dispatcher:
         if self._elapsed >= self._next_tick:
             self._next_tick = self._elapsed + _TICK
             self._scheduler.forget_held_elsewhere()
-            self._tickets.resume_paused()
+            self._reservations.resume_paused()
             self._emit(events.Tick(self._elapsed))
         self._look_for_reasons_to_stop()
-        failures_left = self._maxfail and max(self._maxfail - self._accounts.failures, 1)
-        for work in self._tickets.next_work(failures_left):
+        failures_left = self._maxfail and max(self._maxfail - self._state.failures, 1)
+        for work in self._reservations.next_work(failures_left):
             self._backend.start(work)
         # Only now, so that no slot waits while a line is printed.
-        self._accounts.finish_what_is_done()
-        return bool(self._accounts.ledgers or self._tickets.placed)
+        self._state.finish_what_is_done()
+        return bool(self._state.ledgers or self._reservations.placed)
 
     def _look_for_reasons_to_stop(self) -> None:
         signals, run_timeout = self._control.signals, self._settings.run_timeout
@@ -106,7 +106,7 @@ class Dispatcher:
             self._tally.problems.append(Problem(exit_code=ExitCode.FAILED, message=why))
             self._tally.fatal_settings.add("run-timeout")
             self._stop(StopLevel.EXPIRE, why)
-        elif 0 < self._maxfail <= self._accounts.failures:
+        elif 0 < self._maxfail <= self._state.failures:
             self._stop(
                 StopLevel.DRAIN, f"the run stopped after {counted(self._maxfail, 'failure')}"
             )
@@ -117,10 +117,10 @@ class Dispatcher:
         self._level = level
         self._control.log.write(f"stopping ({level.name}): {why}")
         self._backend.set_level(level)
-        if level is StopLevel.STOP and self._tickets.placed and self._control.signals:
+        if level is StopLevel.STOP and self._reservations.placed and self._control.signals:
             self._emit(events.Notice(f"{why}: stopping the tests. Once more kills them at once."))
-        self._tickets.stop()
-        self._accounts.abandon_all(why)
+        self._reservations.stop()
+        self._state.abandon_all(why)
 
     def _handle(self, message: Message | None) -> None:
         match message:
@@ -132,17 +132,17 @@ class Dispatcher:
                 self._on_worker_lost(name, why)
             case WorkDone():
                 self._on_work_done(message)
-            case WorkFailed(ticket, error):
+            case WorkFailed(reservation, error):
                 self._fail(error)
-                self._scheduler.finish(ticket)
-                self._lose(ticket)
+                self._scheduler.finish(reservation)
+                self._lose(reservation)
             case BackendFailed(error):
                 self._tally.fatal_settings.update(["cluster", "cluster-source", "cluster-timeout"])
                 self._fail(error)
-                for ticket in list(self._tickets.placed):
-                    self._lose(ticket)
+                for reservation in list(self._reservations.placed):
+                    self._lose(reservation)
             case events.StopAsked(job, how):
-                why = f"{self._accounts.jobs[job].path} stopped the run with {how}"
+                why = f"{self._state.jobs[job].path} stopped the run with {how}"
                 self._add_problem(Problem(exit_code=ExitCode.FAILED, message=why))
                 self._stop(StopLevel.DRAIN, why)
             case events.Notice(text):
@@ -154,9 +154,9 @@ class Dispatcher:
                     self._backend.cut(*cut)
             case events.Cut():
                 self._splitter.note_answer(message)
-            case events.CaseFailed(job, ticket):
-                self._announced[ticket, job] += 1
-                self._accounts.count_failures(job, 1)
+            case events.CaseFailed(job, reservation):
+                self._announced[reservation, job] += 1
+                self._state.count_failures(job, 1)
                 self._emit(message)
             case _:
                 self._emit(message)
@@ -171,14 +171,14 @@ class Dispatcher:
             self._tally.devices |= dict.fromkeys(names)
         if not self._is_submitted and self._level is StopLevel.RUN:
             self._is_submitted = True
-            self._tickets.submit_all()
-            self._tickets.give_up_on_impossible()
+            self._reservations.submit_all()
+            self._reservations.give_up_on_impossible()
 
     def _on_work_done(self, done: WorkDone) -> None:
-        work = self._tickets.placed[done.ticket].work
+        work = self._reservations.placed[done.reservation].work
         assert work is not None
         worker = work.placement.worker
-        self._announced.pop((done.ticket, work.job.id), None)
+        self._announced.pop((done.reservation, work.job.id), None)
         if done.busy:
             device, holder = done.busy
             self._scheduler.note_held_elsewhere(worker, device)
@@ -195,29 +195,29 @@ class Dispatcher:
             self._add_problem(Problem.of(bug(done.findings.bug, f"the process of {work.job.path}")))
         if done.obstacle:
             self._note(f"each file gets its own process, because {done.obstacle}")
-        self._splitter.note_end(done.ticket)
-        self._tickets.take_back(done)
+        self._splitter.note_end(done.reservation)
+        self._reservations.take_back(done)
         if done.retired or done.left_survivors:
-            self._tickets.give_up_on_impossible()
+            self._reservations.give_up_on_impossible()
 
     def _on_worker_lost(self, name: str, why: str) -> None:
         self._note(f"worker {name} was lost: {why}")
         concerned: set[int] = set()
-        for ticket in self._scheduler.remove_worker(name):
-            for job in self._lose(ticket):
+        for reservation in self._scheduler.remove_worker(name):
+            for job in self._lose(reservation):
                 concerned.add(job)
                 # Its unit starts afresh, and so counts once.
-                self._accounts.count_failures(job, -self._announced.pop((ticket, job), 0))
+                self._state.count_failures(job, -self._announced.pop((reservation, job), 0))
         self._lost_workers.update(concerned)
         for job in concerned:
             if self._lost_workers[job] >= WORKERS_PER_FILE:
                 message = f"{WORKERS_PER_FILE} workers were lost while they ran it"
-                self._accounts.abandon(job, message, Fault(status=Status.CRASHED, message=message))
-        self._tickets.give_up_on_impossible()
+                self._state.abandon(job, message, Fault(status=Status.CRASHED, message=message))
+        self._reservations.give_up_on_impossible()
 
-    def _lose(self, ticket: int) -> list[int]:
-        self._splitter.note_end(ticket)
-        return self._tickets.lose(ticket)
+    def _lose(self, reservation: int) -> list[int]:
+        self._splitter.note_end(reservation)
+        return self._reservations.lose(reservation)
 
     def _fail(self, error: BaseException) -> None:
         problem = Problem.of(error)

@@ -6,7 +6,7 @@ from testlanes.execute.slot import Slots
 from testlanes.execute.work import Unit
 from testlanes.model.control import StopLevel
 from testlanes.model.exit_code import holds_tests
-from testlanes.model.plan import Job, Order, Placement, Plan
+from testlanes.model.plan import Job, Placement, Plan, RunRequest
 from testlanes.model.results import LaneResult
 from testlanes.plan.project import Workspace
 from testlanes.runner.state import Tally
@@ -30,6 +30,8 @@ def checked_for_emptiness(
 def _may_hold_tests(workspace: Workspace, job: Job) -> bool:
     if workspace.host.control.level > StopLevel.RUN:
         return True
-    unit = Unit(job=replace(job, survey=()), order=Order(), placement=Placement(ticket=0))
+    unit = Unit(
+        job=replace(job, collect_only=()), request=RunRequest(), placement=Placement(reservation=0)
+    )
     done = Slots(workspace.host).run(unit)
     return bool(done.findings.collected) or done.verdict is None or done.verdict.is_red

@@ -15,25 +15,25 @@ Company = dict[int, list[str]]
 
 
 class OwedExits:
-    """Processes are known by their tickets."""
+    """Processes are known by their reservations."""
 
     def __init__(self) -> None:
         self._running: dict[int, Company] = defaultdict(dict)
         self._with_failures: set[int] = set()
         self._owed: list[Company] = []
 
-    def note_tests(self, ticket: int, job: int, verdict: Verdict) -> None:
-        self._running[ticket].setdefault(job, []).extend(verdict.tests)
+    def note_tests(self, reservation: int, job: int, verdict: Verdict) -> None:
+        self._running[reservation].setdefault(job, []).extend(verdict.tests)
         if any(test.outcome.is_failure for test in verdict.tests.values()):
-            self._with_failures.add(ticket)
+            self._with_failures.add(reservation)
 
-    def note_end(self, ticket: int, hides_exit: bool) -> None:
-        company = self._running.pop(ticket, {})
+    def note_end(self, reservation: int, hides_exit: bool) -> None:
+        company = self._running.pop(reservation, {})
         # A test that was alone has its exit witnessed by its own retry.
         has_company = sum(map(len, company.values())) > 1
-        if hides_exit and has_company and ticket in self._with_failures:
+        if hides_exit and has_company and reservation in self._with_failures:
             self._owed.append(company)
-        self._with_failures.discard(ticket)
+        self._with_failures.discard(reservation)
 
     def take_due(
         self, is_done: Callable[[int], bool], is_red: Callable[[int], bool]

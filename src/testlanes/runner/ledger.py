@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from testlanes.execute.journal import nodeid_of
 from testlanes.execute.verdict import Verdict
-from testlanes.model.plan import Job, Order
+from testlanes.model.plan import Job, RunRequest
 from testlanes.model.results import (
     Attempt,
     CaseResult,
@@ -48,17 +48,17 @@ class _Sweep:
 
 
 class Ledger:
-    """Orders wait here until they are taken, and are then out until they are recorded."""
+    """Requests wait here until they are taken, and are then out until they are recorded."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._sweep: _Sweep | None = _Sweep()
         self._settled: _Sweep | None = None
-        self._waiting: deque[Order] = deque()
-        # For each order that waits or is out: the tests that it and its successors answer for.
+        self._waiting: deque[RunRequest] = deque()
+        # For each request that waits or is out: the tests that it and its successors answer for.
         # None is all that the file selects.
         self._shares: dict[int, Keys | None] = {}
-        self._orders = 0
+        self._requests = 0
         self._may_prune = True
         self._block_starts: frozenset[str] = frozenset()
         # For a test that never runs alone: all those that it runs with, in order.
@@ -70,12 +70,12 @@ class Ledger:
         self._hiding_exit: set[str] = set()
         self._stand_ins: set[str] = set()
         # What other files of a shared process may have caused. A retry alone proves nothing.
-        self._stray_tests: set[str] = set()
-        self._stray_fault: Fault | None = None
+        self._shared_fault_tests: set[str] = set()
+        self._shared_fault: Fault | None = None
         self._fault_was_cleared = False
         # A retry of the whole file had no fault and no failure.
         self._has_ended_well = False
-        self._attempt_of_order: dict[int, int] = {}
+        self._attempt_of_request: dict[int, int] = {}
         self.attempts: list[Attempt] = []
         self._add("first", None, spent=0)
 
@@ -83,29 +83,31 @@ class Ledger:
     def is_settled(self) -> bool:
         return not self._shares
 
-    def take(self) -> Order | None:
+    def take(self) -> RunRequest | None:
         return self._waiting.popleft() if self._waiting else None
 
-    def cut(self, order: Order, tests: Keys, positions: Sequence[int], elapsed: float) -> None:
+    def cut(
+        self, request: RunRequest, tests: Keys, positions: Sequence[int], elapsed: float
+    ) -> None:
         """The process, which has these `tests`, stops at the first position. Others take over."""
         assert self._sweep is not None
-        if self._shares[order.number] is None:
+        if self._shares[request.number] is None:
             self._sweep.selected = tests
         given = set(tests[positions[0] :])
-        own = self._shares[order.number] or tests
-        self._shares[order.number] = tuple(key for key in own if key not in given)
+        own = self._shares[request.number] or tests
+        self._shares[request.number] = tuple(key for key in own if key not in given)
         for start, end in itertools.pairwise([*positions, len(tests)]):
-            self._add("split", tests[start:end], order.spent + elapsed)
+            self._add("split", tests[start:end], request.spent + elapsed)
 
     def halve_waiting(self) -> bool:
         """Where each test has a process anyway, no process need give anything up."""
-        for order in self._waiting:
-            share = self._shares[order.number] or ()
+        for request in self._waiting:
+            share = self._shares[request.number] or ()
             starts = [at for at, key in enumerate(share) if at and key in self._block_starts]
             if starts and self._sweep:
                 middle = min(starts, key=lambda start: abs(start - len(share) / 2))
-                self._shares[order.number] = share[:middle]
-                self._add("split", share[middle:], order.spent)
+                self._shares[request.number] = share[:middle]
+                self._add("split", share[middle:], request.spent)
                 return True
         return False
 
@@ -118,26 +120,26 @@ class Ledger:
             self._sweep = _Sweep(is_for_exit=True, selected=share)
             self._add("retry", share, spent=0)
 
-    def again(self, order: Order) -> Order:
-        """The order for one that was lost, less what it has given to others since."""
-        share = self._shares.pop(order.number)
-        self._add(order.reason, share, order.spent)
+    def again(self, request: RunRequest) -> RunRequest:
+        """The request for one that was lost, less what it has given to others since."""
+        share = self._shares.pop(request.number)
+        self._add(request.reason, share, request.spent)
         return self._waiting.pop()
 
-    def record(self, order: Order, verdict: Verdict, attempt: Attempt) -> None:
-        index = self._attempt_of_order[order.number] = len(self.attempts)
+    def record(self, request: RunRequest, verdict: Verdict, attempt: Attempt) -> None:
+        index = self._attempt_of_request[request.number] = len(self.attempts)
         self.attempts.append(attempt)
         tests = {key: replace(test, attempt=index) for key, test in verdict.tests.items()}
         verdict = replace(verdict, tests=tests)
         self._stand_ins |= verdict.stand_ins
-        self._stray_tests |= verdict.stray_tests
-        if verdict.is_stray:
-            self._stray_fault = _worst(self._stray_fault, verdict.fault)
-        share = self._shares.pop(order.number)
-        missed = order.may_prune and _lacks_tests(order, verdict)
+        self._shared_fault_tests |= verdict.shared_fault_tests
+        if verdict.is_shared_fault:
+            self._shared_fault = _worst(self._shared_fault, verdict.fault)
+        share = self._shares.pop(request.number)
+        missed = request.may_prune and _lacks_tests(request, verdict)
         self._may_prune &= not missed
         if self._sweep:
-            self._add_to_sweep(self._sweep, order, share, verdict, attempt.duration, missed)
+            self._add_to_sweep(self._sweep, request, share, verdict, attempt.duration, missed)
         elif missed:
             self._add("retry", share, spent=0)
         elif share:
@@ -145,9 +147,9 @@ class Ledger:
         if not self._shares:
             self._go_on()
 
-    def record_exit(self, order: Order, verdict: Verdict, ending: Attempt) -> None:
-        """The end of the shared process whose last unit was this order."""
-        index = self._attempt_of_order[order.number]
+    def record_exit(self, request: RunRequest, verdict: Verdict, ending: Attempt) -> None:
+        """The end of the shared process whose last unit was this request."""
+        index = self._attempt_of_request[request.number]
         attempt = self.attempts[index]
         self.attempts[index] = replace(
             attempt,
@@ -161,20 +163,20 @@ class Ledger:
             fault=attempt.fault or verdict.fault,
             command=ending.command if verdict.fault else attempt.command,
         )
-        self._stray_fault = _worst(self._stray_fault, verdict.fault)
+        self._shared_fault = _worst(self._shared_fault, verdict.fault)
 
-    def record_lost_exit(self, order: Order) -> None:
+    def record_lost_exit(self, request: RunRequest) -> None:
         message = "the process that served it was lost before it could end, so its exit is unknown"
-        index = self._attempt_of_order[order.number]
+        index = self._attempt_of_request[request.number]
         fault = Fault(status=Status.ERROR, message=message)
-        self.record_exit(order, Verdict(selected=None, fault=fault), self.attempts[index])
+        self.record_exit(request, Verdict(selected=None, fault=fault), self.attempts[index])
 
     def close(self, job: Job, stopped_because: str = "") -> FileResult:
         """The file's result. Whatever is still owed is `not-run`."""
         if self._sweep and (self._sweep.first or self._sweep.is_for_exit or not self._settled):
             self._settle_sweep()
         sweep = self._settled or _Sweep()
-        fault = _worst(sweep.fault, self._stray_fault)
+        fault = _worst(sweep.fault, self._shared_fault)
         was_stopped = sweep.first is None or (fault and fault.status is Status.NOT_RUN)
         why = sweep.gave_up_because or (fault.message if fault and not was_stopped else "")
         why = why or stopped_because
@@ -202,11 +204,11 @@ class Ledger:
         )
 
     def _add(self, reason: Reason, share: Keys | None, spent: float) -> None:
-        self._orders += 1
-        self._shares[self._orders] = share
+        self._requests += 1
+        self._shares[self._requests] = share
         isolates = self._settings.isolate == "test"
-        order = Order(
-            number=self._orders,
+        request = RunRequest(
+            number=self._requests,
             reason=reason,
             only=self._with_mates(share[0], among=share) if share and isolates else share,
             first_only=isolates,
@@ -215,7 +217,7 @@ class Ledger:
             is_for_exit=bool(self._sweep and self._sweep.is_for_exit),
             spent=spent,
         )
-        self._waiting.append(order)
+        self._waiting.append(request)
 
     def _with_mates(self, key: str, among: Collection[str]) -> Keys:
         return tuple(mate for mate in self._mates.get(key, [key]) if mate in among)
@@ -223,7 +225,7 @@ class Ledger:
     def _add_to_sweep(
         self,
         sweep: _Sweep,
-        order: Order,
+        request: RunRequest,
         share: Keys | None,
         verdict: Verdict,
         seconds: float,
@@ -232,9 +234,9 @@ class Ledger:
         if share is None:
             share = sweep.selected = verdict.selected or ()
             self._block_starts = verdict.block_starts
-        if order.only is None:
+        if request.only is None:
             self._mates |= {key: mates for mates in verdict.inseparable for key in mates}
-        if sweep.first is None or order.only is None:
+        if sweep.first is None or request.only is None:
             sweep.first = verdict
         made_progress = any(key in verdict.tests for key in share)
         for key, test in verdict.tests.items():
@@ -245,10 +247,10 @@ class Ledger:
         sweep.restarts += verdict.ended_abruptly
         sweep.is_over |= verdict.is_final
         owed = tuple(key for key in share if key not in sweep.tests)
-        # After a stray fault, a new process has none of what may have caused it.
-        may_go_on = made_progress or missed or verdict.is_stray
-        spent = order.spent + seconds
-        if verdict.is_stray and verdict.selected is None and not sweep.selected:
+        # After a shared-process fault, a new process has none of what may have caused it.
+        may_go_on = made_progress or missed or verdict.is_shared_fault
+        spent = request.spent + seconds
+        if verdict.is_shared_fault and verdict.selected is None and not sweep.selected:
             self._add("resume", None, spent)
         elif not owed or sweep.is_over:
             return
@@ -302,7 +304,7 @@ class Ledger:
         # A pass counts only from a sweep that was sound to its end.
         old.fault = old.fault or new.fault
         for key, test in new.tests.items():
-            if key not in self._stray_tests:
+            if key not in self._shared_fault_tests:
                 old.tests[key] = _after_retry(old.tests[key], test) if key in old.tests else test
 
     def _settle_exit(self, old: _Sweep, new: _Sweep) -> None:
@@ -337,7 +339,9 @@ class Ledger:
         if not retries:
             return
         failed = [
-            key for key in tests if tests[key].outcome.is_failure and key not in self._stray_tests
+            key
+            for key in tests
+            if tests[key].outcome.is_failure and key not in self._shared_fault_tests
         ]
         # Alone, a stand-in would pass without the fixture that failed.
         if self._settled.fault or self._stand_ins.intersection(failed):
@@ -352,11 +356,11 @@ class Ledger:
         self._to_retry.extend(dict.fromkeys(self._with_mates(key, among=tests) for key in due))
 
 
-def _lacks_tests(order: Order, verdict: Verdict) -> bool:
+def _lacks_tests(request: RunRequest, verdict: Verdict) -> bool:
     """Whether a process that was sound did not find all that it was to run."""
     if verdict.selected is None or verdict.fault or verdict.is_final:
         return False
-    return not set(verdict.selected).issuperset(order.only or ())
+    return not set(verdict.selected).issuperset(request.only or ())
 
 
 def _part_of(job: Job, first: Verdict) -> FilePart | None:

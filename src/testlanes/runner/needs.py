@@ -40,21 +40,21 @@ class Needs:
     def pool_size(self) -> int:
         return len(self.capacities)
 
-    def of(self, ticket: int, job: Job, demand: Demand, batch: Batch | None = None) -> Need:
+    def of(self, reservation: int, job: Job, demand: Demand, batch: Batch | None = None) -> Need:
         groups = [job.settings.group, _lane_group(job) if _lane_limit(job) else ""]
         if job.settings.devices and not (
             demand.devices or job.settings.jobs or job.settings.cluster
         ):
             groups.append(_WITHOUT_DEVICES)
         return Need(
-            ticket=ticket,
+            reservation=reservation,
             devices=demand.devices,
             memory=demand.memory,
             exclusive=job.settings.exclusive,
             groups=tuple(filter(None, groups)),
             xdist_groups=batch.xdist_groups if batch else self.xdist_groups(job) or (),
             # The parts of a split file have no group in common.
-            owner=("shared", ticket) if batch else job.id,
+            owner=("shared", reservation) if batch else job.id,
         )
 
     def in_packing_order(self, scheduler: Scheduler) -> list[Job]:
@@ -74,14 +74,14 @@ class Needs:
             for job, demand in demands.items()
         ]
         order = packing_order(loads, self.pool_size, scheduler.idle_copy)
-        packed = [movable[load.need.ticket] for load in order]
+        packed = [movable[load.need.reservation] for load in order]
         fixed = [job for job in jobs if job.id not in movable]
         urgent = [job for job in fixed if job.is_urgent]
         return [*urgent, *packed, *(job for job in fixed if not job.is_urgent)]
 
     def xdist_groups(self, job: Job) -> tuple[str, ...] | None:
         """By its text, until collection says more. None if nothing runs beside it anyway."""
-        if (self._slots == 1 and not self._plan.settings.cluster) or job.survey is not None:
+        if (self._slots == 1 and not self._plan.settings.cluster) or job.collect_only is not None:
             return None
         if job.id not in self._xdist_groups:
             # A shared process finds all its files' at once, before any of them starts.
@@ -119,10 +119,12 @@ class Needs:
         is_spread = demand.devices > 0 and settings.has_shard_mask
         is_tied = settings.exclusive or is_spread or self._plan.groups.get(settings.group) == 1
         # Ranks could not agree on where to stop.
-        return settings.split and not is_tied and not settings.wrapper and job.survey is None
+        return settings.split and not is_tied and not settings.wrapper and job.collect_only is None
 
     def uses_pool(self, job: Job) -> bool:
-        return bool(job.settings.devices or self._plan.settings.cluster) and job.survey is None
+        return (
+            bool(job.settings.devices or self._plan.settings.cluster) and job.collect_only is None
+        )
 
     def default_need(self, job: Job) -> int:
         # Workers without devices still run what asks for none in particular.

@@ -59,16 +59,18 @@ def packing_order(
 
 def play(order: Sequence[Load], scheduler: Scheduler) -> tuple[float, Load]:
     """How long they would take, and which would end last."""
-    by_ticket = {load.need.ticket: load for load in order}
+    by_reservation = {load.need.reservation: load for load in order}
     for load in order:
         scheduler.submit(load.need)
-    now, last = 0.0, order[0].need.ticket
+    now, last = 0.0, order[0].need.reservation
     ends: list[tuple[float, int]] = []
     while True:
         while placement := scheduler.place_next():
-            heapq.heappush(ends, (now + by_ticket[placement.ticket].seconds, placement.ticket))
+            heapq.heappush(
+                ends, (now + by_reservation[placement.reservation].seconds, placement.reservation)
+            )
         if not ends:
-            return now, by_ticket[last]
+            return now, by_reservation[last]
         now, last = heapq.heappop(ends)
         scheduler.finish(last)
 

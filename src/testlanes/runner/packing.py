@@ -25,13 +25,13 @@ class Cards:
         self._spare: dict[str, int] = {}
 
     @property
-    def has_reservation(self) -> bool:
+    def has_set_aside(self) -> bool:
         return bool(self._spare)
 
     def free(self, memory: int, devices: Iterable[str]) -> list[str]:
         return [device for device in devices if self._share(memory, device) <= self._room(device)]
 
-    def reserve(
+    def set_aside(
         self, count: int, memory: int, devices: Sequence[str], passers: Iterable[Placement]
     ) -> None:
         """Keep room for a need on the cards where least stands before it.

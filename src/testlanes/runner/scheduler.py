@@ -1,7 +1,7 @@
 """Decides what starts next, where, and on which devices.
 
-Tickets are placed in order. One that must wait reserves what it waits for, so a later one passes
-it only by needing something else, or memory that it will not need. That is why nothing starves.
+Reservations are placed in order. One that must wait sets aside what it waits for, so a later one
+passes it only by needing something else, or memory that it will not need. So nothing starves.
 """
 
 import copy
@@ -19,7 +19,7 @@ _EVERYTHING = "\0everything"
 
 @dataclass(frozen=True, kw_only=True)
 class Need:
-    ticket: int
+    reservation: int
     devices: int = 0
     # Bytes on each device. With 0 it has one alone, or as `processes_per_device` says.
     memory: int = 0
@@ -59,7 +59,7 @@ class Scheduler:
         self._held_elsewhere: set[tuple[str, str]] = set()
         self._hosts_with_survivors: set[str] = set()
         self._placed_so_far = 0
-        # That count, when each ticket first had devices reserved.
+        # That count, when each reservation first had devices set aside.
         self._waits_since: dict[int, int] = {}
 
     def idle_copy(self) -> "Scheduler":
@@ -71,18 +71,20 @@ class Scheduler:
         self._workers[worker.name] = worker
 
     def remove_worker(self, name: str) -> list[int]:
-        """Returns the tickets that were running there."""
+        """Returns the reservations that were running there."""
         self._workers.pop(name, None)
-        lost = [ticket for ticket, it in self._running.items() if it.placement.worker == name]
-        for ticket in lost:
-            self.finish(ticket)
+        lost = [
+            reservation for reservation, it in self._running.items() if it.placement.worker == name
+        ]
+        for reservation in lost:
+            self.finish(reservation)
         return lost
 
     def submit(self, need: Need, *, first: bool = False) -> None:
         self._waiting.insert(0 if first else len(self._waiting), need)
 
-    def finish(self, ticket: int) -> None:
-        del self._running[ticket]
+    def finish(self, reservation: int) -> None:
+        del self._running[reservation]
 
     def retire(self, worker: str, device: str) -> None:
         self._retired.add((self._workers[worker].host, device))
@@ -110,7 +112,7 @@ class Scheduler:
 
     def place_next(self) -> Placement | None:
         busy = Counter(it.placement.worker for it in self._running.values())
-        reserved = {(it.host, _EVERYTHING) for it in self._running.values() if it.need.exclusive}
+        set_aside = {(it.host, _EVERYTHING) for it in self._running.values() if it.need.exclusive}
         open_workers = {
             worker.name for worker in self._workers.values() if busy[worker.name] < worker.slots
         }
@@ -123,7 +125,7 @@ class Scheduler:
             if self._is_hopeless(need, cards):
                 continue
             open_workers = {
-                it for it in open_workers if (self._workers[it].host, _EVERYTHING) not in reserved
+                it for it in open_workers if (self._workers[it].host, _EVERYTHING) not in set_aside
             }
             if not open_workers:
                 break
@@ -131,13 +133,13 @@ class Scheduler:
             for worker in sorted(able, key=lambda it: busy[it.name] / it.slots):
                 devices = self._choose_devices(need, worker, cards[worker.host])
                 is_open = worker.name in open_workers and len(devices) == need.devices
-                if is_open and self._is_allowed(need, worker.host, reserved):
+                if is_open and self._is_allowed(need, worker.host, set_aside):
                     self._waiting.remove(need)
                     return self._place(need, worker, devices)
             # Always on the first able worker, so that the same one drains each time.
             for worker in able[:1]:
-                names = self._reserve(need, worker, cards[worker.host])
-                reserved.update((worker.host, name) for name in names)
+                names = self._set_aside(need, worker, cards[worker.host])
+                set_aside.update((worker.host, name) for name in names)
         return None
 
     def room_for(self, need: Need) -> int:
@@ -146,7 +148,7 @@ class Scheduler:
         trial._running, trial._leases_so_far = dict(self._running), Counter()
         trial._waits_since = {}
         for count in itertools.count():
-            trial._waiting = deque([replace(need, ticket=-1 - count)])
+            trial._waiting = deque([replace(need, reservation=-1 - count)])
             if not trial.place_next():
                 break
         return count
@@ -158,11 +160,11 @@ class Scheduler:
                 yield worker
 
     def _is_hopeless(self, need: Need, cards: Mapping[str, Cards]) -> bool:
-        """For speed, in a long line: it can neither start now, nor have anything reserved."""
+        """For speed, in a long line: it can neither start now, nor have anything set aside."""
         if not need.devices or need.exclusive or need.groups or need.xdist_groups:
             return False
         return all(
-            cards[it.host].has_reservation and not cards[it.host].free(need.memory, it.devices)
+            cards[it.host].has_set_aside and not cards[it.host].free(need.memory, it.devices)
             for it in self._workers.values()
         )
 
@@ -171,16 +173,16 @@ class Scheduler:
         healthy = [name for name in worker.devices if (worker.host, name) not in self._retired]
         return [name for name in healthy if need.memory <= worker.memory.get(name, need.memory)]
 
-    def _is_allowed(self, need: Need, host: str, reserved: set[tuple[str, str]]) -> bool:
+    def _is_allowed(self, need: Need, host: str, set_aside: set[tuple[str, str]]) -> bool:
         return (
             not any(
-                (host, name) in reserved for name in (*need.groups, *_marked(need.xdist_groups))
+                (host, name) in set_aside for name in (*need.groups, *_marked(need.xdist_groups))
             )
             and not (need.exclusive and self._on_host(host))
             and not self._full_groups(need, host)
         )
 
-    def _reserve(self, need: Need, worker: Worker, cards: Cards) -> tuple[str, ...]:
+    def _set_aside(self, need: Need, worker: Worker, cards: Cards) -> tuple[str, ...]:
         """Returns the names of what it waits for, besides devices."""
         if need.exclusive:
             return (_EVERYTHING,)
@@ -188,12 +190,12 @@ class Scheduler:
             # Until its group has room, holding devices back would only idle them.
             return full
         # The first in the line is enough: each comes to be that.
-        if need.devices and not cards.has_reservation:
-            since = self._waits_since.setdefault(need.ticket, self._placed_so_far)
+        if need.devices and not cards.has_set_aside:
+            since = self._waits_since.setdefault(need.reservation, self._placed_so_far)
             passers = [it.placement for it in self._on_host(worker.host) if it.number >= since]
             fit = self._fit_devices(need, worker)
             ours = [name for name in fit if (worker.host, name) not in self._held_elsewhere]
-            cards.reserve(need.devices, need.memory, ours, passers)
+            cards.set_aside(need.devices, need.memory, ours, passers)
         return (*need.groups, *_marked(need.xdist_groups))
 
     def _full_groups(self, need: Need, host: str) -> tuple[str, ...]:
@@ -222,18 +224,20 @@ class Scheduler:
         return free[: need.devices]
 
     def _place(self, need: Need, worker: Worker, chosen: list[str]) -> Placement:
-        self._waits_since.pop(need.ticket, None)
+        self._waits_since.pop(need.reservation, None)
         self._leases_so_far.update((worker.host, device) for device in chosen)
         placed = [it.placement for it in self._running.values()]
         taken = {it.slot for it in placed if it.worker == worker.name}
         placement = Placement(
-            ticket=need.ticket,
+            reservation=need.reservation,
             worker=worker.name,
             slot=next(slot for slot in range(worker.slots) if slot not in taken),
             devices=tuple(device for device in worker.devices if device in chosen),
             memory=need.memory,
         )
-        self._running[need.ticket] = _Running(need, placement, worker.host, self._placed_so_far)
+        self._running[need.reservation] = _Running(
+            need, placement, worker.host, self._placed_so_far
+        )
         self._placed_so_far += 1
         return placement
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from testlanes.model.plan import Demand, Job, Order
+from testlanes.model.plan import Demand, Job, RunRequest
 
 # After this many faults, a new process collects only a window of the files that are owed.
 # Collecting all each time would take the square of their number.
@@ -22,7 +22,7 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
         settings.isolate != "slot"
         or settings.trust_exit_code
         or settings.wrapper
-        or job.survey is not None
+        or job.collect_only is not None
         or is_spread
     ):
         return None
@@ -46,19 +46,19 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
 
 @dataclass
 class Batch:
-    """The orders that wait for a shared process."""
+    """The requests that wait for a shared process."""
 
     sample: Job
     demand: Demand
     # Only one process can serve it, which then keeps to pytest's own order.
     is_solo: bool
     xdist_groups: tuple[str, ...] = ()
-    waiting: dict[int, deque[Order]] = field(default_factory=dict)
+    waiting: dict[int, deque[RunRequest]] = field(default_factory=dict)
     faults: int = 0
     window: int = _SMALLEST_WINDOW
 
-    def add(self, job: int, order: Order) -> None:
-        self.waiting.setdefault(job, deque()).append(order)
+    def add(self, job: int, request: RunRequest) -> None:
+        self.waiting.setdefault(job, deque()).append(request)
 
     def files_to_collect(self, first: int | None = None) -> list[int]:
         owed = sorted(self.waiting) if self.is_solo else list(self.waiting)
@@ -70,18 +70,18 @@ class Batch:
         self.faults += was_fault
         self.window = max(_SMALLEST_WINDOW, 2 * served)
 
-    def take(self, process: "SharedState") -> tuple[int, Order] | None:
-        """The next order among the files that the process has collected."""
+    def take(self, process: "SharedState") -> tuple[int, RunRequest] | None:
+        """The next request among the files that the process has collected."""
         while process.route and process.route[0] not in self.waiting:
             process.route.popleft()
         in_order = [process.route.popleft()] if process.route else []
         collected = (job for job in self.waiting if job in process.collected)
         if (job := next(itertools.chain(in_order, collected), None)) is None:
             return None
-        order = self.waiting[job].popleft()
+        request = self.waiting[job].popleft()
         if not self.waiting[job]:
             del self.waiting[job]
-        return job, order
+        return job, request
 
 
 @dataclass
@@ -93,5 +93,5 @@ class SharedState:
     route: deque[int]
     served: int = 0
     # Its last file stays unfinished until it takes another, or has ended well.
-    last: tuple[int, Order] | None = None
+    last: tuple[int, RunRequest] | None = None
     must_close: bool = False

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from testlanes.execute.work import Unit
 from testlanes.model.events import Cut, Pace, Splittable
-from testlanes.runner.reservations import Tickets
-from testlanes.runner.state import Accounts
+from testlanes.runner.reservations import Reservations
+from testlanes.runner.state import RunState
 
 # A share that is shorter is not worth a message, even to a process that is running.
 _SHORTEST_SHARE = 0.3
@@ -24,56 +24,56 @@ class _Running:
 class Splitter:
     """One cut is under way at a time, so that no idle slot is counted twice."""
 
-    def __init__(self, tickets: Tickets, accounts: Accounts) -> None:
-        self._tickets, self._accounts = tickets, accounts
+    def __init__(self, reservations: Reservations, state: RunState) -> None:
+        self._reservations, self._state = reservations, state
         self._running: dict[int, _Running] = {}
         self._asked: tuple[int, list[int]] | None = None
 
     def note_offer(self, offer: Splittable) -> None:
-        unit = self._tickets.placed[offer.ticket].work
+        unit = self._reservations.placed[offer.reservation].work
         assert isinstance(unit, Unit)
-        self._running[offer.ticket] = _Running(unit, offer.tests, offer.cut_points)
+        self._running[offer.reservation] = _Running(unit, offer.tests, offer.cut_points)
 
-    def note_end(self, ticket: int) -> None:
-        self._running.pop(ticket, None)
-        if self._asked and self._asked[0] == ticket:
+    def note_end(self, reservation: int) -> None:
+        self._running.pop(reservation, None)
+        if self._asked and self._asked[0] == reservation:
             self._asked = None
 
     def choose(self, pace: Pace) -> tuple[Unit, int] | None:
         """The unit and the position to cut at, if idle slots should take over its last tests."""
-        running = self._running[pace.ticket]
+        running = self._running[pace.reservation]
         running.pace = pace
-        if self._asked or not (cuts := self._cuts(pace.ticket)):
+        if self._asked or not (cuts := self._cuts(pace.reservation)):
             return None
         # The unit with most left goes first, when its own pace comes.
         own = seconds_left(pace, len(running.tests))
-        for ticket, other in self._running.items():
+        for reservation, other in self._running.items():
             if (
                 other.pace
                 and seconds_left(other.pace, len(other.tests)) > own
-                and self._cuts(ticket)
+                and self._cuts(reservation)
             ):
                 return None
-        self._asked = pace.ticket, cuts
+        self._asked = pace.reservation, cuts
         return running.unit, cuts[0]
 
     def note_answer(self, cut: Cut) -> None:
         assert self._asked is not None
-        (ticket, positions), self._asked = self._asked, None
-        running = self._running[ticket]
+        (reservation, positions), self._asked = self._asked, None
+        running = self._running[reservation]
         if cut.is_taken and running.pace:
-            job, order = running.unit.job, running.unit.order
-            self._accounts.ledgers[job.id].cut(
-                order, running.tests, positions, running.pace.elapsed
-            )
+            job, request = running.unit.job, running.unit.request
+            self._state.ledgers[job.id].cut(request, running.tests, positions, running.pace.elapsed)
             running.tests = running.tests[: positions[0]]
-            self._tickets.hand_out_tail(self._tickets.placed[ticket], job)
+            self._reservations.hand_out_tail(self._reservations.placed[reservation], job)
 
-    def _cuts(self, ticket: int) -> list[int]:
-        running = self._running[ticket]
+    def _cuts(self, reservation: int) -> list[int]:
+        running = self._running[reservation]
         pace = running.pace
         assert pace is not None
-        helpers, are_new = self._tickets.helpers_for(self._tickets.placed[ticket], running.unit)
+        helpers, are_new = self._reservations.helpers_for(
+            self._reservations.placed[reservation], running.unit
+        )
         cost = pace.cost + (pace.reopening if are_new else 0)
         return choose_cuts(pace, running.cut_points, len(running.tests), helpers, cost)
 

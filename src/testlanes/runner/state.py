@@ -26,7 +26,7 @@ class Tally:
     capacities: tuple[int, ...] = ()
 
 
-class Accounts:
+class RunState:
     def __init__(self, jobs: Sequence[Job], emit: Callable[[Event], None]) -> None:
         self._emit = emit
         self.jobs = {job.id: job for job in jobs}
@@ -80,7 +80,7 @@ class Accounts:
             self.count_failures(job, _failures_in(result) - self._failures[job])
 
     def reopen_for_exits(self) -> Iterator[Job]:
-        """The files that have new orders, because all that hid an exit has been redeemed."""
+        """The files that have new requests, because all that hid an exit has been redeemed."""
 
         def ledger_of(job: int) -> Ledger:
             return self.ledgers.get(job) or self._closed[job]

@@ -15,7 +15,7 @@ from testlanes.selection.imports import ModuleFinder
 from testlanes.selection.source import code_only, import_statements, imported_names, read_source
 
 
-def borrowed_imports(root: str, listing: Listing, files: Iterable[str]) -> dict[str, list[str]]:
+def implicit_imports(root: str, listing: Listing, files: Iterable[str]) -> dict[str, list[str]]:
     finder = ModuleFinder(root, listing.options.sys_path)
     used = {path: _used_but_not_imported(text, finder) for path, text in _sources(listing, files)}
     if not any(used.values()):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from testlanes.model.plan import Listing
 from testlanes.selection.imports import ModuleFinder, is_installed
-from testlanes.selection.side_effects import may_meddle
+from testlanes.selection.side_effects import may_have_side_effects
 from testlanes.selection.source import leading_imports, read_source
 from testlanes.system import paths
 
@@ -29,7 +29,7 @@ def common_imports(root: str, listing: Listing, files: Iterable[str]) -> list[st
 class _Reader:
     def __init__(self, root: str, listing: Listing) -> None:
         self._root, self._listing = root, listing
-        self._may_meddle = functools.cache(may_meddle)
+        self._may_have_side_effects = functools.cache(may_have_side_effects)
         self._finder = ModuleFinder(root, listing.options.sys_path)
         self._direct: dict[str, list[str]] = {}
 
@@ -40,7 +40,7 @@ class _Reader:
             for source in (*conftests, path):
                 if not self._follow(source, found, set()):
                     break
-                if source != path and self._may_meddle(source, is_for_tests=True):
+                if source != path and self._may_have_side_effects(source, is_for_tests=True):
                     break
         return found
 
@@ -59,7 +59,7 @@ class _Reader:
         return bool(homes) and not is_shadowed and (not rest or self._finder.is_submodule(name))
 
     def _follow(self, source: str, found: dict[str, None], seen: set[str]) -> bool:
-        """Adds its first imports, and its helpers'. False after one that may meddle."""
+        """Adds its first imports, and its helpers'. False after one with side effects."""
         seen.add(source)
         if source not in self._direct:
             self._direct[source] = list(_absolute_imports(source))
@@ -71,7 +71,7 @@ class _Reader:
                 is_helper = _is_for_tests(name) and _is_for_tests(self._name_of(module))
                 if is_helper and not self._follow(module, found, seen):
                     return False
-                if self._may_meddle(module, is_for_tests=is_helper):
+                if self._may_have_side_effects(module, is_for_tests=is_helper):
                     return False
         return True
 

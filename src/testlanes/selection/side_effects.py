@@ -17,7 +17,7 @@ _SEEN_ANYWAY = ("os.environ", "sys.path[")
 _PATCHING_CALLS = ("setattr", "patch", "register_assert_rewrite", "sys.modules.", "sys.meta_path.")
 
 
-def may_meddle(path: str, *, is_for_tests: bool) -> bool:
+def may_have_side_effects(path: str, *, is_for_tests: bool) -> bool:
     """Any module may by assigning to another's attributes. A test's helper may by any call, too."""
     if (tree := parse_file(path)) is None:
         return True

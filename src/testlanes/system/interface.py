@@ -88,7 +88,7 @@ class OwnProcess:
         """The number and target of each descriptor whose state a fork would share."""
         return set()
 
-    def scarce_holdings(self) -> set[str]:
+    def scarce_resources(self) -> set[str]:
         """The sockets, devices, locks and children that it has."""
         return set()
 

@@ -64,7 +64,7 @@ class _LinuxProcess(PosixProcess):
                 found.add((link.name, os.readlink(link)))
         return {(number, target) for number, target in found if target not in _STATELESS_DEVICES}
 
-    def scarce_holdings(self) -> set[str]:
+    def scarce_resources(self) -> set[str]:
         found = {f"process {pid}" for pid in (self.children() if self.has_children() else ())}
         for number, target in self.open_descriptors():
             is_locked = any(

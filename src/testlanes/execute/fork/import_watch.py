@@ -26,7 +26,7 @@ _THREADS_END_WITHIN = 0.5
 
 
 @dataclass(frozen=True)
-class _Holdings:
+class _OpenResources:
     """What the process has at one moment."""
 
     descriptors: set[tuple[str, str]] = field(default_factory=system.own.open_descriptors)
@@ -53,7 +53,7 @@ class ImportWatch:
         self._is_preload = is_preload
         # So that asking for the temp folder shows as a read of TMPDIR.
         tempfile.tempdir = None
-        self._before = _Holdings()
+        self._before = _OpenResources()
         self._variables: set[str] = set()
         self._walked_variables = False
         # Answers that should differ from one process to the next, and the modules that asked.
@@ -70,10 +70,10 @@ class ImportWatch:
 
     def finish(self) -> Inheritance:
         self._undo.close()
-        before, after = self._before, _Holdings()
+        before, after = self._before, _OpenResources()
         changed = before.environment.items() ^ after.environment.items()
         return Inheritance(
-            doubts=list(self._doubts(before, after)),
+            hazards=list(self._hazards(before, after)),
             variables_used=sorted(self._variables.union(name for name, _ in changed)),
             walked_variables=self._walked_variables,
             has_native_code=any(
@@ -84,7 +84,7 @@ class ImportWatch:
             environment=after.environment,
         )
 
-    def _doubts(self, before: _Holdings, after: _Holdings) -> Iterator[str]:
+    def _hazards(self, before: _OpenResources, after: _OpenResources) -> Iterator[str]:
         python_threads = threading.enumerate()[1:]
         for thread in python_threads:
             yield f"started the thread {thread.name}"

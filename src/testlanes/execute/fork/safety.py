@@ -15,7 +15,7 @@ _READ_AT_START = re.compile(
 _NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|PYTEST_XDIST_.*|XDG_.*|HOME|TMPDIR")
 
 
-def any_doubt(
+def any_hazard(
     request: Request,
     settings: Settings,
     suite: SuiteOptions,
@@ -24,16 +24,16 @@ def any_doubt(
 ) -> str:
     """What the preloads alone would force a spawn for."""
     no_plugins = Inheritance()
-    doubt = shared_state(no_plugins, preloads)
-    doubt = doubt or conftest_values_come_late(dict(suite.variables_set), settings, preloads)
-    return doubt or own_values_come_late(request, settings, template_env, no_plugins, preloads)
+    hazard = shared_state(no_plugins, preloads)
+    hazard = hazard or conftest_values_come_late(dict(suite.variables_set), settings, preloads)
+    return hazard or own_values_come_late(request, settings, template_env, no_plugins, preloads)
 
 
 def shared_state(plugins: Inheritance, preloads: Inheritance) -> str:
     """What rules out every fork of this template."""
-    if plugins.doubts:
-        return f"a plugin {plugins.doubts[0]}"
-    return f"a preloaded module {preloads.doubts[0]}" if preloads.doubts else ""
+    if plugins.hazards:
+        return f"a plugin {plugins.hazards[0]}"
+    return f"a preloaded module {preloads.hazards[0]}" if preloads.hazards else ""
 
 
 def own_values_come_late(
@@ -68,7 +68,7 @@ def conftest_values_come_late(
 
 
 def _may_use(imports: Inheritance, name: str, settings: Settings) -> bool:
-    # Drivers read the device variables when they first open a device, and that is a doubt.
+    # Drivers read the device variables when they first open a device, and that is a hazard.
     is_read_later = name in (*MASK_VARIABLES, *variables.OF_VENDORS, *(settings.device_env or ()))
     is_read_later = is_read_later or bool(_NOT_READ_BY_LIBRARIES_AT_LOAD.fullmatch(name))
     return _python_code_may_use(imports, name) or (imports.has_native_code and not is_read_later)

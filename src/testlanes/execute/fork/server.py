@@ -95,7 +95,7 @@ class Template:
         cause = "".join(traceback.format_exception_only(error)).strip()
         if isinstance(error, Warning):
             # The suite may import it where that warning is allowed.
-            return replace(found, doubts=[f"raised {cause}", *found.doubts])
+            return replace(found, hazards=[f"raised {cause}", *found.hazards])
         return replace(found, error=f"importing {module} raised {cause}")
 
     def _fork_keeper(self, descriptor: int) -> Channel | None:

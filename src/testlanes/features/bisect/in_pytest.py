@@ -49,10 +49,10 @@ class TrialSession:
         else:
             items[:] = [*(by_key[key] for key in self._trial.before if key in by_key), target]
         keys = [item.stash[KEY] for item in items]
-        # With no test, the survey has the names that the file does have.
-        survey = [[str(file_of(item)) for item in items] if target else list(own)]
+        # With no test, these are the names that the file does have.
+        taken = [[str(file_of(item)) for item in items] if target else list(own)]
         self._journal.write(Step.REACHED)
         if self._trial.before is None:
             items[:] = []
-        self._journal.write(Step.COLLECTED, tests=keys, to_run=len(items), survey=survey)
+        self._journal.write(Step.COLLECTED, tests=keys, to_run=len(items), taken=taken)
         return (yield)

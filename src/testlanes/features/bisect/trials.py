@@ -17,7 +17,7 @@ from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Unit
 from testlanes.model.control import TICK, StopLevel, Stopped
 from testlanes.model.errors import CommandError
-from testlanes.model.plan import Job, Order, Placement
+from testlanes.model.plan import Job, Placement, RunRequest
 from testlanes.model.wording import counted
 
 NOT_COLLECTED = "not collected"
@@ -41,10 +41,10 @@ class Trials:
         self, host: Host, job: Job, name: str, devices: int, say: Callable[[str], None]
     ) -> None:
         self._host, self._job, self._name, self._say = host, job, name, say
-        placement = Placement(ticket=0, devices=host.pool.ids[:devices])
+        placement = Placement(reservation=0, devices=host.pool.ids[:devices])
         self._unit = Unit(
             job=job,
-            order=Order(),
+            request=RunRequest(),
             placement=placement,
             capacities=(0,) * len(host.pool.ids) or None,
         )
@@ -82,7 +82,7 @@ class Trials:
                 if not collection.tests:
                     return []
                 targets_by_path = {self._absolute(it): it for it in (*targets, self._job.target)}
-                pairs = zip(collection.survey[0], collection.tests[:-1], strict=False)
+                pairs = zip(collection.taken[0], collection.tests[:-1], strict=False)
                 return [
                     Cause(targets_by_path[path], key)
                     for path, key in pairs
@@ -106,7 +106,7 @@ class Trials:
                 return ""
             return verdict.fault.status.value if verdict.fault else "error"
         if not collection.tests:
-            self.known_names = collection.survey[0]
+            self.known_names = collection.taken[0]
             return (
                 "error"
                 if journal.collection_error
@@ -150,7 +150,7 @@ class Trials:
             task_of(unit, host),
             targets=list(dict.fromkeys([job.target, *others])),
             trial=Trial(path=job.target, name=self._name, before=before),
-            borrowed_imports=(),
+            implicit_imports=(),
             basetemp="",
         )
         # Its conftests do their one-time work themselves, as in the command that is printed.

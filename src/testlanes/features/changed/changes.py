@@ -72,14 +72,14 @@ class Changes:
         return judged
 
     def _judge(self, job: Job, listing: Listing, company: dict[str, str]) -> tuple[Job, int]:
-        job = replace(job, circumstances=self._circumstances(job, listing) | company)
+        job = replace(job, cache_key=self._cache_key(job, listing) | company)
         try:
             record = self._records.of(job)
-            if why := cannot_be_left_out(job) or (record and record.doubt):
+            if why := cannot_be_left_out(job) or (record and record.reason_not_to_cache):
                 return replace(job, changed_because=why), 0
             if record is None or self._history.is_red(job.lane, job.path):
                 return replace(job, changed_because="there is no record of a green run"), 0
-            differences = job.circumstances.items() ^ record.circumstances.items()
+            differences = job.cache_key.items() ^ record.cache_key.items()
             whys = [f"{name} changed" for name in sorted({name for name, _ in differences})]
             whys = whys or list(filter(None, map(self._change_in, record.sets)))
             whys = whys or [self._native_change(job, record)]
@@ -139,7 +139,7 @@ class Changes:
         reports = {self._states.local(f"<root>/{name}") for name in self._records.reports()}
         return by_kind[states.FILE] | configs, by_kind[states.OUTPUT] | reports
 
-    def _circumstances(self, job: Job, listing: Listing) -> dict[str, str]:
+    def _cache_key(self, job: Job, listing: Listing) -> dict[str, str]:
         """Digests, each by words that a user knows it by."""
         settings = job.settings
         if id(settings) not in self._of_settings:
@@ -148,7 +148,7 @@ class Changes:
             self._of_listing[id(listing)] = dict(self._surroundings(listing))
         node_ids = [node_id.partition("::")[2] for node_id in job.node_ids]
         selection = job.marker, job.keyword, node_ids, job.last_failed
-        helpers = job.borrowed_imports, job.other_conftests
+        helpers = job.implicit_imports, job.other_conftests
         own = {
             "the selection": digest(selection),
             "what other files import for it": digest(helpers),

@@ -58,7 +58,7 @@ class _Tracker:
         self._has_walked_variables = False
         # What it made itself, without a look before.
         self._outputs: set[str] = set()
-        self._doubt = ""
+        self._reason_not_to_cache = ""
         # It has loaded code that may read a file without Python's noticing.
         self._has_native_code = False
         self._busy = threading.local()
@@ -113,7 +113,9 @@ class _Tracker:
         try:
             handler(*arguments)
         except Exception as error:
-            self._doubt = self._doubt or f"its inputs could not be followed ({error!r})"
+            self._reason_not_to_cache = (
+                self._reason_not_to_cache or f"its inputs could not be followed ({error!r})"
+            )
         finally:
             self._busy.is_set = False
 
@@ -253,13 +255,17 @@ class _Tracker:
         self._read(source)
         self._note_presence(link)
         if os.path.isdir(source) and not self._is_output(_absolute(source)):
-            self._doubt = self._doubt or "it links to a folder that it did not make"
+            self._reason_not_to_cache = (
+                self._reason_not_to_cache or "it links to a folder that it did not make"
+            )
 
     def _on_rename(self, source: Any, target: Any, *_: object) -> None:
         self._read(source)
         # What is read in a folder that has moved was not read under its old name.
         if os.path.isdir(source) and not self._is_output(_absolute(source)):
-            self._doubt = self._doubt or "it renames a folder that it did not make"
+            self._reason_not_to_cache = (
+                self._reason_not_to_cache or "it renames a folder that it did not make"
+            )
         self._write(target)
 
     def _on_library(self, name: Any) -> None:
@@ -280,8 +286,9 @@ class _Tracker:
 
     def _note_process(self, name: str) -> None:
         shown = " ".join(name.split())[:80]
-        self._doubt = (
-            self._doubt or f"it starts another process ({shown}), whose inputs are not followed"
+        self._reason_not_to_cache = (
+            self._reason_not_to_cache
+            or f"it starts another process ({shown}), whose inputs are not followed"
         )
 
     def _on_search(self, name: str, path: Sequence[str] | None) -> None:
@@ -329,7 +336,7 @@ class _Tracker:
             "has_walked_variables": self._has_walked_variables,
             "outputs": sorted(self._outputs),
             "has_native_code": self._has_native_code,
-            "doubt": self._doubt,
+            "reason_not_to_cache": self._reason_not_to_cache,
         }
         with contextlib.suppress(OSError), _open(self.destination, "w") as output:
             output.write(_dumps(found))

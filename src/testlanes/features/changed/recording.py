@@ -42,7 +42,7 @@ _OF_ONE_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)\b|/dev/(fd|pts|tty|s
 _OF_THE_MOMENT = re.compile(r"/proc/(?!driver/)")
 
 
-class _Doubt(Exception):
+class _NotCacheable(Exception):
     """Its text says why a file's inputs are not all known."""
 
 
@@ -90,25 +90,25 @@ class _Recorder:
 
     def keep(self, job: Job, file: FileResult, parts: list[str]) -> None:
         sets: dict[str, None] = {}
-        doubt = ""
+        reason_not_to_cache = ""
         try:
             for part in dict.fromkeys(parts):
                 sets |= dict.fromkeys(self._sets_of(part, bool(job.settings.devices)))
-        except _Doubt as why:
-            sets, doubt = {}, str(why)
+        except _NotCacheable as why:
+            sets, reason_not_to_cache = {}, str(why)
         # One that is judged by its exit code has tests that nobody counted.
         tests = len(file.tests) or int(file.status is Status.PASSED)
         checkout = ""
-        if not doubt and not self._with_native_code.isdisjoint(parts):
+        if not reason_not_to_cache and not self._with_native_code.isdisjoint(parts):
             sets[self.records.keep_set(dict(self._libraries(job)))] = None
             if job.settings.inputs is None:
                 checkout = self._checkout_set(job.settings.changed_ignore)
         record = Record(
             tests=tests,
-            circumstances=job.circumstances,
+            cache_key=job.cache_key,
             sets=tuple(sets),
             checkout=checkout,
-            doubt=doubt,
+            reason_not_to_cache=reason_not_to_cache,
         )
         self.records.keep(job, record)
 
@@ -120,9 +120,9 @@ class _Recorder:
         try:
             found = json.loads(Path(part + INPUTS_SUFFIX).read_bytes())
         except (OSError, ValueError):
-            raise _Doubt("its process ended without saying what it had used") from None
-        if found["doubt"]:
-            raise _Doubt(found["doubt"])
+            raise _NotCacheable("its process ended without saying what it had used") from None
+        if found["reason_not_to_cache"]:
+            raise _NotCacheable(found["reason_not_to_cache"])
         if found["has_native_code"]:
             self._with_native_code.add(part)
         inputs = dict(self._paths(found)) | dict(self._variables(found, has_lease))
@@ -156,7 +156,9 @@ class _Recorder:
             elif not presence.get(path, True):
                 yield key, ABSENT
             elif self._has_changed(path) or (path in presence and not os.path.exists(path)):
-                raise _Doubt(f"{portable(path).removeprefix('<root>/')} changed while it ran")
+                raise _NotCacheable(
+                    f"{portable(path).removeprefix('<root>/')} changed while it ran"
+                )
             else:
                 yield key, state_of(key)
         for path in filter(self._is_input, presence.keys() - contents):

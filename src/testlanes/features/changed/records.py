@@ -28,13 +28,13 @@ class Damaged(Exception):
 class Record:
     format: int = _FORMAT
     tests: int
-    circumstances: dict[str, str]
+    cache_key: dict[str, str]
     # The names of its sets of inputs. Files that use the same libraries share one.
     sets: tuple[str, ...]
     # If it has loaded native code: the set with all the checkout's files which that may have read.
     checkout: str = ""
     # Why its inputs are not all known.
-    doubt: str = ""
+    reason_not_to_cache: str = ""
 
 
 class Records:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from testlanes.child.protocol import REPORTS_SUFFIX, Finale, FinalFile, FinalTest
+from testlanes.child.protocol import REPORTS_SUFFIX, FinalFile, FinalResults, FinalTest
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, Status
@@ -19,7 +19,7 @@ _REPEATS_OF_A_WARNING = 100
 
 def start_leads(workspace: Workspace, slots: int) -> None:
     for lead in workspace.leads.all:
-        if not lead.wish.starts_late:
+        if not lead.requirements.starts_late:
             with contextlib.suppress(Stopped):
                 lead.start(max(slots, 1))
 
@@ -33,17 +33,19 @@ def finish_leads(workspace: Workspace, plan: Plan, tally: Tally) -> None:
         jobs = [job for job in plan.jobs if leads.by_job.get(job.id) is lead]
         jobs.sort(key=lambda job: job.id)
         with contextlib.suppress(Stopped):
-            lead.finish(_finale(workspace, plan, jobs, tally), max(tally.slots, 1))
+            lead.finish(_final_results(workspace, plan, jobs, tally), max(tally.slots, 1))
 
 
-def _finale(workspace: Workspace, plan: Plan, jobs: Sequence[Job], tally: Tally) -> Finale:
+def _final_results(
+    workspace: Workspace, plan: Plan, jobs: Sequence[Job], tally: Tally
+) -> FinalResults:
     results = [tally.files[job.id] for job in jobs]
     lanes_of_test = Counter(it for file in results for it in {test.nodeid for test in file.tests})
     ran = {job.path for job in jobs}
     is_narrowed = any(job.last_failed or job.piece for job in jobs)
     is_narrowed = is_narrowed or any(file.masked for file in results)
     keywords = {job.keyword for job in jobs}
-    return Finale(
+    return FinalResults(
         files=[_final_file(workspace, job, tally, lanes_of_test) for job in jobs],
         conftests=list(dict.fromkeys(it for job in jobs for it in job.suite.lead.conftests)),
         arguments=list(dict.fromkeys(it for job in jobs for it in job.arguments)),

@@ -24,7 +24,7 @@ class WithNodes:
         self._first_numbers: dict[str, int] = {}
         self._slots = 0
         self._guard = threading.Lock()
-        # The work that started each live process, by its ticket.
+        # The work that started each live process, by its reservation.
         self._live: dict[int, Unit | Opening] = {}
         # A lead is asked here, so that the dispatcher never waits for one.
         self._errands = ThreadPoolExecutor(1, thread_name_prefix="lead")
@@ -53,15 +53,17 @@ class WithNodes:
     def close(self) -> None:
         self._errands.submit(lambda: None).result()
         self._backend.close()
-        for ticket in list(self._live):
-            self._note_end(ticket)
+        for reservation in list(self._live):
+            self._note_end(reservation)
         self._errands.shutdown()
 
     def _node(self, work: Work, lead: Lead | None) -> Node:
         place = work.placement
         number = self._first_numbers[place.worker] + place.slot
         # More workers may join a cluster.
-        is_worker = self._slots > 1 or self._is_cluster or bool(lead and lead.wish.needs_workers)
+        is_worker = (
+            self._slots > 1 or self._is_cluster or bool(lead and lead.requirements.needs_workers)
+        )
         return Node(
             f"gw{number}",
             self._slots,
@@ -74,10 +76,10 @@ class WithNodes:
         try:
             work = replace(work, node=lead.node_up(self._node(work, lead)))
             with self._guard:
-                self._live[work.placement.ticket] = work
+                self._live[work.placement.reservation] = work
             self._backend.start(work)
         except BaseException as error:
-            self._post(WorkFailed(work.placement.ticket, error))
+            self._post(WorkFailed(work.placement.reservation, error))
 
     def _receive(self, message: Message) -> None:
         match message:
@@ -86,24 +88,24 @@ class WithNodes:
                     self._first_numbers[worker.name] = self._slots
                     self._slots += worker.slots
             case WorkDone(is_open=False):
-                self._note_end(message.ticket, has_started=bool(message.names))
-            case WorkFailed(ticket, _):
-                self._note_end(ticket)
+                self._note_end(message.reservation, has_started=bool(message.names))
+            case WorkFailed(reservation, _):
+                self._note_end(reservation)
             case WorkerLost(name, _):
                 with self._guard:
                     lost = [it for it, work in self._live.items() if work.placement.worker == name]
-                for ticket in lost:
-                    self._note_end(ticket)
+                for reservation in lost:
+                    self._note_end(reservation)
         self._post(message)
 
-    def _note_end(self, ticket: int, has_started: bool = True) -> None:
+    def _note_end(self, reservation: int, has_started: bool = True) -> None:
         with self._guard:
-            work = self._live.pop(ticket, None)
+            work = self._live.pop(reservation, None)
         if work is None or work.node is None or not work.node.is_worker:
             return
-        # The same order may run again, with other devices.
+        # The same request may run again, with other devices.
         output = os.path.join(self._host.parts, work.name + OUTPUT_SUFFIX)
-        kept = os.path.join(self._host.parts, f"{ticket}-{work.name}{OUTPUT_SUFFIX}")
+        kept = os.path.join(self._host.parts, f"{reservation}-{work.name}{OUTPUT_SUFFIX}")
         if os.path.exists(output):
             os.replace(output, kept)
         node = Node(work.node.id, work.node.count, work.node.run_id)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from testlanes.child.protocol import Finale, LeadTask, Node, NodeDown, clip, head_and_tail
-from testlanes.execute.connection import Dialogue
+from testlanes.child.protocol import FinalResults, LeadTask, Node, NodeDown, clip, head_and_tail
+from testlanes.execute.connection import Connection
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host, ProcessSetup
 from testlanes.execute.listing import complaint_in
@@ -36,7 +36,7 @@ class Lead:
     ) -> None:
         self._host, self._name, self._paths = host, name, paths
         self._settings, self._suite = settings, suite
-        self._dialogue: Dialogue | None = None
+        self._connection: Connection | None = None
         # Its own, so that it outlives a stop of the tests, and can report them.
         self._control = Control(log=host.control.log)
         self._stopped_at: float | None = None
@@ -45,18 +45,18 @@ class Lead:
         self._inputs: dict[str, bytes] = {}
         self._output = os.path.join(host.scratch, f"{name}.output")
         self.part = os.path.join(host.parts, name)
-        self.wish = suite.lead
+        self.requirements = suite.lead
         self.configures_nodes = False
         self.problem: Problem | None = None
         self.summary = ""
 
     @property
     def is_alive(self) -> bool:
-        return self._dialogue is not None and self._dialogue.is_alive
+        return self._connection is not None and self._connection.is_alive
 
     def start(self, workers: int) -> None:
-        if self._dialogue is None:
-            self._dialogue = Dialogue(self._host, self._started(workers))
+        if self._connection is None:
+            self._connection = Connection(self._host, self._started(workers))
             answer = self._await("as it started", self._settings.startup_limit())
             self.configures_nodes = answer.get("configures_nodes", False)
 
@@ -66,7 +66,7 @@ class Lead:
             limit = self._settings.startup_limit()
             if answer := self._ask(node, "in pytest_configure_node or pytest_testnodedown", limit):
                 self._inputs[node.id] = bytes.fromhex(answer["input"])
-        passed_on = self._variables if self.wish.needs_workers else {}
+        passed_on = self._variables if self.requirements.needs_workers else {}
         return replace(
             node,
             is_led=True,
@@ -80,21 +80,21 @@ class Lead:
         """It hears of it with its next message."""
         self._downs.append(down)
 
-    def finish(self, finale: Finale, workers: int) -> None:
+    def finish(self, final_results: FinalResults, workers: int) -> None:
         settings = self._settings
         self._control.level, self._stopped_at = StopLevel.RUN, None
         self.start(workers)
         limit = min(filter(None, [settings.startup_limit(), settings.exit_timeout]), default=0)
-        answer = self._ask(finale, "as it was told the results", limit)
-        if answer and self._dialogue:
-            self._dialogue.send(None)
+        answer = self._ask(final_results, "as it was told the results", limit)
+        if answer and self._connection:
+            self._connection.send(None)
             ending = self._supervise(settings.exit_timeout)
-            self._conclude(self._dialogue, ending, answer["has_failures"])
+            self._conclude(self._connection, ending, answer["has_failures"])
         self.close()
 
     def close(self) -> None:
-        if self._dialogue:
-            self._dialogue.release()
+        if self._connection:
+            self._connection.release()
         with contextlib.suppress(FileNotFoundError):
             Path(self._log).write_bytes(head_and_tail(self._output))
 
@@ -104,13 +104,13 @@ class Lead:
 
     @contextlib.contextmanager
     def _started(self, workers: int) -> Iterator[tuple[ProcessSetup, Process]]:
-        host, settings, wish = self._host, self._settings, self.wish
+        host, settings, requirements = self._host, self._settings, self.requirements
         is_forced = settings.lead == "always"
         task = LeadTask(
             workers=workers,
             run_id=host.run_id,
-            conftests=wish.conftests,
-            skips_conftests=not (wish.plugins or is_forced),
+            conftests=requirements.conftests,
+            skips_conftests=not (requirements.plugins or is_forced),
             is_forced=is_forced,
             apart=self._suite.plugins_apart,
             tmp_root=self._suite.basetemp or host.tmp_paths.root(self._suite),
@@ -120,19 +120,19 @@ class Lead:
             key = setup.template_key
             yield setup, host.launcher.launch(setup.request, key, settings, SuiteOptions())
 
-    def _ask(self, message: Node | Finale, when: str, limit: float) -> dict[str, Any]:
-        if not (self._dialogue and self._dialogue.is_alive):
+    def _ask(self, message: Node | FinalResults, when: str, limit: float) -> dict[str, Any]:
+        if not (self._connection and self._connection.is_alive):
             return {}
         downs, self._downs = self._downs, []
-        self._dialogue.send([*downs, message])
+        self._connection.send([*downs, message])
         return self._await(when, limit)
 
     def _await(self, when: str, limit: float) -> dict[str, Any]:
-        assert self._dialogue is not None
-        ending, evidence = self._supervise(limit), self._dialogue.setup.evidence
+        assert self._connection is not None
+        ending, evidence = self._supervise(limit), self._connection.setup.evidence
         answer = evidence.journal.answer if ending.lives_on else None
         if answer is None:
-            self._fail(self._dialogue, ending, when)
+            self._fail(self._connection, ending, when)
             return {}
         evidence.move_log(self._output)
         changed = answer["variables"].items()
@@ -140,7 +140,7 @@ class Lead:
         return answer
 
     def _supervise(self, limit: float) -> Ending:
-        assert self._dialogue is not None
+        assert self._connection is not None
         settings = replace(self._settings, memory_limit=0, exit_timeout=limit, pdb=False)
         watch = Watch(
             settings=settings,
@@ -148,7 +148,7 @@ class Lead:
             on_tick=self._follow_the_run,
             control=self._control,
         )
-        return self._dialogue.supervise(watch)
+        return self._connection.supervise(watch)
 
     def _follow_the_run(self) -> None:
         """When the run is stopped, it has `grace` to answer."""
@@ -159,18 +159,18 @@ class Lead:
             if is_late or level is StopLevel.KILL:
                 self._control.level = level
 
-    def _conclude(self, dialogue: Dialogue, ending: Ending, has_failures: bool) -> None:
-        evidence = dialogue.setup.evidence
+    def _conclude(self, connection: Connection, ending: Ending, has_failures: bool) -> None:
+        evidence = connection.setup.evidence
         codes = {evidence.journal.exit_code, ending.returncode}
         expected = {0, _NO_TESTS_COLLECTED, _TESTS_FAILED if has_failures else 0}
         if evidence.journal.exit_code is not None:
             self.summary = clip(head_and_tail(evidence.log).decode(errors="replace").strip("\n"))
         if ending.killed_for or ending.survivors or not codes <= expected:
-            self._fail(dialogue, ending, "at the end of its session")
+            self._fail(connection, ending, "at the end of its session")
         evidence.move_log(self._output)
 
-    def _fail(self, dialogue: Dialogue, ending: Ending, when: str) -> None:
-        evidence = dialogue.setup.evidence
+    def _fail(self, connection: Connection, ending: Ending, when: str) -> None:
+        evidence = connection.setup.evidence
         journal = evidence.journal
         fault = judge(journal, ending, Terms(runs_tests=False, had_failures=True)).fault
         if ending.killed_for and ending.killed_for.status is Status.TIMEOUT:
@@ -184,7 +184,7 @@ class Lead:
             detail = "" if self.summary else complaint_in(ending.log_tail)
         evidence.finish_log(evidence.stacks(whole=True))
         evidence.move_log(self._output)
-        message = f"the lead, which serves {self.wish.describe()}, {what} {when}"
+        message = f"the lead, which serves {self.requirements.describe()}, {what} {when}"
         hint = "Its plugins' reports may be missing. --lead never runs without it."
         lines = [message, clip(detail.strip(), 2000), "" if self.summary else hint]
         self.problem = Problem(exit_code=ExitCode.FAILED, message="\n".join(filter(None, lines)))

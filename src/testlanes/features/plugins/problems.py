@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from testlanes.features.plugins.dependencies import ties_in
+from testlanes.features.plugins.dependencies import dependencies_in
 from testlanes.features.plugins.refusals import ONE_PROCESS, is_one_process
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, Plan
@@ -10,7 +10,7 @@ from testlanes.model.results import Outcome, Problem
 from testlanes.runner.state import Tally
 
 
-def broken_ties(plan: Plan, tally: Tally) -> Iterator[Problem]:
+def plugin_problems(plan: Plan, tally: Tally) -> Iterator[Problem]:
     for message in (*_lost_benchmarks(plan, tally), *list(_needless_skips(plan, tally))[:5]):
         yield Problem(exit_code=ExitCode.FAILED, message=message)
 
@@ -57,4 +57,4 @@ def _has_passed(name: str, job: Job, asker: Job, attempt: int | None, tally: Tal
         and (job is not asker or test.attempt != attempt)
     ]
     is_by_id = name in passed or (job is asker and any(it.endswith(f"::{name}") for it in passed))
-    return is_by_id or (bool(passed) and name in ties_in(job.target).names)
+    return is_by_id or (bool(passed) and name in dependencies_in(job.target).names)

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from testlanes.features.plugins.dependencies import Ties, ties_in
+from testlanes.features.plugins.dependencies import Dependencies, dependencies_in
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, Plan
 from testlanes.selection.source import code_only, read_source
@@ -29,9 +29,9 @@ def require_sound_plugins(plan: Plan, slots: int) -> Iterator[str]:
         if not is_one_process(jobs, slots):
             _check_benchmarks(jobs)
             yield from _check_markers(jobs)
-        wish = jobs[0].suite.lead
-        if jobs[0].settings.lead == "never" and wish.is_wanted:
-            yield f"with --lead never, nothing shows the whole run to {wish.describe()}"
+        requirements = jobs[0].suite.lead
+        if jobs[0].settings.lead == "never" and requirements.is_wanted:
+            yield f"with --lead never, nothing shows the whole run to {requirements.describe()}"
 
 
 def _check_options(plan: Plan, jobs: list[Job], slots: int) -> Iterator[str]:
@@ -68,17 +68,17 @@ def _check_markers(jobs: list[Job]) -> Iterator[str]:
     plugins = jobs[0].suite.one_process_plugins
     if not (plugins.has_dependency or plugins.has_order):
         return
-    ties = {job.path: ties_in(job.target) for job in jobs}
-    for path, own in ties.items():
+    dependencies = {job.path: dependencies_in(job.target) for job in jobs}
+    for path, own in dependencies.items():
         wanted = (own.depends_on - own.names) if plugins.has_dependency else set()
         for name in sorted(wanted | (own.neighbours if plugins.has_order else set())):
-            if other := _file_with(name, ties, path):
+            if other := _file_with(name, dependencies, path):
                 raise UsageError(
-                    f"a marker in {path} ties a test to {name}, but {other} has its own process",
+                    f"a marker in {path} refers to {name}, but {other} has its own process",
                     ONE_PROCESS,
                 )
-    ordered = {path: own.positions for path, own in ties.items() if own.positions}
-    if not plugins.has_order or not ordered or len(ties) == 1:
+    ordered = {path: own.positions for path, own in dependencies.items() if own.positions}
+    if not plugins.has_order or not ordered or len(dependencies) == 1:
         return
     within_files = "If they order only each file's own tests, pass: -- --order-scope=module"
     # Files that each count from the start are ordering their own tests.
@@ -92,12 +92,12 @@ def _check_markers(jobs: list[Job]) -> Iterator[str]:
     yield f"order markers hold only within each file. {ONE_PROCESS} {within_files}"
 
 
-def _file_with(name: str, ties: dict[str, Ties], asker: str) -> str:
+def _file_with(name: str, dependencies: dict[str, Dependencies], asker: str) -> str:
     """`name` is a given name, or a node id whose path may lack its first folders."""
     file, separator, _ = name.partition("::")
 
     def is_named(path: str) -> bool:
         is_same = f"/{path}".endswith(f"/{file}") or file.endswith(f"/{path}")
-        return name in ties[path].names or bool(separator and is_same)
+        return name in dependencies[path].names or bool(separator and is_same)
 
-    return "" if is_named(asker) else next(filter(is_named, ties), "")
+    return "" if is_named(asker) else next(filter(is_named, dependencies), "")

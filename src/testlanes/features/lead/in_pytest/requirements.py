@@ -32,7 +32,7 @@ __tracebackhide__ = True
 _SUMMARY_OPTIONS = {"-r": "-r", "--report-chars": "-r", "--durations": "--durations"}
 
 
-class Wishes:
+class Requirements:
     def __init__(
         self,
         task: ListTask,
@@ -65,11 +65,11 @@ class Wishes:
             # A listing that has failed may have done so for want of a lead.
             if not self._has_answered:
                 self._journal.write(
-                    Step.LEAD_WANTED, wish=self.of(()), last_asker=self._worker.last_asker
+                    Step.LEAD_WANTED, requirements=self.of(()), last_asker=self._worker.last_asker
                 )
 
     def of(self, files: Collection[str]) -> dict[str, object]:
-        """The fields of a `LeadWish`."""
+        """The fields of a `LeadRequirements`."""
         config, askers = self._config, self._worker.askers
         self._has_answered = True
         everyone = {plugin.name: plugin for plugin in self._look_at_plugins()}
@@ -80,22 +80,22 @@ class Wishes:
             (self._setting_up if is_setup else self._summing_up)[name] = plugin
         if "syrupy" in self._summing_up and not _has_snapshots(config, files):
             del self._summing_up["syrupy"]
-        wishing = self._summing_up | self._setting_up
+        wanting = self._summing_up | self._setting_up
         changed = [
             (flag, str(value).replace(self._folder, ""))
             for _, flag, value in internals.changed_options(config)
         ]
         core = [(_SUMMARY_OPTIONS[flag], it) for flag, it in changed if flag in _SUMMARY_OPTIONS]
-        installed = [plugin for plugin in wishing.values() if not plugin.is_own]
+        installed = [plugin for plugin in wanting.values() if not plugin.is_own]
         options = {plugin.name: _mentioned(changed, [plugin]) for plugin in installed}
         return {
-            "plugins": [self._shown(name) for name in wishing],
+            "plugins": [self._shown(name) for name in wanting],
             "flags": [flag for flag, _ in core],
             "needs_workers": bool(self._setting_up)
-            or any(name in askers or it.knows_xdist_in(*END_HOOKS) for name, it in wishing.items()),
+            or any(name in askers or it.knows_xdist_in(*END_HOOKS) for name, it in wanting.items()),
             "sets_up": [self._shown(name) for name in self._setting_up],
-            "conftests": [path for path in self._conftests if path in wishing],
-            "judge": next((self._shown(it.name) for it in wishing.values() if it.judges), ""),
+            "conftests": [path for path in self._conftests if path in wanting],
+            "judge": next((self._shown(it.name) for it in wanting.values() if it.judges), ""),
             "holds": self._holds,
             "setup_values": _mentioned(
                 [*changed, *self._task.variables], self._setting_up.values()
@@ -124,7 +124,7 @@ class Wishes:
         if file in self._conftests:
             return load()
         self._conftests.append(file)
-        with self._watching_holdings(file):
+        with self._watching_open_resources(file):
             module = load()
         # One that failed has no hooks to look at, and may have failed for want of a lead.
         has_failed = not hasattr(module, "__file__")
@@ -136,13 +136,15 @@ class Wishes:
         for hook in plugin.hooks.get("pytest_configure", ()):
             if "pytest_unconfigure" in plugin.hooks:
                 self._holds = self._shown(plugin.name)
-            internals.run_within(hook, functools.partial(self._watching_holdings, plugin.name))
+            internals.run_within(
+                hook, functools.partial(self._watching_open_resources, plugin.name)
+            )
 
     @contextlib.contextmanager
-    def _watching_holdings(self, name: str) -> Iterator[None]:
-        before = system.own.scarce_holdings()
+    def _watching_open_resources(self, name: str) -> Iterator[None]:
+        before = system.own.scarce_resources()
         yield
-        if system.own.scarce_holdings() - before:
+        if system.own.scarce_resources() - before:
             self._holds = self._shown(name)
 
     def _shown(self, name: str) -> str:

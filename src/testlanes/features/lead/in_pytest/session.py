@@ -17,7 +17,7 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.mailbox import Mailbox
 from testlanes.child.protocol import (
     WORKER_VARIABLE,
-    Finale,
+    FinalResults,
     LeadTask,
     Node,
     NodeDown,
@@ -111,7 +111,7 @@ class Lead:
             *downs, last = self._mailbox.receive()
             for down in downs:
                 self._node_down(down)
-            if isinstance(last, Finale):
+            if isinstance(last, FinalResults):
                 self._conclude(session, last)
                 return True
             node = self._node_up(last)
@@ -203,26 +203,26 @@ class Lead:
         self._sessions += down.has_started
         self._config.hook.pytest_testnodedown(node=view, error=error)
 
-    def _conclude(self, session: pytest.Session, finale: Finale) -> None:
+    def _conclude(self, session: pytest.Session, final_results: FinalResults) -> None:
         config = self._config
         # pytest starts no session for a conftest that it meets on its way, and neither do we.
-        self._load(finale.conftests)
+        self._load(final_results.conftests)
         for plugin in plugins_of(config):
             internals.mute(plugin.of_one_process)
         for hook in self._waiting:
             internals.replace_hook(hook, internals.original_function(hook))
         internals.start_session_for(session, self._waiting)
         replay = Replay(session, self._task.run_id, lambda name: _NodeView(config, Node(name)))
-        replay.learn_from(finale.files)
-        for file in finale.files:
+        replay.learn_from(final_results.files)
+        for file in final_results.files:
             for _ in replay.file(file):
                 # Each test has its own time.
                 self._journal.write(Step.LIMIT, limit=0)
         internals.settle_snapshots(
             config,
-            sessions=self._sessions + (not finale.is_complete),
-            arguments=finale.arguments,
-            keyword=finale.keyword,
-            has_deselected=finale.has_deselected,
+            sessions=self._sessions + (not final_results.is_complete),
+            arguments=final_results.arguments,
+            keyword=final_results.keyword,
+            has_deselected=final_results.has_deselected,
         )
         self._has_replayed = True

@@ -11,7 +11,7 @@ from testlanes.child.protocol import Step
 __tracebackhide__ = True
 
 
-class Ties:
+class DependencyRecorder:
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
         self._has_benchmarked = False

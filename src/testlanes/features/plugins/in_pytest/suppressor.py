@@ -10,7 +10,7 @@ from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, plugins_of
 __tracebackhide__ = True
 
 
-class Onlooker:
+class ReportSuppressor:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         for plugin in plugins_of(session.config):
