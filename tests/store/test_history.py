@@ -8,8 +8,7 @@ from journals import ATTEMPT
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, FileResult, Outcome, Status
 from testlanes.model.settings import Settings
-from testlanes.store.history import History, Lesson
-from testlanes.store.unfinished import Owed, Unfinished
+from testlanes.store.history import History, Lesson, Owed, Unfinished
 
 TESTS = ["a", "b", "c"]
 

@@ -1,14 +1,32 @@
-"""The child's side of the journal: one unbuffered line a step, so that a kill loses nothing."""
+"""The child's line to the runner: a journal that a kill cannot cut, and a mailbox for more work."""
 
+import contextlib
 import json
 import os
+import pickle
+import sys
 import time
+from typing import Any
 
-from testlanes.child.protocol import JOURNAL, JOURNAL_CLOSED, JOURNAL_UNWRITABLE, Step
+from testlanes.child.protocol import (
+    ASSIGNMENT,
+    CHILDS_BELL,
+    JOURNAL,
+    JOURNAL_CLOSED,
+    JOURNAL_UNWRITABLE,
+    RUNNERS_BELL,
+    Step,
+)
 from testlanes.system import system
+from testlanes.system.interface import GrowingFile
+
+# Bound now, because tests replace it.
+_unpickle = pickle.loads
 
 
 class JournalWriter:
+    """One unbuffered line a step."""
+
     def __init__(self, folder: str) -> None:
         # Bound now, because tests replace these in their modules.
         self._write, self._fstat, self._getpid, self.exit = os.write, os.fstat, os.getpid, os._exit
@@ -40,3 +58,26 @@ class JournalWriter:
             return self._fstat(self._descriptor).st_ino == self._inode
         except OSError:
             return False
+
+
+class Mailbox:
+    def __init__(self, folder: str, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._own_bell = system.bell(os.path.join(folder, CHILDS_BELL))
+        self._runners_bell = system.bell(os.path.join(folder, RUNNERS_BELL))
+        self._mail = GrowingFile(os.path.join(folder, ASSIGNMENT))
+
+    def receive(self) -> Any:
+        """The runner appends each message whole, and then rings."""
+        self._own_bell.wait()
+        return _unpickle(self._mail.news())
+
+    def pause(self, step: Step, **fields: object) -> None:
+        # The log is cut here. A test may have closed or replaced a stream.
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        self._journal.write(step, **fields)
+        self._runners_bell.ring()
+
+    def close(self) -> None:
+        self._mail.close()

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.arguments import ArgumentsOfWhatRan
-from testlanes.child.claims import Claims
 from testlanes.child.journal import JournalWriter
+from testlanes.child.partial_runs import ArgumentsOfWhatRan
 from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment
 from testlanes.child.selector import KEY, Selector, give_keys
+from testlanes.child.splitting import Claims
 
 __tracebackhide__ = True
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import blocks, demands, internals
+from testlanes.child import demands, internals, splitting
 from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment, Step, TestTask
@@ -74,15 +74,15 @@ class Selector:
         whole = None
         if assignment.part and assignment.only is None:
             whole = [item.nodeid for item in dict.fromkeys(items)]
-            items = blocks.items_of_part(items, assignment.part)
+            items = splitting.items_of_part(items, assignment.part)
         need = self._demand(items, assignment.devices_per_process, unmet)
         runnable = [item for item in items if item.stash[KEY] not in unmet]
         keys = {item.stash[KEY] for item in items}
         granted = assignment.groups_granted
-        groups = [] if granted is None else blocks.xdist_groups(items)
+        groups = [] if granted is None else splitting.xdist_groups(items)
         return Selection(
             items=list(items),
-            to_run=blocks.with_their_mates(runnable[:1], runnable)
+            to_run=splitting.with_their_mates(runnable[:1], runnable)
             if assignment.first_only
             else runnable,
             collected=len(collected),
@@ -100,7 +100,7 @@ class Selector:
         items = selection.items
         # The runner counts positions among the selected tests, and a process among those it runs.
         is_plain = selection.to_run == items[: len(selection.to_run)] and not selection.unmet
-        cut_points = blocks.starts(items) if may_split and is_plain else []
+        cut_points = splitting.starts(items) if may_split and is_plain else []
         self._journal.write(
             Step.COLLECTED,
             tests=[item.stash[KEY] for item in dict.fromkeys(items)],
@@ -113,7 +113,7 @@ class Selector:
             needs=selection.needs,
             groups=selection.groups,
             cut_points=cut_points,
-            inseparable=[[item.stash[KEY] for item in it] for it in blocks.inseparable(items)],
+            inseparable=[[item.stash[KEY] for item in it] for it in splitting.inseparable(items)],
             passed_over=selection.passed_over,
             taken=self._taken(config, items),
             at=self._journal.clock(),
@@ -186,7 +186,7 @@ def _narrow(
     # As in pytest: if none of the failed tests is there any more, the whole file runs.
     if failed.isdisjoint([*deselected, *(item.nodeid for item in items)]):
         return items
-    return blocks.with_their_mates([item for item in items if item.nodeid in failed], items)
+    return splitting.with_their_mates([item for item in items if item.nodeid in failed], items)
 
 
 def give_keys(items: list[pytest.Item]) -> None:

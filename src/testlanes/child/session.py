@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.arguments import ArgumentsOfWhatRan
 from testlanes.child.bugs import BugReporter, report_if_ours
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
@@ -20,6 +19,7 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.lister import Lister
 from testlanes.child.one_file import OneFile
 from testlanes.child.options import OptionSetter
+from testlanes.child.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
 from testlanes.child.protocol import (
     CAPTURES,
     EVERY_CONFTEST,
@@ -32,7 +32,6 @@ from testlanes.child.protocol import (
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.shared import SharedSession
-from testlanes.child.teardowns import EarlyTeardowns
 from testlanes.features.bisect.in_pytest import TrialSession
 from testlanes.features.lead.in_pytest import xdist_names
 from testlanes.features.lead.in_pytest.requirements import Requirements

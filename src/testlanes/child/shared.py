@@ -10,11 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import blocks, internals
-from testlanes.child.claims import Claims
+from testlanes.child import internals, splitting
 from testlanes.child.focus import file_of
-from testlanes.child.journal import JournalWriter
-from testlanes.child.mailbox import Mailbox
+from testlanes.child.journal import JournalWriter, Mailbox
 from testlanes.child.protocol import (
     Assignment,
     Step,
@@ -23,6 +21,7 @@ from testlanes.child.protocol import (
 )
 from testlanes.child.recorder import Recorder
 from testlanes.child.selector import Selector
+from testlanes.child.splitting import Claims
 
 __tracebackhide__ = True
 
@@ -100,7 +99,8 @@ class SharedSession:
         elif None in route:
             obstacle = "a collector makes tests that belong to no file"
         groups = {
-            target: blocks.xdist_groups(self._items[path]) for target, path in self._paths.items()
+            target: splitting.xdist_groups(self._items[path])
+            for target, path in self._paths.items()
         }
         self._pause(Step.OPENED, route=route, obstacle=obstacle, groups=groups)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from testlanes.cluster import snapshot
 from testlanes.config import values
+from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
-from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.slot import Slots
 from testlanes.execute.work import Opening, Work, WorkDone
 from testlanes.model import variables

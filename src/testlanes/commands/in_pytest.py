@@ -67,7 +67,7 @@ def _run_spawned(folder: str) -> NoReturn:
 
 
 def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]) -> NoReturn:
-    from testlanes.execute.fork import randomness
+    from testlanes.execute.fork import import_watch
     from testlanes.execute.fork.import_watch import ImportWatch
     from testlanes.execute.fork.server import Template
 
@@ -88,7 +88,7 @@ def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]
         os.environ.update(request.env)
         _redirect_output(request.log)
         tempfile.tempdir = None
-        randomness.reseed()
+        import_watch.reseed()
         forked.append(Work(request, *_begin(request), preloaded=template.preloaded))
         return forked[0]
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from testlanes.execute.commands import find_program
 from testlanes.features.changed.recording import note_reports, record_inputs
-from testlanes.features.lead.final_results import finish_leads, start_leads
+from testlanes.features.lead.leads import finish_leads, start_leads
 from testlanes.features.lead.nodes import WithNodes
-from testlanes.features.plugins.refusals import require_sound_plugins
+from testlanes.features.plugins.one_process import require_sound_plugins
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event, RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
@@ -19,11 +19,11 @@ from testlanes.plan.project import Workspace
 from testlanes.plan.scope import Scope
 from testlanes.report.terminal import Terminal
 from testlanes.runner.assembly import assemble
+from testlanes.runner.collect_only import checked_for_emptiness
 from testlanes.runner.dispatcher import Dispatcher
-from testlanes.runner.emptiness import checked_for_emptiness
 from testlanes.runner.learning import Learner
+from testlanes.runner.needs import backend_for
 from testlanes.runner.repeats import folded, repeated
-from testlanes.runner.resources import backend_for
 from testlanes.store import stale
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import RunFolder

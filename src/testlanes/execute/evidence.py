@@ -22,7 +22,7 @@ from testlanes.child.protocol import (
 from testlanes.execute.journal import Journal
 from testlanes.model.results import Fault
 from testlanes.system import system
-from testlanes.system.growing import GrowingFile
+from testlanes.system.interface import GrowingFile
 
 _STREAMED_PER_TICK = 2**18
 _BLOCK = 2**16

@@ -32,6 +32,7 @@ from testlanes.devices.meter import Meter
 from testlanes.devices.pool import Pool
 from testlanes.execute.commands import find_program, run_command
 from testlanes.execute.environment import (
+    Interpreter,
     Lease,
     TemplateKey,
     bookkeeping,
@@ -40,7 +41,6 @@ from testlanes.execute.environment import (
     sample_values,
 )
 from testlanes.execute.evidence import Evidence
-from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
 from testlanes.execute.process import Process

@@ -1,14 +1,47 @@
 """How the dispatcher tells running processes and commands to end."""
 
+import contextlib
+import datetime
 import signal
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-
-from testlanes.model.debug_log import DebugLog
+from pathlib import Path
 
 # Deadlines, floods and stops are noticed within this time; an exit is noticed at once.
 TICK = 0.1
+
+
+class DebugLog:
+    """Lines wait in memory until there is a run folder, or on a worker until they are taken."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: list[str] = []
+        self._path: Path | None = None
+
+    def write(self, text: str) -> None:
+        indented = text.rstrip().replace("\n", "\n    ")
+        self.extend([f"{datetime.datetime.now():%H:%M:%S.%f} {indented}\n"])
+
+    def extend(self, lines: list[str]) -> None:
+        with self._lock:
+            self._waiting += lines
+            if self._path:
+                lines, self._waiting = self._waiting, []
+                # The run's own results report a disk that is full.
+                with contextlib.suppress(OSError), self._path.open("ab") as file:
+                    file.write("".join(lines).encode(errors="backslashreplace"))
+
+    def keep_in(self, path: Path) -> None:
+        self._path = path
+        self.extend([])
+
+    def take(self) -> list[str]:
+        with self._lock:
+            lines, self._waiting = self._waiting, []
+        return lines
 
 
 class StopLevel(IntEnum):

@@ -11,13 +11,12 @@ from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
 from testlanes.model.results import SHARD, UNCHANGED, LaneResult, LeftOut, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
-from testlanes.plan.cautions import cautions
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
-from testlanes.plan.notes import selections, surprises
+from testlanes.plan.notes import cautions, selections, surprises
 from testlanes.plan.project import Workspace
 from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
-from testlanes.selection import fingerprint
+from testlanes.selection import shards
 from testlanes.selection.filters import is_named
 from testlanes.selection.implicit_imports import implicit_imports
 from testlanes.selection.preloads import common_imports
@@ -62,7 +61,7 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
         },
         shard=shard and Shard(index=shard[0], total=shard[1], files=sharding.entries),
         other_shards=others,
-        digest=fingerprint.of_value(sorted(selected_by.items())) if shard else "",
+        digest=shards.of_value(sorted(selected_by.items())) if shard else "",
         selected_by=selected_by,
         cautions=tuple(dict.fromkeys(cautions(workspace, choices, jobs))),
         config_digest=workspace.config.digest,
@@ -265,7 +264,7 @@ def _lane_result(workspace: Workspace, choice: Choice, jobs: list[Job]) -> LaneR
         allow_empty=scope.settings.allow_empty or had_no_failure,
         fail_on_flaky=scope.settings.fail_on_flaky,
         narrowed=scope.narrowed,
-        narrowed_by=fingerprint.of_value(scope.narrowing) if scope.narrowing else "",
+        narrowed_by=shards.of_value(scope.narrowing) if scope.narrowing else "",
         is_optional=are_default_lanes and bool(scope.narrowing),
         expect_tests=scope.settings.expect_tests,
         emptied_by=choice.emptied_by,

@@ -2,17 +2,19 @@
 
 import contextlib
 import os
+import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from testlanes.child.protocol import ListTask, Node, NodeDown
 from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
-from testlanes.execute.environment import TemplateKey
+from testlanes.execute.environment import Interpreter, TemplateKey
 from testlanes.execute.host import Host
-from testlanes.execute.interpreter import Interpreter
 from testlanes.execute.listing import LeadFirst, list_files
 from testlanes.features.lead.leads import Leads
 from testlanes.model.control import Stopped
@@ -20,7 +22,6 @@ from testlanes.model.errors import CommandError, Interrupted, OutputError, Usage
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
-from testlanes.plan.environments import other_environment
 from testlanes.system import paths, system
 
 # The template's dry run takes as long as it saves this many processes.
@@ -180,3 +181,25 @@ def _catching_signals(handle: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def other_environment(root: str) -> str:
+    """What to say when an import fails and the suite seems to have an environment of its own."""
+    pytest = shutil.which("pytest")
+    candidates = [
+        os.environ.get("VIRTUAL_ENV"),
+        *(os.path.join(root, it) for it in (".venv", "venv")),
+    ]
+    candidates += [str(Path(pytest).parent.parent)] if pytest else []
+    environments = [it for it in candidates if it and Path(it, "pyvenv.cfg").is_file()]
+    environments += filter(None, [os.environ.get("CONDA_PREFIX")])
+    if environments and os.path.realpath(environments[0]) == os.path.realpath(sys.prefix):
+        return ""
+    is_tool = any(Path(sys.prefix, it).exists() for it in ("pipx_metadata.json", "uv-receipt.toml"))
+    if not environments and not is_tool:
+        return ""
+    theirs = f" ({environments[0]})" if environments else ""
+    return (
+        f"run-tests is installed in {sys.prefix}, apart from the suite's own environment{theirs}, "
+        "and runs tests with its own Python. Install testlanes beside the suite's packages."
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from testlanes.model.plan import Job, Piece
 from testlanes.plan.choice import Choice
 from testlanes.plan.project import Workspace
-from testlanes.selection import fingerprint, shards
+from testlanes.selection import shards
 from testlanes.selection.imports import is_installed
 from testlanes.store.saved import read_results
 
@@ -44,11 +44,11 @@ def shard_of(
             mine.append(replace(job, piece=piece))
     inputs: dict[str, list[object]] = defaultdict(list)
     inputs["the split"] = [total, sorted(homes.items()), sorted(weights.items())]
-    inputs["the test files"] = [fingerprint.of_file(by_key[key].target) for key in sorted(by_key)]
+    inputs["the test files"] = [shards.of_file(by_key[key].target) for key in sorted(by_key)]
     for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
         for name, value in _selectors(workspace, choice):
             inputs[name].append((choice.scope.lane, value))
-    selected_by = {name: fingerprint.of_value(values) for name, values in inputs.items()}
+    selected_by = {name: shards.of_value(values) for name, values in inputs.items()}
     return Sharding(mine, sum(len(set(each)) for each in homes.values()), selected_by)
 
 
@@ -70,7 +70,7 @@ def _selectors(workspace: Workspace, choice: Choice) -> Iterator[tuple[str, obje
     own_plugins = [path for path in listing.plugins if not is_installed(path)]
     own_plugins = [path for path in own_plugins if path.startswith(workspace.root + os.sep)]
     for path in filter(None, [listing.options.ini_file, *listing.conftests, *own_plugins]):
-        yield workspace.relative(path), fingerprint.of_file(path)
+        yield workspace.relative(path), shards.of_file(path)
     for path in (*listing.conftests, *own_plugins):
-        for name in fingerprint.variables_that_select(path):
+        for name in shards.variables_that_select(path):
             yield f"${name}", scope.settings.env.get(name, os.environ.get(name))

@@ -16,8 +16,7 @@ from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import all_problems
 from testlanes.model.results import Outcome, RunResult
 from testlanes.model.wording import counted, duration_text
-from testlanes.report.page_data import run_data
-from testlanes.report.page_text import LONGEST_TEXT, clipped
+from testlanes.report.page_data import LONGEST_TEXT, clipped, run_data
 
 _SCRIPTS = ("dom", "run", "address", "details", "summary", "failures", "timeline", "table", "main")
 _VERDICTS: dict[int, str] = {

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.work import Findings
-from testlanes.features.plugins.problems import plugin_problems
+from testlanes.features.plugins.one_process import plugin_problems
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import is_refused, too_many_warnings

@@ -1,4 +1,4 @@
-"""`run-tests check --collect`: collect every file for real, and see which lanes take each test."""
+"""Runs that only collect: for `list --tests`, for `check --collect`, and to judge an empty shard."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,9 +6,13 @@ from dataclasses import replace
 
 from testlanes.execute.backend import LocalBackend
 from testlanes.execute.journal import nodeid_of
-from testlanes.execute.work import Findings
+from testlanes.execute.slot import Slots
+from testlanes.execute.work import Findings, Unit
 from testlanes.model.checks import Finding
-from testlanes.model.plan import Job, Plan, Worker
+from testlanes.model.control import StopLevel
+from testlanes.model.exit_code import holds_tests
+from testlanes.model.plan import Job, Placement, Plan, RunRequest, Worker
+from testlanes.model.results import LaneResult
 from testlanes.model.wording import counted
 from testlanes.plan.audit import Suite
 from testlanes.plan.partitions import LaneDefinition
@@ -129,3 +133,28 @@ def _misplaced(
         for key in found.collected if is_covered else ():
             if len(takers := tuple(lane for lane in walkers if key in taken[lane])) != 1:
                 yield partition, takers, nodeid_of(key)
+
+
+def checked_for_emptiness(
+    workspace: Workspace, plan: Plan, tally: Tally, lane: LaneResult
+) -> LaneResult:
+    """A shard may be empty only if the whole is not, so an empty one looks for a test."""
+    own = [file for file in tally.files.values() if file.lane == lane.name]
+    if any(left.tests for left in plan.left_out if left.lane == lane.name):
+        return lane
+    if not plan.shard or lane.allow_empty or lane.emptied_by or any(map(holds_tests, own)):
+        return lane
+    others = [job for job in plan.other_shards if job.lane == lane.name]
+    if any(_may_hold_tests(workspace, job) for job in others):
+        return lane
+    return replace(lane, emptied_by="pytest selects none in the files of any shard")
+
+
+def _may_hold_tests(workspace: Workspace, job: Job) -> bool:
+    if workspace.host.control.level > StopLevel.RUN:
+        return True
+    unit = Unit(
+        job=replace(job, collect_only=()), request=RunRequest(), placement=Placement(reservation=0)
+    )
+    done = Slots(workspace.host).run(unit)
+    return bool(done.findings.collected) or done.verdict is None or done.verdict.is_red

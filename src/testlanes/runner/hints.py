@@ -9,7 +9,7 @@ from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult
 from testlanes.model.wording import counted, duration_text
-from testlanes.plan.environments import other_environment
+from testlanes.plan.project import other_environment
 from testlanes.system import system
 
 _LONG_SERIAL_RUN = 30

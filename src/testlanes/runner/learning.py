@@ -3,8 +3,7 @@
 from testlanes.model import events
 from testlanes.model.plan import Plan
 from testlanes.runner.state import Tally
-from testlanes.store.history import History, Lesson, selection_of
-from testlanes.store.unfinished import Owed, Unfinished
+from testlanes.store.history import History, Lesson, Owed, Unfinished, selection_of
 
 
 class Learner:

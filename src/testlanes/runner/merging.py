@@ -25,7 +25,7 @@ from testlanes.execute.work import part_prefix
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, SuiteOptions
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
-from testlanes.model.storage import write_atomically
+from testlanes.store.files import write_atomically
 
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 

@@ -5,23 +5,33 @@ A failure is forgotten only when a run has witnessed that it is gone.
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from testlanes.features.changed.states import digest
 from testlanes.model.plan import Job
 from testlanes.model.results import FileResult
-from testlanes.model.storage import write_atomically
-from testlanes.store import unfinished
+from testlanes.store.files import write_atomically
 from testlanes.store.runs import STORE
 from testlanes.system import system
 
 _NO_LANE = ""
 # Among node ids, it stands for the file as a whole.
 _THE_FILE = ""
+
+_FOLDER = "unfinished"
+
+
+class Owed(NamedTuple):
+    lane: str | None
+    path: str
+    selection: str
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class History:
     @classmethod
     def load(cls, root: str) -> "History":
         history = cls._read(root)
-        history._take_over(unfinished.of_killed_runs(root))
+        history._take_over(of_killed_runs(root))
         return history
 
     @classmethod
@@ -82,7 +92,7 @@ class History:
         # The run's own results report a disk that is full or read-only.
         with contextlib.suppress(OSError), system.holding_lock(str(Path(root, STORE, "runs.lock"))):
             # Read again, since another run may have ended in the meantime.
-            history, killed = cls._read(root), unfinished.of_killed_runs(root)
+            history, killed = cls._read(root), of_killed_runs(root)
             history._take_over(killed)
             for lesson in lessons:
                 history.learn(lesson)
@@ -140,7 +150,7 @@ class History:
         except (OSError, ValueError, RecursionError, msgspec.ValidationError):
             return cls(notes=(f"the history in {path} is damaged, and was ignored",))
 
-    def _take_over(self, killed: dict[Path, list[unfinished.Owed]]) -> None:
+    def _take_over(self, killed: dict[Path, list[Owed]]) -> None:
         for owed in (owed for files in killed.values() for owed in files):
             self._stored.entry(owed.lane, owed.path).add_whole(owed.selection)
 
@@ -193,3 +203,54 @@ def _deselections(job: Job) -> list[str]:
 
 def _path(root: str) -> Path:
     return Path(root, STORE, "history.json")
+
+
+class Unfinished:
+    """`.run-tests/unfinished/`: the files that a live run still owes, in case it is killed.
+
+    Its list starts with a line for every job, and gains a line for each that ends green. The run's
+    own results report a disk that is full.
+    """
+
+    def __init__(self, root: str, files: Mapping[int, Owed]) -> None:
+        self._files = files
+        self._descriptor, self._path = -1, ""
+        with contextlib.suppress(OSError):
+            Path(root, STORE, _FOLDER).mkdir(exist_ok=True)
+            self._descriptor, self._path = tempfile.mkstemp(dir=Path(root, STORE, _FOLDER))
+            system.try_lock(self._descriptor)
+        self._append([[job, owed] for job, owed in files.items()])
+
+    def note(self, job: int, is_owed: bool) -> None:
+        self._append([[job, self._files[job] if is_owed else None]])
+
+    def discard(self) -> None:
+        """The history has learned all of it."""
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+            os.remove(self._path)
+
+    def _append(self, lines: list[object]) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._descriptor, "".join(json.dumps(it) + "\n" for it in lines).encode())
+
+
+def of_killed_runs(root: str) -> dict[Path, list[Owed]]:
+    """By the list that names them."""
+    found = {}
+    for path in Path(root, STORE, _FOLDER).glob("*"):
+        with contextlib.suppress(OSError):
+            # An empty one is about to be locked.
+            if path.stat().st_size and system.is_abandoned(path):
+                found[path] = _owed_in(path.read_bytes())
+    return found
+
+
+def _owed_in(text: bytes) -> list[Owed]:
+    by_job: dict[int, Owed | None] = {}
+    for line in text.splitlines():
+        # The kill may have cut the last one short.
+        with contextlib.suppress(ValueError, TypeError):
+            job, owed = json.loads(line)
+            by_job[job] = owed and Owed(*owed)
+    return list(filter(None, by_job.values()))

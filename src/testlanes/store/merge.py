@@ -1,7 +1,7 @@
 """Merges the results of shards and lanes, and says what keeps them from being the whole."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
@@ -9,7 +9,9 @@ from testlanes.model.exit_code import too_many_warnings, with_exit_code
 from testlanes.model.results import (
     ADD_THE_MISSING,
     SHARD,
+    CaseResult,
     CoverageGate,
+    FileCoverage,
     FileResult,
     LaneResult,
     LeftOut,
@@ -17,10 +19,10 @@ from testlanes.model.results import (
     RunResult,
     Status,
     WarningGate,
+    digest_of_tests,
     partial_hint,
 )
 from testlanes.model.wording import counted
-from testlanes.store import coverage, parts
 
 # A result, with the name of the file that it came from.
 Named = tuple[str, RunResult]
@@ -32,7 +34,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
     runs = [run for _, run in named]
     missing_shards = list(_missing_shards(named))
     missing = [*missing_shards, *_missing_lanes(runs)]
-    gates = tuple(coverage.combined(gate for run in runs for gate in run.coverage_gates))
+    gates = tuple(combined(gate for run in runs for gate in run.coverage_gates))
     warning_gates = tuple(_warning_gates(runs))
     files = _files(runs)
     problems = [
@@ -87,7 +89,7 @@ def _joined(runs: list[RunResult]) -> RunResult:
 def _files(runs: list[RunResult]) -> tuple[FileResult, ...]:
     files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
     # A file that is doubled counts once, at its worst. `_doubles` makes the run red.
-    best_first = sorted(parts.joined(files), key=lambda file: -file.status.rank)
+    best_first = sorted(joined(files), key=lambda file: -file.status.rank)
     by_key = {(file.lane or "", file.path): file for file in best_first}
     return tuple(by_key[key] for key in sorted(by_key))
 
@@ -125,7 +127,7 @@ def _defects(named: Sequence[Named], files: Sequence[FileResult]) -> Iterator[Pr
         *_unfinished(named),
         *_mismatches(named),
         *_doubles(named),
-        *parts.defects(files),
+        *defects(files),
     ):
         yield Problem(exit_code=ExitCode.FAILED, message=message)
 
@@ -152,19 +154,19 @@ def _coverage_problems(gates: Sequence[CoverageGate]) -> list[Problem]:
     return [
         Problem(
             exit_code=ExitCode.FAILED,
-            message=f"coverage is {coverage.percentage(gate):.2f}% over all shards, below the "
+            message=f"coverage is {percentage(gate):.2f}% over all shards, below the "
             f"fail-under of {gate.fail_under:g}%",
             kind="coverage",
         )
         for gate in gates
-        if not coverage.is_met(gate)
+        if not is_met(gate)
     ]
 
 
 def _coverage_report(gates: Sequence[CoverageGate], is_partial: bool) -> str:
     scope = "a part of the run, so not judged" if is_partial else "all shards"
     return "\n".join(
-        f"coverage: {coverage.percentage(gate):.2f}% over {scope}; fail-under {gate.fail_under:g}%"
+        f"coverage: {percentage(gate):.2f}% over {scope}; fail-under {gate.fail_under:g}%"
         for gate in gates
     )
 
@@ -279,3 +281,86 @@ def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
             # If all its lanes were narrowed alike, that is the run's selection, and not a gap.
             if len({narrowing[lane] for lane in members}) > 1:
                 yield f"partition {name} has only a part of lane {', '.join(cut)}."
+
+
+def combined(gates: Iterable[CoverageGate]) -> Iterator[CoverageGate]:
+    """A statement or a branch is missed only if every shard that measured its file missed it."""
+    by_limit: dict[tuple[float, int], dict[str, FileCoverage]] = defaultdict(dict)
+    for gate in gates:
+        files = by_limit[gate.fail_under, gate.precision]
+        for path, file in gate.files.items():
+            missed_before = set(files.get(path, file).missed)
+            missed = tuple(place for place in file.missed if place in missed_before)
+            files[path] = FileCoverage(size=file.size, missed=missed)
+    for (fail_under, precision), files in by_limit.items():
+        yield CoverageGate(fail_under=fail_under, precision=precision, files=files)
+
+
+def percentage(gate: CoverageGate) -> float:
+    size = sum(file.size for file in gate.files.values())
+    missed = sum(len(file.missed) for file in gate.files.values())
+    if not size:
+        return 100.0 if gate.files else 0.0
+    return 100 * (size - missed) / size
+
+
+def is_met(gate: CoverageGate) -> bool:
+    """As py judges: rounded, but only a true 100 meets 100."""
+    total = percentage(gate)
+    if gate.fail_under == 100:
+        return total == 100
+    return round(total, gate.precision) >= gate.fail_under
+
+
+def joined(files: Iterable[FileResult]) -> Iterator[FileResult]:
+    parts: dict[tuple[str | None, str], list[FileResult]] = defaultdict(list)
+    for file in files:
+        if file.part:
+            parts[file.lane, file.path].append(file)
+        else:
+            yield file
+    yield from map(_as_one, parts.values())
+
+
+def defects(files: Iterable[FileResult]) -> Iterator[str]:
+    """For joined files. Pieces that are absent show as a missing shard, and a red file is red."""
+    for file in files:
+        part = file.part
+        if part and set(part.indexes) == set(range(part.total)) and not file.status.is_red:
+            found = digest_of_tests(test.nodeid for test in file.tests)
+            if found != part.whole:
+                yield (
+                    f"the shards that divided {file.path} did not run each of its tests once. "
+                    "They must all collect the same node ids; or set split = false for it."
+                )
+
+
+def _as_one(parts: list[FileResult]) -> FileResult:
+    whole = parts[0]
+    for other in parts[1:]:
+        assert whole.part and other.part
+        worse = min(whole, other, key=lambda file: file.status.rank)
+        agree = whole.part.whole == other.part.whole
+        whole = replace(
+            whole,
+            status=worse.status,
+            duration=round(whole.duration + other.duration, 6),
+            attempts=whole.attempts + other.attempts,
+            tests=whole.tests + tuple(_later(test, len(whole.attempts)) for test in other.tests),
+            fault=worse.fault or whole.fault or other.fault,
+            message=worse.message,
+            part=replace(
+                whole.part,
+                indexes=tuple(sorted(whole.part.indexes + other.part.indexes)),
+                whole=whole.part.whole if agree else "",
+            ),
+        )
+    return whole
+
+
+def _later(test: CaseResult, attempts_before: int) -> CaseResult:
+    return replace(
+        test,
+        attempt=None if test.attempt is None else test.attempt + attempts_before,
+        earlier=tuple(_later(earlier, attempts_before) for earlier in test.earlier),
+    )

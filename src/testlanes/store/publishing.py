@@ -12,7 +12,7 @@ from testlanes.model.exit_code import with_exit_code
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.results import Problem, RunResult
 from testlanes.model.settings import Settings
-from testlanes.model.storage import write_atomically
+from testlanes.store.files import write_atomically
 from testlanes.store.saved import json_chunks
 
 Renderer = Callable[[RunResult], Iterable[str]]

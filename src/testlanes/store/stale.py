@@ -15,7 +15,7 @@ import msgspec
 from testlanes.config.file import load_config
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
-from testlanes.model.storage import write_atomically
+from testlanes.store.files import write_atomically
 from testlanes.store.publishing import is_report, remove_report
 from testlanes.store.runs import STORE
 from testlanes.store.saved import shard_in

@@ -1,6 +1,7 @@
 """All that the rest of the program may ask of an operating system."""
 
 import contextlib
+import io
 import os
 import subprocess
 import time
@@ -217,3 +218,11 @@ class System(ABC):
 
     def usable_cpus(self) -> int:
         return os.cpu_count() or 1
+
+
+class GrowingFile(io.FileIO):
+    def news(self, size: int = -1) -> bytes:
+        """What it has gained since the last call."""
+        # Wine 8's C runtime remembers an end of file until the next seek.
+        self.seek(0, io.SEEK_CUR)
+        return self.read(size) or b""

@@ -23,8 +23,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from testlanes.system.growing import GrowingFile
-from testlanes.system.interface import BINARY, Bell, OwnProcess, System, Tree
+from testlanes.system.interface import BINARY, Bell, GrowingFile, OwnProcess, System, Tree
 from testlanes.system.shells import SHELLS
 
 assert sys.platform == "win32"

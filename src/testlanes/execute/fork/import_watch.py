@@ -15,9 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from testlanes.child.modules import files_of_modules, is_native
+from testlanes.child.modules import AfterImport, files_of_modules, is_native
 from testlanes.child.protocol import Inheritance
-from testlanes.execute.fork.randomness import SeedWatch
 from testlanes.system import forks, system
 
 # Each test process installs handlers for these, and so would replace an import's.
@@ -236,3 +235,60 @@ def _threads_lost_in_a_fork() -> list[str]:
     while len(threads := system.own.thread_names()) > 1 and time.monotonic() < deadline:
         time.sleep(0.002)
     return [name for number, name in threads.items() if number != str(os.getpid())]
+
+
+@dataclass(frozen=True)
+class _Generator:
+    """Each function takes the module."""
+
+    state: Callable[[Any], object]
+    reseed: Callable[[Any], object]
+
+
+_GENERATORS = {
+    "random": _Generator(lambda module: module.getstate(), lambda module: module.seed()),
+    "numpy.random": _Generator(
+        lambda module: (module.get_state()[1].tobytes(), module.get_state()[2:]),
+        lambda module: module.seed(),
+    ),
+    "torch": _Generator(
+        lambda module: module.default_generator.get_state().tolist(),
+        lambda module: module.default_generator.seed(),
+    ),
+}
+
+
+def reseed() -> None:
+    for name, generator in _GENERATORS.items():
+        if _state(name) is not None:
+            generator.reseed(sys.modules[name])
+
+
+def _state(name: str) -> object:
+    try:
+        return _GENERATORS[name].state(sys.modules[name])
+    except (KeyError, AttributeError):
+        # It is not imported, or is another module of that name.
+        return None
+
+
+class SeedWatch:
+    """Tells which generators were seeded or drawn from, once their own modules had made them."""
+
+    def __init__(self) -> None:
+        self._first_states = {name: _state(name) for name in _GENERATORS if name in sys.modules}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        finder = AfterImport(_GENERATORS.keys() - self._first_states.keys(), self._note_state)
+        sys.meta_path.insert(0, finder)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(finder)
+
+    def used(self) -> list[str]:
+        return [name for name, first in self._first_states.items() if _state(name) != first]
+
+    def _note_state(self, name: str) -> None:
+        self._first_states[name] = _state(name)

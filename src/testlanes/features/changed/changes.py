@@ -1,5 +1,6 @@
 """`--changed`: which files were green, and would now run with the very same inputs."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
@@ -9,15 +10,16 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from testlanes.child.protocol import names_in_folder
 from testlanes.config.patterns import Patterns
+from testlanes.devices.vendors import VENDORS, ToolFailed
 from testlanes.execute.environment import inherited_environment
 from testlanes.features.changed import states
-from testlanes.features.changed.checkout import Checkout, files_below, is_within
-from testlanes.features.changed.machine import describe_machine
 from testlanes.features.changed.records import Damaged, Record, Records
-from testlanes.features.changed.states import States, digest
+from testlanes.features.changed.states import Checkout, States, digest, files_below, is_within
+from testlanes.model.control import RunCommand
 from testlanes.model.plan import Job, Listing
 from testlanes.model.settings import Settings
 from testlanes.plan.project import Workspace
@@ -40,6 +42,19 @@ _WORDS = {
     states.VARIABLE: "the variable {} changed",
     states.LIBRARIES: "it loads native code, and the libraries in {} changed",
 }
+
+_DRIVER_VERSIONS = (
+    "/proc/driver/nvidia/version",
+    "/sys/module/amdgpu/version",
+    "/usr/local/Ascend/driver/version.info",
+)
+# A container has those of its own cards alone. nvidia-uvm and its kin come with the first use.
+_DEVICE_FILES = (
+    *("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dxg", "/dev/dri/renderD*"),
+    *("/dev/davinci[0-9]*", "/dev/accel/*"),
+)
+# Display controllers, co-processors and accelerators.
+_PCI_CLASSES = ("0x03", "0x0b40", "0x12")
 
 
 class Changes:
@@ -216,3 +231,28 @@ def cannot_be_left_out(job: Job) -> str:
     if job.suite.has_coverage_gate or job.suite.max_warnings is not None:
         return "a limit on coverage or warnings needs every file"
     return system.lacks.get("changed", "")
+
+
+def describe_machine(run: RunCommand) -> list[str]:
+    """Equal for two machines that have as many cards of the same models."""
+    counts = [f"{len(glob.glob(pattern))} of {pattern}" for pattern in _DEVICE_FILES]
+    return sorted([*_cards(run), *_pci_models(), *map(_text, _DRIVER_VERSIONS), *counts])
+
+
+def _cards(run: RunCommand) -> Iterator[str]:
+    for vendor in (vendor for vendor in VENDORS if vendor.is_installed):
+        with contextlib.suppress(ToolFailed):
+            yield from (f"{vendor.tool} {card.model} {card.memory}" for card in vendor.cards(run))
+
+
+def _pci_models() -> Iterator[str]:
+    for device in glob.glob("/sys/bus/pci/devices/*"):
+        if _text(f"{device}/class").startswith(_PCI_CLASSES):
+            yield _text(f"{device}/vendor") + _text(f"{device}/device")
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

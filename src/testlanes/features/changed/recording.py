@@ -13,9 +13,8 @@ from typing import Any
 from testlanes.child.protocol import BY_PRODUCTS, INPUTS_SUFFIX
 from testlanes.execute.environment import inherited_environment
 from testlanes.features.changed import states
-from testlanes.features.changed.checkout import Checkout
 from testlanes.features.changed.records import Inputs, Record, Records
-from testlanes.features.changed.states import ABSENT, States, digest
+from testlanes.features.changed.states import ABSENT, Checkout, States, digest
 from testlanes.model import variables
 from testlanes.model.errors import SIGNAL_BASE
 from testlanes.model.plan import Job, Plan

@@ -11,7 +11,7 @@ import msgspec
 
 from testlanes.features.changed.states import digest
 from testlanes.model.plan import Job
-from testlanes.model.storage import write_atomically
+from testlanes.store.files import write_atomically
 from testlanes.store.runs import STORE
 
 # It rises whenever the rules change, and older records are then ignored.

@@ -11,9 +11,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from testlanes.child.protocol import names_in_folder
-from testlanes.model.storage import write_atomically
+from testlanes.child.protocol import BY_PRODUCTS, names_in_folder
+from testlanes.config.patterns import Patterns
+from testlanes.store.files import write_atomically
 from testlanes.store.runs import STORE
+from testlanes.system import git, paths
 from testlanes.system.paths import folded
 
 FILE, PRESENCE, LISTING, MODULE, VARIABLE = "file", "presence", "listing", "module", "variable"
@@ -27,6 +29,8 @@ LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|dylib)")
 _SMALL_FILE = 2**18
 # They differ from one command or job to the next.
 _RESTLESS = re.compile(r"_|PWD|OLDPWD|SHLVL|TMPDIR|TEMP|TMP")
+
+_PYTHON_SOURCE = (".py", ".pyi")
 
 
 def digest(value: object) -> str:
@@ -147,3 +151,58 @@ def _by_stem(folder: str) -> dict[str, list[str]]:
             if "." not in name or name.endswith((".py", ".pyc", ".so", ".pyd")):
                 found.setdefault(name.partition(".")[0].rstrip("/"), []).append(name)
     return found
+
+
+def files_below(folder: str) -> Iterator[str]:
+    """Those that git ignores too, since a build's output may be an input."""
+    for parent, folders, names in os.walk(folder):
+        if "pyvenv.cfg" in names or "conda-meta" in folders:
+            folders.clear()
+            continue
+        folders[:] = sorted(set(folders) - {".git", *BY_PRODUCTS})
+        yield from (os.path.join(parent, name) for name in sorted(names) if name != ".git")
+
+
+class Checkout:
+    def __init__(self, root: str, states: States) -> None:
+        self._root, self._states = root, states
+        self.snapshot = functools.cache(self._snapshot)
+
+    def _snapshot(self, ignored: tuple[str, ...]) -> dict[str, str]:
+        """The state of each, by its key. `ignored` are the patterns of `changed-ignore`."""
+        patterns = Patterns(ignored)
+        # Above the root, a pattern that is not anchored holds too.
+        kept = [it for it in self._files if not patterns.match(it.replace("../", "above/"))]
+        keys = [f"{FILE} <root>/{path}" for path in kept]
+        return {key: self._states.of(key) for key in keys}
+
+    @functools.cached_property
+    def _files(self) -> list[str]:
+        return _native_inputs(self._root)
+
+
+def _native_inputs(root: str) -> list[str]:
+    """From the root. Of what git ignores, only the libraries, which a build puts there."""
+    above = git.path_in_checkout(root)
+    top = os.path.normpath(os.path.join(root, os.path.relpath(os.curdir, above or os.curdir)))
+    try:
+        ignored = {os.path.normpath(os.path.join(top, name)) for name in git.ignored(top)}
+    except git.GitFailed:
+        ignored = set()
+    # To a repository that ignores the whole project, none of its files would count.
+    if is_within(root, ignored):
+        top, ignored = root, set()
+    return [
+        paths.relative(path, root)
+        for path in files_below(top)
+        if not path.endswith(_PYTHON_SOURCE)
+        and (LIBRARY.fullmatch(path) or not is_within(path, ignored))
+    ]
+
+
+def is_within(path: str, places: set[str]) -> bool:
+    while path not in places:
+        path, name = os.path.split(path)
+        if not name:
+            return False
+    return True

@@ -1,15 +1,26 @@
-"""Which leads a run has, and which of them each file's processes belong to."""
+"""Which leads a run has, which files each serves, and the final results that each is told."""
 
+import contextlib
 import itertools
+import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from testlanes.child.protocol import FinalResults
+from testlanes.child.protocol import REPORTS_SUFFIX, FinalFile, FinalResults, FinalTest
 from testlanes.execute.host import Host
 from testlanes.features.lead.process import Lead
+from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UsageError
-from testlanes.model.plan import Job, LeadRequirements, SuiteOptions
+from testlanes.model.plan import Job, LeadRequirements, Plan, SuiteOptions
+from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, Status
 from testlanes.model.settings import Settings
+from testlanes.plan.project import Workspace
+from testlanes.runner.state import Tally
+
+# One warning is told at most this often.
+_REPEATS_OF_A_WARNING = 100
 
 
 class Leads:
@@ -85,3 +96,94 @@ def _covers(lead: LeadRequirements, requirements: LeadRequirements) -> bool:
         and {*requirements.report_values} <= {*lead.report_values}
         and bool(lead.plugins or not requirements.plugins)
     )
+
+
+def start_leads(workspace: Workspace, slots: int) -> None:
+    for lead in workspace.leads.all:
+        if not lead.requirements.starts_late:
+            with contextlib.suppress(Stopped):
+                lead.start(max(slots, 1))
+
+
+def finish_leads(workspace: Workspace, plan: Plan, tally: Tally) -> None:
+    leads, control = workspace.leads, workspace.host.control
+    for lead in leads.all:
+        if control.signals[1:]:
+            return
+        control.level = StopLevel.RUN
+        jobs = [job for job in plan.jobs if leads.by_job.get(job.id) is lead]
+        jobs.sort(key=lambda job: job.id)
+        with contextlib.suppress(Stopped):
+            lead.finish(_final_results(workspace, plan, jobs, tally), max(tally.slots, 1))
+
+
+def _final_results(
+    workspace: Workspace, plan: Plan, jobs: Sequence[Job], tally: Tally
+) -> FinalResults:
+    results = [tally.files[job.id] for job in jobs]
+    lanes_of_test = Counter(it for file in results for it in {test.nodeid for test in file.tests})
+    ran = {job.path for job in jobs}
+    is_narrowed = any(job.last_failed or job.piece for job in jobs)
+    is_narrowed = is_narrowed or any(file.masked for file in results)
+    keywords = {job.keyword for job in jobs}
+    return FinalResults(
+        files=[_final_file(workspace, job, tally, lanes_of_test) for job in jobs],
+        conftests=list(dict.fromkeys(it for job in jobs for it in job.suite.lead.conftests)),
+        arguments=list(dict.fromkeys(it for job in jobs for it in job.arguments)),
+        keyword=keywords.pop() if len(keywords) == 1 and not is_narrowed else "",
+        is_complete=not any(
+            file.status is Status.NOT_RUN or file.fault or file.counts[Outcome.NOT_RUN]
+            for file in results
+        ),
+        has_deselected=is_narrowed
+        or any(left.step == PRE_SCAN and left.path not in ran for left in plan.left_out),
+    )
+
+
+def _final_file(
+    workspace: Workspace, job: Job, tally: Tally, lanes_of_test: Counter[str]
+) -> FinalFile:
+    file = tally.files[job.id]
+    failure = ""
+    if file.fault:
+        failure = _text(file.fault.status.value, file.fault.message, file.fault.detail)
+    elif file.status.is_red and not file.tests:
+        failure = _text(file.status.value, file.message)
+    return FinalFile(
+        nodeid=job.file_id(workspace.root),
+        tests=[
+            _final_test(workspace, file, test, is_shared=lanes_of_test[test.nodeid] > 1)
+            for test in file.tests
+        ],
+        failure=failure,
+        skip_reason=file.message if file.status is Status.SKIPPED else None,
+        warnings=[
+            (warning.message, warning.location, warning.nodeid)
+            for warning in tally.findings[job.id].warnings
+            for _ in range(min(warning.count, _REPEATS_OF_A_WARNING))
+        ],
+    )
+
+
+def _final_test(
+    workspace: Workspace, file: FileResult, test: CaseResult, is_shared: bool
+) -> FinalTest:
+    reports = ""
+    if test.attempt is not None:
+        unit = Path(file.attempts[test.attempt].log).stem
+        reports = os.path.join(workspace.host.parts, unit + REPORTS_SUFFIX)
+    outcome = test.outcome
+    return FinalTest(
+        nodeid=test.nodeid,
+        # As xdist marks a group. Plugins would take two results of one id for one test.
+        suffix=f"@{file.lane}" if is_shared else "",
+        outcome=outcome.value,
+        is_red=outcome.is_red,
+        text=_text(outcome.value, test.message, test.detail) if outcome.is_red else test.message,
+        duration=test.duration,
+        reports=reports,
+    )
+
+
+def _text(word: str, message: str, detail: str = "") -> str:
+    return f"{word}: {message}\n\n{detail}".strip()

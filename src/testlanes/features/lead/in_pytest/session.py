@@ -13,8 +13,7 @@ from typing import Any
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.journal import JournalWriter
-from testlanes.child.mailbox import Mailbox
+from testlanes.child.journal import JournalWriter, Mailbox
 from testlanes.child.protocol import (
     WORKER_VARIABLE,
     FinalResults,

@@ -1,4 +1,4 @@
-"""Writes a file so that a reader sees the old one or the new one, never a part."""
+"""Reads and writes what runs keep, so that a reader sees the old file or the new, never a part."""
 
 import os
 from collections.abc import Iterable

@@ -1,0 +1,200 @@
+"""Plugins that are right only if one process has all the tests.
+
+What shows in options or markers is refused beforehand. What only the run shows makes it red.
+"""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from testlanes.model.errors import ExitCode, UsageError
+from testlanes.model.plan import Job, Plan
+from testlanes.model.results import Outcome, Problem
+from testlanes.runner.state import Tally
+from testlanes.selection.source import code_only, parse_file, read_source
+
+ONE_PROCESS = "Run these files with -j 1 --isolate slot, which gives them one process."
+_TAKES_A_BENCHMARK = re.compile(r"\bdef \w+\([^)]*\bbenchmark(?:_weave)?\b")
+
+_WIDE_SCOPES = ("session", "package")
+
+
+@dataclass
+class Dependencies:
+    """How one file's markers make it depend on the tests of other files."""
+
+    # The names that its `dependency` markers give, and those that they look for in any file.
+    names: set[str] = field(default_factory=set)
+    depends_on: set[str] = field(default_factory=set)
+    # The tests that its `order` markers put it before or after, and their positions.
+    neighbours: set[str] = field(default_factory=set)
+    positions: set[str] = field(default_factory=set)
+
+
+def is_one_process(jobs: Sequence[Job], slots: int) -> bool:
+    first = jobs[0].settings
+    if len(jobs) == 1 and first.isolate != "test" and (slots == 1 or not first.split):
+        return True
+    is_alone = slots == 1 or first.jobs == 1 or first.exclusive
+    return is_alone and all(job.settings.isolate == "slot" for job in jobs)
+
+
+def require_sound_plugins(plan: Plan, slots: int) -> Iterator[str]:
+    """Yields a warning for what may differ from plain pytest."""
+    for lane in dict.fromkeys(job.lane for job in plan.jobs):
+        jobs = [job for job in plan.jobs if job.lane == lane]
+        yield from _check_options(plan, jobs, slots)
+        if not is_one_process(jobs, slots):
+            _check_benchmarks(jobs)
+            yield from _check_markers(jobs)
+        requirements = jobs[0].suite.lead
+        if jobs[0].settings.lead == "never" and requirements.is_wanted:
+            yield f"with --lead never, nothing shows the whole run to {requirements.describe()}"
+
+
+def _check_options(plan: Plan, jobs: list[Job], slots: int) -> Iterator[str]:
+    for plugins in {job.suite.one_process_plugins for job in jobs}:
+        if plugins.splits > 1 and plan.found > 1:
+            raise UsageError(
+                "pytest-split's --splits would divide each file, not the suite",
+                f"Use --shard I/{plugins.splits} in place of --splits and --group.",
+            )
+        if plugins.testmon_selects or (plugins.testmon_records and slots != 1):
+            raise UsageError(
+                "pytest-testmon needs one session that collects the whole suite",
+                "Run it under plain pytest, and here pass: -- --no-testmon",
+            )
+        if plugins.writes_cucumber_json and not is_one_process(jobs, slots):
+            raise UsageError("pytest-bdd's --cucumber-json would hold only one file", ONE_PROCESS)
+        if plugins.testmon_records and not is_one_process(jobs, slots):
+            yield "pytest-testmon records one file at a time, so its data may differ from pytest's"
+
+
+def _check_benchmarks(jobs: list[Job]) -> None:
+    saving = [job for job in jobs if job.suite.one_process_plugins.benchmark_saving]
+    users = [job for job in saving if _TAKES_A_BENCHMARK.search(code_only(read_source(job.target)))]
+    if users[1:] or (users and users[0].settings.isolate == "test"):
+        flag = users[0].suite.one_process_plugins.benchmark_saving
+        files = ", ".join(job.path for job in users[:3])
+        raise UsageError(
+            f"pytest-benchmark's {flag} would hold only a part of the benchmarks in {files}",
+            ONE_PROCESS,
+        )
+
+
+def _check_markers(jobs: list[Job]) -> Iterator[str]:
+    plugins = jobs[0].suite.one_process_plugins
+    if not (plugins.has_dependency or plugins.has_order):
+        return
+    dependencies = {job.path: dependencies_in(job.target) for job in jobs}
+    for path, own in dependencies.items():
+        wanted = (own.depends_on - own.names) if plugins.has_dependency else set()
+        for name in sorted(wanted | (own.neighbours if plugins.has_order else set())):
+            if other := _file_with(name, dependencies, path):
+                raise UsageError(
+                    f"a marker in {path} refers to {name}, but {other} has its own process",
+                    ONE_PROCESS,
+                )
+    ordered = {path: own.positions for path, own in dependencies.items() if own.positions}
+    if not plugins.has_order or not ordered or len(dependencies) == 1:
+        return
+    within_files = "If they order only each file's own tests, pass: -- --order-scope=module"
+    # Files that each count from the start are ordering their own tests.
+    positions = list(itertools.chain(*ordered.values()))
+    if len(ordered) > 1 and len(positions) == len(set(positions)):
+        first, second, *_ = ordered
+        raise UsageError(
+            f"the order markers in {first} and {second} put tests of several files in one order",
+            f"{ONE_PROCESS} {within_files}",
+        )
+    yield f"order markers hold only within each file. {ONE_PROCESS} {within_files}"
+
+
+def _file_with(name: str, dependencies: dict[str, Dependencies], asker: str) -> str:
+    """`name` is a given name, or a node id whose path may lack its first folders."""
+    file, separator, _ = name.partition("::")
+
+    def is_named(path: str) -> bool:
+        is_same = f"/{path}".endswith(f"/{file}") or file.endswith(f"/{path}")
+        return name in dependencies[path].names or bool(separator and is_same)
+
+    return "" if is_named(asker) else next(filter(is_named, dependencies), "")
+
+
+def plugin_problems(plan: Plan, tally: Tally) -> Iterator[Problem]:
+    for message in (*_lost_benchmarks(plan, tally), *list(_needless_skips(plan, tally))[:5]):
+        yield Problem(exit_code=ExitCode.FAILED, message=message)
+
+
+def _lost_benchmarks(plan: Plan, tally: Tally) -> Iterator[str]:
+    saving = [job for job in plan.jobs if job.suite.one_process_plugins.benchmark_saving]
+    for lane in dict.fromkeys(job.lane for job in saving):
+        own = [job for job in saving if job.lane == lane]
+        if (count := sum(tally.findings[job.id].processes_with_benchmarks for job in own)) > 1:
+            flag = own[0].suite.one_process_plugins.benchmark_saving
+            yield (
+                f"benchmarks ran in {count} processes, so what {flag} has saved is incomplete. "
+                f"{ONE_PROCESS}"
+            )
+
+
+def _needless_skips(plan: Plan, tally: Tally) -> Iterator[str]:
+    for job in plan.jobs:
+        missed = tally.findings[job.id].missed_dependencies
+        lane = [other for other in plan.jobs if other.lane == job.lane] if missed else []
+        if not missed or _had_one_process(lane, tally):
+            continue
+        for test in tally.files[job.id].tests:
+            name = missed.get(test.nodeid) if test.outcome is Outcome.SKIPPED else None
+            if name and any(_has_passed(name, other, job, test.attempt, tally) for other in lane):
+                yield (
+                    f"{test.nodeid} was skipped, because it depends on {name}, which passed in "
+                    f"another process. {ONE_PROCESS}"
+                )
+
+
+def _had_one_process(jobs: list[Job], tally: Tally) -> bool:
+    attempts = [attempt for job in jobs for attempt in tally.files[job.id].attempts]
+    exits = sum(attempt.exit_code is not None or bool(attempt.signal) for attempt in attempts)
+    return is_one_process(jobs, tally.slots) and exits <= 1
+
+
+def _has_passed(name: str, job: Job, asker: Job, attempt: int | None, tally: Tally) -> bool:
+    """Whether a test of that name has passed in the job's file, in another process."""
+    passed = [
+        test.nodeid
+        for test in tally.files[job.id].tests
+        if test.outcome in (Outcome.PASSED, Outcome.FLAKY)
+        and (job is not asker or test.attempt != attempt)
+    ]
+    is_by_id = name in passed or (job is asker and any(it.endswith(f"::{name}") for it in passed))
+    return is_by_id or (bool(passed) and name in dependencies_in(job.target).names)
+
+
+def dependencies_in(path: str) -> Dependencies:
+    dependencies, text = Dependencies(), read_source(path)
+    tree = parse_file(path) if "depend" in text or "order(" in text else None
+    for call in (node for node in ast.walk(tree or ast.Pass()) if isinstance(node, ast.Call)):
+        function = ast.unparse(call.func)
+        given = {keyword.arg: _texts(keyword.value) for keyword in call.keywords}
+        is_wide = not set(_WIDE_SCOPES).isdisjoint(given.get("scope", ()))
+        if function.endswith("mark.dependency"):
+            dependencies.names.update(given.get("name", ()))
+            dependencies.depends_on.update(given.get("depends", ()) if is_wide else ())
+        elif function.endswith("mark.depends"):
+            dependencies.names.update(given.get("name", ()))
+            dependencies.depends_on.update(given.get("on", ()))
+        elif function.endswith("depends") and is_wide and call.args[1:]:
+            dependencies.depends_on.update(_texts(call.args[1]))
+        elif function.endswith("mark.order"):
+            dependencies.neighbours.update(given.get("before", ()), given.get("after", ()))
+            indexes = [*call.args, *(it.value for it in call.keywords if it.arg == "index")]
+            dependencies.positions.update(map(ast.unparse, indexes))
+    return dependencies
+
+
+def _texts(node: ast.AST) -> list[str]:
+    constants = [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)]
+    return [value for value in constants if isinstance(value, str)]
