@@ -3,7 +3,7 @@ LOCK := requirements-dev.lock
 BIN := .venv/bin
 DEMO := cd example && ../.venv-demo/bin/run-tests
 
-.PHONY: help test test-heavy test-all test-suites hunt test-plain test-windows lint demo demo-lanes demo-faults bench soak matrix generated lock
+.PHONY: help test test-heavy test-plugins test-all test-suites hunt test-plain test-windows lint demo demo-lanes demo-faults bench soak matrix generated lock
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -17,7 +17,11 @@ test-heavy: .venv/ready ## Install torch and valgrind, and run the tests that ne
 	$(BIN)/python -m pip install --quiet --no-compile -c $(LOCK) torch==2.13.0
 	$(BIN)/run-tests --lane heavy $(ARGS)
 
-test-all: test test-heavy test-windows test-suites ## Every target that tests
+test-plugins: .venv-plugins/ready ## Compare with plain pytest under each popular plugin
+	.ci/install chromium pg_config:postgresql,postgresql-common
+	.venv-plugins/bin/run-tests --lane plugins $(ARGS)
+
+test-all: test test-heavy test-plugins test-windows test-suites ## Every target that tests
 
 test-suites: .venv-suites/ready ## Compare with plain pytest on public suites
 	.venv-suites/bin/python tools/suites.py $(ARGS)
@@ -65,14 +69,20 @@ generated: .venv/ready .venv-demo/ready ## Rewrite the results' schema and the R
 	$(BIN)/python tools/schema.py > docs/results.schema.json
 	.venv-demo/bin/python tools/picture.py > docs/run.svg
 
-lock: .venv/ready ## Update the lock file
+lock: .venv/ready ## Update the lock files
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.10 --no-header \
 		--no-annotate --extra cluster --group dev pyproject.toml -o $(LOCK)
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.10 --no-header \
+		--no-annotate --group popular-plugins pyproject.toml -o requirements-plugins.lock
 
 .venv/ready: PACKAGES := -r $(LOCK)
 .venv-bench/ready: PACKAGES := -r tools/bench-requirements.txt
 .venv-suites/ready: PACKAGES := -r tools/suite-requirements.txt
 .venv-suites/ready: tools/suite-requirements.txt
+.venv-plugins/ready: requirements-plugins.lock .venv/ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) -r $< -e .
+	touch $@
 %/ready: pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet -c $(LOCK) $(PACKAGES) -e .

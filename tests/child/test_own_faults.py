@@ -10,7 +10,7 @@ from oracle.ingredients import LEFTOVERS
 
 pytestmark = pytest.mark.e2e
 
-BREAKS_US = "import testlanes.child.{0}\ntestlanes.child.{0}.{1} = None\n"
+BREAKS_US = "import testlanes.{0}\ntestlanes.{0}.{1} = None\n"
 
 
 @pytest.mark.parametrize(
@@ -29,11 +29,11 @@ def test_what_tests_leave_does_no_harm(suite, options):
 @pytest.mark.parametrize(
     "files",
     [
-        {"test_a.py": BREAKS_US.format("recorder", "outcome_of") + PASSING},
-        {"test_a.py": BREAKS_US.format("costs", "system") + PASSING},
-        {"conftest.py": BREAKS_US.format("lister", "suite"), "test_a.py": PASSING},
+        {"test_a.py": BREAKS_US.format("child.recorder", "outcome_of") + PASSING},
+        {"test_a.py": BREAKS_US.format("child.costs", "system") + PASSING},
+        {"conftest.py": BREAKS_US.format("child.lister", "suite"), "test_a.py": PASSING},
         {
-            "conftest.py": BREAKS_US.format("lead", "Replay")
+            "conftest.py": BREAKS_US.format("features.lead.in_pytest.session", "Replay")
             + "def pytest_terminal_summary(): pass",
             "test_a.py": PASSING,
         },

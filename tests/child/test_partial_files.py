@@ -79,9 +79,11 @@ def test_a_file_that_is_cut_short_loses_none(recorded):
     assert recorded.read(FILE) == before
 
 
-def test_a_crash_that_a_retry_hides_is_said_to_have_lost_the_sessions_end(recorded):
-    run = recorded.run("--retries=1", env={"FAULT": "os.abort()"})
-    assert run.code == 0 and "a process of test_a.py died after some tests had passed" in run.out
+def test_a_crash_that_a_retry_redeems_loses_no_new_snapshot(recorded):
+    before = recorded.read(FILE)
+    (recorded.root / FILE).unlink()
+    run = recorded.run("--retries=1", "--", "--snapshot-update", env={"FAULT": "os.abort()"})
+    assert run.code == 0 and recorded.read(FILE) == before
 
 
 @pytest.mark.parametrize("options", [[], ["--retries=1"], ["--isolate=test"]])

@@ -107,7 +107,7 @@ def test_a_waiting_run_says_for_whom_and_a_killed_runners_lease_frees_itself(sui
 @pytest.mark.parametrize(
     ("env", "tool", "expected"),
     [
-        ({"CUDA_VISIBLE_DEVICES": "3,1"}, "echo 0", ["3", "1"]),
+        ({"CUDA_VISIBLE_DEVICES": "3,1"}, "seq 0 3", ["3", "1"]),
         ({}, "echo 0; echo 1", ["0", "1"]),
         ({"CUDA_VISIBLE_DEVICES": ""}, "echo 0", "hides them"),
         ({}, "echo no driver; exit 9", "no driver"),

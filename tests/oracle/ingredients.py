@@ -294,6 +294,39 @@ SMALLER_RUNS = {
         },
         **_JUDGED,
     ),
+    "leak check for a controller": Ingredient(
+        "def test_it(leak_@): pass",
+        {
+            "conftest.py": (
+                """
+                STATE = {"leaks": 0}
+                @pytest.fixture
+                def leak_@(): STATE["leaks"] += BROKEN
+                def pytest_sessionfinish(session):
+                    if hasattr(session.config, "workerinput"): return
+                    if STATE["leaks"]: session.exitstatus = 1
+                """,
+            )
+            * 2,
+        },
+        provokes=(("-j2",), ("--lead=always",)),
+    ),
+    "one-time work": Ingredient(
+        "def test_it(pytestconfig): assert pytestconfig.option.built_@ == os.getenv('BUILT_@') == 'False'",
+        {
+            "conftest.py": (
+                """
+                def pytest_addoption(parser): parser.addoption("--built-@")
+                def pytest_configure(config):
+                    if not hasattr(config, "workerinput"):
+                        config.option.built_@ = os.environ["BUILT_@"] = "BROKEN"
+                """,
+            )
+            * 2,
+        },
+        provokes=(("-j2",), ("--no-worker-id",)),
+        is_initial=True,
+    ),
     "notebook": Ingredient(
         files={
             "conftest.py": _CELLS,

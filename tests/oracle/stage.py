@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -44,10 +45,8 @@ class Part:
             if text is not None:
                 text = self.ingredient.head_for(name) + textwrap.dedent(text)
                 text = text.replace("BROKEN", str(self.is_broken))
-                # Not a decorator's.
-                text = (
-                    text.replace("@pytest", "\0").replace("@", self.name).replace("\0", "@pytest")
-                )
+                # Not a decorator's, or a shell's.
+                text = re.sub(r"(?<!\$)@(?!pytest)", self.name, text)
             yield name.replace("@", self.name), text
 
 

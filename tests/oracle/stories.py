@@ -15,6 +15,7 @@ MODES = {
     ("--preload=auto",): 0.05,
     ("--skip-shutdown",): 0.1,
     ("--lead=always",): 0.1,
+    ("--no-worker-id",): 0.08,
     ("--retries=1",): 0.2,
     ("--retries=2",): 0.05,
     ("--repeat=2",): 0.05,

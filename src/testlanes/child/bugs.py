@@ -9,7 +9,11 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step, clip
 
 # These stand in for a function of Python's or pytest's, and pass its errors on to the suite.
-_STAND_INS = ("testlanes.features.changed.in_pytest", "testlanes.execute.fork.import_watch")
+_STAND_INS = (
+    "testlanes.child.watching",
+    "testlanes.execute.fork.import_watch",
+    "testlanes.features.changed.in_pytest",
+)
 _ON_PURPOSE = (pytest.UsageError, pytest.Session.Failed)
 
 
@@ -23,9 +27,6 @@ def _is_ours(error: Exception) -> bool:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        is_missing_attribute = isinstance(error, AttributeError) and module.endswith(".worker")
-        if is_missing_attribute:
-            return False
         if package not in sys.stdlib_module_names and module not in _STAND_INS:
             return module.startswith("testlanes.")
     return False

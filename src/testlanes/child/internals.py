@@ -129,21 +129,6 @@ def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> 
         yield
 
 
-@contextlib.contextmanager
-def globbing_only_folders() -> Iterator[None]:
-    """For speed: pytest seeks its first conftests in `test*` folders, and stats each file too."""
-    glob = Path.glob
-
-    def glob_folders(folder: Path, pattern: str, **options: Any) -> Iterator[Path]:
-        is_that_search = pattern == "test*" and sys._getframe(1).f_globals is vars(_pytest.config)
-        return glob(folder, "test*/" if is_that_search else pattern, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        if is_tested_version():
-            patch.setattr(Path, "glob", glob_folders)
-        yield
-
-
 def is_only_implemented_by_pytest(config: pytest.Config, hook: str) -> bool:
     return all(map(_is_pytests_or_ours, _implementations(config, hook)))
 
@@ -165,6 +150,47 @@ def hooks_of_others(config: pytest.Config, name: str, wrappers: bool = True) -> 
         return []
     others = [hook for hook in _implementations(config, name) if not _is_pytests_or_ours(hook)]
     return [hook for hook in others if wrappers or not (hook.wrapper or hook.hookwrapper)]
+
+
+def every_hook_of_others(config: pytest.Config) -> Iterator[tuple[str, Hook]]:
+    """With its name."""
+    for name in list(vars(config.pluginmanager.hook)):
+        yield from ((name, hook) for hook in hooks_of_others(config, name))
+
+
+def may_judge_the_session(config: pytest.Config) -> bool:
+    """Whether a plugin or a conftest has a hook in which sessions are failed as a whole."""
+    installed = installed_packages(config)
+    others = ("cmdline_main", "runtestloop", "terminal_summary", "unconfigure")
+    hooks = [hook for name in others for hook in hooks_of_others(config, f"pytest_{name}")]
+    has_own = any(package_of(module_of(hook)) not in installed for hook in hooks)
+    return has_own or bool(hooks_of_others(config, "pytest_sessionfinish"))
+
+
+def installed_packages(config: pytest.Config) -> dict[str, Any]:
+    """Those that have brought plugins, each with its distribution."""
+    found = {}
+    for plugin, distribution in config.pluginmanager.list_plugin_distinfo():
+        is_module = isinstance(plugin, types.ModuleType)
+        module = plugin.__name__ if is_module else plugin.__module__  # type: ignore[attr-defined]
+        found[module.partition(".")[0]] = distribution
+    return found
+
+
+def module_of(hook: Hook) -> dict[str, Any]:
+    """The globals of its plugin, or of the module that defines its plugin's class."""
+    if isinstance(hook.plugin, types.ModuleType):
+        return vars(hook.plugin)
+    return getattr(inspect.unwrap(original_function(hook)), "__globals__", {})
+
+
+def fixture_functions(plugin: object) -> list[Any]:
+    holder = plugin if isinstance(plugin, types.ModuleType) else type(plugin)
+    return [it for it in vars(holder).values() if _pytest.fixtures.getfixturemarker(it)]
+
+
+def package_of(module: dict[str, Any]) -> str:
+    return str(module.get("__name__")).partition(".")[0]
 
 
 def original_function(hook: Hook) -> Callable[..., object]:
@@ -217,14 +243,6 @@ def start_session_for(session: pytest.Session, hooks: Collection[Hook]) -> None:
     manager, owners = session.config.pluginmanager, [hook.plugin for hook in hooks]
     others = [plugin for plugin in manager.get_plugins() if plugin not in owners]
     manager.subset_hook_caller("pytest_sessionstart", others)(session=session)
-
-
-def answer_for_missing_attributes(
-    config: pytest.Config, answer: Callable[[str, types.FrameType], object]
-) -> None:
-    """`answer` is given the name and the frame that asks, and may raise `AttributeError`."""
-    members = {"__getattr__": lambda _, name: answer(name, sys._getframe(1))}
-    config.__class__ = type("Config", (type(config),), members | {"__module__": config.__module__})
 
 
 def register_despite_block(config: pytest.Config, plugin: object, name: str) -> None:
@@ -561,15 +579,6 @@ def look_as_if_given(config: pytest.Config, node_ids: Sequence[str], path_count:
         options.pyargs = False
     given = (*node_ids, *config.invocation_params.args[path_count:])
     config.invocation_params = dataclasses.replace(config.invocation_params, args=given)
-
-
-def remember_plugin_names(config: pytest.Config) -> None:
-    """For speed: the header names each plugin's version, which pytest parses anew every time."""
-    if not is_tested_version():
-        return
-    names = _pytest.terminal._plugin_nameversions(config.pluginmanager.list_plugin_distinfo())
-    vars(_pytest.terminal)["_plugin_nameversions"] = lambda _: names
-    vars(pluggy)["__version__"] = pluggy.__version__
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from testlanes.child.conftests import ConftestGuard
 from testlanes.child.focus import empty_report
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import SCRATCH_PREFIX, TMP_PATHS_PREFIX, ListTask, Step, clip
-from testlanes.features.lead.in_pytest.requirements import Requirements
 
 _OUR_FOLDERS = (SCRATCH_PREFIX, TMP_PATHS_PREFIX)
 _COLLECTOR_HOOKS = (
@@ -24,19 +23,21 @@ _COLLECTOR_HOOKS = (
 
 
 class Lister:
+    """`describe` is given the files, and adds what features know to the suite's options."""
+
     def __init__(
         self,
         task: ListTask,
         folder: str,
         journal: JournalWriter,
         guard: ConftestGuard,
-        requirements: Requirements,
+        describe: Callable[[Collection[str]], dict[str, object]],
     ) -> None:
         self._temp_folder = Path(folder).parents[1]
         self._options_only = task.options_only
         self._journal = journal
         self._guard = guard
-        self._requirements = requirements
+        self._describe = describe
         self._files: dict[str, str] = {}
         self._unreadable: dict[str, str] = {}
         self._options: dict[str, object] = {}
@@ -97,7 +98,7 @@ class Lister:
             internals.end_session(session)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
         self._options["sys_path"] = suite.import_path(config, self._files)
-        self._options["lead"] = self._requirements.of(self._files)
+        self._options |= self._describe(self._files)
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
         self._options["variables_set"] = [(name, os.environ.get(name)) for name in sorted(changed)]
         self._journal.write(

@@ -12,12 +12,11 @@ from testlanes.child import demands, internals
 from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
     LOG_FILE_SUFFIX,
-    LeadTask,
+    CoverageTask,
     ListTask,
     Request,
     TestTask,
 )
-from testlanes.features.plugins.in_pytest.inventory import is_always_apart, plugins_of
 
 __tracebackhide__ = True
 
@@ -50,13 +49,13 @@ class OptionSetter:
         early = self._early = internals.early_options(early_config)
         _turn_off_xdist(early)
         match request.task:
-            case ListTask() | LeadTask():
-                early.no_cov = True
             case TestTask(stream=stream):
                 if stream:
                     early.capture = "no"
                 if getattr(early, "cov_source", None):
                     os.environ["COVERAGE_FILE"] = request.part + COVERAGE_SUFFIX
+            case task if not isinstance(task, CoverageTask):
+                early.no_cov = True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -66,14 +65,6 @@ class OptionSetter:
         if prepares_run and option.basetemp:
             # pytest empties it when a run starts; here each process gets a folder inside.
             shutil.rmtree(option.basetemp, ignore_errors=True)
-        if getattr(option, "clean_alluredir", False):
-            # allure would clean it whenever a process starts.
-            option.clean_alluredir = False
-            if prepares_run and option.allure_report_dir:
-                shutil.rmtree(option.allure_report_dir, ignore_errors=True)
-        if request.only_looks or isinstance(task, LeadTask):
-            # It would hide the files that it finds unchanged, and take this for an empty run.
-            vars(option)["no-testmon"] = True
         option.basetemp = os.path.join(request.folder, "pytest")
         option.cacheclear = prepares_run and getattr(option, "cacheclear", False)
         option.xmlpath = None
@@ -81,9 +72,6 @@ class OptionSetter:
             option.log_file = request.part + LOG_FILE_SUFFIX
         if isinstance(task, TestTask):
             self._set_test_options(config, task)
-        if isinstance(task, LeadTask):
-            option.maxfail, option.max_warnings = 0, sys.maxsize
-            option.randomly_seed = task.random_seed or getattr(option, "randomly_seed", None)
         return (yield)
 
     def _set_test_options(self, config: pytest.Config, task: TestTask) -> None:
@@ -94,11 +82,6 @@ class OptionSetter:
         option.maxfail = assignment.maxfail if assignment else 0
         if task.stream:
             option.capture = "no"
-        if self._request.node and self._request.node.is_led:
-            # pytest-split's file, which each process would read while another writes it.
-            option.store_durations = False
-            if task.stream:
-                _leave_summaries_to_the_lead(config)
         if task.random_seed is not None:
             option.randomly_seed = task.random_seed
         own_timeout = assignment.timeout if assignment else None
@@ -115,13 +98,6 @@ class OptionSetter:
         for line in demands.MARKERS:
             config.addinivalue_line("markers", line)
         internals.leave_run_history_alone(config)
-
-
-def _leave_summaries_to_the_lead(config: pytest.Config) -> None:
-    config.option.durations, config.option.reportchars = None, "N"
-    for plugin in plugins_of(config):
-        if not is_always_apart(plugin.name):
-            internals.mute(plugin.hooks.get("pytest_terminal_summary", ()))
 
 
 def _turn_off_xdist(options: Any) -> None:

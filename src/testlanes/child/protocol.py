@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from testlanes.system import forks
 
@@ -49,6 +49,7 @@ KEPT_CHARACTERS = 32_000
 # Tells apart the tests of a file that share a node id: `nodeid`, `nodeid\0 2`, ...
 REPEAT_SEPARATOR = "\0"
 EVERY_CONFTEST = "*"
+RoleKind = Literal["lead", "standalone", "worker"]
 BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".run-tests", ".hypothesis"})
 # Bound now, because tests replace them.
 _mkdir, _scandir = os.mkdir, os.scandir
@@ -80,9 +81,7 @@ class Step(str, Enum):
     TEARDOWN_FAILED = "teardown_failed"
     UNIT_ENDED = "unit_ended"
     WARNED = "warned"
-    BENCHMARKED = "benchmarked"
-    DEPENDENCY_MISSED = "dependency_missed"
-    LEAD_WANTED = "lead_wanted"
+    OBSERVED = "observed"
     SUITE_PROPERTY = "suite_property"
     COSTS = "costs"
     CONFTEST = "conftest"
@@ -133,16 +132,22 @@ class Assignment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
-    """For `bisect`: run this test after these. With None, only say which tests come before it."""
+class Task:
+    """What a pytest process is for. A feature may add a kind."""
 
-    path: str
-    name: str
-    before: Sequence[str] | None
+    @property
+    def only_looks(self) -> bool:
+        """What it does is not for the suite's reports."""
+        return True
+
+    @property
+    def lasts(self) -> bool:
+        """It is handed message after message."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
-class TestTask:
+class TestTask(Task):
     """Collect the targets and run the assignment, or without one each that is handed over."""
 
     __test__ = False
@@ -157,7 +162,6 @@ class TestTask:
     ends_the_suite: bool = False
     # Run nothing, and say which of these (marker, keyword) pairs take each test.
     collect_only: Sequence[tuple[str, str]] | None = None
-    trial: Trial | None = None
     default_timeout: float = 0
     timeout_method: str | None = None
     stream: bool = False
@@ -171,12 +175,20 @@ class TestTask:
     capacities: Sequence[int] | None = None
     # Held while the session finishes, by processes that may have run parts of one file.
     finish_lock: str = ""
-    # A pattern for files that each name a server which is to outlive the process.
-    server_pid_files: str = ""
+    # When the run's first test process started, by the clock that files' times follow.
+    tests_began_at: float = 0
+
+    @property
+    def only_looks(self) -> bool:
+        return self.collect_only is not None
+
+    @property
+    def lasts(self) -> bool:
+        return self.assignment is None
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListTask:
+class ListTask(Task):
     skipped_conftests: Sequence[str] = ()
     # Do what pytest does once a run, such as clearing the cache.
     prepare_run: bool = False
@@ -185,10 +197,14 @@ class ListTask:
     may_want_lead: bool = False
     # The lane's `env`.
     variables: Sequence[tuple[str, str]] = ()
+    # The config's `plugin-roles`, with each conftest's path made absolute.
+    chosen_roles: Sequence[tuple[str, RoleKind]] = ()
+    no_worker_id: bool = False
+    failed_as_workers: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class CoverageTask:
+class CoverageTask(Task):
     data_files: Sequence[str]
     path_aliases: dict[str, str]
     run_failed: bool
@@ -196,20 +212,34 @@ class CoverageTask:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeadTask:
-    workers: int
-    run_id: str
-    # Those that pytest would meet only on its way.
-    conftests: Sequence[str]
-    skips_conftests: bool
-    # Every conftest takes part, not only those that are seen to have a reason.
-    is_forced: bool
-    apart: Sequence[str]
-    tmp_root: str
-    random_seed: int | None
+class Role:
+    """What the listing has decided for one plugin or conftest.
 
+    `lead`: a lead serves it. `standalone`: it is never told of other processes. `worker`: it has
+    nothing to do for the run as a whole.
+    """
 
-Task = TestTask | ListTask | CoverageTask | LeadTask
+    # An installed plugin's package, another's module, or a conftest's path from the rootdir.
+    name: str
+    kind: RoleKind
+    reason: str
+    is_own: bool = False
+    is_chosen: bool = False
+    # The tests count on what it does in the lead. It says or writes something of the whole run.
+    sets_up: bool = False
+    sums_up: bool = False
+    # It may fail the run.
+    judges: bool = False
+    # It tells a worker from a controller: anywhere, and when the session starts.
+    asks: bool = False
+    asks_at_session_start: bool = False
+    # As a worker it needs a lead: to fill `workerinput`, or to read `workeroutput`.
+    takes_input: bool = False
+    gives_output: bool = False
+
+    @property
+    def calls_for_a_lead(self) -> bool:
+        return self.kind == "lead" and (self.sets_up or self.sums_up)
 
 
 @dataclass(frozen=True)
@@ -226,11 +256,12 @@ class Node:
     input: bytes = b""
     env: dict[str, str] = field(default_factory=dict)
     unset: Sequence[str] = ()
-    # There is no lead, and the suite's own code fails as a worker without one.
-    is_plain_to_conftests: bool = False
-    # The installed plugins that refuse to run in a worker, and are not told that this is one.
-    apart: tuple[str, ...] = ()
+    # And the options that its plugins have set there.
+    options: dict[str, object] = field(default_factory=dict)
     is_remote: bool = False
+    # If not, only the installed plugins that a lead serves hear that it is a worker.
+    tells_the_suite: bool = True
+    roles: Sequence[Role] = ()
 
     def first_input(self) -> dict[str, object]:
         return {
@@ -249,47 +280,14 @@ class Node:
 
 
 @dataclass(frozen=True)
-class NodeDown:
-    node: Node
-    # The file with its `workeroutput`, which a process that died has not written.
-    output: str
-    has_started: bool
+class Rank:
+    """One of the processes that a wrapper has started."""
 
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class FinalTest:
-    """A test's result. `reports` is the file with those of the try that gave it."""
-
-    nodeid: str
-    suffix: str
-    outcome: str
-    is_red: bool
-    text: str
-    duration: float
-    reports: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinalFile:
-    nodeid: str
-    tests: Sequence[FinalTest]
-    failure: str
-    skip_reason: str | None
-    # Each is a text, a location and a node id.
-    warnings: Sequence[tuple[str, str, str]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinalResults:
-    """A lead's last message: the results, and the selection that they are of."""
-
-    is_complete: bool
-    files: Sequence[FinalFile] = ()
-    conftests: Sequence[str] = ()
-    arguments: Sequence[str] = ()
-    keyword: str = ""
-    # The runner has left out tests that pytest would have collected, and then deselected.
-    has_deselected: bool = False
+    number: int
+    # 1 also if the wrapper does not say.
+    size: int
+    # The folder that all the ranks' own lie in.
+    home: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,13 +317,6 @@ class Request:
     @property
     def runs_tests(self) -> bool:
         return isinstance(self.task, TestTask)
-
-    @property
-    def only_looks(self) -> bool:
-        """What it does is not for the suite's reports."""
-        if isinstance(self.task, TestTask):
-            return self.task.collect_only is not None or self.task.trial is not None
-        return not isinstance(self.task, LeadTask)
 
     def save(self) -> None:
         Path(self.folder, REQUEST).write_bytes(pickle.dumps(self))

@@ -13,7 +13,6 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STOP, Assignment, Step, TestTask, as_text, clip
 from testlanes.child.reports import MESSAGE_CHARACTERS, line_of, message_of, outcome_of, output_of
 from testlanes.child.selector import KEY
-from testlanes.features.plugins.in_pytest.inventory import may_judge_the_session
 
 __tracebackhide__ = True
 
@@ -212,7 +211,8 @@ class SessionJudges:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         # A fixture can fail a session by raising its count.
-        if session.testsfailed > self._failed_reports or may_judge_the_session(session.config):
+        has_raised_count = session.testsfailed > self._failed_reports
+        if has_raised_count or internals.may_judge_the_session(session.config):
             self._journal.write(Step.SESSION_JUDGED)
         return (yield)
 

@@ -84,28 +84,7 @@ def options(config: pytest.Config) -> dict[str, object]:
         if tmp_policy == "none"
         else int(ini(config, "tmp_path_retention_count") or 0),
         "tmp_keeps_only_failed": tmp_policy == "failed",
-        "one_process_plugins": _one_process_plugins(config),
         "unsupported": [flag for name, flag in UNSUPPORTED.items() if vars(option).get(name)],
-    }
-
-
-def _one_process_plugins(config: pytest.Config) -> dict[str, object]:
-    """The fields of a `OneProcessPlugins`."""
-    options = vars(config.option)
-    saving = ("benchmark_json", "benchmark_save", "benchmark_autosave")
-    saves = [f"--{name.replace('_', '-')}" for name in saving if options.get(name)]
-    selects = options.get("testmon") or options.get("testmon_nocollect") or options.get("tmnet")
-    selects = selects and not options.get("testmon_noselect")
-    is_testmon_on = not options.get("no-testmon")
-    return {
-        "benchmark_saving": saves[0] if saves else "",
-        "writes_cucumber_json": bool(options.get("cucumber_json_path")),
-        "splits": options.get("splits") or 0,
-        "testmon_selects": bool(is_testmon_on and (selects or options.get("testmon_forceselect"))),
-        "testmon_records": bool(is_testmon_on and options.get("testmon_noselect")),
-        "has_dependency": "ignore_unknown_dependency" in options
-        or "list_dependency_names" in options,
-        "has_order": "order_scope" in options and options["order_scope"] not in ("module", "class"),
     }
 
 

@@ -99,12 +99,12 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
     Exit code 0 means that everything selected ran and passed. 1: a failure. 2: wrong usage.
     3: the runner's own fault. 5: nothing was selected.
     """
-    from testlanes.plan.project import opened
+    from testlanes.commands.workspace import opened
     from testlanes.plan.scope import scopes_of_run
 
     imports_are_done()
     with opened(invocation, runs_tests=True) as workspace:
-        scopes = scopes_of_run(workspace)
+        scopes = scopes_of_run(workspace.lister)
         from testlanes.commands.run import run
 
         return run(workspace, scopes)
@@ -125,12 +125,12 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
 @_exits
 def list_(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show the files that would run, importing none of them; or with --tests, their tests."""
-    from testlanes.plan.project import opened
+    from testlanes.commands.workspace import opened
     from testlanes.plan.scope import scopes_of_run
 
     imports_are_done()
     with opened(invocation) as workspace:
-        scopes = scopes_of_run(workspace)
+        scopes = scopes_of_run(workspace.lister)
         from testlanes.commands.list import show_selection
 
         as_json = given["output_format"] == "json"

@@ -132,6 +132,7 @@ RUNNING = [
     _setting(
         _RUN, "--lead", "auto|always|never", "A session that sees the whole run, for plugins."
     ),
+    _setting(_RUN, "--no-worker-id", "", "Tell no test or conftest that it is in xdist's worker."),
     _setting(
         _RUN, "--skip-shutdown", "", "Exit after atexit handlers. A later crash or hang is unseen."
     ),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from testlanes.model.errors import UsageError
 from testlanes.model.wording import size_text
-from testlanes.system import git
+from testlanes.system import git, paths
 
 SIZE_LIMIT = 256 * 2**20
 _NEVER_SENT = {".git", ".run-tests", "__pycache__", ".pytest_cache", "node_modules"}
@@ -59,11 +59,5 @@ def _files(folder: str) -> Iterator[str]:
 
 
 def _walk(top: str) -> Iterator[str]:
-    for folder, folders, names in os.walk(top):
-        paths = {name: os.path.join(folder, name) for name in (*folders, *names)}
-        folders[:] = [
-            it
-            for it in folders
-            if it not in _NEVER_SENT and not Path(paths[it], "pyvenv.cfg").exists()
-        ]
-        yield from (paths[name] for name in (*folders, *names))
+    for folder, folders, names in paths.walk(top, _NEVER_SENT.__contains__):
+        yield from (os.path.join(folder, name) for name in (*folders, *names))

@@ -16,6 +16,7 @@ from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
 from testlanes.execute.slot import Slots
 from testlanes.execute.work import Opening, Work, WorkDone
+from testlanes.features.ranks.evidence import WRAPPING
 from testlanes.model import variables
 from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
@@ -67,7 +68,8 @@ class _Visit:
         self._tasks = 0
         self._is_over = threading.Event()
         self.last_heard = time.monotonic()
-        self.host = Host(self.here(briefing.cwd), self._keep_event, briefing.interpreter, name)
+        cwd = self.here(briefing.cwd)
+        self.host = Host(cwd, self._keep_event, briefing.interpreter, WRAPPING, name)
         self.host.root = self.here(briefing.root)
         self.slots = Slots(self.host)
 
@@ -136,6 +138,7 @@ class _Visit:
                 sys_path=tuple(map(self.here, own_path)),
                 basetemp=self.here(job.suite.basetemp),
                 cache_dir=self.here(job.suite.cache_dir),
+                server_pid_files=tuple(map(self.here, job.suite.server_pid_files)),
             ),
         )
 

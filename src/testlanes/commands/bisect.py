@@ -3,14 +3,16 @@
 import os
 from dataclasses import replace
 
+from testlanes.commands.planning import plan_for
+from testlanes.commands.workspace import opened
+from testlanes.execute.host import Host
 from testlanes.features.bisect.search import Conclusion, search
 from testlanes.features.bisect.trials import NOT_COLLECTED, Cause, Trials
 from testlanes.model.checks import Bisection
 from testlanes.model.errors import ExitCode, UsageError, suggest
 from testlanes.model.invocation import Invocation
 from testlanes.model.plan import Job, Plan, Worker
-from testlanes.plan.planner import make_plan
-from testlanes.plan.project import Workspace, opened
+from testlanes.plan.project import Project
 from testlanes.plan.scope import scopes_of_run
 from testlanes.report.overviews import show_bisection, show_progress
 from testlanes.runner.needs import Needs
@@ -26,10 +28,10 @@ def bisect(invocation: Invocation, node_id: str, as_json: bool) -> int:
     # It needs all the suite, and no record of it.
     invocation = replace(invocation, flags=invocation.flags | {"changed": False})
     with opened(invocation) as workspace:
-        plan = make_plan(workspace, scopes_of_run(workspace))
+        project, plan = plan_for(workspace, scopes_of_run(workspace.lister))
         known: list[str] = []
-        for job in _jobs_of(workspace, plan, target):
-            trials = _trials(workspace, plan, job, name)
+        for job in _jobs_of(project, plan, target):
+            trials = _trials(workspace.host, plan, job, name)
             conclusion = _search(plan, job, trials)
             if conclusion.verdict != "same" or conclusion.alone != NOT_COLLECTED:
                 found = _bisection(plan, node_id, conclusion, trials)
@@ -41,9 +43,9 @@ def bisect(invocation: Invocation, node_id: str, as_json: bool) -> int:
         )
 
 
-def _jobs_of(workspace: Workspace, plan: Plan, target: str) -> list[Job]:
+def _jobs_of(project: Project, plan: Plan, target: str) -> list[Job]:
     """One for each lane that has the file. A summary names it from the root."""
-    path = workspace.relative(workspace.absolute(target)) if os.path.exists(target) else target
+    path = project.relative(project.absolute(target)) if os.path.exists(target) else target
     if jobs := [job for job in sorted(plan.jobs, key=lambda job: job.id) if job.path == path]:
         return jobs
     for left in (left for left in plan.left_out if left.path == path):
@@ -53,14 +55,16 @@ def _jobs_of(workspace: Workspace, plan: Plan, target: str) -> list[Job]:
     )
 
 
-def _trials(workspace: Workspace, plan: Plan, job: Job, name: str) -> Trials:
+def _trials(host: Host, plan: Plan, job: Job, name: str) -> Trials:
     needs = Needs(plan)
-    needs.add_worker(Worker(slots=1, devices=workspace.host.find_pool(plan.settings).ids))
+    needs.add_worker(Worker(slots=1, devices=host.find_pool(plan.settings).ids))
     if job.settings.wrapper:
         show_progress("each trial runs without the wrapper", plan.settings.color)
-    job = replace(job, settings=replace(job.settings, wrapper=(), split=False))
+    job = replace(
+        job, settings=replace(job.settings, wrapper=(), split=False, preload=()), auto_preload=()
+    )
     return Trials(
-        workspace.host,
+        host,
         job,
         name,
         needs.guess(job).devices,

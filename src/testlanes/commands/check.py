@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from testlanes.commands.workspace import opened
 from testlanes.model.checks import CheckReport, PartitionReport
 from testlanes.model.invocation import Invocation
 from testlanes.plan.audit import audit, whole_suite
 from testlanes.plan.choice import listing_notes
 from testlanes.plan.partitions import LaneDefinition, definition_of, report_on
-from testlanes.plan.project import opened
 from testlanes.runner.collect_only import check_by_collection
 from testlanes.selection.expression import names_in
 from testlanes.selection.prescan import Prescan
@@ -15,19 +15,20 @@ from testlanes.selection.prescan import Prescan
 
 def check(invocation: Invocation, collect: bool) -> CheckReport:
     with opened(invocation) as workspace:
-        config = workspace.config
-        suite = whole_suite(workspace)
+        suite = whole_suite(workspace.lister)
+        project = workspace.lister.project
+        config = project.config
         listing = suite.listing
-        lanes = {name: definition_of(workspace, name, listing) for name in config.lanes}
+        lanes = {name: definition_of(project, name, listing) for name in config.lanes}
         names = {it.name for lane in lanes.values() for it in names_in(lane.shape.expression)}
         names.update(listing.options.declared_markers)
-        scan = Prescan(workspace.root, listing, names, suite.files.values())
+        scan = Prescan(project.root, listing, names, suite.files.values())
         live = [path for path in suite.files if config.skip_reason(path) is None]
-        partitions = [report_on(workspace, name, listing, live) for name in config.partitions]
-        findings = audit(workspace, suite, lanes, scan, live)
+        partitions = [report_on(project, name, listing, live) for name in config.partitions]
+        findings = audit(project, suite, lanes, scan, live)
         collected = None
         if collect:
-            collected, found = check_by_collection(workspace, suite, lanes, scan)
+            collected, found = check_by_collection(project, workspace.host, suite, lanes, scan)
             findings += found
             partitions = [_after_collection(it, lanes) for it in partitions]
         every = [*findings, *(finding for it in partitions for finding in it.findings)]
@@ -35,7 +36,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
             ok=not any(finding.fails for finding in every),
             partitions=tuple(partitions),
             findings=tuple(findings),
-            notes=tuple(listing_notes(workspace)),
+            notes=tuple(listing_notes(project, workspace.lister.listings)),
             collected=collected,
         )
 

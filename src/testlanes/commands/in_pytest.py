@@ -1,149 +1,99 @@
-"""The entry point of every process that the runner starts."""
+"""Which of our plugins each kind of pytest process gets. Features join the core here."""
 
-import atexit
-import contextlib
-import faulthandler
-import gc
-import io
-import json
-import os
 import sys
-import tempfile
-import threading
 from collections.abc import Iterator
-from typing import Any, NoReturn
 
-from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import STACKS, Inheritance, Request, Step
-from testlanes.features.changed import in_pytest
-from testlanes.features.ranks.identity import become_a_rank
-from testlanes.system import forks, system
+import pytest
 
-_TESTS_FAILED = 1
+from testlanes.child import internals
+from testlanes.child.conftests import ConftestGuard
+from testlanes.child.costs import Costs
+from testlanes.child.coverage import CoverageMerger
+from testlanes.child.debugging import NoTerminal, OnTerminal
+from testlanes.child.focus import Focus
+from testlanes.child.lister import Lister
+from testlanes.child.one_file import OneFile
+from testlanes.child.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
+from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Role, TestTask
+from testlanes.child.recorder import Recorder, SessionJudges
+from testlanes.child.selector import Selector
+from testlanes.child.session import Work
+from testlanes.child.shared import SharedSession
+from testlanes.features.bisect.in_pytest import TrialSession
+from testlanes.features.bisect.messages import TrialTask
+from testlanes.features.lead.in_pytest import xdist_names
+from testlanes.features.lead.in_pytest.requirements import Requirements
+from testlanes.features.lead.in_pytest.session import Lead
+from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
+from testlanes.features.lead.messages import LeadTask
+from testlanes.features.plugins.in_pytest.adjustments import (
+    Adjustments,
+    DependencyRecorder,
+    ReportSuppressor,
+)
+from testlanes.features.plugins.in_pytest.inventory import roles_from
+from testlanes.features.plugins.in_pytest.overwrites import OverwriteWatch
+from testlanes.features.plugins.in_pytest.roles import RoleFinder
+from testlanes.features.ranks.in_pytest import Lockstep
 
-
-def main() -> NoReturn:
-    """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
-    role, *arguments = sys.argv[1:]
-    own_command = sys.orig_argv[: -len(sys.argv) + 1]
-    in_pytest.start_if_asked()
-    if role == "run":
-        _run_spawned(arguments[0])
-    if arguments[2:]:
-        _serve_forks(int(arguments[0]), arguments[1], *json.loads(arguments[2]))
-    _serve_spawns(int(arguments[0]), arguments[1], own_command)
-
-
-def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoReturn:
-    from testlanes.execute.fork.server import Template
-
-    request = Request.load(Template(descriptor, scratch).serve(Inheritance()))
-    _redirect_output(request.log)
-    command = [*request.wrapper, *own_command, "run", request.folder]
-    # Python ignores these, and a program that it starts would too.
-    forks.restore_signals()
-    try:
-        os.execvpe(command[0], command, os.environ | request.env)
-    except OSError as error:
-        print(f"cannot start {command[0]}: {error.strerror}", flush=True)
-        os._exit(127)
-
-
-def _run_spawned(folder: str) -> NoReturn:
-    request, rank = Request.load(folder), None
-    if request.wrapper:
-        request, rank = become_a_rank(request)
-        if not request.on_terminal:
-            _redirect_output(request.log)
-    journal, stacks = _begin(request)
-    # Only now, so that a hang or a crash in these imports has a stack.
-    with _without_collections():
-        from testlanes.child.session import Work, run_pytest
-
-    code = run_pytest(
-        request.opening_args, lambda config: Work(request, journal, stacks, rank=rank)
-    )
-    _end(request, journal, stacks, code)
+# No lead can serve a plugin that only a test module loads.
+_UNLISTED = Role(name="", kind="standalone", reason="the listing did not load it")
 
 
-def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]) -> NoReturn:
-    from testlanes.execute.fork import import_watch
-    from testlanes.execute.fork.import_watch import ImportWatch
-    from testlanes.execute.fork.server import Template
-
-    sys.argv[:] = argv
-    template = Template(descriptor, scratch)
-    with template.busy(), _without_collections():
-        from testlanes.child import internals
-        from testlanes.child.session import Work, run_pytest
-    plugin_watch = ImportWatch(is_preload=False)
-    loading = contextlib.ExitStack()
-    forked: list[Work] = []
-
-    def fork_for_work(config: Any) -> Work:
-        plugins = plugin_watch.finish()
-        loading.close()
-        folder = template.serve(plugins, lambda: internals.warnings_of_collection(config))
-        request = Request.load(folder)
-        os.environ.update(request.env)
-        _redirect_output(request.log)
-        tempfile.tempdir = None
-        import_watch.reseed()
-        forked.append(Work(request, *_begin(request), preloaded=template.preloaded))
-        return forked[0]
-
-    with loading:
-        loading.enter_context(template.busy())
-        code = run_pytest(args, fork_for_work)
-    if not forked:
-        sys.exit(code)
-    _end(forked[0].request, forked[0].journal, forked[0].stacks, code)
+def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
+    """Of wrappers that ask to be first, the last one here is."""
+    request, journal, task = work.request, work.journal, work.request.task
+    if not internals.has_hook_spec(config, "pytest_configure_node"):
+        config.pluginmanager.register(xdist_names)
+    finder = RoleFinder(task, config) if isinstance(task, ListTask) else None
+    told = request.node.roles if request.node else ()
+    role_of = finder.role_of if finder else roles_from(told, _UNLISTED)
+    yield Adjustments(request, role_of)
+    if request.node and request.node.is_worker:
+        yield Worker(request.node, request, role_of, config)
+    if task.only_looks:
+        yield ReportSuppressor(role_of)
+    match task:
+        case TestTask():
+            yield from _for_tests(work, task, config)
+        case ListTask() if finder:
+            yield (guard := ConftestGuard(config, task.skipped_conftests, journal))
+            yield (requirements := Requirements(task, request.folder, finder, journal, config))
+            yield Lister(task, request.folder, journal, guard, requirements.describe)
+        case CoverageTask():
+            yield ConftestGuard(config, [EVERY_CONFTEST], journal)
+            yield CoverageMerger(task, request.folder, journal)
+        case LeadTask():
+            if task.skips_conftests:
+                yield ConftestGuard(config, [EVERY_CONFTEST], journal)
+            yield Lead(task, request.folder, journal, config)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Importing pytest makes many objects and little garbage."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
-def _redirect_output(log: str) -> None:
-    descriptor = system.open_log(log)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-    os.close(descriptor)
-
-
-def _begin(request: Request) -> tuple[JournalWriter, int]:
-    sys.argv[:] = request.argv
-    in_pytest.save_at_exit(request.part)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # As on a terminal: a crash loses no whole line, and standard error stays in order.
-        sys.stdout.reconfigure(line_buffering=True)
-    journal = JournalWriter(request.folder)
-    stacks = system.open_log(os.path.join(request.folder, STACKS))
-    faulthandler.enable(stacks)
-    system.answer_the_runner(stacks)
-    return journal, stacks
-
-
-def _end(request: Request, journal: JournalWriter, stacks: int, code: int) -> NoReturn:
-    journal.write(Step.ENDED, exit_code=code)
-    if request.wrapper or (request.may_retry and code == _TESTS_FAILED):
-        # The journal has the code. So any other than 0 is the finding of a wrapper or an exit
-        # handler, and a launcher sees no reason to kill the ranks that are still ending.
-        code = 0
-    # pytest has pointed it back at standard error.
-    faulthandler.enable(stacks)
-    if request.skip_shutdown:
-        # The first two steps of Python's own shutdown, which has no public way to stop there.
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(code)
-    # Or finalization would pass over the template's objects, and over all that they hold.
-    gc.unfreeze()
-    sys.exit(code)
+def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[object]:
+    request, journal, rank = work.request, work.journal, work.rank
+    selector = Selector(task, journal)
+    recorder = Recorder(task, rank.home if rank else request.folder, journal)
+    arguments = ArgumentsOfWhatRan(task, request.path_count)
+    if isinstance(task, TrialTask):
+        # A trial goes on past files that cannot be collected.
+        yield Focus(task, journal, lambda *_: None, work.preloaded)
+        yield TrialSession(task, journal)
+    elif task.assignment is None:
+        shared = SharedSession(task, request.folder, journal, selector, recorder)
+        yield Focus(task, journal, shared.keep_for_file, work.preloaded)
+        yield shared
+    else:
+        yield Focus(task, journal, lambda _, step, it: journal.write(step, **it), work.preloaded)
+        yield OneFile(task.assignment, request.folder, selector, arguments, journal)
+    yield from (selector, recorder, arguments, Costs(journal), EarlyTeardowns(task))
+    yield OnTerminal(journal) if request.on_terminal else NoTerminal()
+    if request.may_retry:
+        yield SessionJudges(journal)
+    if not task.only_looks:
+        yield OverwriteWatch(task, request.folder, journal, config)
+    if request.node and request.node.is_led:
+        yield Forwarder(request.node, journal, lambda: recorder.assignment.reports)
+    if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
+        yield DependencyRecorder(journal)
+    if rank and rank.size > 1:
+        yield Lockstep(rank, journal)

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from testlanes.commands.planning import plan_for
+from testlanes.commands.workspace import Workspace
+from testlanes.execute.host import Host
 from testlanes.execute.journal import nodeid_of
 from testlanes.model.errors import CommandError, EmptySelection, ExitCode
 from testlanes.model.exit_code import emptiness_messages
 from testlanes.model.plan import Plan
-from testlanes.plan.planner import make_plan
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope
 from testlanes.report.overviews import show_plan
 from testlanes.runner.collect_only import collect
@@ -16,10 +18,10 @@ from testlanes.runner.collect_only import collect
 def show_selection(
     workspace: Workspace, scopes: list[Scope], why: bool, with_tests: bool, as_json: bool
 ) -> int:
-    plan = make_plan(workspace, scopes)
+    project, plan = plan_for(workspace, scopes)
     empty = {lane.name: lane.emptied_by for lane in plan.lanes if lane.emptied_by}
     if with_tests:
-        empty = _show_tests(workspace, plan, why, as_json) | empty
+        empty = _show_tests(project, workspace.host, plan, why, as_json) | empty
     else:
         notes = ["-k chooses among tests, so it drops no file here: pass --tests"]
         notes *= any(job.keyword for job in plan.jobs)
@@ -30,14 +32,11 @@ def show_selection(
 
 
 def _show_tests(
-    workspace: Workspace, plan: Plan, why: bool, as_json: bool
+    project: Project, host: Host, plan: Plan, why: bool, as_json: bool
 ) -> dict[str | None, str]:
     """Returns why each lane that has no test is empty."""
-    jobs = [
-        replace(job, collect_only=(), settings=replace(job.settings, retries=0))
-        for job in plan.jobs
-    ]
-    tally = collect(workspace, jobs)
+    jobs = [replace(job, collect_only=()) for job in plan.jobs]
+    tally = collect(project, host, jobs)
     tests = {job.id: list(map(nodeid_of, tally.findings[job.id].collected)) for job in jobs}
     show_plan(plan, why, as_json, tests)
     broken = [file for _, file in sorted(tally.files.items()) if file.status.is_red]

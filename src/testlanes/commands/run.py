@@ -1,29 +1,36 @@
 """`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report."""
 
+import importlib.util
 import os
+import time
 from dataclasses import replace
 
+from testlanes.commands.planning import plan_for
+from testlanes.commands.workspace import Workspace
+from testlanes.execute.backend import Backend, LocalBackend
 from testlanes.execute.commands import find_program
 from testlanes.features.changed.recording import note_reports, record_inputs
-from testlanes.features.lead.leads import finish_leads, start_leads
 from testlanes.features.lead.nodes import WithNodes
-from testlanes.features.plugins.one_process import require_sound_plugins
+from testlanes.features.plugins.notes import killed_services, lost_files, role_cautions, role_notes
+from testlanes.features.plugins.one_process import plugin_problems, require_sound_plugins
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event, RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Plan
+from testlanes.model.results import RunResult
 from testlanes.plan.partitions import require_sound_partitions
-from testlanes.plan.planner import make_plan, with_options_of_overrides
-from testlanes.plan.project import Workspace
+from testlanes.plan.planner import with_options_of_overrides
+from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope
 from testlanes.report.terminal import Terminal
 from testlanes.runner.assembly import assemble
 from testlanes.runner.collect_only import checked_for_emptiness
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.learning import Learner
-from testlanes.runner.needs import backend_for
+from testlanes.runner.needs import local_worker
 from testlanes.runner.repeats import folded, repeated
+from testlanes.runner.state import Tally
 from testlanes.store import stale
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import RunFolder
@@ -31,34 +38,26 @@ from testlanes.system import system
 
 
 def run(workspace: Workspace, scopes: list[Scope]) -> int:
+    host, leads, sources = workspace.host, workspace.leads, workspace.lister.project.sources
     lanes = [scope.lane for scope in scopes if scope.lane]
-    Destinations.of(workspace.sources.run_settings(lanes)).clear(is_sure_to_run=False)
-    _require_a_terminal(workspace)
-    plan = with_options_of_overrides(workspace, make_plan(workspace, scopes))
-    _require_supported_options(plan)
-    _require_usable_wrappers(workspace, plan)
-    plan = replace(plan, notes=plan.notes + require_sound_partitions(workspace, plan))
-    backend, slots = backend_for(workspace, repeated(plan))
-    workspace.leads.assign(repeated(plan).jobs)
-    cautions = (
-        *plan.cautions,
-        *workspace.host.pool.cautions,
-        *dict.fromkeys(require_sound_plugins(plan, slots)),
-    )
-    plan = replace(plan, cautions=cautions, notes=(*plan.notes, *workspace.leads.notes()))
-    backend = WithNodes(backend, workspace.host, workspace.leads, bool(plan.settings.cluster))
+    Destinations.of(sources.run_settings(lanes)).clear(is_sure_to_run=False)
+    _require_a_terminal(sources.invocation.pdb)
+    project, plan = plan_for(workspace, scopes)
+    plan = _checked(project, workspace, plan)
+    backend, slots = _backend_for(workspace, repeated(plan))
+    plan = _with_plugins(project, workspace, plan, slots)
+    backend = WithNodes(backend, host, leads, bool(plan.settings.cluster))
     destinations = Destinations.of(plan.settings, plan.suites)
     destinations.clear()
     folder = RunFolder.create(plan.root, plan.settings.keep_runs)
-    host = workspace.host
     host.logs = folder.logs.as_posix()
     host.control.log.keep_in(folder.debug_log)
     plan = replace(plan, notes=plan.notes + folder.notes)
-    verbosity = workspace.sources.invocation.verbosity
+    verbosity = sources.invocation.verbosity
     with Terminal(plan.settings.color, verbosity, host.control.interrupt) as terminal:
         all_rounds = repeated(plan)
-        terminal.handle(RunStarted(all_rounds, slots, workspace.from_cwd(str(folder.logs))))
-        start_leads(workspace, slots)
+        terminal.handle(RunStarted(all_rounds, slots, project.from_cwd(str(folder.logs))))
+        leads.start(slots)
         learner = Learner(all_rounds)
 
         def emit(event: Event) -> None:
@@ -67,23 +66,67 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
 
         tally = Dispatcher(all_rounds, backend, emit, host.control, host.began).run()
         tally = folded(all_rounds, tally)
-        finish_leads(workspace, plan, tally)
-        checked = tuple(checked_for_emptiness(workspace, plan, tally, it) for it in plan.lanes)
-        result = with_exit_code(assemble(workspace, replace(plan, lanes=checked), tally))
+        result = _result(project, workspace, plan, tally)
         if not is_refused(result.problems):
             learner.conclude(plan, tally)
-            record_inputs(workspace, plan, tally, result)
+            record_inputs(host, plan, tally, result, leads.parts_by_job)
         learner.close()
         result = publish(result, destinations.including(folder.results))
         written = destinations.files.keys() - {destinations.keep}
         note_reports(plan, written)
-        stale.remember(plan.root, workspace.sources.invocation.words, written)
+        stale.remember(plan.root, sources.invocation.words, written)
         terminal.summarize(result)
     return result.exit_code
 
 
-def _require_a_terminal(workspace: Workspace) -> None:
-    if workspace.sources.invocation.pdb and not (os.isatty(0) and os.isatty(1)):
+def _checked(project: Project, workspace: Workspace, plan: Plan) -> Plan:
+    plan = with_options_of_overrides(project, workspace.lister, plan)
+    _require_supported_options(plan)
+    _require_usable_wrappers(project, plan)
+    notes = require_sound_partitions(project, workspace.lister.listings[0], plan)
+    return replace(plan, notes=plan.notes + notes)
+
+
+def _with_plugins(project: Project, workspace: Workspace, plan: Plan, slots: int) -> Plan:
+    workspace.leads.assign(repeated(plan).jobs)
+    of_plugins = dict.fromkeys([*require_sound_plugins(plan, slots), *role_cautions(plan)])
+    roles = role_notes(plan, is_verbose=project.sources.invocation.verbosity > 0)
+    return replace(
+        plan,
+        cautions=(*plan.cautions, *workspace.host.pool.cautions, *of_plugins),
+        notes=(*plan.notes, *roles, *workspace.leads.notes()),
+    )
+
+
+def _result(project: Project, workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
+    host, leads, tests_ended_at = workspace.host, workspace.leads, time.time()
+    leads.finish(plan, tally)
+    lanes = tuple(checked_for_emptiness(project, host, plan, tally, lane) for lane in plan.lanes)
+    problems = [*leads.problems, *plugin_problems(plan, tally)]
+    listings = workspace.lister.listings
+    result = assemble(project, host, listings, replace(plan, lanes=lanes), tally, problems)
+    hints = *lost_files(plan, tally, tests_ended_at), *killed_services(result.files), *result.hints
+    return with_exit_code(replace(result, hints=hints, plugin_summary=leads.summary))
+
+
+def _backend_for(workspace: Workspace, plan: Plan) -> tuple[Backend, int]:
+    """The backend, and its slots if they are known before it opens."""
+    if not plan.settings.cluster:
+        worker = local_worker(workspace.host, workspace.lister.listings, plan)
+        return LocalBackend(workspace.host, worker), worker.slots
+    if importlib.util.find_spec("distributed") is None:
+        raise UsageError(
+            "--cluster needs Dask, which is not installed",
+            "Install the cluster extra, here and on every worker: in a clone of testlanes, "
+            "pip install '.[cluster]'. Or add Dask alone: pip install distributed.",
+        )
+    from testlanes.cluster.backend import ClusterBackend
+
+    return ClusterBackend(workspace.host, plan), 0
+
+
+def _require_a_terminal(wants_pdb: bool) -> None:
+    if wants_pdb and not (os.isatty(0) and os.isatty(1)):
         raise UsageError(
             "--pdb needs a terminal, for both input and output",
             "Run it in one, with no pipe or redirection; over ssh or docker, pass -t.",
@@ -101,12 +144,12 @@ def _require_supported_options(plan: Plan) -> None:
         raise UsageError(why, "Set timeout-method to thread, or leave it out.")
 
 
-def _require_usable_wrappers(workspace: Workspace, plan: Plan) -> None:
+def _require_usable_wrappers(project: Project, plan: Plan) -> None:
     for settings in {id(job.settings): job.settings for job in plan.jobs}.values():
         if not settings.wrapper or settings.cluster:
             continue
         program, path = settings.wrapper[0], settings.env.get("PATH")
-        folders = workspace.sources.cwd, workspace.root
+        folders = project.sources.cwd, project.root
         if not placeholders_in(program) and not find_program(program, *folders, path=path):
             raise UsageError(
                 f"the wrapper {program} cannot be found, or is not executable",

@@ -115,6 +115,11 @@ KEYS: dict[str, Key] = {
     "isolate": _choice(_FILE, "file", "test", "slot"),
     "split": _switch(_FILE),
     "lead": _choice(_RUN, "auto", "always", "never"),
+    "plugin-roles": Key(
+        _RUN, dict[str, Literal["lead", "standalone"]], '{ "tests/conftest.py" = "standalone" }'
+    ),
+    "no-worker-id": _switch(_FILE),
+    "keep-alive": Key(_FILE, list[str], '["redis-server"]', values.regular_expressions),
     "env": Key(_FILE, dict[str, str], '{ NAME = "text" }', values.environment),
     "pytest-args": Key(_FILE, list[str], '["--device", "{devices}"]', values.pytest_args),
     "wrapper": Key(_FILE, str | list[str], '["mpirun", "-n", "{device_count}"]', values.wrapper),

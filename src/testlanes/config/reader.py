@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import hashlib
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Any
 from testlanes.config.keys import KEYS, Positive, Table, checked, keys_of
 from testlanes.config.patterns import Patterns
 from testlanes.config.tables import SECTIONS, Config, Layer, Override
+from testlanes.model.digests import digest
 from testlanes.model.errors import UsageError, suggest
 from testlanes.system.paths import relative
 
@@ -178,4 +178,4 @@ def _where_it_belongs(full_name: str, name: str) -> str:
 
 def _digest(table: Layer) -> str:
     # A date is valid TOML, and an error that has yet to be reported.
-    return hashlib.sha256(json.dumps(table, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return digest(json.dumps(table, sort_keys=True, default=str).encode())

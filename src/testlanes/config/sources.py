@@ -117,9 +117,9 @@ def flag_settings(invocation: Invocation) -> Settings:
 
 
 def _merged(layers: Sequence[Layer]) -> Settings:
-    merged: Layer = {"env": {}, "pytest-args": ()}
+    merged: Layer = {"env": {}, "plugin-roles": {}, "pytest-args": ()}
     for layer in layers:
-        env = merged["env"] | layer.get("env", {})
+        tables = {key: merged[key] | layer.get(key, {}) for key in ("env", "plugin-roles")}
         arguments = merged["pytest-args"] + layer.get("pytest-args", ())
-        merged |= layer | {"env": env, "pytest-args": arguments}
+        merged |= layer | tables | {"pytest-args": arguments}
     return Settings(**{key.replace("-", "_"): value for key, value in merged.items()})

@@ -106,6 +106,17 @@ def wrapper(value: str | Sequence[str]) -> tuple[str, ...]:
     return words()(system.shell.split(value) if isinstance(value, str) else value)
 
 
+def regular_expressions(value: Sequence[str]) -> tuple[str, ...]:
+    for text in value:
+        try:
+            matches_all = re.search(text, "")
+        except re.error as error:
+            raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+        if matches_all:
+            raise ValueError(f"{text!r} matches every process. Give a part of the command line")
+    return tuple(value)
+
+
 def variable_names(value: Sequence[str]) -> tuple[str, ...]:
     for name in value:
         if not re.fullmatch(r"[^=\0]+", name):

@@ -2,13 +2,13 @@
 
 import os
 import time
+from dataclasses import replace
 
 from testlanes.child.protocol import COVERAGE_SUFFIX
-from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.host import Host, Started
 from testlanes.execute.journal import Journal
-from testlanes.execute.process import Process
 from testlanes.execute.verdict import Ending, Verdict
-from testlanes.execute.work import Findings, Unit, Work
+from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.events import Notice
 from testlanes.model.results import Attempt, Outcome, Status
@@ -21,10 +21,31 @@ def require_known_node_ids(journal: Journal) -> None:
         raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
 
 
-def attempt_of(
-    host: Host, work: Work, process: Process, ending: Ending, journal: Journal, began: float
-) -> Attempt:
-    """All but its log, command and fault."""
+def conclude(
+    host: Host,
+    work: Work,
+    setup: Started,
+    ending: Ending,
+    verdict: Verdict,
+    began: float,
+    command: str,
+) -> WorkDone:
+    attempt = replace(
+        _attempt_of(host, work, setup, ending, began), command=command, fault=verdict.fault
+    )
+    setup.evidence.finish_log(_postscript(setup, verdict, ending))
+    return WorkDone(
+        reservation=work.placement.reservation,
+        verdict=verdict,
+        attempt=attempt,
+        findings=findings_of(work, setup, ending),
+        left_survivors=bool(ending.survivors),
+        is_open=ending.lives_on,
+    )
+
+
+def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: float) -> Attempt:
+    process, journal = setup.process, setup.evidence.journal
     duration, code = time.monotonic() - began, ending.returncode
     if code == 0 and (work.job.settings.wrapper or work.job.settings.may_retry_tests):
         code = journal.exit_code or 0
@@ -38,7 +59,8 @@ def attempt_of(
         signal=ending.cause_of_death,
         shell=system.shell.name,
         devices=work.placement.devices,
-        log="",
+        log=setup.request.log,
+        rank_logs=setup.evidence.rank_logs,
         reason=work.request.reason if isinstance(work, Unit) else "first",
         launcher=process.launcher,
         slot=work.placement.slot,
@@ -51,12 +73,11 @@ def attempt_of(
     )
 
 
-def findings_of(work: Work, setup: ProcessSetup, ending: Ending) -> Findings:
+def findings_of(work: Work, setup: Started, ending: Ending) -> Findings:
     journal = setup.evidence.journal
     findings = Findings(list(journal.warnings.values()), journal.suite_properties)
     findings.parts.append(setup.request.part)
-    findings.processes_with_benchmarks = int(journal.has_benchmarks)
-    findings.missed_dependencies = journal.missed_dependencies
+    findings.observations = [(topic, it) for topic, all_ in journal.observed.items() for it in all_]
     findings.passed_over = journal.collection.passed_over if journal.collection else []
     findings.bug = journal.bug
     if not ending.lives_on:
@@ -82,7 +103,7 @@ def may_have_harmed_devices(verdict: Verdict) -> bool:
 
 
 def look_after_devices(
-    host: Host, work: Work, setup: ProcessSetup, ending: Ending, is_suspect: bool
+    host: Host, work: Work, setup: Started, ending: Ending, is_suspect: bool
 ) -> None:
     path, needs_check = work.job.path, is_suspect and work.job.settings.device_check
     host.health.leave(work.placement.reservation)
@@ -95,7 +116,7 @@ def look_after_devices(
             host.emit(Notice(f"device {device} failed its check after {path}, and was reset"))
 
 
-def postscript(setup: ProcessSetup, verdict: Verdict, ending: Ending) -> str:
+def _postscript(setup: Started, verdict: Verdict, ending: Ending) -> str:
     """What a log lacks when pytest has not printed its summary."""
     lines = [f"run-tests: killed {process}, which was left behind" for process in ending.leaked]
     if verdict.ended_abruptly or ending.lives_on:

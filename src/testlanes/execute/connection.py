@@ -6,8 +6,7 @@ import pickle
 from dataclasses import replace
 
 from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL
-from testlanes.execute.host import Host, ProcessSetup
-from testlanes.execute.process import Process
+from testlanes.execute.host import Host, Started
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
 from testlanes.execute.watchdog import Watch
@@ -15,12 +14,10 @@ from testlanes.system import system
 
 
 class Connection:
-    def __init__(
-        self, host: Host, starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]]
-    ) -> None:
+    def __init__(self, host: Host, starting: contextlib.AbstractContextManager[Started]) -> None:
         self._host = host
         self._resources = contextlib.ExitStack()
-        self.setup, self.process = self._resources.enter_context(starting)
+        self.setup = self._resources.enter_context(starting)
         self._childs_bell, self._runners_bell = (
             self._resources.enter_context(contextlib.closing(system.bell(self._path(name))))
             for name in (CHILDS_BELL, RUNNERS_BELL)
@@ -37,15 +34,15 @@ class Connection:
         """Until it waits for the next message, or has ended."""
         self.is_alive = False
         watch = replace(watch, bell=self._runners_bell)
-        ending = self._host.supervise(self.setup, self.process, watch)
+        ending = self._host.supervise(self.setup, watch)
         self.is_alive = ending.lives_on
         return ending
 
     def release(self) -> None:
         if self.is_alive:
             self.is_alive = False
-            Reaper(self.process, self.setup.evidence, 0, self._host.control).kill()
-            self.process.release()
+            Reaper(self.setup.process, self.setup.evidence, 0, self._host.control).kill()
+            self.setup.process.release()
         self._resources.close()
 
     def _path(self, name: str) -> str:

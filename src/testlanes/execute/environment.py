@@ -48,7 +48,7 @@ class Interpreter:
         first = [cwd] if self.cwd_is_on_path else []
         code = (
             f"import sys; sys.path[:] = {first!a} + [*filter(None, sys.path)]; "
-            "from testlanes.commands.in_pytest import main; main()"
+            "from testlanes.commands.child import main; main()"
         )
         return [sys.executable, *self.flags, "-c", code]
 

@@ -1,15 +1,14 @@
 """One machine's part in a run: its scratch folder, launcher and locks."""
 
 import contextlib
-import glob
+import functools
 import itertools
 import os
-import random
 import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from testlanes.child.protocol import (
     RUNNERS_BELL,
     SCRATCH_PREFIX,
     TMP,
-    LeadTask,
     Node,
     Request,
     Task,
@@ -48,11 +46,10 @@ from testlanes.execute.reaper import Reaper
 from testlanes.execute.tmp_paths import TmpPaths
 from testlanes.execute.verdict import Ending
 from testlanes.execute.watchdog import Watch, Watchdog
-from testlanes.features.ranks.evidence import WrappedEvidence
-from testlanes.features.ranks.identity import outside_values
 from testlanes.model.control import CommandResult, Control
 from testlanes.model.events import Event, Notice
 from testlanes.model.placeholders import fill, placeholders_in
+from testlanes.model.plan import Job, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.system import system
 
@@ -60,11 +57,19 @@ _MAY_CONFIGURE_PYTEST = (".ini", ".toml", ".cfg", "setup.py")
 
 
 @dataclass(frozen=True)
-class ProcessSetup:
-    """A process that is about to run, with its folder and its own arguments and environment."""
+class Wrapping:
+    """How a process with a wrapper is started and followed."""
 
+    environment: Callable[[Mapping[str, str]], dict[str, str]]
+    evidence: Callable[[Request, Journal], Evidence]
+
+
+@dataclass(frozen=True)
+class Started:
+    """A supervised process, with its folder and its own arguments and environment."""
+
+    process: Process
     request: Request
-    template_key: TemplateKey
     lease: Lease
     values: dict[str, str]
     evidence: Evidence
@@ -76,6 +81,7 @@ class Host:
         cwd: str,
         emit: Callable[[Event], None],
         interpreter: Interpreter,
+        wrapping: Wrapping,
         worker: str | None = None,
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory(
@@ -84,6 +90,7 @@ class Host:
         self._numbers = itertools.count()
         self._said: set[str] = set()
         self._budget = DetailBudget()
+        self._wrapping = wrapping
         self._are_plain: dict[tuple[str, ...], bool] = {}
         self.cwd = self.root = cwd
         self.interpreter = interpreter
@@ -119,7 +126,7 @@ class Host:
 
     def close(self) -> None:
         for process, reaper in self._with_servers:
-            process.spare(())
+            process.spare(lambda pid, command: False)
             reaper.terminate()
             reaper.kill()
             process.release()
@@ -128,6 +135,11 @@ class Host:
         self.tmp_paths.close()
         self.locks.close()
         self._scratch.cleanup()
+
+    @functools.cached_property
+    def tests_began_at(self) -> float:
+        """The first test process asks."""
+        return time.time()
 
     def template_key(self, paths: Sequence[str], settings: Settings) -> TemplateKey:
         """Paths that give pytest the same rootdir as `.` does count as that, so lanes share one."""
@@ -144,68 +156,34 @@ class Host:
             self.emit(Notice(text))
 
     @contextlib.contextmanager
-    def process_setup(
-        self, name: str, paths: Sequence[str], lease: Lease, task: Task, node: Node | None = None
-    ) -> Iterator[ProcessSetup]:
-        """`name` is the start of the names of its log and its other parts."""
+    def started(
+        self,
+        name: str,
+        paths: Sequence[str],
+        lease: Lease,
+        task: Task,
+        node: Node | None = None,
+        job: Job | None = None,
+        locks: Sequence[int] = (),
+    ) -> Iterator[Started]:
+        """`name` starts the names of its log and its other parts. `job` gives its preloads."""
         settings = lease.settings
-        folder = os.path.join(self.scratch, str(next(self._numbers)))
-        tmp = os.path.join(folder, TMP)
-        wants_tmp = "tmp" in placeholders_in(
-            *settings.pytest_args, *settings.env.values(), *settings.on_hang, *settings.wrapper
-        )
-        os.makedirs(tmp if wants_tmp else folder)
-        is_test = isinstance(task, TestTask)
-        is_shared = isinstance(task, TestTask) and task.assignment is None
-        if is_shared or isinstance(task, LeadTask):
-            Path(folder, ASSIGNMENT).touch()
-            for bell in (CHILDS_BELL, RUNNERS_BELL):
-                system.bell(os.path.join(folder, bell), create=True).close()
-        values = lease.values(tmp) if is_test else sample_values(tmp)
-        key = self.template_key(paths, settings)
-        env = lease.env(values)
-        if node:
-            identity = (
-                node.variables()
-                if node.is_worker and is_test and not node.is_plain_to_conftests
-                else {}
-            )
-            env = node.env | identity | env
-        wrapper = (
-            self._wrapper(lease, values)
-            if isinstance(task, TestTask) and task.collect_only is None
-            else []
-        )
-        if wrapper:
-            env |= _for_ranks(inherited_environment() | env)
-        args = [*paths, *lease.args(values)]
-        request = Request(
-            folder=folder,
-            log=f"{self.logs if is_test and not is_shared else folder}/{name}.log",
-            part=os.path.join(
-                self.parts if is_test or isinstance(task, LeadTask) else folder, name
-            ),
-            opening_args=list(key.args),
-            args=args,
-            argv=key.argv(args),
-            skip_shutdown=settings.skip_shutdown,
-            path_count=len(paths),
-            env=env | bookkeeping(env, values["device_memory"], folder) | recording(settings),
-            task=task,
-            node=node,
-            wrapper=wrapper,
-            on_terminal=settings.pdb and is_test,
-            may_retry=settings.may_retry_tests and is_test,
-        )
-        kind = WrappedEvidence if wrapper else Evidence
+        folder = self._new_folder(task, settings)
         try:
+            tmp = os.path.join(folder, TMP)
+            values = lease.values(tmp) if isinstance(task, TestTask) else sample_values(tmp)
+            request = self._request(name, folder, paths, lease, values, task, node)
+            key = self.template_key(paths, settings)
+            key, suite = (key.preloading(job), job.suite) if job else (key, SuiteOptions())
+            kind = self._wrapping.evidence if request.wrapper else Evidence
             with contextlib.closing(kind(request, Journal(self._budget))) as evidence:
-                yield ProcessSetup(request, key, lease, values, evidence)
+                process = self.launcher.launch(request, key, settings, suite, locks)
+                yield Started(process, request, lease, values, evidence)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def supervise(self, setup: ProcessSetup, process: Process, watch: Watch) -> Ending:
-        settings = setup.lease.settings
+    def supervise(self, setup: Started, watch: Watch) -> Ending:
+        settings, process = setup.lease.settings, setup.process
 
         def run_on_hang(pid: int) -> str:
             values = setup.values | {"pid": str(pid)}
@@ -213,8 +191,6 @@ class Host:
 
         if settings.on_hang:
             watch = replace(watch, on_hang=run_on_hang)
-        if isinstance(task := setup.request.task, TestTask):
-            watch = replace(watch, servers=lambda: _pids_in(task.server_pid_files))
         with (
             self._lending_the_terminal() if setup.request.on_terminal else contextlib.nullcontext()
         ):
@@ -245,6 +221,54 @@ class Host:
 
         return self.health.check(device, lease.settings, holder, run)
 
+    def _new_folder(self, task: Task, settings: Settings) -> str:
+        folder = os.path.join(self.scratch, str(next(self._numbers)))
+        wants_tmp = "tmp" in placeholders_in(
+            *settings.pytest_args, *settings.env.values(), *settings.on_hang, *settings.wrapper
+        )
+        os.makedirs(os.path.join(folder, TMP) if wants_tmp else folder)
+        if task.lasts:
+            Path(folder, ASSIGNMENT).touch()
+            for bell in (CHILDS_BELL, RUNNERS_BELL):
+                system.bell(os.path.join(folder, bell), create=True).close()
+        return folder
+
+    def _request(
+        self,
+        name: str,
+        folder: str,
+        paths: Sequence[str],
+        lease: Lease,
+        values: dict[str, str],
+        task: Task,
+        node: Node | None,
+    ) -> Request:
+        settings, is_test = lease.settings, isinstance(task, TestTask)
+        env = lease.env(values)
+        if node:
+            is_told = node.is_worker and node.tells_the_suite and is_test
+            env = node.env | (node.variables() if is_told else {}) | env
+        wrapper = self._wrapper(lease, values) if is_test and not task.only_looks else []
+        if wrapper:
+            env |= self._wrapping.environment(inherited_environment() | env)
+        key, args = self.template_key(paths, settings), [*paths, *lease.args(values)]
+        return Request(
+            folder=folder,
+            log=f"{self.logs if is_test and not task.lasts else folder}/{name}.log",
+            part=os.path.join(self.parts if is_test or task.lasts else folder, name),
+            opening_args=list(key.args),
+            args=args,
+            argv=key.argv(args),
+            skip_shutdown=settings.skip_shutdown,
+            path_count=len(paths),
+            env=env | bookkeeping(env, values["device_memory"], folder) | recording(settings),
+            task=task,
+            node=node,
+            wrapper=wrapper,
+            on_terminal=settings.pdb and is_test,
+            may_retry=settings.may_retry_tests and is_test,
+        )
+
     @contextlib.contextmanager
     def _lending_the_terminal(self) -> Iterator[None]:
         self.control.is_terminal_lent = True
@@ -270,21 +294,6 @@ class Host:
             cwd=self.root,
             env=inherited_environment() | env,
         )
-
-
-def _for_ranks(environment: dict[str, str]) -> dict[str, str]:
-    # So that a set has one order on all of them.
-    seed = environment.get("PYTHONHASHSEED") or "random"
-    seed = str(random.randrange(1, 2**32)) if seed == "random" else seed
-    return outside_values(environment) | {"PYTHONHASHSEED": seed}
-
-
-def _pids_in(pattern: str) -> list[int]:
-    pids = []
-    for path in glob.glob(pattern):
-        with contextlib.suppress(OSError, ValueError):
-            pids.append(int(Path(path).read_bytes()))
-    return pids
 
 
 def _is_plainly_below(cwd: str, argument: str) -> bool:

@@ -133,12 +133,8 @@ class Journal:
         self.conftest_loading: str | None = None
         self.failed_conftests: dict[str, str] = {}
         self.answer: dict[str, Any] | None = None
-        # Of a listing that has failed. The asker is who last looked for `workerinput`.
-        self.lead_requirements: dict[str, Any] = {}
-        self.last_asker = ""
-        self.has_benchmarks = False
-        # The name that each test was skipped for want of.
-        self.missed_dependencies: dict[str, str] = {}
+        # What features have observed, each under a topic of its own.
+        self.observed: dict[str, list[Any]] = defaultdict(list)
 
     @property
     def running(self) -> Trace | None:
@@ -329,14 +325,8 @@ class Journal:
     def _on_answered(self, **fields: Any) -> None:
         self.answer = fields
 
-    def _on_lead_wanted(self, requirements: dict[str, Any], last_asker: str) -> None:
-        self.lead_requirements, self.last_asker = requirements, last_asker
-
-    def _on_benchmarked(self) -> None:
-        self.has_benchmarks = True
-
-    def _on_dependency_missed(self, nodeid: str, name: str) -> None:
-        self.missed_dependencies[nodeid] = name
+    def _on_observed(self, topic: str, fact: object) -> None:
+        self.observed[topic].append(fact)
 
     def _on_session_judged(self) -> None:
         self.is_session_judged = True

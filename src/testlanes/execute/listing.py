@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ import msgspec
 from testlanes.child.protocol import (
     EVERY_CONFTEST,
     JOURNAL_UNWRITABLE,
-    CoverageTask,
     ListTask,
     Node,
+    Task,
 )
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
@@ -28,50 +28,21 @@ from testlanes.model.errors import UsageError, bug
 from testlanes.model.plan import FileKind, Listing, SuiteOptions
 from testlanes.model.settings import Settings
 
-_PYTEST_INTERNAL_ERROR, _PYTEST_USAGE_ERROR = 3, 4
+_PYTEST_INTERNAL_ERROR, PYTEST_USAGE_ERROR = 3, 4
 _EXITS_WITHIN = 10.0
 _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
 
-class LeadFirst(Exception):
-    """The suite's own code counts on a lead's work, and must be listed as its worker."""
-
-    def __init__(self, suite: SuiteOptions) -> None:
-        self.suite = suite
-
-
-def list_files(
-    host: Host, paths: Sequence[str], settings: Settings, task: ListTask, node: Node
-) -> Listing:
+def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]) -> Listing:
     """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
     broken: dict[str, str] = {}
     was_exited = False
     while True:
-        task = replace(task, skipped_conftests=[*broken])
-        journal, ending = ask_pytest(host, paths, settings, task, node)
-        options = (
-            journal.answer["options"] if journal.answer else {"lead": journal.lead_requirements}
-        )
-        suite = msgspec.convert(options, SuiteOptions)
-        asker = journal.last_asker
-        if journal.answer is None and asker.isidentifier() and asker not in suite.lead.sets_up:
-            # An installed plugin has failed on hearing that this is a worker.
-            node = replace(node, apart=(*node.apart, asker))
-            continue
-        suite = replace(suite, fails_as_worker=node.is_plain_to_conftests, plugins_apart=node.apart)
-        if task.may_want_lead and suite.lead.sets_up and not task.options_only:
-            raise LeadFirst(suite)
-        has_failed = journal.answer is None or journal.failed_conftests
-        # A plugin may refuse the mere variable.
-        is_suspect = suite.lead.sets_up or journal.exit_code == _PYTEST_USAGE_ERROR
-        is_alone = not (node.is_configured or node.is_plain_to_conftests)
-        if has_failed and is_suspect and is_alone:
-            plain = replace(node, is_plain_to_conftests=True)
-            return list_files(host, paths, settings, replace(task, may_want_lead=False), plain)
+        journal, ending = ask(replace(task, skipped_conftests=[*broken]))
         broken |= journal.failed_conftests
         if journal.answer is not None:
-            return replace(_listing(journal.answer, suite, broken), was_exited=was_exited)
-        is_usage_error = journal.exit_code == _PYTEST_USAGE_ERROR
+            return replace(_listing(journal.answer, broken), was_exited=was_exited)
+        is_usage_error = journal.exit_code == PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = complaint_in(ending.log_tail)
             complaint = journal.collection_error.detail if journal.collection_error else complaint
@@ -92,16 +63,17 @@ def _is_deliberate(journal: Journal, ending: Ending) -> bool:
 
 
 def ask_pytest(
-    host: Host, paths: Sequence[str], settings: Settings, task: ListTask | CoverageTask, node: Node
+    host: Host, paths: Sequence[str], settings: Settings, task: Task, node: Node
 ) -> tuple[Journal, Ending]:
     """Run a pytest that answers a question, and no test."""
     exit_timeout = min(settings.exit_timeout or _EXITS_WITHIN, _EXITS_WITHIN)
     # How it exits is not judged, so it need not pay for Python's shutdown.
     settings = replace(settings, exit_timeout=exit_timeout, skip_shutdown=True)
-    with host.process_setup("pytest", paths, Lease(settings), task, node) as setup:
-        process = host.launcher.launch(setup.request, setup.template_key, settings, SuiteOptions())
+    # Nor does it leave a server for the run.
+    settings = replace(settings, keep_alive=())
+    with host.started("pytest", paths, Lease(settings), task, node) as setup:
         watch = Watch(settings=settings, startup_limit=settings.startup_limit())
-        ending = host.supervise(setup, process, watch)
+        ending = host.supervise(setup, watch)
         if host.control.level > StopLevel.DRAIN:
             raise Stopped
         journal = setup.evidence.journal
@@ -143,7 +115,7 @@ def _why(journal: Journal, ending: Ending) -> str:
     return fault.message if fault else ""
 
 
-def _listing(answer: dict[str, Any], suite: SuiteOptions, broken: dict[str, str]) -> Listing:
+def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
     files: dict[str, FileKind] = answer["files"]
     for conftest in answer["skipped_conftests"]:
         folder = os.path.dirname(conftest) + os.sep
@@ -154,7 +126,7 @@ def _listing(answer: dict[str, Any], suite: SuiteOptions, broken: dict[str, str]
             files[conftest] = "module"
     return Listing(
         files=files,
-        options=suite,
+        options=msgspec.convert(answer["options"], SuiteOptions),
         markers=tuple(answer["markers"]),
         conftests=tuple(answer["conftests"]),
         initial_conftests=tuple(answer["initial_conftests"]),

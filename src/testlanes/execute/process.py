@@ -45,10 +45,11 @@ class Process(ABC):
         others = {it for server in self.spared for it in (server, *_descendants(server))}
         return _alive([member for member in self._members() if member not in others])
 
-    def spare(self, pids: Collection[int]) -> None:
-        """These, and no others, are left out of its tree, with their descendants."""
+    def spare(self, is_server: Callable[[int, str], bool]) -> None:
+        """Leave those out of its tree, with their descendants. It is given a pid and a command."""
         self.spared = ()
-        self.spared = [member for member in self.tree() if member.pid in set(pids) - {self.pid}]
+        others = [member for member in self.tree() if member.pid != self.pid]
+        self.spared = [member for member in others if is_server(member.pid, _command_of(member))]
 
     def memory(self) -> int:
         """What the process itself has now."""
@@ -172,6 +173,12 @@ class DirectProcess(Process):
     def release(self) -> None:
         if not self.spared:
             self._tree.close()
+
+
+def _command_of(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        return " ".join(process.cmdline())
+    return ""
 
 
 def _processes(pids: Collection[int]) -> list[psutil.Process]:

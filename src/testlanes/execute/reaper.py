@@ -14,6 +14,7 @@ from testlanes.system import system
 
 # How long a killed process may take to go before it counts as unkillable.
 KILL_WAIT = 30.0
+A_FORK = "a fork of the test process"
 # Helpers such as multiprocessing's resource tracker leave by themselves, just after their parent.
 _LEAVES_BY_ITSELF_WITHIN = 0.5
 _STACKS_COME_WITHIN = 0.5
@@ -105,7 +106,7 @@ def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
         with contextlib.suppress(psutil.Error, OSError):
             program, *arguments = member.cmdline() or [member.name()]
             name = " ".join([os.path.basename(program), *arguments])
-        if "testlanes.commands.in_pytest" in name:
-            name = "a fork of the test process"
+        if "testlanes.commands.child" in name:
+            name = A_FORK
         names.append(f"{name[:100]} (pid {member.pid})")
     return tuple(names)

@@ -10,8 +10,7 @@ from pathlib import Path
 from testlanes.execute import conclusion
 from testlanes.execute.connection import Connection
 from testlanes.execute.environment import plain_command
-from testlanes.execute.host import Host, ProcessSetup
-from testlanes.execute.process import Process
+from testlanes.execute.host import Host, Started
 from testlanes.execute.progress import Progress
 from testlanes.execute.tasks import assignment_of, basetemp_of, lease_of
 from testlanes.execute.verdict import Ending, Terms, Verdict, judge
@@ -31,11 +30,11 @@ class SharedProcess:
         self,
         host: Host,
         opening: Opening,
-        starting: contextlib.AbstractContextManager[tuple[ProcessSetup, Process]],
+        starting: contextlib.AbstractContextManager[Started],
     ) -> None:
         self._host, self._opening = host, opening
         self._connection = Connection(host, starting)
-        self._setup, self._process = self._connection.setup, self._connection.process
+        self._setup = self._connection.setup
         self._began = time.monotonic()
         self._served: dict[int, Job] = {}
         # The unit whose log takes what the process writes from here on.
@@ -100,8 +99,11 @@ class SharedProcess:
     def close(self, closing: Closing) -> WorkDone:
         began, settings = time.monotonic(), closing.job.settings
         self._connection.send(None)
+        pid_files = closing.job.suite.server_pid_files
         ending = self._connection.supervise(
-            Watch(settings=settings, startup_limit=settings.exit_timeout)
+            Watch(
+                settings=settings, startup_limit=settings.exit_timeout, server_pid_files=pid_files
+            )
         )
         if how := self._setup.evidence.journal.stop_request:
             self._host.emit(StopAsked(closing.job.id, how))
@@ -123,20 +125,16 @@ class SharedProcess:
 
     def _conclude(self, work: Work, ending: Ending, verdict: Verdict, began: float) -> WorkDone:
         host, setup = self._host, self._setup
-        journal, is_red = setup.evidence.journal, verdict.is_red
-        log = os.path.join(host.logs, f"{self._log_name}.log")
-        attempt = replace(
-            conclusion.attempt_of(host, work, self._process, ending, journal, began),
-            log=log,
-            command=self._command(work.job) if is_red else self._command(work.job, alone=True),
-            fault=verdict.fault,
-        )
+        is_red, log = verdict.is_red, os.path.join(host.logs, f"{self._log_name}.log")
+        command = self._command(work.job, alone=not is_red)
+        done = conclusion.conclude(host, work, setup, ending, verdict, began, command)
+        assert done.attempt is not None
+        attempt = replace(done.attempt, log=log)
         if verdict.is_shared_fault or verdict.shared_fault_tests:
             attempt = replace(attempt, served=tuple(job.path for job in self._served.values()))
         if len(self._served) > 1:
             leaked = tuple(f"{process}. {self._served_text()}" for process in attempt.leaked)
             attempt = replace(attempt, leaked=leaked)
-        setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))
         setup.evidence.move_log(log)
         self._is_suspect |= conclusion.may_have_harmed_devices(verdict)
         if not ending.lives_on:
@@ -145,16 +143,8 @@ class SharedProcess:
             conclusion.look_after_devices(host, work, setup, ending, self._is_suspect)
         # A device is checked, and perhaps reset, only once no process of ours holds it.
         needs_check = self._is_suspect and bool(work.job.settings.device_check and attempt.devices)
-        return WorkDone(
-            reservation=work.placement.reservation,
-            verdict=verdict,
-            attempt=attempt,
-            findings=conclusion.findings_of(work, setup, ending),
-            names=(self._log_name, *([] if ending.lives_on else [self._opening.name])),
-            left_survivors=bool(ending.survivors),
-            is_open=ending.lives_on,
-            must_close=needs_check,
-        )
+        names = self._log_name, *([] if ending.lives_on else [self._opening.name])
+        return replace(done, attempt=attempt, names=names, must_close=needs_check)
 
     def _jobs_at(self, collecting: str) -> tuple[int, ...]:
         """The files at or below the one that it was collecting. Between two, it may be any."""

@@ -8,8 +8,7 @@ from dataclasses import replace
 from testlanes.devices.locks import DeviceBusy
 from testlanes.execute import conclusion
 from testlanes.execute.environment import plain_command
-from testlanes.execute.host import Host, ProcessSetup
-from testlanes.execute.process import Process
+from testlanes.execute.host import Host, Started
 from testlanes.execute.progress import Progress
 from testlanes.execute.shared import SharedProcess
 from testlanes.execute.tasks import basetemp_of, lease_of, node_of, task_of
@@ -76,8 +75,8 @@ class Slots:
         if work.is_shared:
             self._running[reservation] = self._shared[reservation].progress_of(work)
             return self._shared[reservation].serve(work, self._running[reservation])
-        with self._started(work) as (setup, process):
-            return self._run_alone(work, setup, process)
+        with self._started(work) as setup:
+            return self._run_alone(work, setup)
 
     def _abandon(self, reservation: int) -> None:
         if shared := self._shared.pop(reservation, None):
@@ -86,55 +85,38 @@ class Slots:
         self._host.meter.forget(reservation)
 
     @contextlib.contextmanager
-    def _started(self, work: Unit | Opening) -> Iterator[tuple[ProcessSetup, Process]]:
+    def _started(self, work: Unit | Opening) -> Iterator[Started]:
         host, job = self._host, work.job
         holder = f"run-tests (pid {os.getpid()}) in {host.root}, running {job.path}"
         task, reservation = task_of(work, host), work.placement.reservation
         devices = {name: host.pool.devices[name] for name in work.placement.devices}
-        with (
-            host.locks.holding(devices, holder) as locks,
-            host.process_setup(
-                work.name, job.arguments, lease_of(work, host), task, node_of(work)
-            ) as setup,
-        ):
-            key = setup.template_key.preloading(job)
+        lease, node = lease_of(work, host), node_of(work)
+        with host.locks.holding(devices, holder) as locks:
             host.meter.begin(reservation, work.placement.devices)
-            process = host.launcher.launch(setup.request, key, job.settings, job.suite, locks)
-            host.meter.follow(reservation, lambda: [member.pid for member in process.tree()])
-            yield setup, process
+            with host.started(work.name, job.arguments, lease, task, node, job, locks) as setup:
+                host.meter.follow(reservation, lambda: [it.pid for it in setup.process.tree()])
+                yield setup
 
-    def _run_alone(self, unit: Unit, setup: ProcessSetup, process: Process) -> WorkDone:
+    def _run_alone(self, unit: Unit, setup: Started) -> WorkDone:
         host, job, reservation = self._host, unit.job, unit.placement.reservation
         command = plain_command(job, setup.lease, host.interpreter)
         progress = Progress(unit, setup.evidence, host.emit, lambda: command)
         self._running[reservation] = progress
         try:
-            ending = host.supervise(setup, process, Watch.of(unit, progress.began, progress.tick))
+            ending = host.supervise(setup, Watch.of(unit, progress.began, progress.tick))
         finally:
             progress.end()
         journal = setup.evidence.journal
         conclusion.require_known_node_ids(journal)
-        attempt = conclusion.attempt_of(host, unit, process, ending, journal, progress.began)
         verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
         collection = journal.collection
         host.tmp_paths.settle(basetemp_of(unit, host), job.suite, verdict.is_red)
-        done = WorkDone(
-            reservation=reservation, names=(unit.name,), left_survivors=bool(ending.survivors)
-        )
         if collection and collection.must_start_again and not ending.survivors:
-            done = replace(done, needs=collection.demand, groups={job.id: tuple(collection.groups)})
+            groups = {job.id: tuple(collection.groups)}
+            done = WorkDone(reservation=reservation, needs=collection.demand, groups=groups)
         else:
             progress.report_last(verdict.tests)
-            setup.evidence.finish_log(conclusion.postscript(setup, verdict, ending))
-            attempt = replace(
-                attempt,
-                log=setup.request.log,
-                rank_logs=setup.evidence.rank_logs,
-                command=command,
-                fault=verdict.fault,
-            )
-            findings = conclusion.findings_of(unit, setup, ending)
-            done = replace(done, verdict=verdict, attempt=attempt, findings=findings)
+            done = conclusion.conclude(host, unit, setup, ending, verdict, progress.began, command)
         is_suspect = conclusion.may_have_harmed_devices(verdict)
         conclusion.look_after_devices(host, unit, setup, ending, is_suspect)
-        return done
+        return replace(done, names=(unit.name,))

@@ -1,6 +1,5 @@
 """From the dispatcher's work to what a pytest process is told."""
 
-import glob
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +10,6 @@ from testlanes.execute.host import Host
 from testlanes.execute.work import Opening, Unit, Work
 from testlanes.model.plan import Job
 from testlanes.model.settings import DEFAULT_TIMEOUT
-
-# pytest-xprocess shares a server among sessions through these, in pytest's cache.
-_XPROCESS_PID_FILES = ("d", ".xprocess", "*", "xprocess.PID")
 
 
 def lease_of(work: Work, host: Host) -> Lease:
@@ -28,8 +24,9 @@ def node_of(work: Work) -> Node | None:
     node = work.node if work.job.collect_only is None else Node()
     if node is None:
         return None
-    is_plain = suite.fails_as_worker and not node.is_configured
-    return replace(node, is_plain_to_conftests=is_plain, apart=suite.plugins_apart)
+    would_fail = suite.fails_as_worker and not node.is_configured
+    is_untold = would_fail or work.job.settings.no_worker_id
+    return replace(node, tells_the_suite=not is_untold, roles=suite.roles)
 
 
 def assignment_of(unit: Unit, host: Host) -> Assignment:
@@ -99,5 +96,5 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
         finish_lock=os.path.join(host.scratch, f"finish-{sharing}")
         if settings.split and not settings.wrapper
         else "",
-        server_pid_files=os.path.join(glob.escape(suite.cache_dir), *_XPROCESS_PID_FILES),
+        tests_began_at=host.tests_began_at,
     )

@@ -1,8 +1,10 @@
 """Watches one process from outside, and holds every phase to a deadline."""
 
 import contextlib
+import glob
+import re
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -34,8 +36,8 @@ class Watch:
     bell: Bell | None = None
     # For a process that the run's stops do not reach directly.
     control: Control | None = None
-    # The pids of servers that are to outlive it.
-    servers: Callable[[], Collection[int]] = field(default=lambda: ())
+    # For files that each name a server which is to outlive it, besides those of `keep-alive`.
+    server_pid_files: Sequence[str] = ()
 
     @classmethod
     def of(cls, unit: Unit, began: float, on_tick: Callable[[], None]) -> "Watch":
@@ -46,6 +48,7 @@ class Watch:
             startup_limit=settings.startup_limit(unit.job.suite.timeout),
             file_deadline=began + time_left if settings.file_timeout else None,
             on_tick=on_tick,
+            server_pid_files=unit.job.suite.server_pid_files,
         )
 
 
@@ -83,7 +86,7 @@ class Watchdog:
         try:
             time_in_test = time.monotonic() - self._phase_began
             if not self._process.wait_for_tree(0):
-                self._process.spare(self._watch.servers())
+                self._process.spare(self._is_server)
             leaked = () if cause else reaper.leftovers()
             if cause and cause.status is Status.TIMEOUT:
                 pids = self._evidence.pythons(self._process.pid) or [self._process.pid]
@@ -123,6 +126,12 @@ class Watchdog:
             survivors=survivors,
             lost_its_keeper=self._process.lost_its_keeper,
         )
+
+    def _is_server(self, pid: int, command: str) -> bool:
+        if pid in self._evidence.pythons(self._process.pid):
+            return False
+        is_matched = any(re.search(pattern, command) for pattern in self._settings.keep_alive)
+        return is_matched or pid in _pids_in(self._watch.server_pid_files)
 
     def _watch_until_end(self) -> Fault | None:
         bell = self._watch.bell
@@ -221,3 +230,9 @@ class Watchdog:
         self._process.peak_memory = used
         message = f"killed for using {size_text(used)} of memory, over the memory-limit of "
         return Fault(status=Status.CRASHED, message=message + size_text(limit))
+
+
+def _pids_in(patterns: Sequence[str]) -> Iterator[int]:
+    for path in (it for pattern in patterns for it in glob.glob(pattern)):
+        with contextlib.suppress(OSError, ValueError):
+            yield int(Path(path).read_bytes())

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from testlanes.child.protocol import Node
 from testlanes.execute.verdict import Verdict
@@ -78,8 +79,8 @@ class Findings:
     lost_coverage: bool = False
     # The start of the names of each process's parts.
     parts: list[str] = field(default_factory=list)
-    processes_with_benchmarks: int = 0
-    missed_dependencies: dict[str, str] = field(default_factory=dict)
+    # Each has its feature's topic.
+    observations: list[tuple[str, Any]] = field(default_factory=list)
     # Tests that were red before, and that the run did not select.
     passed_over: list[str] = field(default_factory=list)
     # The tests that took the blame for a fixture which they may not use.
@@ -89,6 +90,9 @@ class Findings:
     collected: list[str] = field(default_factory=list)
     taken: list[list[str]] = field(default_factory=list)
 
+    def observed(self, topic: str) -> list[Any]:
+        return [fact for its_topic, fact in self.observations if its_topic == topic]
+
     def add(self, other: "Findings") -> None:
         self.warnings += other.warnings
         self.suite_properties |= other.suite_properties
@@ -97,8 +101,7 @@ class Findings:
         self.seconds_in_pools += other.seconds_in_pools
         self.parts += other.parts
         self.lost_coverage |= other.lost_coverage
-        self.processes_with_benchmarks += other.processes_with_benchmarks
-        self.missed_dependencies |= other.missed_dependencies
+        self.observations += other.observations
         self.passed_over += other.passed_over
         self.stand_ins += other.stand_ins
         self.collected = other.collected or self.collected

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+from testlanes.child.protocol import Role
 from testlanes.model.results import LaneResult, LeftOut, Reason, Shard
 from testlanes.model.settings import Settings
 from testlanes.system import paths
@@ -46,13 +47,21 @@ class LeadRequirements:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Refusal:
+    """What a plugin cannot do here. With no `way_out`, it can if one process has all the tests."""
+
+    problem: str
+    way_out: str = ""
+    # A pattern for the code that uses it, if only those files count.
+    used_by: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class OneProcessPlugins:
     """What is in use of the plugins that are right only if one process has all the tests."""
 
+    refusals: tuple[Refusal, ...] = ()
     benchmark_saving: str = ""
-    writes_cucumber_json: bool = False
-    splits: int = 0
-    testmon_selects: bool = False
     testmon_records: bool = False
     has_dependency: bool = False
     has_order: bool = False
@@ -99,8 +108,11 @@ class SuiteOptions:
     one_process_plugins: OneProcessPlugins = OneProcessPlugins()
     # Its conftests could be listed only as plain pytest's, not as a worker's without a lead.
     fails_as_worker: bool = False
-    # The installed plugins that could not.
-    plugins_apart: tuple[str, ...] = ()
+    roles: tuple[Role, ...] = ()
+    # The keys of `plugin-roles` that name none of them.
+    idle_role_keys: tuple[str, ...] = ()
+    # Patterns for files that each name a server which is to outlive its process.
+    server_pid_files: tuple[str, ...] = ()
 
 
 # "module": only pytest's own Python collector. "doctest": its doctests too. "other": anything else.

@@ -1,12 +1,12 @@
 """Results of a test, a process, a file and a run. Saved results are these, as JSON."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
+from testlanes.model.digests import digest
 from testlanes.model.errors import explained
 from testlanes.model.settings import Expectation
 from testlanes.system.shells import ShellName
@@ -149,7 +149,7 @@ class FilePart:
 
 
 def digest_of_tests(nodeids: Iterable[str]) -> str:
-    return hashlib.sha256(ascii(sorted(nodeids)).encode()).hexdigest()[:16]
+    return digest(sorted(nodeids))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -57,6 +57,9 @@ class Settings:
     isolate: Literal["file", "test", "slot"] = "file"
     split: bool = False
     lead: Literal["auto", "always", "never"] = "auto"
+    plugin_roles: dict[str, Literal["lead", "standalone"]] = field(default_factory=dict)
+    no_worker_id: bool = False
+    keep_alive: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     pytest_args: tuple[str, ...] = ()
     wrapper: tuple[str, ...] = ()

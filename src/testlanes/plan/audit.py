@@ -9,8 +9,9 @@ from testlanes.model.checks import Finding
 from testlanes.model.errors import suggest
 from testlanes.model.plan import Listing
 from testlanes.model.wording import counted
+from testlanes.plan.lister import Lister
 from testlanes.plan.partitions import LaneDefinition
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.plan.scope import default_paths
 from testlanes.selection.expression import names_in
 from testlanes.selection.prescan import Prescan
@@ -25,23 +26,24 @@ class Suite:
     listed_by: dict[str, tuple[tuple[str, ...], str | None]]
 
 
-def whole_suite(workspace: Workspace) -> Suite:
+def whole_suite(lister: Lister) -> Suite:
     """What any lane walks, and what plain pytest does."""
     arguments: dict[str, tuple[tuple[str, ...], str | None]] = {}
     listings = []
 
     def add(paths: list[str], lane: str | None) -> Listing:
-        given = tuple(workspace.from_cwd(path) for path in paths if os.path.exists(path))
-        listings.append(workspace.listing(given, workspace.sources.settings(lane)))
+        given = tuple(lister.project.from_cwd(path) for path in paths if os.path.exists(path))
+        listings.append(lister.listing(given, lister.project.sources.settings(lane)))
         for path in listings[-1].files:
             arguments.setdefault(path, (given, lane))
         return listings[-1]
 
-    first = add(list(workspace.sources.settings().paths), None)
-    for lane, layer in workspace.config.lanes.items():
+    first = add(list(lister.project.sources.settings().paths), None)
+    project = lister.project
+    for lane, layer in project.config.lanes.items():
         if "paths" in layer or "pytest-args" in layer:
-            add(list(workspace.sources.settings(lane).paths) or default_paths(first.options), lane)
-    if workspace.config.top.get("paths") or workspace.sources.cwd != workspace.root:
+            add(list(project.sources.settings(lane).paths) or default_paths(first.options), lane)
+    if project.config.top.get("paths") or project.sources.cwd != project.root:
         add(default_paths(first.options), None)
     listing = replace(
         first,
@@ -50,49 +52,49 @@ def whole_suite(workspace: Workspace) -> Suite:
         conftests=tuple({path for it in listings for path in it.conftests}),
         unreadable={path: why for it in listings for path, why in it.unreadable.items()},
     )
-    return Suite(listing, {workspace.relative(path): path for path in listing.files}, arguments)
+    return Suite(listing, {project.relative(path): path for path in listing.files}, arguments)
 
 
 def audit(
-    workspace: Workspace,
+    project: Project,
     suite: Suite,
     lanes: dict[str, LaneDefinition],
     scan: Prescan,
     live: list[str],
 ) -> list[Finding]:
     """`live` are the files that are not on the skip list."""
-    config, listing = workspace.config, suite.listing
+    config, listing = project.config, suite.listing
     return [
         *(Finding(kind="caution", message=it, fails=False) for it in config.cautions),
-        *_unreadable(workspace, listing),
-        *_missing_paths(workspace),
-        *_marked_but_skipped(workspace, suite, scan),
-        *_idle_patterns(workspace, suite),
+        *_unreadable(project, listing),
+        *_missing_paths(project),
+        *_marked_but_skipped(project, suite, scan),
+        *_idle_patterns(project, suite),
         *_unregistered_markers(lanes, listing, scan),
-        *_outside_partitions(workspace, lanes, live),
+        *_outside_partitions(project, lanes, live),
     ]
 
 
-def _unreadable(workspace: Workspace, listing: Listing) -> Iterator[Finding]:
+def _unreadable(project: Project, listing: Listing) -> Iterator[Finding]:
     for path, why in listing.unreadable.items():
-        if workspace.config.skip_reason(name := workspace.relative(path)) is None:
+        if project.config.skip_reason(name := project.relative(path)) is None:
             message = f"cannot read {name}: {why}"
             yield Finding(kind="unreadable", message=message, hint="Repair or remove it.")
 
 
-def _missing_paths(workspace: Workspace) -> Iterator[Finding]:
-    config = workspace.config
+def _missing_paths(project: Project) -> Iterator[Finding]:
+    config = project.config
     layers = {"the config": config.top} | {f"lane {name}": it for name, it in config.lanes.items()}
     for owner, layer in layers.items():
         for path in (*layer.get("paths", ()), *layer.get("exclude-paths", ())):
             if not os.path.exists(path):
-                message = f"{owner} names {workspace.relative(path)}, which does not exist"
+                message = f"{owner} names {project.relative(path)}, which does not exist"
                 yield Finding(kind="missing-path", message=message, hint="Correct or remove it.")
 
 
-def _marked_but_skipped(workspace: Workspace, suite: Suite, scan: Prescan) -> Iterator[Finding]:
+def _marked_but_skipped(project: Project, suite: Suite, scan: Prescan) -> Iterator[Finding]:
     for path, absolute in suite.files.items():
-        if workspace.config.skip_reason(path) is not None and (marks := scan.spelled_in(absolute)):
+        if project.config.skip_reason(path) is not None and (marks := scan.spelled_in(absolute)):
             yield Finding(
                 kind="marked-but-skipped",
                 message=f"{path} has the marker {', '.join(sorted(marks))}, but it is on the skip "
@@ -101,9 +103,9 @@ def _marked_but_skipped(workspace: Workspace, suite: Suite, scan: Prescan) -> It
             )
 
 
-def _idle_patterns(workspace: Workspace, suite: Suite) -> Iterator[Finding]:
-    paths = [*suite.files, *map(workspace.relative, suite.listing.unreadable)]
-    for owner, lines in workspace.config.pattern_lines.items():
+def _idle_patterns(project: Project, suite: Suite) -> Iterator[Finding]:
+    paths = [*suite.files, *map(project.relative, suite.listing.unreadable)]
+    for owner, lines in project.config.pattern_lines.items():
         for line in idle_lines(lines, paths):
             yield Finding(
                 kind="idle-pattern",
@@ -127,9 +129,9 @@ def _unregistered_markers(
 
 
 def _outside_partitions(
-    workspace: Workspace, lanes: dict[str, LaneDefinition], files: list[str]
+    project: Project, lanes: dict[str, LaneDefinition], files: list[str]
 ) -> Iterator[Finding]:
-    members = {lane for lanes in workspace.config.partitions.values() for lane in lanes}
+    members = {lane for lanes in project.config.partitions.values() for lane in lanes}
     outside = [
         it for it in files if members and not any(lanes[m].shape.covers(it) for m in members)
     ]

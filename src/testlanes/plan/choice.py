@@ -8,7 +8,7 @@ from testlanes.model.errors import UsageError, lookalike, suggest
 from testlanes.model.plan import Listing
 from testlanes.model.results import PRE_SCAN, SKIP_LIST, LeftOut
 from testlanes.model.wording import counted
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope
 from testlanes.selection.expression import names_in, parse
 from testlanes.selection.prescan import Prescan, far_reaching_conftests
@@ -38,10 +38,9 @@ class Choice:
             self.emptied_by = f"{what} left none of {counted(before, 'file')}"
 
 
-def filtered(workspace: Workspace, scope: Scope) -> Choice:
+def filtered(project: Project, listing: Listing, scope: Scope) -> Choice:
     """The listing, after the path rules and the skip list."""
-    listing = workspace.listing(scope.arguments or (), scope.settings)
-    choice = Choice(scope, listing, {workspace.relative(path): path for path in listing.files})
+    choice = Choice(scope, listing, {project.relative(path): path for path in listing.files})
     if scope.arguments is None:
         choice.files, choice.emptied_by = {}, "the paths asked for lie outside the lane's"
         return choice
@@ -52,25 +51,25 @@ def filtered(workspace: Workspace, scope: Scope) -> Choice:
         reasons = {path: str(rule) for path in choice.files if not rule.keeps(path)}
         choice.drop(rule.kind, str(rule), reasons.get)
     if choice.files and not scope.settings.no_skip_list:
-        choice.drop(SKIP_LIST, "the skip list", workspace.config.skip_reason)
+        choice.drop(SKIP_LIST, "the skip list", project.config.skip_reason)
         choice.is_all_skip_listed = not choice.files
-    _require_readable(workspace, choice)
+    _require_readable(project, choice)
     return choice
 
 
-def prescan(workspace: Workspace, choices: list[Choice]) -> list[str]:
+def prescan(project: Project, choices: list[Choice]) -> list[str]:
     """Drop what certainly has no matching test. Returns what the user should be told."""
     notes = []
     for listing in {id(choice.listing): choice.listing for choice in choices}.values():
         sharing = [choice for choice in choices if choice.listing is listing]
         names = {name for choice in sharing for name in _marker_names(choice)}
         files = {path for it in sharing if it.scope.marker(listing) for path in it.files.values()}
-        conftests = [_far_reaching_conftests(workspace, choice) for choice in sharing]
+        conftests = [_far_reaching_conftests(project, choice) for choice in sharing]
         if any(conftests):
             names.update(name for choice in sharing for name in _names_in_keyword(choice))
         if not names:
             continue
-        scan = Prescan(workspace.root, listing, names, files)
+        scan = Prescan(project.root, listing, names, files)
         for choice, candidates in zip(sharing, conftests, strict=True):
             asked = {*_marker_names(choice), *(_names_in_keyword(choice) if candidates else ())}
             choice.marking_conftests = [path for path in candidates if scan.may_apply(path, asked)]
@@ -108,7 +107,7 @@ def _names_in_keyword(choice: Choice) -> set[str]:
     return words | {name for name in markers for word in words if word.lower() in name.lower()}
 
 
-def _far_reaching_conftests(workspace: Workspace, choice: Choice) -> list[str]:
+def _far_reaching_conftests(project: Project, choice: Choice) -> list[str]:
     scope, listing = choice.scope, choice.listing
     if not (scope.marker(listing) or scope.keyword(listing)):
         return []
@@ -116,31 +115,31 @@ def _far_reaching_conftests(workspace: Workspace, choice: Choice) -> list[str]:
     return [
         conftest
         for conftest in far_reaching_conftests(listing, choice.files.values())
-        if all(rule.keeps(workspace.relative(conftest)) for rule in excluded)
+        if all(rule.keeps(project.relative(conftest)) for rule in excluded)
     ]
 
 
-def listing_notes(workspace: Workspace) -> list[str]:
+def listing_notes(project: Project, listings: list[Listing]) -> list[str]:
     notes = [
-        f"{workspace.relative(conftest)} could not be loaded ({why}), so its folder was listed "
+        f"{project.relative(conftest)} could not be loaded ({why}), so its folder was listed "
         "by file name"
         if conftest
         else f"pytest failed with the suite's conftests ({why}), so files were listed by name"
-        for listing in workspace.listings.values()
+        for listing in listings
         for conftest, why in listing.broken.items()
     ]
     return list(dict.fromkeys(notes))
 
 
-def _require_readable(workspace: Workspace, choice: Choice) -> None:
+def _require_readable(project: Project, choice: Choice) -> None:
     problems = {
         path: "permission denied" for path in choice.files.values() if not os.access(path, os.R_OK)
     }
     for path, why in (choice.listing.unreadable | problems).items():
-        name = workspace.relative(path)
+        name = project.relative(path)
         # A filter on names cannot vouch for what a folder holds.
         rules = [it for it in choice.scope.rules if it.kind.startswith("exclude")]
-        is_excused = any(workspace.config.skip_reason(it) is not None for it in (name, name + "/"))
+        is_excused = any(project.config.skip_reason(it) is not None for it in (name, name + "/"))
         is_excused = is_excused and not choice.scope.settings.no_skip_list
         if not is_excused and all(rule.keeps(name) for rule in rules):
             raise unreadable(name, why)

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from testlanes.config.keys import KEYS
 from testlanes.config.patterns import idle_lines
 from testlanes.execute.commands import find_program
-from testlanes.features.changed.changes import cannot_be_left_out
 from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.results import Shard
 from testlanes.plan.choice import Choice
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.plan.scope import paths_outside
 from testlanes.selection.argv import looks_in_argv
 from testlanes.selection.imports import ModuleFinder
@@ -25,8 +24,8 @@ _NAMED = 5
 _CHECKERS = {"valgrind", "compute-sanitizer", "cuda-memcheck"}
 
 
-def selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
-    sources, invocation = workspace.sources, workspace.sources.invocation
+def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
+    sources, invocation = project.sources, project.sources.invocation
     lanes, origin = sources.selected_lanes()
     if lanes:
         yield f"{'lanes' if lanes[1:] else 'lane'} {', '.join(lanes)} (from {origin})"
@@ -37,9 +36,9 @@ def selections(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
         own_paths = "paths" in sources.lane_layer(scope.lane)
         if scope.settings.paths and (own_paths or not invocation.paths):
             origin = f"lane {scope.lane}" if own_paths else sources.origin("paths")
-            yield f"paths {' '.join(map(workspace.relative, scope.settings.paths))} (from {origin})"
-        elif not (invocation.paths or scope.lane) and sources.cwd != workspace.root:
-            yield f"paths {workspace.relative(sources.cwd)} (from the current folder)"
+            yield f"paths {' '.join(map(project.relative, scope.settings.paths))} (from {origin})"
+        elif not (invocation.paths or scope.lane) and sources.cwd != project.root:
+            yield f"paths {project.relative(sources.cwd)} (from the current folder)"
         for kind, stated, own in (
             ("marker", scope.markers, suite.marker),
             ("-k", scope.keywords, suite.keyword),
@@ -66,8 +65,6 @@ def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
             yield f"-k replaces the -k {suite.keyword!r} in pytest's addopts, as in pytest"
         if suite.xdist:
             yield "pytest-xdist's -n is turned off: use --jobs"
-    for why in {cannot_be_left_out(job) for job in jobs if job.settings.changed} - {""}:
-        yield f"--changed runs files that may be unchanged, because {why}"
     for job in {id(job.settings): job for job in jobs}.values():
         settings = job.settings
         if settings.preload and job.suite.coverage:
@@ -85,16 +82,16 @@ def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
             yield "{devices} is empty, because there is no pool: pass --devices"
 
 
-def cautions(workspace: Workspace, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
-    yield from workspace.config.cautions
-    for path in paths_outside(workspace, [choice.scope for choice in choices])[:_NAMED]:
+def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+    yield from project.config.cautions
+    for path in paths_outside(project, [choice.scope for choice in choices])[:_NAMED]:
         yield f"{path} lies outside the lanes' paths, and does not run"
     yield from _unsupported(jobs)
-    yield from _idle_rules(workspace, choices)
-    yield from _idle_patterns(workspace, choices)
-    yield from _missing_commands(workspace, jobs)
+    yield from _idle_rules(project, choices)
+    yield from _idle_patterns(project, choices)
+    yield from _missing_commands(project, jobs)
     yield from _wrappers(jobs)
-    yield from list(_unseen_arguments(workspace, choices, jobs))[:_NAMED]
+    yield from list(_unseen_arguments(project, choices, jobs))[:_NAMED]
 
 
 def _unsupported(jobs: list[Job]) -> Iterator[str]:
@@ -107,7 +104,7 @@ def _unsupported(jobs: list[Job]) -> Iterator[str]:
     yield from (why for feature, why in system.lacks.items() if wanted.get(feature))
 
 
-def _missing_commands(workspace: Workspace, jobs: list[Job]) -> Iterator[str]:
+def _missing_commands(project: Project, jobs: list[Job]) -> Iterator[str]:
     for settings in {id(job.settings): job.settings for job in jobs}.values():
         commands = {
             "device-check": settings.device_check,
@@ -119,7 +116,7 @@ def _missing_commands(workspace: Workspace, jobs: list[Job]) -> Iterator[str]:
             if (
                 command
                 and not placeholders_in(command[0])
-                and not find_program(command[0], workspace.root)
+                and not find_program(command[0], project.root)
             ):
                 yield f"the {key} command {command[0]} cannot be found, or is not executable"
 
@@ -144,42 +141,40 @@ def _wrappers(jobs: list[Job]) -> Iterator[str]:
             )
 
 
-def _idle_rules(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
+def _idle_rules(project: Project, choices: list[Choice]) -> Iterator[str]:
     for rule in dict.fromkeys(rule for choice in choices for rule in choice.scope.rules):
         for value in rule.values:
             subject = f"{rule.kind} {value!r} (from {rule.origin})"
             if rule.kind == "exclude-paths":
-                if not os.path.lexists(os.path.join(workspace.root, value)):
+                if not os.path.lexists(os.path.join(project.root, value)):
                     yield f"{subject} excludes nothing: no path from the config's folder matches it"
             elif rule.kind in ("filter", "exclude") and "*" in value:
                 yield f"{subject} is plain text, so its * matches only a *"
 
 
-def _idle_patterns(workspace: Workspace, choices: list[Choice]) -> Iterator[str]:
+def _idle_patterns(project: Project, choices: list[Choice]) -> Iterator[str]:
     listings = {id(choice.listing): choice.listing for choice in choices}.values()
     listed = [path for listing in listings for path in (*listing.files, *listing.unreadable)]
-    for owner, lines in workspace.config.pattern_lines.items():
+    for owner, lines in project.config.pattern_lines.items():
         # One that is named like a setting has its own caution.
         lines = [line for line in lines if line not in KEYS]
-        idle = idle_lines(lines, map(workspace.relative, listed))
-        idle = [line for line in idle if not os.path.lexists(os.path.join(workspace.root, line))]
+        idle = idle_lines(lines, map(project.relative, listed))
+        idle = [line for line in idle if not os.path.lexists(os.path.join(project.root, line))]
         if idle:
             # This run may walk only a part of the suite.
-            everything = ModuleFinder(workspace.root, ()).project_files
-            idle = idle_lines(idle, map(workspace.relative, everything))
+            everything = ModuleFinder(project.root, ()).project_files
+            idle = idle_lines(idle, map(project.relative, everything))
         if idle:
             names = ", ".join(map(repr, idle[:_NAMED])) + (", ..." if idle[_NAMED:] else "")
             yield f"no file matches the {owner} pattern {names}. Correct or remove it."
 
 
-def _unseen_arguments(
-    workspace: Workspace, choices: list[Choice], jobs: list[Job]
-) -> Iterator[str]:
+def _unseen_arguments(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
     hidden: dict[str, set[str]] = {}
     conftests = {choice.scope.lane: choice.listing.conftests for choice in choices}
     for job in jobs:
         if job.settings.pytest_args and not job.settings.pass_argv:
-            path = os.path.join(workspace.root, job.path)
+            path = os.path.join(project.root, job.path)
             above = [it for it in conftests[job.lane] if path.startswith(os.path.dirname(it))]
             for source in (*above, path):
                 hidden.setdefault(source, set()).update(job.settings.pytest_args)
@@ -187,6 +182,6 @@ def _unseen_arguments(
         with contextlib.suppress(UsageError):
             for line, option in looks_in_argv(source, arguments):
                 yield (
-                    f"{workspace.relative(source)}:{line} looks for {option} in sys.argv, where "
+                    f"{project.relative(source)}:{line} looks for {option} in sys.argv, where "
                     "run-tests does not put it. Pass --pass-argv, or use config.getoption."
                 )

@@ -8,7 +8,7 @@ from testlanes.mask import Mask
 from testlanes.model.checks import Finding, PartitionReport
 from testlanes.model.errors import CommandError
 from testlanes.model.plan import Listing, Plan
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.plan.scope import default_paths, narrowing_arguments
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule
@@ -27,44 +27,44 @@ class LaneDefinition:
     is_beyond_collection: bool
 
 
-def definition_of(workspace: Workspace, lane: str, listing: Listing) -> LaneDefinition:
-    layer = workspace.config.top | workspace.config.lanes[lane]
+def definition_of(project: Project, lane: str, listing: Listing) -> LaneDefinition:
+    layer = project.config.top | project.config.lanes[lane]
     marker = layer.get("marker", listing.options.marker)
     keyword = layer.get("k", listing.options.keyword)
-    unseen = _hidden_narrowing(workspace, lane)
+    unseen = _hidden_narrowing(project, lane)
     paths = layer.get("paths") or default_paths(listing.options)
     rules = [
-        PathRule(kind, tuple(map(workspace.relative, it)) if kind == "exclude-paths" else it)
+        PathRule(kind, tuple(map(project.relative, it)) if kind == "exclude-paths" else it)
         for kind in RULE_KINDS
         if (it := layer.get(kind))
     ]
     shape = LaneShape(
         name=lane,
         expression=parse(marker, f"lane {lane}"),
-        paths=tuple(map(workspace.relative, paths)),
+        paths=tuple(map(project.relative, paths)),
         rules=tuple(rules),
         opaque=unseen or (keyword and "selects by -k"),
     )
     return LaneDefinition(shape, marker, keyword, is_beyond_collection=bool(unseen))
 
 
-def _hidden_narrowing(workspace: Workspace, lane: str) -> str:
+def _hidden_narrowing(project: Project, lane: str) -> str:
     """How the lane's own settings drop tests. What every lane drops is not part of the suite."""
-    own = workspace.config.lanes[lane]
+    own = project.config.lanes[lane]
     if arguments := narrowing_arguments(own.get("pytest-args", ())):
         return f"passes {arguments[0]} to pytest"
     if "PYTEST_ADDOPTS" in own.get("env", {}):
         return "sets PYTEST_ADDOPTS"
-    mask = (workspace.config.top | own).get("device-mask")
+    mask = (project.config.top | own).get("device-mask")
     return "selects by a device mask" if mask and Mask(mask).is_shard else ""
 
 
 def report_on(
-    workspace: Workspace, name: str, listing: Listing, files: Sequence[str] = ()
+    project: Project, name: str, listing: Listing, files: Sequence[str] = ()
 ) -> PartitionReport:
     """`files` are searched for tests that the defects concern."""
-    members = workspace.config.partitions[name]
-    shapes = [definition_of(workspace, lane, listing).shape for lane in members]
+    members = project.config.partitions[name]
+    shapes = [definition_of(project, lane, listing).shape for lane in members]
     proof = prove(shapes)
     findings = [
         Finding(
@@ -76,7 +76,7 @@ def report_on(
         )
         for why in proof.unprovable
     ]
-    tests = list(_spelled_tests(workspace, files)) if proof.defects else []
+    tests = list(_spelled_tests(project, files)) if proof.defects else []
     for defect in proof.defects:
         findings.append(
             Finding(
@@ -97,11 +97,11 @@ def report_on(
     )
 
 
-def require_sound_partitions(workspace: Workspace, plan: Plan) -> tuple[str, ...]:
+def require_sound_partitions(project: Project, listing: Listing, plan: Plan) -> tuple[str, ...]:
     """Refuses a partition with a hole or an overlap. Returns a note for one beyond the proof."""
     notes = []
     for name in plan.partitions:
-        report = report_on(workspace, name, next(iter(workspace.listings.values())))
+        report = report_on(project, name, listing)
         if defects := [it.message for it in report.findings if it.kind in ("hole", "overlap")]:
             raise CommandError(
                 "\n  ".join([f"partition {name} does not hold, so nothing ran:", *defects]),
@@ -111,11 +111,9 @@ def require_sound_partitions(workspace: Workspace, plan: Plan) -> tuple[str, ...
     return tuple(notes)
 
 
-def _spelled_tests(
-    workspace: Workspace, files: Sequence[str]
-) -> Iterator[tuple[str, str, set[str]]]:
+def _spelled_tests(project: Project, files: Sequence[str]) -> Iterator[tuple[str, str, set[str]]]:
     for path in files:
-        absolute = os.path.join(workspace.root, path)
+        absolute = os.path.join(project.root, path)
         if path.endswith(".py") and (tree := parse_file(absolute)):
             yield from ((path, name, marks) for name, marks in MarkReader(tree).tests().items())
 

@@ -3,37 +3,43 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from testlanes.features.changed.changes import Changes
+from testlanes.model.digests import digest
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
-from testlanes.model.results import SHARD, UNCHANGED, LaneResult, LeftOut, Shard
+from testlanes.model.results import SHARD, LaneResult, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
+from testlanes.plan.lister import Lister
 from testlanes.plan.notes import cautions, selections, surprises
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
-from testlanes.selection import shards
 from testlanes.selection.filters import is_named
 from testlanes.selection.implicit_imports import implicit_imports
 from testlanes.selection.preloads import common_imports
 from testlanes.store.history import History
 
+# For `--changed`: gives the jobs that are to run, and adds to the choices and to the notes.
+Narrowing = Callable[[list[Choice], list[Job], History, list[str]], list[Job]]
 
-def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
-    sources = workspace.sources
+
+def make_plan(project: Project, lister: Lister, scopes: list[Scope], changed: Narrowing) -> Plan:
+    sources = project.sources
     lanes = [scope.lane for scope in scopes if scope.lane]
     settings = sources.run_settings(lanes)
-    choices = [filtered(workspace, scope) for scope in scopes]
-    _require_included_files(workspace, choices)
-    _require_a_lane_for_each_path(workspace, scopes)
-    notes = [*listing_notes(workspace), *prescan(workspace, choices)]
-    history = History.load(workspace.root)
-    everything = _jobs(workspace, choices, history)
-    sharding = shard_of(workspace, choices, everything, settings.durations_from)
+    choices = [
+        filtered(project, lister.listing(scope.arguments or (), scope.settings), scope)
+        for scope in scopes
+    ]
+    _require_included_files(project, lister, choices)
+    _require_a_lane_for_each_path(project, scopes)
+    notes = [*listing_notes(project, lister.listings), *prescan(project, choices)]
+    history = History.load(project.root)
+    everything = _jobs(project, choices, history)
+    sharding = shard_of(project, choices, everything, settings.durations_from)
     jobs, selected_by = sharding.mine, sharding.selected_by
     mine = {job.id for job in jobs}
     others = tuple(job for job in everything if job.id not in mine)
@@ -41,52 +47,52 @@ def make_plan(workspace: Workspace, scopes: list[Scope]) -> Plan:
     if sources.invocation.last_failed:
         jobs = _last_failed(choices, jobs, history, notes)
     if settings.changed:
-        jobs = _changed(workspace, choices, jobs, history)
-    jobs = _with_automatic_preloads(workspace, choices, jobs, notes)
+        jobs = changed(choices, jobs, history, notes)
+    jobs = _with_automatic_preloads(project, choices, jobs, notes)
     shard = sources.invocation.shard
     return Plan(
-        root=workspace.root,
+        root=project.root,
         settings=settings,
         jobs=_ordered(jobs, history),
         found=len({path for choice in choices for path in choice.listing.files}),
-        lanes=tuple(_lane_result(workspace, choice, jobs) for choice in choices),
+        lanes=tuple(_lane_result(project, choice, jobs) for choice in choices),
         left_out=tuple(left for choice in choices for left in choice.left_out),
-        selections=tuple(dict.fromkeys(selections(workspace, choices))),
+        selections=tuple(dict.fromkeys(selections(project, choices))),
         notes=tuple(dict.fromkeys([*notes, *history.notes, *surprises(choices, jobs)])),
-        groups=workspace.config.groups,
+        groups=project.config.groups,
         partitions={
             name: members
-            for name, members in workspace.config.partitions.items()
+            for name, members in project.config.partitions.items()
             if set(members) & set(lanes)
         },
         shard=shard and Shard(index=shard[0], total=shard[1], files=sharding.entries),
         other_shards=others,
-        digest=shards.of_value(sorted(selected_by.items())) if shard else "",
+        digest=digest(sorted(selected_by.items())) if shard else "",
         selected_by=selected_by,
-        cautions=tuple(dict.fromkeys(cautions(workspace, choices, jobs))),
-        config_digest=workspace.config.digest,
+        cautions=tuple(dict.fromkeys(cautions(project, choices, jobs))),
+        config_digest=project.config.digest,
         suites=tuple(dict.fromkeys(choice.listing.options for choice in choices)),
     )
 
 
-def with_options_of_overrides(workspace: Workspace, plan: Plan) -> Plan:
+def with_options_of_overrides(project: Project, lister: Lister, plan: Plan) -> Plan:
     """An override's arguments may set what the runner must honour, such as --max-warnings."""
-    jobs = tuple(replace(job, suite=_own_options(workspace, job)) for job in plan.jobs)
+    jobs = tuple(replace(job, suite=own_options(project, lister, job)) for job in plan.jobs)
     by_identity = {id(job.suite): job.suite for job in jobs}
     return replace(
         plan, jobs=jobs, suites=tuple(dict.fromkeys([*plan.suites, *by_identity.values()]))
     )
 
 
-def _own_options(workspace: Workspace, job: Job) -> SuiteOptions:
+def own_options(project: Project, lister: Lister, job: Job) -> SuiteOptions:
     def given_to_pytest(settings: Settings) -> object:
         return settings.pytest_args, settings.env.get("PYTEST_ADDOPTS")
 
     lane = job.suite
-    if given_to_pytest(job.settings) == given_to_pytest(workspace.sources.settings(job.lane)):
+    if given_to_pytest(job.settings) == given_to_pytest(project.sources.settings(job.lane)):
         return lane
     try:
-        own = workspace.options(job.arguments, job.settings)
+        own = lister.options(job.arguments, job.settings)
     except UsageError:
         # The file's own process will report it, and the other files still run.
         return lane
@@ -95,6 +101,8 @@ def _own_options(workspace: Workspace, job: Job) -> SuiteOptions:
     has_own_report = not set(own.lead.report_values) <= set(lane.lead.report_values)
     return replace(
         own,
+        # Without the walk, it has met only some of the conftests.
+        roles=tuple({role.name: role for role in (*lane.roles, *own.roles)}.values()),
         sys_path=lane.sys_path,
         variables_set=lane.variables_set,
         random_seed=lane.random_seed,
@@ -102,12 +110,12 @@ def _own_options(workspace: Workspace, job: Job) -> SuiteOptions:
     )
 
 
-def _require_included_files(workspace: Workspace, choices: list[Choice]) -> None:
+def _require_included_files(project: Project, lister: Lister, choices: list[Choice]) -> None:
     rules = [rule for it in choices for rule in it.scope.rules if rule.kind == "include-files"]
     for rule in dict.fromkeys(rules):
         for name in rule.values:
             suite: list[str] = []
-            for paths in _wider_and_wider(workspace):
+            for paths in _wider_and_wider(project, lister):
                 suite += paths
                 if any(is_named(path, [name]) for path in paths):
                     break
@@ -119,40 +127,40 @@ def _require_included_files(workspace: Workspace, choices: list[Choice]) -> None
                 )
 
 
-def _require_a_lane_for_each_path(workspace: Workspace, scopes: list[Scope]) -> None:
+def _require_a_lane_for_each_path(project: Project, scopes: list[Scope]) -> None:
     """Who names a lane narrows it on purpose. Who names only paths expects each to run."""
-    outside = paths_outside(workspace, scopes)
+    outside = paths_outside(project, scopes)
     is_empty = all(scope.arguments is None for scope in scopes)
-    if outside and not is_empty and workspace.sources.selected_lanes()[1] == "default-lanes":
+    if outside and not is_empty and project.sources.selected_lanes()[1] == "default-lanes":
         raise UsageError(
             f"{outside[0]} lies outside the paths of every default lane, so it would not run",
             "Leave it out, name the lanes with --lane, or add it to a lane's `paths`.",
         )
 
 
-def _wider_and_wider(workspace: Workspace) -> Iterator[list[str]]:
+def _wider_and_wider(project: Project, lister: Lister) -> Iterator[list[str]]:
     """The files listed so far, then those that no PATH and no choice of lanes has narrowed."""
-    for listing in list(workspace.listings.values()):
-        yield [workspace.relative(path) for path in listing.files]
-    for lane in (None, *workspace.config.lanes):
-        settings = workspace.sources.settings(lane)
-        listing = workspace.listing([workspace.from_cwd(it) for it in settings.paths], settings)
-        yield [workspace.relative(path) for path in listing.files]
+    for listing in lister.listings:
+        yield [project.relative(path) for path in listing.files]
+    for lane in (None, *project.config.lanes):
+        settings = project.sources.settings(lane)
+        listing = lister.listing([project.from_cwd(it) for it in settings.paths], settings)
+        yield [project.relative(path) for path in listing.files]
 
 
-def _jobs(workspace: Workspace, choices: list[Choice], history: History) -> list[Job]:
+def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job]:
     files = [(choice, path, it) for choice in choices for path, it in choice.files.items()]
     implicit = {
-        choice.scope.lane: implicit_imports(workspace.root, choice.listing, choice.files.values())
+        choice.scope.lane: implicit_imports(project.root, choice.listing, choice.files.values())
         for choice in choices
     }
     return [
         Job(
             id=number,
             path=path,
-            target=workspace.from_cwd(absolute),
+            target=project.from_cwd(absolute),
             lane=choice.scope.lane,
-            settings=workspace.sources.settings(choice.scope.lane, path),
+            settings=project.sources.settings(choice.scope.lane, path),
             arguments=choice.scope.arguments or (),
             marker=choice.scope.marker(choice.listing),
             keyword=choice.scope.keyword(choice.listing),
@@ -161,15 +169,15 @@ def _jobs(workspace: Workspace, choices: list[Choice], history: History) -> list
             red_before=history.red_tests(choice.scope.lane, path),
             suite=choice.listing.options,
             implicit_imports=tuple(implicit[choice.scope.lane].get(absolute, ())),
-            other_conftests=tuple(map(workspace.from_cwd, choice.marking_conftests)),
-            stream=workspace.sources.invocation.stream,
+            other_conftests=tuple(map(project.from_cwd, choice.marking_conftests)),
+            stream=project.sources.invocation.stream,
         )
         for number, (choice, path, absolute) in enumerate(files)
     ]
 
 
 def _with_automatic_preloads(
-    workspace: Workspace, choices: list[Choice], jobs: list[Job], notes: list[str]
+    project: Project, choices: list[Choice], jobs: list[Job], notes: list[str]
 ) -> list[Job]:
     by_template: dict[object, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -183,8 +191,8 @@ def _with_automatic_preloads(
     listings = {choice.scope.lane: choice.listing for choice in choices}
     chosen: dict[int, tuple[str, ...]] = {}
     for sharing in by_template.values():
-        paths = [os.path.normpath(os.path.join(workspace.root, job.path)) for job in sharing]
-        modules = tuple(common_imports(workspace.root, listings[sharing[0].lane], paths))
+        paths = [os.path.normpath(os.path.join(project.root, job.path)) for job in sharing]
+        modules = tuple(common_imports(project.root, listings[sharing[0].lane], paths))
         chosen |= {job.id: modules for job in sharing}
     if chosen and not any(chosen.values()):
         notes.append(
@@ -218,24 +226,6 @@ def _last_failed(
     ]
 
 
-def _changed(
-    workspace: Workspace, choices: list[Choice], jobs: list[Job], history: History
-) -> list[Job]:
-    changes = Changes(workspace, history)
-    changed = []
-    for choice in choices:
-        in_lane = [job for job in jobs if job.lane == choice.scope.lane]
-        own = [replace(job, suite=_own_options(workspace, job)) for job in in_lane]
-        for job, (judged, tests) in zip(in_lane, changes.judge(own, choice.listing), strict=True):
-            if judged.changed_because:
-                changed.append(replace(judged, suite=job.suite))
-                continue
-            reason = "it was green, and its inputs are the same"
-            left = LeftOut(path=job.path, lane=job.lane, step=UNCHANGED, reason=reason, tests=tests)
-            choice.left_out.append(left)
-    return changed
-
-
 def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
     """Last failures first; then exclusive files last, as each drains the machine; then longest."""
     timed = [replace(job, expected_duration=history.duration(job.lane, job.path)) for job in jobs]
@@ -254,9 +244,9 @@ def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
     return tuple(replace(job, is_urgent=not all(rank[:2])) for rank, job in ranked)
 
 
-def _lane_result(workspace: Workspace, choice: Choice, jobs: list[Job]) -> LaneResult:
-    scope, last_failed = choice.scope, workspace.sources.invocation.last_failed
-    are_default_lanes = workspace.sources.selected_lanes()[1] == "default-lanes"
+def _lane_result(project: Project, choice: Choice, jobs: list[Job]) -> LaneResult:
+    scope, last_failed = choice.scope, project.sources.invocation.last_failed
+    are_default_lanes = project.sources.selected_lanes()[1] == "default-lanes"
     # --last-failed passes over a lane that had no failure.
     had_no_failure = last_failed and bool(jobs) and not any(job.lane == scope.lane for job in jobs)
     return LaneResult(
@@ -264,7 +254,7 @@ def _lane_result(workspace: Workspace, choice: Choice, jobs: list[Job]) -> LaneR
         allow_empty=scope.settings.allow_empty or had_no_failure,
         fail_on_flaky=scope.settings.fail_on_flaky,
         narrowed=scope.narrowed,
-        narrowed_by=shards.of_value(scope.narrowing) if scope.narrowing else "",
+        narrowed_by=digest(scope.narrowing) if scope.narrowing else "",
         is_optional=are_default_lanes and bool(scope.narrowing),
         expect_tests=scope.settings.expect_tests,
         emptied_by=choice.emptied_by,

@@ -8,7 +8,8 @@ from typing import Any
 
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
-from testlanes.plan.project import Workspace
+from testlanes.plan.lister import Lister
+from testlanes.plan.project import Project
 from testlanes.selection.expression import parse
 from testlanes.selection.filters import RULE_KINDS, PathRule, RuleKind, narrowed_paths
 from testlanes.system.paths import slashed
@@ -51,39 +52,40 @@ class Scope:
         return _joined(self.keywords) if self.keywords else listing.options.keyword
 
 
-def scopes_of_run(workspace: Workspace) -> list[Scope]:
+def scopes_of_run(lister: Lister) -> list[Scope]:
     """Also starts their templates, whose imports then overlap with the runner's own."""
-    lanes: list[str | None] = [*workspace.sources.selected_lanes()[0]]
-    scopes = [_scope_of(workspace, lane) for lane in lanes or [None]]
+    project = lister.project
+    lanes: list[str | None] = [*project.sources.selected_lanes()[0]]
+    scopes = [_scope_of(project, lister, lane) for lane in lanes or [None]]
     for scope in scopes:
-        workspace.start_early(scope.arguments or (), scope.settings)
+        lister.start_early(scope.arguments or (), scope.settings)
     return scopes
 
 
-def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
-    sources = workspace.sources
+def _scope_of(project: Project, lister: Lister, lane: str | None) -> Scope:
+    sources = project.sources
     settings = sources.settings(lane)
     invocation = sources.invocation
-    expressions = {key: tuple(_stated(workspace, lane, key)) for key in ("marker", "k")}
+    expressions = {key: tuple(_stated(project, lane, key)) for key in ("marker", "k")}
     for text, origin in (*expressions["marker"], *expressions["k"]):
         parse(text, origin)
-    is_in_a_folder = not (lane or settings.paths) and sources.cwd != workspace.root
+    is_in_a_folder = not (lane or settings.paths) and sources.cwd != project.root
     by_keys = [(key, sources.given[key]) for key in _NARROWING_KEYS if sources.given.get(key)]
-    by_paths = [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
+    by_paths = [project.relative(project.absolute(path)) for path in invocation.paths]
     by_arguments = narrowing_arguments(invocation.pytest_args)
     configured = sources.config.top | sources.lane_layer(lane)
     typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
     return Scope(
         lane=lane,
         settings=settings,
-        arguments=_arguments(workspace, lane),
+        arguments=_arguments(project, lister, lane),
         markers=expressions["marker"],
         keywords=expressions["k"],
         configured=(configured.get("marker"), configured.get("k")),
         rules=tuple(
-            PathRule(kind, _rule_values(workspace, kind, values), origin)
+            PathRule(kind, _rule_values(project, kind, values), origin)
             for kind in RULE_KINDS
-            for values, origin in _stated(workspace, lane, kind)
+            for values, origin in _stated(project, lane, kind)
             if values
         ),
         narrowed=bool(typed) or is_in_a_folder or settings.has_shard_mask,
@@ -91,17 +93,17 @@ def _scope_of(workspace: Workspace, lane: str | None) -> Scope:
     )
 
 
-def paths_outside(workspace: Workspace, scopes: Sequence[Scope]) -> list[str]:
+def paths_outside(project: Project, scopes: Sequence[Scope]) -> list[str]:
     """The paths and node ids asked for that none of the lanes walks."""
-    own = [workspace.sources.lane_layer(scope.lane).get("paths") for scope in scopes]
+    own = [project.sources.lane_layer(scope.lane).get("paths") for scope in scopes]
     if not all(own):
         return []
-    walked = [workspace.relative(path) for paths in own for path in paths or ()]
+    walked = [project.relative(path) for paths in own for path in paths or ()]
     return [
         asked
-        for asked in workspace.sources.invocation.paths
+        for asked in project.sources.invocation.paths
         if os.path.exists(asked.partition("::")[0])
-        and not narrowed_paths(walked, [workspace.relative(workspace.absolute(asked))])
+        and not narrowed_paths(walked, [project.relative(project.absolute(asked))])
     ]
 
 
@@ -123,9 +125,9 @@ def default_paths(suite: SuiteOptions) -> list[str]:
     return found or [rootdir]
 
 
-def _stated(workspace: Workspace, lane: str | None, key: str) -> list[tuple[Any, str]]:
+def _stated(project: Project, lane: str | None, key: str) -> list[tuple[Any, str]]:
     """A flag or a variable narrows what a lane says, and replaces what the top says."""
-    sources = workspace.sources
+    sources = project.sources
     own = sources.lane_layer(lane)
     stated = [(own[key], f"lane {lane}")] if key in own else []
     if key in sources.given:
@@ -135,40 +137,40 @@ def _stated(workspace: Workspace, lane: str | None, key: str) -> list[tuple[Any,
     return stated
 
 
-def _rule_values(workspace: Workspace, kind: RuleKind, values: tuple[str, ...]) -> tuple[str, ...]:
+def _rule_values(project: Project, kind: RuleKind, values: tuple[str, ...]) -> tuple[str, ...]:
     if kind == "exclude-paths":
-        return tuple(map(workspace.relative, values))
+        return tuple(map(project.relative, values))
     values = tuple(map(slashed, values))
     if kind != "include-files":
         return values
 
     def from_root(name: str) -> str:
         is_from_here = "/" in name and os.path.exists(name)
-        return workspace.relative(workspace.absolute(name)) if is_from_here else name
+        return project.relative(project.absolute(name)) if is_from_here else name
 
     return tuple(map(from_root, values))
 
 
-def _arguments(workspace: Workspace, lane: str | None) -> tuple[str, ...] | None:
-    sources = workspace.sources
+def _arguments(project: Project, lister: Lister, lane: str | None) -> tuple[str, ...] | None:
+    sources = project.sources
     asked = sources.invocation.paths
     if not asked:
         settings = sources.settings(lane)
         paths: Sequence[str] = settings.paths
-        if lane and not paths and sources.cwd != workspace.root:
+        if lane and not paths and sources.cwd != project.root:
             # pytest would walk only the current folder.
-            suite = workspace.options([workspace.from_cwd(workspace.root)], settings)
-            paths = default_paths(suite) if suite.rootdir == workspace.root else [workspace.root]
-        return tuple(map(workspace.from_cwd, paths))
+            suite = lister.options([project.from_cwd(project.root)], settings)
+            paths = default_paths(suite) if suite.rootdir == project.root else [project.root]
+        return tuple(map(project.from_cwd, paths))
     own = sources.lane_layer(lane).get("paths")
     if not own or not all(os.path.exists(it.partition("::")[0]) for it in asked):
         # What is not a path may be a module for --pyargs. pytest will say.
-        return tuple(workspace.from_cwd(workspace.absolute(it)) for it in asked)
+        return tuple(project.from_cwd(project.absolute(it)) for it in asked)
     kept = narrowed_paths(
-        [workspace.relative(path) for path in own],
-        [workspace.relative(workspace.absolute(it)) for it in asked],
+        [project.relative(path) for path in own],
+        [project.relative(project.absolute(it)) for it in asked],
     )
-    return tuple(workspace.from_cwd(os.path.join(workspace.root, it)) for it in kept) or None
+    return tuple(project.from_cwd(os.path.join(project.root, it)) for it in kept) or None
 
 
 def _joined(expressions: tuple[tuple[str, str], ...]) -> str:

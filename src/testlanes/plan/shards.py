@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from testlanes.model.digests import digest, digest_of_source
 from testlanes.model.plan import Job, Piece
 from testlanes.plan.choice import Choice
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.selection import shards
 from testlanes.selection.imports import is_installed
 from testlanes.store.saved import read_results
@@ -22,9 +23,9 @@ class Sharding:
 
 
 def shard_of(
-    workspace: Workspace, choices: list[Choice], jobs: list[Job], durations_from: str
+    project: Project, choices: list[Choice], jobs: list[Job], durations_from: str
 ) -> Sharding:
-    if (shard := workspace.sources.invocation.shard) is None:
+    if (shard := project.sources.invocation.shard) is None:
         return Sharding(jobs, len(jobs), {})
     index, total = shard
     saved = read_results(durations_from).files if durations_from else ()
@@ -44,11 +45,11 @@ def shard_of(
             mine.append(replace(job, piece=piece))
     inputs: dict[str, list[object]] = defaultdict(list)
     inputs["the split"] = [total, sorted(homes.items()), sorted(weights.items())]
-    inputs["the test files"] = [shards.of_file(by_key[key].target) for key in sorted(by_key)]
+    inputs["the test files"] = [digest_of_source(by_key[key].target) for key in sorted(by_key)]
     for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
-        for name, value in _selectors(workspace, choice):
+        for name, value in _selectors(project, choice):
             inputs[name].append((choice.scope.lane, value))
-    selected_by = {name: shards.of_value(values) for name, values in inputs.items()}
+    selected_by = {name: digest(values) for name, values in inputs.items()}
     return Sharding(mine, sum(len(set(each)) for each in homes.values()), selected_by)
 
 
@@ -58,19 +59,19 @@ def _may_be_divided(job: Job) -> bool:
     return settings.split and not (is_tied or settings.trust_exit_code)
 
 
-def _selectors(workspace: Workspace, choice: Choice) -> Iterator[tuple[str, object]]:
+def _selectors(project: Project, choice: Choice) -> Iterator[tuple[str, object]]:
     """Whatever chooses among the tests of a lane's files, by the name that a user knows it by."""
-    scope, listing, invocation = choice.scope, choice.listing, workspace.sources.invocation
-    yield "the paths", [workspace.relative(workspace.absolute(path)) for path in invocation.paths]
+    scope, listing, invocation = choice.scope, choice.listing, project.sources.invocation
+    yield "the paths", [project.relative(project.absolute(path)) for path in invocation.paths]
     yield "--marker", scope.marker(listing)
     yield "-k", scope.keyword(listing)
     yield "--device-mask", scope.settings.device_mask
     yield "--last-failed", invocation.last_failed
     yield from listing.options.selectors
     own_plugins = [path for path in listing.plugins if not is_installed(path)]
-    own_plugins = [path for path in own_plugins if path.startswith(workspace.root + os.sep)]
+    own_plugins = [path for path in own_plugins if path.startswith(project.root + os.sep)]
     for path in filter(None, [listing.options.ini_file, *listing.conftests, *own_plugins]):
-        yield workspace.relative(path), shards.of_file(path)
+        yield project.relative(path), digest_of_source(path)
     for path in (*listing.conftests, *own_plugins):
         for name in shards.variables_that_select(path):
             yield f"${name}", scope.settings.env.get(name, os.environ.get(name))

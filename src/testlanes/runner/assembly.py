@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 
+from testlanes.execute.host import Host
 from testlanes.execute.journal import merge_warning
 from testlanes.execute.work import Findings
-from testlanes.features.plugins.one_process import plugin_problems
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import is_refused, too_many_warnings
-from testlanes.model.plan import Job, Plan
+from testlanes.model.plan import Job, Listing, Plan
 from testlanes.model.results import (
     FORMAT,
     FileResult,
@@ -23,7 +23,7 @@ from testlanes.model.results import (
     WarningGroup,
 )
 from testlanes.model.wording import counted, signal_name
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.runner.hints import Timing, closing_hints
 from testlanes.runner.merging import Coverage, merge_coverage, merge_log_files, merge_pytest_cache
 from testlanes.runner.state import Tally
@@ -44,28 +44,32 @@ _NOT_FOR_A_RERUN = (
 )
 
 
-def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
+def assemble(
+    project: Project,
+    host: Host,
+    listings: Sequence[Listing],
+    plan: Plan,
+    tally: Tally,
+    of_features: Sequence[Problem],
+) -> RunResult:
     files = tuple(file for _, file in sorted(tally.files.items()))
-    coverages = list(_coverages(workspace, plan, files))
-    problems = [*tally.problems, *_unlisted(workspace, plan)]
-    leads = workspace.leads.all
-    problems += [lead.problem for lead in leads if lead.problem]
-    problems += plugin_problems(plan, tally)
+    coverages = list(_coverages(host, plan, files))
+    problems = [*tally.problems, *_unlisted(listings, plan), *of_features]
     problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
     try:
-        _merge_log_files(workspace, plan)
+        _merge_log_files(host, plan)
         if not is_refused(problems):
             _merge_pytest_caches(plan, tally)
     except OSError as error:
         problems.append(Problem.of(error))
     warning_gates = tuple(_warning_gates(plan, tally))
     problems += too_many_warnings(warning_gates)
-    for signal in workspace.signals[:1]:
+    for signal in host.control.signals[:1]:
         message = f"interrupted by {signal_name(signal)}"
         problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
-    duration = time.monotonic() - workspace.host.began
+    duration = time.monotonic() - host.began
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
-    options = _options(workspace, tally)
+    options = _options(project, tally)
     timing = _timing(plan, tally)
     junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
     return RunResult(
@@ -93,10 +97,9 @@ def assemble(workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
             *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
             *closing_hints(plan, timing),
         ),
-        rerun="" if is_refused(problems) else _rerun_command(workspace, options, files),
+        rerun="" if is_refused(problems) else _rerun_command(project, options, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
-        plugin_summary="\n\n".join(lead.summary for lead in leads if lead.summary),
         coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
         warning_gates=warning_gates,
         junit_suite=junit.junit_suite,
@@ -117,13 +120,13 @@ def _timing(plan: Plan, tally: Tally) -> Timing:
     return Timing(files, findings, tally.slots, last - first, tally.capacities)
 
 
-def _unlisted(workspace: Workspace, plan: Plan) -> Iterator[Problem]:
+def _unlisted(listings: Sequence[Listing], plan: Plan) -> Iterator[Problem]:
     """A hook that broke the listing may never fail for a single file, yet hide other files."""
     # A conftest that runs the tests its own way ends every session, the listing's too.
     are_all_trusted = bool(plan.jobs) and all(job.settings.trust_exit_code for job in plan.jobs)
     causes = [
         listing.broken[""]
-        for listing in workspace.listings.values()
+        for listing in listings
         if "" in listing.broken and not (listing.was_exited and are_all_trusted)
     ]
     if causes:
@@ -154,17 +157,17 @@ def _warning_gates(plan: Plan, tally: Tally) -> Iterator[WarningGate]:
         )
 
 
-def _coverages(workspace: Workspace, plan: Plan, files: Sequence[FileResult]) -> Iterator[Coverage]:
+def _coverages(host: Host, plan: Plan, files: Sequence[FileResult]) -> Iterator[Coverage]:
     """All the data, reported and judged once for each set of pytest-cov's options."""
-    if workspace.signals or not any(file.attempts for file in files):
+    if host.control.signals or not any(file.attempts for file in files):
         return
     measured = {job.suite.coverage_options: job for job in plan.jobs if job.suite.coverage}
     run_failed = any(file.status.is_red for file in files)
     is_shard = plan.shard is not None and plan.shard.total > 1
-    workspace.host.control.level = StopLevel.RUN
+    host.control.level = StopLevel.RUN
     with contextlib.suppress(Stopped):
         for job in measured.values():
-            yield merge_coverage(workspace.host, job, run_failed, is_shard)
+            yield merge_coverage(host, job, run_failed, is_shard)
 
 
 def _coverage_hints(tally: Tally, coverage: Coverage) -> Iterator[str]:
@@ -190,31 +193,31 @@ def _merge_pytest_caches(plan: Plan, tally: Tally) -> None:
         merge_pytest_cache(cache_dir, files)
 
 
-def _merge_log_files(workspace: Workspace, plan: Plan) -> None:
+def _merge_log_files(host: Host, plan: Plan) -> None:
     for path, suite in {suite.log_file: suite for suite in plan.suites if suite.log_file}.items():
         jobs = [job for job in plan.jobs if job.suite.log_file == path]
-        merge_log_files(workspace.host, suite, jobs)
+        merge_log_files(host, suite, jobs)
 
 
-def _options(workspace: Workspace, tally: Tally) -> Options:
-    invocation = workspace.sources.invocation
+def _options(project: Project, tally: Tally) -> Options:
+    invocation = project.sources.invocation
     dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
     words = ["--config", invocation.config] if invocation.config else []
-    for key, value in workspace.sources.typed.items():
+    for key, value in project.sources.typed.items():
         if key not in dropped:
             words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
     return Options(words=tuple(words), pytest_args=invocation.pytest_args, shell=system.shell.name)
 
 
-def _rerun_command(workspace: Workspace, options: Options, files: tuple[FileResult, ...]) -> str:
+def _rerun_command(project: Project, options: Options, files: tuple[FileResult, ...]) -> str:
     """It works here by the history, and in another checkout by the files' names."""
     red_files = [file for file in files if file.status.is_red]
     red = list(dict.fromkeys(path for file in red_files for path in (*file.suspects, file.path)))
     if not red:
         return ""
     is_few = len(red) <= _FILES_NAMED and not any("," in path for path in red)
-    named = ",".join(red) if is_few else workspace.sources.typed.get("include-files")
-    words = ["run-tests", "--last-failed", *workspace.sources.invocation.paths]
+    named = ",".join(red) if is_few else project.sources.typed.get("include-files")
+    words = ["run-tests", "--last-failed", *project.sources.invocation.paths]
     lanes = dict.fromkeys(file.lane for file in red_files if file.lane)
     words += ["--lane", ",".join(lanes)] if lanes else []
     words += options.words

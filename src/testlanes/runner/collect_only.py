@@ -1,22 +1,22 @@
-"""Runs that only collect: for `list --tests`, for `check --collect`, and to judge an empty shard."""
+"""Runs that only collect: for `list --tests`, `check --collect`, and to judge an empty shard."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from testlanes.execute.backend import LocalBackend
+from testlanes.execute.host import Host
 from testlanes.execute.journal import nodeid_of
-from testlanes.execute.slot import Slots
-from testlanes.execute.work import Findings, Unit
+from testlanes.execute.work import Findings
 from testlanes.model.checks import Finding
 from testlanes.model.control import StopLevel
 from testlanes.model.exit_code import holds_tests
-from testlanes.model.plan import Job, Placement, Plan, RunRequest, Worker
+from testlanes.model.plan import Job, Plan, Worker
 from testlanes.model.results import LaneResult
 from testlanes.model.wording import counted
 from testlanes.plan.audit import Suite
 from testlanes.plan.partitions import LaneDefinition
-from testlanes.plan.project import Workspace
+from testlanes.plan.project import Project
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.state import Tally
 from testlanes.selection.expression import names_in, parse
@@ -24,22 +24,22 @@ from testlanes.selection.prescan import Prescan, far_reaching_conftests
 
 
 def check_by_collection(
-    workspace: Workspace, suite: Suite, lanes: dict[str, LaneDefinition], scan: Prescan
+    project: Project, host: Host, suite: Suite, lanes: dict[str, LaneDefinition], scan: Prescan
 ) -> tuple[int, list[Finding]]:
     """How many tests there are, and what is wrong with them."""
     # Each registered marker alone is tried too, since any may be given to --marker.
     markers = [it for it in suite.listing.markers if it.isidentifier()]
     selections = [(lane.marker, lane.keyword) for lane in lanes.values()]
     selections += [(marker, "") for marker in markers]
-    marker_scan = Prescan(workspace.root, suite.listing, markers, suite.files.values())
+    marker_scan = Prescan(project.root, suite.listing, markers, suite.files.values())
     names = {name.name for marker, _ in selections for name in names_in(parse(marker))}
     conftests = [
         conftest
         for conftest in far_reaching_conftests(suite.listing, suite.files.values())
         if scan.may_apply(conftest, names) or marker_scan.may_apply(conftest, names)
     ]
-    jobs = _jobs(workspace, suite, tuple(selections), tuple(map(workspace.from_cwd, conftests)))
-    tally = collect(workspace, jobs)
+    jobs = _jobs(project, suite, tuple(selections), tuple(map(project.from_cwd, conftests)))
+    tally = collect(project, host, jobs)
     findings = [Finding(kind="uncollectable", message=it.message) for it in tally.problems]
     wrong: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for job in jobs:
@@ -64,7 +64,7 @@ def check_by_collection(
                     hint="Spell the marker as pytest.mark.NAME in the file, or set no-prescan.",
                 )
             )
-        for partition, takers, nodeid in _misplaced(workspace, job.path, found, lanes):
+        for partition, takers, nodeid in _misplaced(project, job.path, found, lanes):
             wrong[partition, takers].append(nodeid)
     for (partition, takers), nodeids in wrong.items():
         fate = f"in {' and '.join(takers)}" if takers else "in no lane"
@@ -82,21 +82,20 @@ def check_by_collection(
 
 
 def _jobs(
-    workspace: Workspace,
+    project: Project,
     suite: Suite,
     selections: tuple[tuple[str, str], ...],
     conftests: tuple[str, ...],
 ) -> list[Job]:
-    live = [it for it in suite.files.items() if workspace.config.skip_reason(it[0]) is None]
+    live = [it for it in suite.files.items() if project.config.skip_reason(it[0]) is None]
     return [
         Job(
             id=number,
             path=path,
-            target=workspace.from_cwd(absolute),
+            target=project.from_cwd(absolute),
             arguments=suite.listed_by[absolute][0],
             settings=replace(
-                workspace.sources.settings(suite.listed_by[absolute][1], path),
-                retries=0,
+                project.sources.settings(suite.listed_by[absolute][1], path),
                 device_mask="",
             ),
             suite=replace(suite.listing.options, basetemp=""),
@@ -107,27 +106,26 @@ def _jobs(
     ]
 
 
-def collect(workspace: Workspace, jobs: list[Job]) -> Tally:
+def collect(project: Project, host: Host, jobs: list[Job]) -> Tally:
     """Each job has `collect_only`, so it runs nothing."""
-    settings = replace(workspace.sources.run_settings([]), maxfail=0, cluster="")
+    settings = replace(project.sources.run_settings([]), maxfail=0, cluster="")
     plan = Plan(
-        root=workspace.root,
+        root=project.root,
         settings=settings,
-        jobs=tuple(jobs),
+        jobs=tuple(replace(job, settings=replace(job.settings, retries=0)) for job in jobs),
         found=len(jobs),
         lanes=(),
-        groups=workspace.config.groups,
+        groups=project.config.groups,
     )
-    backend = LocalBackend(workspace.host, Worker(slots=settings.jobs or 1))
-    host = workspace.host
+    backend = LocalBackend(host, Worker(slots=settings.jobs or 1))
     return Dispatcher(plan, backend, lambda event: None, host.control, host.began).run()
 
 
 def _misplaced(
-    workspace: Workspace, path: str, found: Findings, lanes: dict[str, LaneDefinition]
+    project: Project, path: str, found: Findings, lanes: dict[str, LaneDefinition]
 ) -> Iterator[tuple[str, tuple[str, ...], str]]:
     taken = {lane: set(keys) for lane, keys in zip(lanes, found.taken, strict=False)}
-    for partition, members in workspace.config.partitions.items():
+    for partition, members in project.config.partitions.items():
         walkers = [lane for lane in members if lanes[lane].shape.walks(path)]
         is_covered = any(lanes[lane].shape.covers(path) for lane in members)
         for key in found.collected if is_covered else ():
@@ -136,7 +134,7 @@ def _misplaced(
 
 
 def checked_for_emptiness(
-    workspace: Workspace, plan: Plan, tally: Tally, lane: LaneResult
+    project: Project, host: Host, plan: Plan, tally: Tally, lane: LaneResult
 ) -> LaneResult:
     """A shard may be empty only if the whole is not, so an empty one looks for a test."""
     own = [file for file in tally.files.values() if file.lane == lane.name]
@@ -145,16 +143,13 @@ def checked_for_emptiness(
     if not plan.shard or lane.allow_empty or lane.emptied_by or any(map(holds_tests, own)):
         return lane
     others = [job for job in plan.other_shards if job.lane == lane.name]
-    if any(_may_hold_tests(workspace, job) for job in others):
+    if any(_may_hold_tests(project, host, job) for job in others):
         return lane
     return replace(lane, emptied_by="pytest selects none in the files of any shard")
 
 
-def _may_hold_tests(workspace: Workspace, job: Job) -> bool:
-    if workspace.host.control.level > StopLevel.RUN:
+def _may_hold_tests(project: Project, host: Host, job: Job) -> bool:
+    if host.control.level > StopLevel.RUN:
         return True
-    unit = Unit(
-        job=replace(job, collect_only=()), request=RunRequest(), placement=Placement(reservation=0)
-    )
-    done = Slots(workspace.host).run(unit)
-    return bool(done.findings.collected) or done.verdict is None or done.verdict.is_red
+    tally = collect(project, host, [replace(job, collect_only=())])
+    return bool(tally.findings[job.id].collected) or tally.files[job.id].status.is_red

@@ -1,7 +1,6 @@
 """Merges, once, what each process kept private: coverage, the log file and pytest's cache."""
 
 import contextlib
-import json
 import re
 import shutil
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ from testlanes.execute.work import part_prefix
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job, SuiteOptions
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
-from testlanes.store.files import write_atomically
+from testlanes.store.files import load_state, save_state, write_atomically
 
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
@@ -51,7 +50,7 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
         data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard
     )
     journal, ending = ask_pytest(
-        host, job.arguments, job.settings, task, Node(apart=job.suite.plugins_apart)
+        host, job.arguments, job.settings, task, Node(roles=job.suite.roles)
     )
     if (answer := journal.answer) is None:
         message = (
@@ -84,8 +83,8 @@ def merge_log_files(host: Host, suite: SuiteOptions, jobs: Sequence[Job]) -> Non
 def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) -> None:
     """Keep `pytest --lf` and `--nf` working. Each file comes with its own node id."""
     folder = Path(cache_dir, "v", "cache")
-    failed = dict.fromkeys(_cached(folder / "lastfailed"), True)
-    known = set(_cached(folder / "nodeids"))
+    failed = load_state(folder / "lastfailed", dict[str, bool]) or {}
+    known = load_state(folder / "nodeids", set[str]) or set()
     # A pass in one lane does not undo a failure in another.
     failed_now: dict[str, bool] = {}
     for file_id, file in files:
@@ -104,12 +103,5 @@ def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) 
         if not Path(cache_dir).exists():
             write_atomically(Path(cache_dir, ".gitignore"), ["*\n"])
             write_atomically(Path(cache_dir, "CACHEDIR.TAG"), [_CACHE_TAG])
-        write_atomically(folder / "lastfailed", [json.dumps(failed | failed_now, indent=2)])
-        write_atomically(folder / "nodeids", [json.dumps(sorted(known))])
-
-
-def _cached(path: Path) -> list[str]:
-    try:
-        return [str(nodeid) for nodeid in json.loads(path.read_bytes())]
-    except (OSError, ValueError, TypeError):
-        return []
+        save_state(folder / "lastfailed", failed | failed_now)
+        save_state(folder / "nodeids", sorted(known))

@@ -1,7 +1,6 @@
 """What this machine offers, and what each job asks of it: devices, groups, or all of it."""
 
 import contextlib
-import importlib.util
 import itertools
 import math
 import re
@@ -9,11 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from testlanes.config.values import MAX_JOBS
-from testlanes.execute.backend import Backend, LocalBackend
+from testlanes.execute.host import Host
 from testlanes.model.errors import UsageError
-from testlanes.model.plan import Demand, Job, Plan, Worker
+from testlanes.model.plan import Demand, Job, Listing, Plan, Worker
 from testlanes.model.wording import counted
-from testlanes.plan.project import Workspace
 from testlanes.runner.ordering import Load, packing_order
 from testlanes.runner.scheduler import Need, Scheduler
 from testlanes.runner.sharing import Batch
@@ -178,10 +176,10 @@ def _lane_limit(job: Job) -> int | None:
     return settings.jobs or (None if settings.devices or settings.cluster else 1)
 
 
-def local_worker(workspace: Workspace, plan: Plan) -> Worker:
-    found = workspace.host.find_pool(plan.settings)
+def local_worker(host: Host, listings: list[Listing], plan: Plan) -> Worker:
+    found = host.find_pool(plan.settings)
     pool, slots = found.ids, 1
-    packed = _files_that_fit(workspace, plan, found.memory)
+    packed = _files_that_fit(listings, plan, found.memory)
     for job in plan.jobs:
         settings = job.settings
         need = settings.devices_per_process if settings.devices else 0
@@ -200,11 +198,11 @@ def local_worker(workspace: Workspace, plan: Plan) -> Worker:
     return Worker(slots=slots, devices=pool, memory=found.memory)
 
 
-def _files_that_fit(workspace: Workspace, plan: Plan, memory: dict[str, int]) -> int:
+def _files_that_fit(listings: list[Listing], plan: Plan, memory: dict[str, int]) -> int:
     """At most, by the smallest `device_memory` that the suite's text has."""
     if not memory:
         return 0
-    conftests = [path for listing in workspace.listings.values() for path in listing.conftests]
+    conftests = [path for listing in listings for path in listing.conftests]
     texts = [text_of(path) for path in (*conftests, *(job.target for job in plan.jobs))]
     sizes = [[size for size in sizes_in(text) if size] for text in texts]
     known = [size for each in sizes for size in each]
@@ -216,19 +214,3 @@ def _files_that_fit(workspace: Workspace, plan: Plan, memory: dict[str, int]) ->
         count = max(count, _FILES_A_DEVICE * len(memory))
     may_split = any(job.settings.split for job in plan.jobs)
     return min(count, max(len(plan.jobs), may_split * _FILES_A_DEVICE), MAX_JOBS)
-
-
-def backend_for(workspace: Workspace, plan: Plan) -> tuple[Backend, int]:
-    """The backend, and its slots if they are known before it opens."""
-    if not plan.settings.cluster:
-        worker = local_worker(workspace, plan)
-        return LocalBackend(workspace.host, worker), worker.slots
-    if importlib.util.find_spec("distributed") is None:
-        raise UsageError(
-            "--cluster needs Dask, which is not installed",
-            "Install the cluster extra, here and on every worker: in a clone of testlanes, "
-            "pip install '.[cluster]'. Or add Dask alone: pip install distributed.",
-        )
-    from testlanes.cluster.backend import ClusterBackend
-
-    return ClusterBackend(workspace.host, plan), 0

@@ -35,6 +35,8 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
         settings.preload,
         settings.start,
         settings.pass_argv,
+        settings.no_worker_id,
+        settings.keep_alive,
         settings.skip_shutdown,
         settings.timeout_method,
         settings.group,

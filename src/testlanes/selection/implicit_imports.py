@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Listing
-from testlanes.selection.imports import ModuleFinder
+from testlanes.selection.imports import ModuleFinder, module_finder
 from testlanes.selection.source import code_only, import_statements, imported_names, read_source
 
 
 def implicit_imports(root: str, listing: Listing, files: Iterable[str]) -> dict[str, list[str]]:
-    finder = ModuleFinder(root, listing.options.sys_path)
+    finder = module_finder(root, listing.options.sys_path)
     used = {path: _used_but_not_imported(text, finder) for path, text in _sources(listing, files)}
     if not any(used.values()):
         return {}

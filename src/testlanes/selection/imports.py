@@ -9,6 +9,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from testlanes.system import paths
+
 _LOADS_ANYTHING = re.compile(
     r"""(?:import_module|__import__)\((?!\s*["'][.\w]+["']\s*[,)])"""
     r"|spec_from_file_location|SourceFileLoader|run_path|\bexec\("
@@ -38,16 +40,16 @@ class ModuleFinder:
 
     @functools.cached_property
     def project_files(self) -> list[str]:
-        files, visited = [], set()
-        for folder, folders, names in os.walk(self._root, followlinks=True):
-            real = os.path.realpath(folder)
-            if real in visited or "pyvenv.cfg" in names or "conda-meta" in folders:
-                folders.clear()
-                continue
-            visited.add(real)
-            folders[:] = [it for it in folders if it[0] != "." and it not in _NOT_THE_PROJECT]
-            files += [os.path.join(folder, name) for name in names if name.endswith(".py")]
-        return files
+        def is_skipped(name: str) -> bool:
+            return name.startswith(".") or name in _NOT_THE_PROJECT
+
+        found = paths.walk(self._root, is_skipped, follows_links=True)
+        return [
+            os.path.join(it, name)
+            for it, _, names in found
+            for name in names
+            if name.endswith(".py")
+        ]
 
     def files_for(self, name: str, importer: str) -> frozenset[str]:
         """Every file that importing `name` may run, its packages' included."""
@@ -144,6 +146,12 @@ class ModuleFinder:
                 holders[name].add(folder)
                 folder, name = os.path.split(folder)
         return holders
+
+
+@functools.lru_cache(maxsize=8)
+def module_finder(root: str, sys_path: tuple[str, ...]) -> ModuleFinder:
+    """The pre-scan, the preloads and the implicit imports share one walk of the project."""
+    return ModuleFinder(root, sys_path)
 
 
 def _is_helper(name: str) -> bool:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from testlanes.model.plan import Listing
-from testlanes.selection.imports import ModuleFinder, is_installed
+from testlanes.selection.imports import is_installed, module_finder
 from testlanes.selection.source import leading_imports, parse_file, read_source
 from testlanes.system import paths
 
@@ -40,7 +40,7 @@ class _Reader:
     def __init__(self, root: str, listing: Listing) -> None:
         self._root, self._listing = root, listing
         self._may_have_side_effects = functools.cache(may_have_side_effects)
-        self._finder = ModuleFinder(root, listing.options.sys_path)
+        self._finder = module_finder(root, listing.options.sys_path)
         self._direct: dict[str, list[str]] = {}
 
     def imports_of_process(self, path: str) -> dict[str, None]:

@@ -13,9 +13,9 @@ from testlanes.model.errors import UsageError
 from testlanes.model.plan import Listing
 from testlanes.selection.expression import Expression, Name, columns, names_in, truth_table
 from testlanes.selection.imports import (
-    ModuleFinder,
     is_installed,
     loads_by_computed_name,
+    module_finder,
 )
 from testlanes.selection.marks import COMPUTED, MarkReader, Marks
 from testlanes.selection.source import (
@@ -66,7 +66,7 @@ class Prescan:
     ) -> None:
         self._root, self._listing = root, listing
         self._names = frozenset(names)
-        self._finder = ModuleFinder(root, listing.options.sys_path)
+        self._finder = module_finder(root, listing.options.sys_path)
         self._marks: dict[str, Marks] = {}
         self._importers: dict[str, set[str]] = defaultdict(set)
         self._reach: dict[str, Reach] = defaultdict(dict)

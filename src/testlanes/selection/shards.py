@@ -1,12 +1,10 @@
 """Splits files into balanced parts. The same inputs give the same split on every machine."""
 
 import ast
-import hashlib
 import heapq
 import math
 import statistics
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import TypeVar
 
 from testlanes.selection.source import parse_file
@@ -57,16 +55,6 @@ def split_with_pieces(
     return {
         file: [homes[(*file, number)] for number in range(count)] for file, count in counts.items()
     }
-
-
-def of_value(value: object) -> str:
-    """A digest, since an option's value may be a secret."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
-def of_file(path: str) -> str:
-    # git may check a file out with either line ending.
-    return hashlib.sha256(Path(path).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def variables_that_select(conftest: str) -> set[str]:

@@ -1,10 +1,17 @@
 """Reads and writes what runs keep, so that a reader sees the old file or the new, never a part."""
 
+import contextlib
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from testlanes.system import system
+
+State = TypeVar("State")
 
 
 def write_atomically(path: Path, chunks: Iterable[str]) -> None:
@@ -21,3 +28,18 @@ def write_atomically(path: Path, chunks: Iterable[str]) -> None:
     finally:
         if not in_place:
             draft.unlink(missing_ok=True)
+
+
+def load_state(path: Path, kind: type[State]) -> State | None:
+    """None if it is missing or damaged."""
+    try:
+        # Not msgspec's own decoder, which refuses the lone surrogates of undecodable paths.
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        return None
+
+
+def save_state(path: Path, state: object) -> None:
+    """The run's own results report a disk that is full or read-only."""
+    with contextlib.suppress(OSError):
+        write_atomically(path, [json.dumps(msgspec.to_builtins(state))])

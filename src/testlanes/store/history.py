@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from testlanes.features.changed.states import digest
+from testlanes.model.digests import digest
 from testlanes.model.plan import Job
 from testlanes.model.results import FileResult
-from testlanes.store.files import write_atomically
+from testlanes.store.files import load_state, write_atomically
 from testlanes.store.runs import STORE
 from testlanes.system import system
 
@@ -143,12 +143,10 @@ class History:
     @classmethod
     def _read(cls, root: str) -> "History":
         path = _path(root)
-        try:
-            return cls(msgspec.convert(json.loads(path.read_bytes()), _Stored))
-        except (FileNotFoundError, NotADirectoryError):
-            return cls()
-        except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        stored = load_state(path, _Stored)
+        if stored is None and os.path.exists(path):
             return cls(notes=(f"the history in {path} is damaged, and was ignored",))
+        return cls(stored)
 
     def _take_over(self, killed: dict[Path, list[Owed]]) -> None:
         for owed in (owed for files in killed.values() for owed in files):

@@ -5,17 +5,14 @@ The command line or the config may be what is wrong, so little here depends on e
 
 import contextlib
 import itertools
-import json
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import msgspec
-
 from testlanes.config.file import load_config
 from testlanes.model import variables
 from testlanes.model.errors import UsageError
-from testlanes.store.files import write_atomically
+from testlanes.store.files import load_state, save_state
 from testlanes.store.publishing import is_report, remove_report
 from testlanes.store.runs import STORE
 from testlanes.store.saved import shard_in
@@ -33,7 +30,7 @@ def remember(root: str, words: Sequence[str], reports: Iterable[Path]) -> None:
     with contextlib.suppress(OSError):
         if configured or path.exists():
             stamps = {str(report): report.stat().st_mtime_ns for report in configured}
-            write_atomically(path, [json.dumps(_read(path) | {_choice(words): stamps})])
+            save_state(path, _read(path) | {_choice(words): stamps})
 
 
 def discard(words: Sequence[str], *, is_run: bool) -> None:
@@ -92,7 +89,4 @@ def _split(words: Sequence[str]) -> list[str]:
 
 
 def _read(path: Path) -> Record:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=Record)
-    except (OSError, msgspec.DecodeError):
-        return {}
+    return load_state(path, Record) or {}

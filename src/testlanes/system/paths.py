@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable, Iterator
 
 
 def slashed(path: str) -> str:
@@ -38,3 +39,20 @@ def as_on_disk(path: str, start: str) -> str:
         same = (entry for entry in entries if folded(entry) == folded(name))
         name = name if name in entries else next(same, name)
     return os.path.join(folder, name)
+
+
+def walk(
+    top: str, is_skipped: Callable[[str], bool], follows_links: bool = False
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, in order, without Python environments and the folders of those names."""
+    visited = set()
+    for folder, folders, names in os.walk(top, followlinks=follows_links):
+        real = os.path.realpath(folder) if follows_links else folder
+        if real in visited or (
+            folder != top and ("pyvenv.cfg" in names or "conda-meta" in folders)
+        ):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_skipped(name))
+        yield folder, folders, sorted(names)

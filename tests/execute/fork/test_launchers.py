@@ -218,15 +218,14 @@ def test_the_temp_folder_may_lie_in_the_checkout(suite):
 
 def test_patches_for_speed_are_off_on_an_untested_pytest(suite, start):
     source = """
-        import _pytest.main, _pytest.terminal, events
+        import _pytest.main, events
         events.note("patched", _pytest.main.scandir.__module__)
-        events.note("patched", _pytest.terminal._plugin_nameversions.__module__)
         def test_it(): pass
     """
     suite.write({"future.py": "import pytest\npytest.version_tuple = (99, 0, 0)"})
     suite.write({"a/test_a.py": source, "a/test_b.py": PASSING, "b/test_c.py": PASSING})
     run = suite.run(start, "--", "-p", "future", env={"PYTHONPATH": "."})
     assert [len(file["tests"]) for file in run.files.values()] == [1, 1, 1] and run.code == 0
-    assert suite.lines("patched") == ["_pytest.pathlib", "_pytest.terminal"]
+    assert suite.lines("patched") == ["_pytest.pathlib"]
     suite.run(start)
-    assert set(suite.lines("patched")[2:]) == {"testlanes.child.internals"}
+    assert suite.lines("patched")[1:] == ["testlanes.child.internals"]

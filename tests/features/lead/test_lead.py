@@ -246,9 +246,11 @@ def test_a_lead_that_fails_is_named_and_loses_no_result(suite, hook, fault, said
 def test_a_lead_can_turn_a_run_red_and_never_green(suite, files, status):
     conftest = f"""
         def pytest_sessionfinish(session):
-            if not hasattr(session.config, "workerinput"): session.exitstatus = {status}
+            if not hasattr(session.config, "workerinput") and session.testscollected:
+                session.exitstatus = {status}
     """
-    assert suite.write(files | {"conftest.py": conftest}).run().code == 1
+    run = suite.write(files | {"conftest.py": conftest}).run()
+    assert run.code == 1 and has_lead(run)
 
 
 def test_an_interrupted_run_still_tells_its_lead(suite):
@@ -290,50 +292,14 @@ def test_a_report_with_objects_of_the_suite_reaches_the_lead(suite):
     assert heard(suite) == [("test_a.py::test_it", "passed")]
 
 
-@pytest.mark.parametrize(
-    "check", ["hasattr(config, 'workerinput')", "'PYTEST_XDIST_WORKER' in os.environ"]
-)
-def test_an_installed_plugin_that_refuses_xdist_is_not_told(suite, check):
-    plugin = f"""
-        import os, pytest
+def test_an_option_that_one_time_work_sets_reaches_the_tests(suite):
+    conftest = """
+        def pytest_addoption(parser): parser.addoption("--kernels")
         def pytest_configure(config):
-            if {check}: raise pytest.UsageError("not with xdist")
+            if not hasattr(config, "workerinput"): config.option.kernels = "built"
     """
-    suite.configure(pytest="addopts = -p picky").write({"site-packages/picky.py": plugin})
-    env = {"PYTHONPATH": str(suite.root / "site-packages")}
-    assert suite.write({"test_a.py": PASSING}).run("-j2", env=env).code == 0
-
-
-GATHERERS = {
-    "module": ("open_files = []", "open_files"),
-    "helper": ("import registry", "registry.open_files"),
-    "imported": ("from registry import open_files", "open_files"),
-    "config": ("def pytest_configure(config): config.open_files = []", "config.open_files"),
-}
-
-
-@pytest.mark.parametrize("options", [["-j1"], ["-j2", "--lead=always"]], ids=" ".join)
-@pytest.mark.parametrize(("start", "name"), GATHERERS.values(), ids=GATHERERS)
-def test_a_check_of_what_tests_left_in_the_process_runs_there(suite, start, name, options):
-    conftest = f"""
-        import events, pytest
-        {start}
-        @pytest.fixture
-        def leak(request):
-            config = request.config
-            {name}.append("socket")
-        @pytest.hookimpl(wrapper=True)
-        def pytest_sessionfinish(session):
-            yield
-            config = session.config
-            if not hasattr(config, "workerinput"):
-                events.note("reports", {name})
-                if {name}: session.exitstatus = 1
-    """
-    suite.write({"conftest.py": conftest, "registry.py": "open_files = []"})
-    suite.write({"test_a.py": "def test_leaks(leak): pass"})
-    assert suite.run(*options).code == suite.pytest().code == 1
-    assert suite.lines("reports") == ["['socket']"] * 2
+    source = "def test_it(pytestconfig): assert pytestconfig.option.kernels == 'built'"
+    assert suite.write({"conftest.py": conftest, "test_a.py": source}).run("-j2").code == 0
 
 
 def test_a_made_up_report_has_the_attributes_that_a_conftest_counts_on(suite):

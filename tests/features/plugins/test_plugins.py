@@ -1,4 +1,4 @@
-"""The rows of the table in docs/pytest.md, each with the real plugin."""
+"""The rows of the table in docs/plugins.md, each with the real plugin."""
 
 import html
 import json
@@ -8,7 +8,7 @@ import pytest
 
 from harness import FAILING, PASSING
 
-pytestmark = pytest.mark.e2e
+pytestmark = pytest.mark.plugins
 
 REPORTERS = ("html", "metadata", "pytest_jsonreport", "pytest_reportlog")
 REPORTS = ["--html=r.html", "--json-report", "--json-report-file=r.json", "--report-log=r.jsonl"]

@@ -17,6 +17,7 @@ from typing import Any
 
 from testlanes.child.modules import AfterImport, files_of_modules, is_native
 from testlanes.child.protocol import Inheritance
+from testlanes.child.watching import watch_audit_events, watch_environment
 from testlanes.system import forks, system
 
 # Each test process installs handlers for these, and so would replace an import's.
@@ -60,9 +61,10 @@ class ImportWatch:
         self._random_bytes: list[tuple[str, object]] = []
         self._seeds = SeedWatch()
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(self._watching_variables())
+        self._undo.callback(watch_environment(self._on_variable))
         self._undo.enter_context(self._seeds.watching())
-        self._written = self._undo.enter_context(_FILES.watching())
+        self._written: list[str] = []
+        self._undo.callback(watch_audit_events(self._file_handlers()))
         if is_preload:
             self._undo.enter_context(_noting_answers("getpid", self._pids, _Pid))
             self._undo.enter_context(_noting_answers("urandom", self._random_bytes, bytes))
@@ -115,29 +117,34 @@ class ImportWatch:
         if not python_threads and len(after.threads) > 1 and (names := _threads_lost_in_a_fork()):
             yield f"started a native thread ({names[0]}), as OpenMP does for a parallel operation"
 
-    @contextlib.contextmanager
-    def _watching_variables(self) -> Iterator[None]:
-        watch, plain = self, type(os.environ)
+    def _on_variable(self, name: str | None) -> None:
+        if name is None:
+            self._walked_variables = True
+        else:
+            self._variables.add(name)
 
-        class Watched(plain):  # type: ignore[valid-type,misc]
-            def __getitem__(self, name: Any) -> Any:
-                # `os.get_exec_path` asks by a str and by a bytes name, and expects one to raise.
-                if isinstance(name, str | bytes):
-                    watch._variables.add(os.fsdecode(name))
-                return super().__getitem__(name)
+    def _file_handlers(self) -> dict[str, Callable[..., None]]:
+        def on_open(path: Any, mode: object, flags: int) -> None:
+            # Appending, as to a log, leaves the same file however often it is done.
+            if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
+                self._note_written(path)
 
-            def __iter__(self) -> Any:
-                watch._walked_variables = True
-                return super().__iter__()
+        def on_making(path: Any, *_: object) -> None:
+            if not os.path.lexists(path):
+                self._note_written(path)
 
-        views = [os.environ, getattr(os, "environb", os.environ)]
-        for view in views:
-            view.__class__ = Watched
-        try:
-            yield
-        finally:
-            for view in views:
-                view.__class__ = plain
+        return {
+            "open": on_open,
+            "os.mkdir": on_making,
+            **dict.fromkeys(("os.symlink", "os.link"), lambda _, path, *rest: on_making(path)),
+            "os.rename": lambda _, path, *rest: self._note_written(path),
+        }
+
+    def _note_written(self, path: Any) -> None:
+        if not isinstance(path, int):
+            path = os.path.abspath(os.fsdecode(path))
+            if not _is_bytecode(path) and not path.startswith(("/dev/null", "/dev/tty")):
+                self._written.append(path)
 
 
 class _Pid(int):
@@ -163,47 +170,6 @@ def _noting_answers(
         yield
     finally:
         setattr(os, name, function)
-
-
-class _FileWatch:
-    """An audit hook cannot be removed, so there is one, which otherwise does nothing."""
-
-    def __init__(self) -> None:
-        self._written: list[str] | None = None
-        self._is_installed = False
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[list[str]]:
-        if not self._is_installed:
-            self._is_installed = True
-            sys.addaudithook(self._audit)
-        written: list[str] = []
-        self._written = written
-        try:
-            yield written
-        finally:
-            self._written = None
-
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._written is None:
-            return
-        match event, arguments:
-            case "open", (path, _, flags) if flags & (os.O_WRONLY | os.O_RDWR):
-                # Appending, as to a log, leaves the same file however often it is done.
-                is_change = not flags & os.O_APPEND
-            case ("os.mkdir", (path, *_)) | ("os.symlink" | "os.link", (_, path, *_)):
-                is_change = not os.path.lexists(path)
-            case "os.rename", (_, path, *_):
-                is_change = True
-            case _:
-                return
-        if is_change and not isinstance(path, int):
-            path = os.path.abspath(os.fsdecode(path))
-            if not _is_bytecode(path) and not path.startswith(("/dev/null", "/dev/tty")):
-                self._written.append(path)
-
-
-_FILES = _FileWatch()
 
 
 def _is_bytecode(path: str) -> bool:

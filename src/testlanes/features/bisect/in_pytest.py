@@ -8,16 +8,17 @@ import pytest
 
 from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Step, Trial
+from testlanes.child.protocol import Step
 from testlanes.child.selector import KEY, give_keys
+from testlanes.features.bisect.messages import TrialTask
 
 __tracebackhide__ = True
 
 
 class TrialSession:
-    def __init__(self, trial: Trial, journal: JournalWriter) -> None:
+    def __init__(self, trial: TrialTask, journal: JournalWriter) -> None:
         self._trial, self._journal = trial, journal
-        self._path = Path(os.path.abspath(trial.path))
+        self._path = Path(os.path.abspath(trial.targets[0]))
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.option.continue_on_collection_errors = True

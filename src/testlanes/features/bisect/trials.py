@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from testlanes.child.protocol import Node, Trial
+from testlanes.child.protocol import Node
 from testlanes.devices.locks import DeviceBusy
 from testlanes.execute.environment import Lease, plain_command
 from testlanes.execute.host import Host
@@ -15,6 +15,7 @@ from testlanes.execute.tasks import lease_of, task_of
 from testlanes.execute.verdict import Terms, Verdict, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Unit
+from testlanes.features.bisect.messages import TrialTask
 from testlanes.model.control import TICK, StopLevel, Stopped
 from testlanes.model.errors import CommandError
 from testlanes.model.plan import Job, Placement, RunRequest
@@ -146,23 +147,16 @@ class Trials:
         """With None, it only collects."""
         host, job, unit = self._host, self._job, self._unit
         self.runs += 1
-        task = replace(
-            task_of(unit, host),
-            targets=list(dict.fromkeys([job.target, *others])),
-            trial=Trial(path=job.target, name=self._name, before=before),
-            implicit_imports=(),
-            basetemp="",
-        )
+        targets = list(dict.fromkeys([job.target, *others]))
+        plain = replace(task_of(unit, host), targets=targets, implicit_imports=(), basetemp="")
+        task = TrialTask(**vars(plain), name=self._name, before=before)
         # Its conftests do their one-time work themselves, as in the command that is printed.
-        node = Node(is_plain_to_conftests=True, apart=job.suite.plugins_apart)
+        node = Node(tells_the_suite=False, roles=job.suite.roles)
         with (
             self._locks() as locks,
-            host.process_setup("trial", job.arguments, self.lease, task, node) as setup,
+            host.started("trial", job.arguments, self.lease, task, node, job, locks) as setup,
         ):
-            process = host.launcher.launch(
-                setup.request, setup.template_key, job.settings, job.suite, locks
-            )
-            ending = host.supervise(setup, process, Watch.of(unit, time.monotonic(), lambda: None))
+            ending = host.supervise(setup, Watch.of(unit, time.monotonic(), lambda: None))
             if host.control.level > StopLevel.RUN:
                 raise Stopped
             return setup.evidence.journal, judge(setup.evidence.journal, ending, Terms())

@@ -16,13 +16,19 @@ from testlanes.child.protocol import names_in_folder
 from testlanes.config.patterns import Patterns
 from testlanes.devices.vendors import VENDORS, ToolFailed
 from testlanes.execute.environment import inherited_environment
+from testlanes.execute.host import Host
 from testlanes.features.changed import states
 from testlanes.features.changed.records import Damaged, Record, Records
-from testlanes.features.changed.states import Checkout, States, digest, files_below, is_within
+from testlanes.features.changed.states import Checkout, States, files_below, is_within
 from testlanes.model.control import RunCommand
+from testlanes.model.digests import digest
 from testlanes.model.plan import Job, Listing
+from testlanes.model.results import UNCHANGED, LeftOut
 from testlanes.model.settings import Settings
-from testlanes.plan.project import Workspace
+from testlanes.plan.choice import Choice
+from testlanes.plan.lister import Lister
+from testlanes.plan.planner import own_options
+from testlanes.plan.project import Project
 from testlanes.store.history import History
 from testlanes.system import system
 
@@ -57,12 +63,38 @@ _DEVICE_FILES = (
 _PCI_CLASSES = ("0x03", "0x0b40", "0x12")
 
 
+def leave_out_unchanged(
+    project: Project,
+    host: Host,
+    lister: Lister,
+    choices: list[Choice],
+    jobs: list[Job],
+    history: History,
+    notes: list[str],
+) -> list[Job]:
+    changes = Changes(project, host, lister, history)
+    changed = []
+    for choice in choices:
+        in_lane = [job for job in jobs if job.lane == choice.scope.lane]
+        own = [replace(job, suite=own_options(project, lister, job)) for job in in_lane]
+        for job, (judged, tests) in zip(in_lane, changes.judge(own, choice.listing), strict=True):
+            if judged.changed_because:
+                changed.append(replace(judged, suite=job.suite))
+                continue
+            reason = "it was green, and its inputs are the same"
+            left = LeftOut(path=job.path, lane=job.lane, step=UNCHANGED, reason=reason, tests=tests)
+            choice.left_out.append(left)
+    for why in sorted({cannot_be_left_out(job) for job in changed} - {""}):
+        notes.append(f"--changed runs files that may be unchanged, because {why}")
+    return changed
+
+
 class Changes:
-    def __init__(self, workspace: Workspace, history: History) -> None:
-        self._workspace, self._history = workspace, history
-        self._states = States(workspace.root, inherited_environment())
-        self._records = Records(workspace.root)
-        self._checkout = Checkout(workspace.root, self._states)
+    def __init__(self, project: Project, host: Host, lister: Lister, history: History) -> None:
+        self._project, self._host, self._lister, self._history = project, host, lister, history
+        self._states = States(project.root, inherited_environment())
+        self._records = Records(project.root)
+        self._checkout = Checkout(project.root, self._states)
         self._change_in = functools.cache(self._find_change_in)
         self._unnamed_change = functools.cache(self._find_unnamed_change)
         self._of_settings: dict[int, dict[str, str]] = {}
@@ -132,7 +164,7 @@ class Changes:
 
     def _is_named(self, path: str) -> bool:
         """Whether its readers are known, so that a change to it has run those."""
-        config, relative = self._workspace.config, self._workspace.relative(path)
+        config, relative = self._project.config, self._project.relative(path)
         layers = [config.top, *config.lanes.values(), *(it.layer for it in config.overrides)]
         is_declared = any(Patterns(it["inputs"]).match(relative) for it in layers if "inputs" in it)
         read, written = self._named
@@ -143,13 +175,13 @@ class Changes:
     @functools.cached_property
     def _named(self) -> tuple[set[str], set[str]]:
         """The files that tests and runs have read, and those that they have written."""
-        workspace = self._workspace
+        project = self._project
         by_kind: dict[str, set[str]] = defaultdict(set)
         for kind, _, name in (key.partition(" ") for key in self._records.keys_of_all()):
             by_kind[kind].add(self._states.local(name))
         configs = {
-            str(workspace.config.path),
-            *(it.options.ini_file for it in workspace.listings.values()),
+            str(project.config.path),
+            *(it.options.ini_file for it in self._lister.listings),
         }
         reports = {self._states.local(f"<root>/{name}") for name in self._records.reports()}
         return by_kind[states.FILE] | configs, by_kind[states.OUTPUT] | reports
@@ -188,18 +220,18 @@ class Changes:
                 yield path, self._states.of(f"{states.FILE} <root>/{path}")
 
     def _kinds_in_pool(self, settings: Settings) -> list[tuple[str, int]]:
-        devices = self._workspace.host.find_pool(settings).devices if settings.devices else {}
+        devices = self._host.find_pool(settings).devices if settings.devices else {}
         return sorted({(it.card.model if it.card else "", it.memory) for it in devices.values()})
 
     @functools.cached_property
     def _machine(self) -> str:
-        return digest(describe_machine(self._workspace.host.ask_tool))
+        return digest(describe_machine(self._host.ask_tool))
 
     def _surroundings(self, listing: Listing) -> Iterator[tuple[str, str]]:
-        workspace, suite = self._workspace, listing.options
-        interpreter = workspace.host.interpreter
+        project, suite = self._project, listing.options
+        interpreter = self._host.interpreter
         yield "the interpreter", digest([sys.version, platform.machine(), interpreter])
-        yield "the current folder", self._digest(workspace.sources.cwd)
+        yield "the current folder", self._digest(project.sources.cwd)
         sites = [it for it in suite.sys_path if it.endswith("-packages") and os.path.isdir(it)]
         yield "the installed packages", digest([names_in_folder(site) for site in sites])
         # They say where an editable install has its source, and Python reads them before we watch.
@@ -210,7 +242,7 @@ class Changes:
         yield "pytest's options", self._digest(suite.selectors)
         if suite.ini_file:
             ini = f"{states.FILE} {self._states.portable(suite.ini_file)}"
-            yield workspace.relative(suite.ini_file), self._states.of(ini)
+            yield project.relative(suite.ini_file), self._states.of(ini)
         yield "the set of conftests that load at the start", self._digest(listing.initial_conftests)
 
     def _digest(self, value: object) -> str:
@@ -218,7 +250,7 @@ class Changes:
 
     @functools.cached_property
     def _project_files(self) -> list[str]:
-        return list(map(self._workspace.relative, files_below(self._workspace.root)))
+        return list(map(self._project.relative, files_below(self._project.root)))
 
 
 def cannot_be_left_out(job: Job) -> str:

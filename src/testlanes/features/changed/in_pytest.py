@@ -16,6 +16,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from testlanes.child import watching
 from testlanes.child.modules import AfterImport, files_of_modules, is_native
 from testlanes.child.protocol import INPUTS_SUFFIX, RECORDING_VARIABLE, names_in_folder
 from testlanes.system import system
@@ -58,6 +59,7 @@ class _Tracker:
         self._has_walked_variables = False
         # What it made itself, without a look before.
         self._outputs: set[str] = set()
+        self._appended: set[str] = set()
         self._reason_not_to_cache = ""
         # It has loaded code that may read a file without Python's noticing.
         self._has_native_code = False
@@ -83,19 +85,15 @@ class _Tracker:
         }
 
     def install(self) -> None:
-        handlers, guarded = self._handlers, self._guarded
-
-        def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in handlers:
-                guarded(handlers[event], *arguments)
-
-        sys.addaudithook(audit)
+        watching.watch_audit_events(
+            {event: functools.partial(self._guarded, it) for event, it in self._handlers.items()}
+        )
         sys.meta_path.insert(0, self)
         self._watch_calls()
         sys.meta_path.insert(0, AfterImport(["ssl"], self._watch_certificates))
         if "ssl" in sys.modules:
             self._watch_certificates("ssl")
-        self._watch_variables()
+        watching.watch_environment(self._on_variable)
         self._guarded(system.own.count_children)
         # The first to be registered, so the last to run.
         atexit.register(self._guarded, self._save)
@@ -151,25 +149,12 @@ class _Tracker:
         for name in ("load_cert_chain", "load_verify_locations", "load_dh_params"):
             setattr(context, name, watch(getattr(context, name)))
 
-    def _watch_variables(self) -> None:
-        tracker, plain = self, type(os.environ)
-
-        class Tracked(plain):  # type: ignore[valid-type,misc]
-            def __getitem__(self, name: Any) -> Any:
-                is_new = (
-                    isinstance(name, str | bytes) and os.fsdecode(name) not in tracker._variables
-                )
-                # We copy the whole environment, to see what an import changes in it.
-                if is_new and not _caller().startswith("testlanes."):
-                    tracker._variables.add(os.fsdecode(name))
-                return super().__getitem__(name)
-
-            def __iter__(self) -> Any:
-                tracker._has_walked_variables |= not _is_machinery()
-                return super().__iter__()
-
-        for view in (os.environ, getattr(os, "environb", os.environ)):
-            view.__class__ = Tracked
+    def _on_variable(self, name: str | None) -> None:
+        if name is None:
+            self._has_walked_variables |= not _is_machinery()
+        # We copy the whole environment, to see what an import changes in it.
+        elif name not in self._variables and not _caller().startswith("testlanes."):
+            self._variables.add(name)
 
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
         path = _within(vars(self._busy).pop("dir_fd", None), path)
@@ -181,6 +166,8 @@ class _Tracker:
         is_emptied = flags & os.O_TRUNC and not os.path.isdir(_absolute(path))
         if flags & _WRITING and (is_emptied or not _exists(_absolute(path))):
             self._write(path)
+        elif flags & os.O_APPEND:
+            self._appended.add(_absolute(path))
 
     def _note_presence(self, path: Any, *_: object) -> None:
         if (name := _absolute(path)) and name not in self._presence and not self._is_output(name):
@@ -334,7 +321,7 @@ class _Tracker:
             "modules_sought": sorted(self._modules_sought),
             "variables": sorted(self._variables),
             "has_walked_variables": self._has_walked_variables,
-            "outputs": sorted(self._outputs),
+            "outputs": sorted(self._outputs | self._appended),
             "has_native_code": self._has_native_code,
             "reason_not_to_cache": self._reason_not_to_cache,
         }
@@ -448,9 +435,6 @@ def _callers() -> Iterator[str]:
     while frame:
         name = str(frame.f_globals.get("__name__"))
         # Our own watches stand between a caller and what it asks for.
-        is_watch = name == __name__ or (
-            name.startswith("testlanes.") and frame.f_code.co_name in ("__getitem__", "__iter__")
-        )
-        if not is_watch:
+        if name not in (__name__, watching.__name__):
             yield name
         frame = frame.f_back

@@ -12,14 +12,15 @@ from typing import Any
 
 from testlanes.child.protocol import BY_PRODUCTS, INPUTS_SUFFIX
 from testlanes.execute.environment import inherited_environment
+from testlanes.execute.host import Host
 from testlanes.features.changed import states
 from testlanes.features.changed.records import Inputs, Record, Records
-from testlanes.features.changed.states import ABSENT, Checkout, States, digest
+from testlanes.features.changed.states import ABSENT, Checkout, States
 from testlanes.model import variables
+from testlanes.model.digests import digest
 from testlanes.model.errors import SIGNAL_BASE
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, RunResult, Status
-from testlanes.plan.project import Workspace
 from testlanes.runner.state import Tally
 from testlanes.system import paths, system
 
@@ -45,19 +46,21 @@ class _NotCacheable(Exception):
     """Its text says why a file's inputs are not all known."""
 
 
-def record_inputs(workspace: Workspace, plan: Plan, tally: Tally, run: RunResult) -> None:
+def record_inputs(
+    host: Host, plan: Plan, tally: Tally, run: RunResult, parts_of_leads: dict[int, str]
+) -> None:
     if not plan.settings.changed or plan.settings.cluster or not plan.jobs:
         return
     # Were its files left out, such a problem would be gone the next time.
     is_sound = all(problem.exit_code > SIGNAL_BASE for problem in run.problems)
     suspects = {path for file in run.files for path in file.suspects}
-    recorder = _Recorder(workspace)
+    recorder = _Recorder(host, plan.root)
     # As for the history, the run's own results report a disk that is full.
     with contextlib.suppress(OSError):
         for job in plan.jobs:
             file, parts = tally.files[job.id], tally.findings[job.id].parts
-            if lead := workspace.leads.by_job.get(job.id):
-                parts = [*parts, lead.part]
+            if job.id in parts_of_leads:
+                parts = [*parts, parts_of_leads[job.id]]
             if is_sound and file.status in _GREEN and job.path not in suspects:
                 recorder.keep(job, file, parts)
             else:
@@ -73,11 +76,10 @@ def note_reports(plan: Plan, reports: Iterable[Path]) -> None:
 
 
 class _Recorder:
-    def __init__(self, workspace: Workspace) -> None:
-        host = workspace.host
-        self.records = Records(workspace.root)
-        self._states = States(workspace.root, inherited_environment())
-        self._checkout = Checkout(workspace.root, self._states)
+    def __init__(self, host: Host, root: str) -> None:
+        self.records = Records(root)
+        self._states = States(root, inherited_environment())
+        self._checkout = Checkout(root, self._states)
         self._began = host.began_at
         self._ours = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
         self._is_input = functools.cache(self._may_be_an_input)

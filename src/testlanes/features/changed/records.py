@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from testlanes.features.changed.states import digest
+from testlanes.model.digests import digest
 from testlanes.model.plan import Job
-from testlanes.store.files import write_atomically
+from testlanes.store.files import load_state, save_state, write_atomically
 from testlanes.store.runs import STORE
 
 # It rises whenever the rules change, and older records are then ignored.
@@ -77,14 +77,12 @@ class Records:
 
     def reports(self) -> list[str]:
         """The files that runs have written their reports to."""
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode((self._folder / "reports").read_bytes(), type=list[str])
-        return []
+        return load_state(self._folder / "reports", list[str]) or []
 
     def note_reports(self, names: Iterable[str]) -> None:
         known = self.reports()
         if self._folder.exists() and (new := sorted(set(names).difference(known))):
-            write_atomically(self._folder / "reports", [json.dumps([*known, *new])])
+            save_state(self._folder / "reports", [*known, *new])
 
     def drop_unused_sets(self) -> None:
         used = self._written.union(*({*record.sets, record.checkout} for record in self._all()))

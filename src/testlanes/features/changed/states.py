@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import json
 import os
 import re
 import stat
@@ -13,7 +12,8 @@ from pathlib import Path
 
 from testlanes.child.protocol import BY_PRODUCTS, names_in_folder
 from testlanes.config.patterns import Patterns
-from testlanes.store.files import write_atomically
+from testlanes.model.digests import digest
+from testlanes.store.files import load_state, save_state
 from testlanes.store.runs import STORE
 from testlanes.system import git, paths
 from testlanes.system.paths import folded
@@ -33,11 +33,6 @@ _RESTLESS = re.compile(r"_|PWD|OLDPWD|SHLVL|TMPDIR|TEMP|TMP")
 _PYTHON_SOURCE = (".py", ".pyi")
 
 
-def digest(value: object) -> str:
-    data = value if isinstance(value, bytes) else ascii(value).encode()
-    return hashlib.sha256(data).hexdigest()[:24]
-
-
 class States:
     """A key is a kind, a space and a name. Each state is found out once."""
 
@@ -47,9 +42,7 @@ class States:
         # The innermost first, as a virtual environment may lie in the root, or the root in one.
         self._places = sorted(places.items(), key=lambda place: -len(place[1]))
         self._cache_path = Path(root, STORE, "digests.json")
-        self._large: dict[str, str] = {}
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            self._large = dict(json.loads(self._cache_path.read_bytes()))
+        self._large = load_state(self._cache_path, dict[str, str]) or {}
         self._large_in_use: dict[str, str] = {}
         self.of = functools.cache(self._state)
         self.portable = functools.cache(self._portable)
@@ -68,8 +61,7 @@ class States:
 
     def save(self) -> None:
         if self._large_in_use.keys() - self._large.keys():
-            with contextlib.suppress(OSError):
-                write_atomically(self._cache_path, [json.dumps(self._large_in_use)])
+            save_state(self._cache_path, self._large_in_use)
 
     def _portable(self, path: str) -> str:
         for token, place in self._places:
@@ -131,7 +123,7 @@ def _digest_of_large(path: str) -> str:
     with open(path, "rb") as file:
         while block := file.read(2**20):
             hashed.update(block)
-    return hashed.hexdigest()[:24]
+    return digest(hashed.digest())
 
 
 def _libraries_in(folder: str) -> Iterator[tuple[str, int, int]]:
@@ -155,12 +147,8 @@ def _by_stem(folder: str) -> dict[str, list[str]]:
 
 def files_below(folder: str) -> Iterator[str]:
     """Those that git ignores too, since a build's output may be an input."""
-    for parent, folders, names in os.walk(folder):
-        if "pyvenv.cfg" in names or "conda-meta" in folders:
-            folders.clear()
-            continue
-        folders[:] = sorted(set(folders) - {".git", *BY_PRODUCTS})
-        yield from (os.path.join(parent, name) for name in sorted(names) if name != ".git")
+    for parent, _, names in paths.walk(folder, {".git", *BY_PRODUCTS}.__contains__):
+        yield from (os.path.join(parent, name) for name in names if name != ".git")
 
 
 class Checkout:

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from testlanes.child.protocol import REPORTS_SUFFIX, FinalFile, FinalResults, FinalTest
+from testlanes.child.protocol import REPORTS_SUFFIX
 from testlanes.execute.host import Host
+from testlanes.features.lead.messages import FinalFile, FinalResults, FinalTest
 from testlanes.features.lead.process import Lead
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, LeadRequirements, Plan, SuiteOptions
-from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, Status
+from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, Problem, Status
 from testlanes.model.settings import Settings
-from testlanes.plan.project import Workspace
 from testlanes.runner.state import Tally
 
 # One warning is told at most this often.
@@ -31,9 +31,23 @@ class Leads:
         self.all: list[Lead] = []
         self.by_job: dict[int, Lead] = {}
 
+    @property
+    def problems(self) -> list[Problem]:
+        return [lead.problem for lead in self.all if lead.problem]
+
+    @property
+    def summary(self) -> str:
+        return "\n\n".join(lead.summary for lead in self.all if lead.summary)
+
+    @property
+    def parts_by_job(self) -> dict[int, str]:
+        return {job: lead.part for job, lead in self.by_job.items()}
+
     def serving(self, arguments: Sequence[str], settings: Settings, suite: SuiteOptions) -> Lead:
         for lead in self.all:
             if _covers(lead.requirements, suite.lead):
+                # Another lane may have other conftests.
+                lead.roles = {role.name: role for role in suite.roles} | lead.roles
                 return lead
         name = f"lead-{len(self.all) + 1}" if self.all else "lead"
         self.all.append(Lead(self._host, name, arguments, settings, suite))
@@ -64,6 +78,23 @@ class Leads:
                     "what they need. So a plugin's report has the wrong total time."
                 )
 
+    def start(self, slots: int) -> None:
+        for lead in self.all:
+            if not lead.requirements.starts_late:
+                with contextlib.suppress(Stopped):
+                    lead.start(max(slots, 1))
+
+    def finish(self, plan: Plan, tally: Tally) -> None:
+        control = self._host.control
+        for lead in self.all:
+            if control.signals[1:]:
+                return
+            control.level = StopLevel.RUN
+            jobs = [job for job in plan.jobs if self.by_job.get(job.id) is lead]
+            jobs.sort(key=lambda job: job.id)
+            with contextlib.suppress(Stopped):
+                lead.finish(_final_results(self._host, plan, jobs, tally), max(tally.slots, 1))
+
     def close(self) -> None:
         """One that has started, for a run that then did not, still ends its session."""
         for lead in self.all:
@@ -87,39 +118,17 @@ class Leads:
                 )
 
 
-def _covers(lead: LeadRequirements, requirements: LeadRequirements) -> bool:
-    is_same_setup = lead.setup_values == requirements.setup_values and {*requirements.sets_up} <= {
-        *lead.sets_up
-    }
+def _covers(lead: LeadRequirements, wanted: LeadRequirements) -> bool:
+    has_same_values = lead.setup_values == wanted.setup_values
+    is_same_setup = has_same_values and {*wanted.sets_up} <= {*lead.sets_up}
     return (
-        (is_same_setup or not requirements.sets_up)
-        and {*requirements.report_values} <= {*lead.report_values}
-        and bool(lead.plugins or not requirements.plugins)
+        (is_same_setup or not wanted.sets_up)
+        and {*wanted.report_values} <= {*lead.report_values}
+        and bool(lead.plugins or not wanted.plugins)
     )
 
 
-def start_leads(workspace: Workspace, slots: int) -> None:
-    for lead in workspace.leads.all:
-        if not lead.requirements.starts_late:
-            with contextlib.suppress(Stopped):
-                lead.start(max(slots, 1))
-
-
-def finish_leads(workspace: Workspace, plan: Plan, tally: Tally) -> None:
-    leads, control = workspace.leads, workspace.host.control
-    for lead in leads.all:
-        if control.signals[1:]:
-            return
-        control.level = StopLevel.RUN
-        jobs = [job for job in plan.jobs if leads.by_job.get(job.id) is lead]
-        jobs.sort(key=lambda job: job.id)
-        with contextlib.suppress(Stopped):
-            lead.finish(_final_results(workspace, plan, jobs, tally), max(tally.slots, 1))
-
-
-def _final_results(
-    workspace: Workspace, plan: Plan, jobs: Sequence[Job], tally: Tally
-) -> FinalResults:
+def _final_results(host: Host, plan: Plan, jobs: Sequence[Job], tally: Tally) -> FinalResults:
     results = [tally.files[job.id] for job in jobs]
     lanes_of_test = Counter(it for file in results for it in {test.nodeid for test in file.tests})
     ran = {job.path for job in jobs}
@@ -127,7 +136,7 @@ def _final_results(
     is_narrowed = is_narrowed or any(file.masked for file in results)
     keywords = {job.keyword for job in jobs}
     return FinalResults(
-        files=[_final_file(workspace, job, tally, lanes_of_test) for job in jobs],
+        files=[_final_file(host, job, tally, lanes_of_test) for job in jobs],
         conftests=list(dict.fromkeys(it for job in jobs for it in job.suite.lead.conftests)),
         arguments=list(dict.fromkeys(it for job in jobs for it in job.arguments)),
         keyword=keywords.pop() if len(keywords) == 1 and not is_narrowed else "",
@@ -140,9 +149,7 @@ def _final_results(
     )
 
 
-def _final_file(
-    workspace: Workspace, job: Job, tally: Tally, lanes_of_test: Counter[str]
-) -> FinalFile:
+def _final_file(host: Host, job: Job, tally: Tally, lanes_of_test: Counter[str]) -> FinalFile:
     file = tally.files[job.id]
     failure = ""
     if file.fault:
@@ -150,9 +157,9 @@ def _final_file(
     elif file.status.is_red and not file.tests:
         failure = _text(file.status.value, file.message)
     return FinalFile(
-        nodeid=job.file_id(workspace.root),
+        nodeid=job.file_id(host.root),
         tests=[
-            _final_test(workspace, file, test, is_shared=lanes_of_test[test.nodeid] > 1)
+            _final_test(host, file, test, is_shared=lanes_of_test[test.nodeid] > 1)
             for test in file.tests
         ],
         failure=failure,
@@ -165,13 +172,11 @@ def _final_file(
     )
 
 
-def _final_test(
-    workspace: Workspace, file: FileResult, test: CaseResult, is_shared: bool
-) -> FinalTest:
+def _final_test(host: Host, file: FileResult, test: CaseResult, is_shared: bool) -> FinalTest:
     reports = ""
     if test.attempt is not None:
         unit = Path(file.attempts[test.attempt].log).stem
-        reports = os.path.join(workspace.host.parts, unit + REPORTS_SUFFIX)
+        reports = os.path.join(host.parts, unit + REPORTS_SUFFIX)
     outcome = test.outcome
     return FinalTest(
         nodeid=test.nodeid,

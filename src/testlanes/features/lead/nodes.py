@@ -6,11 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from testlanes.child.protocol import OUTPUT_SUFFIX, Node, NodeDown
+from testlanes.child.protocol import OUTPUT_SUFFIX, Node
 from testlanes.execute.backend import Backend, Message, WorkerLost, WorkersJoined, WorkFailed
 from testlanes.execute.host import Host
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.features.lead.leads import Leads
+from testlanes.features.lead.messages import NodeDown
 from testlanes.features.lead.process import Lead
 from testlanes.model.control import StopLevel
 

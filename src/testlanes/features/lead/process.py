@@ -3,19 +3,19 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from testlanes.child.protocol import FinalResults, LeadTask, Node, NodeDown, clip, head_and_tail
+from testlanes.child.protocol import Node, clip, head_and_tail
 from testlanes.execute.connection import Connection
 from testlanes.execute.environment import Lease
-from testlanes.execute.host import Host, ProcessSetup
+from testlanes.execute.host import Host, Started
 from testlanes.execute.listing import complaint_in
-from testlanes.execute.process import Process
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
+from testlanes.features.lead.messages import FinalResults, LeadTask, NodeDown
 from testlanes.model import variables
 from testlanes.model.control import Control, StopLevel
 from testlanes.model.errors import ExitCode, bug
@@ -42,10 +42,12 @@ class Lead:
         self._stopped_at: float | None = None
         self._downs: list[NodeDown] = []
         self._variables: dict[str, str | None] = {}
+        self._options: dict[str, object] = {}
         self._inputs: dict[str, bytes] = {}
         self._output = os.path.join(host.scratch, f"{name}.output")
         self.part = os.path.join(host.parts, name)
         self.requirements = suite.lead
+        self.roles = {role.name: role for role in suite.roles}
         self.configures_nodes = False
         self.problem: Problem | None = None
         self.summary = ""
@@ -73,6 +75,7 @@ class Lead:
             is_configured=bool(self._inputs) or self.is_alive,
             input=self._inputs.get(node.id) or next(iter(self._inputs.values()), b""),
             env={name: value for name, value in passed_on.items() if value is not None},
+            options=self._options if self.requirements.needs_workers else {},
             unset=tuple(name for name, value in passed_on.items() if value is None),
         )
 
@@ -102,8 +105,7 @@ class Lead:
     def _log(self) -> str:
         return os.path.join(self._host.logs, f"{self._name}.log")
 
-    @contextlib.contextmanager
-    def _started(self, workers: int) -> Iterator[tuple[ProcessSetup, Process]]:
+    def _started(self, workers: int) -> contextlib.AbstractContextManager[Started]:
         host, settings, requirements = self._host, self._settings, self.requirements
         is_forced = settings.lead == "always"
         task = LeadTask(
@@ -112,13 +114,13 @@ class Lead:
             conftests=requirements.conftests,
             skips_conftests=not (requirements.plugins or is_forced),
             is_forced=is_forced,
-            apart=self._suite.plugins_apart,
+            roles=list(self.roles.values()),
             tmp_root=self._suite.basetemp or host.tmp_paths.root(self._suite),
             random_seed=self._suite.random_seed,
         )
-        with host.process_setup(self._name, self._paths, Lease(settings), task) as setup:
-            key = setup.template_key
-            yield setup, host.launcher.launch(setup.request, key, settings, SuiteOptions())
+        # Its own servers end with it, at the end of the run.
+        lease = Lease(replace(settings, keep_alive=()))
+        return host.started(self._name, self._paths, lease, task)
 
     def _ask(self, message: Node | FinalResults, when: str, limit: float) -> dict[str, Any]:
         if not (self._connection and self._connection.is_alive):
@@ -135,6 +137,7 @@ class Lead:
             self._fail(self._connection, ending, when)
             return {}
         evidence.move_log(self._output)
+        self._options = answer["options"]
         changed = answer["variables"].items()
         self._variables = {k: v for k, v in changed if not k.startswith(_NOT_PASSED_ON)}
         return answer

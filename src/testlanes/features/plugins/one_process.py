@@ -5,12 +5,14 @@ What shows in options or markers is refused beforehand. What only the run shows 
 
 import ast
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from testlanes.features.plugins import BENCHMARKED, DEPENDENCY_MISSED
 from testlanes.model.errors import ExitCode, UsageError
-from testlanes.model.plan import Job, Plan
+from testlanes.model.plan import Job, Plan, Refusal
 from testlanes.model.results import Outcome, Problem
 from testlanes.runner.state import Tally
 from testlanes.selection.source import code_only, parse_file, read_source
@@ -45,7 +47,7 @@ def require_sound_plugins(plan: Plan, slots: int) -> Iterator[str]:
     """Yields a warning for what may differ from plain pytest."""
     for lane in dict.fromkeys(job.lane for job in plan.jobs):
         jobs = [job for job in plan.jobs if job.lane == lane]
-        yield from _check_options(plan, jobs, slots)
+        yield from _check_options(jobs, slots)
         if not is_one_process(jobs, slots):
             _check_benchmarks(jobs)
             yield from _check_markers(jobs)
@@ -54,22 +56,26 @@ def require_sound_plugins(plan: Plan, slots: int) -> Iterator[str]:
             yield f"with --lead never, nothing shows the whole run to {requirements.describe()}"
 
 
-def _check_options(plan: Plan, jobs: list[Job], slots: int) -> Iterator[str]:
+def _check_options(jobs: list[Job], slots: int) -> Iterator[str]:
     for plugins in {job.suite.one_process_plugins for job in jobs}:
-        if plugins.splits > 1 and plan.found > 1:
-            raise UsageError(
-                "pytest-split's --splits would divide each file, not the suite",
-                f"Use --shard I/{plugins.splits} in place of --splits and --group.",
-            )
-        if plugins.testmon_selects or (plugins.testmon_records and slots != 1):
+        for refusal in plugins.refusals:
+            if refusal.way_out or not is_one_process(jobs, slots):
+                _refuse_if_used(refusal, jobs)
+        if plugins.testmon_records and slots != 1:
             raise UsageError(
                 "pytest-testmon needs one session that collects the whole suite",
-                "Run it under plain pytest, and here pass: -- --no-testmon",
+                "Run it with -j 1, or pass: -- --no-testmon",
             )
-        if plugins.writes_cucumber_json and not is_one_process(jobs, slots):
-            raise UsageError("pytest-bdd's --cucumber-json would hold only one file", ONE_PROCESS)
         if plugins.testmon_records and not is_one_process(jobs, slots):
             yield "pytest-testmon records one file at a time, so its data may differ from pytest's"
+
+
+def _refuse_if_used(refusal: Refusal, jobs: list[Job]) -> None:
+    suite = jobs[0].suite
+    conftests = [os.path.join(suite.rootdir, it.name) for it in suite.roles if it.is_own]
+    files = filter(os.path.isfile, [*conftests, *(job.target for job in jobs)])
+    if not refusal.used_by or any(re.search(refusal.used_by, read_source(it)) for it in files):
+        raise UsageError(refusal.problem, refusal.way_out or ONE_PROCESS)
 
 
 def _check_benchmarks(jobs: list[Job]) -> None:
@@ -132,7 +138,7 @@ def _lost_benchmarks(plan: Plan, tally: Tally) -> Iterator[str]:
     saving = [job for job in plan.jobs if job.suite.one_process_plugins.benchmark_saving]
     for lane in dict.fromkeys(job.lane for job in saving):
         own = [job for job in saving if job.lane == lane]
-        if (count := sum(tally.findings[job.id].processes_with_benchmarks for job in own)) > 1:
+        if (count := sum(len(tally.findings[job.id].observed(BENCHMARKED)) for job in own)) > 1:
             flag = own[0].suite.one_process_plugins.benchmark_saving
             yield (
                 f"benchmarks ran in {count} processes, so what {flag} has saved is incomplete. "
@@ -142,7 +148,7 @@ def _lost_benchmarks(plan: Plan, tally: Tally) -> Iterator[str]:
 
 def _needless_skips(plan: Plan, tally: Tally) -> Iterator[str]:
     for job in plan.jobs:
-        missed = tally.findings[job.id].missed_dependencies
+        missed = dict(tally.findings[job.id].observed(DEPENDENCY_MISSED))
         lane = [other for other in plan.jobs if other.lane == job.lane] if missed else []
         if not missed or _had_one_process(lane, tally):
             continue
@@ -175,7 +181,7 @@ def _has_passed(name: str, job: Job, asker: Job, attempt: int | None, tally: Tal
 
 def dependencies_in(path: str) -> Dependencies:
     dependencies, text = Dependencies(), read_source(path)
-    tree = parse_file(path) if "depend" in text or "order(" in text else None
+    tree = parse_file(path) if re.search(r"depend|order[(=]", text) else None
     for call in (node for node in ast.walk(tree or ast.Pass()) if isinstance(node, ast.Call)):
         function = ast.unparse(call.func)
         given = {keyword.arg: _texts(keyword.value) for keyword in call.keywords}
@@ -188,6 +194,8 @@ def dependencies_in(path: str) -> Dependencies:
             dependencies.depends_on.update(given.get("on", ()))
         elif function.endswith("depends") and is_wide and call.args[1:]:
             dependencies.depends_on.update(_texts(call.args[1]))
+        elif function.endswith("mark.run"):
+            dependencies.positions.update(ast.unparse(it.value) for it in call.keywords)
         elif function.endswith("mark.order"):
             dependencies.neighbours.update(given.get("before", ()), given.get("after", ()))
             indexes = [*call.args, *(it.value for it in call.keywords if it.arg == "index")]

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import os
+import random
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from testlanes.child.protocol import (
     log_of_rank,
 )
 from testlanes.execute.evidence import Evidence, Parting, text_of
+from testlanes.execute.host import Wrapping
 from testlanes.execute.journal import Journal
+from testlanes.features.ranks.identity import outside_values
 from testlanes.features.ranks.joint_journal import failure_of, fold, ranks_named, sections
 from testlanes.model.results import Fault, Status
 
@@ -42,6 +45,14 @@ class _Rank:
 
     def file(self, name: str) -> str:
         return os.path.join(self.evidence.folder, name)
+
+
+def environment(around: Mapping[str, str]) -> dict[str, str]:
+    """What a wrapper's environment needs, besides that."""
+    # So that a set has one order on all ranks.
+    seed = around.get("PYTHONHASHSEED") or "random"
+    seed = str(random.randrange(1, 2**32)) if seed == "random" else seed
+    return outside_values(around) | {"PYTHONHASHSEED": seed}
 
 
 class WrappedEvidence(Evidence):
@@ -248,6 +259,9 @@ class WrappedEvidence(Evidence):
     def _absence(self, missing: list[int]) -> Fault:
         message = f"{self._wrapper} never started {ranks_named(missing)} of {self._size}"
         return Fault(status=Status.ERROR, message=message)
+
+
+WRAPPING = Wrapping(environment, WrappedEvidence)
 
 
 def _is_gone(process: psutil.Process) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from testlanes.child.protocol import (
@@ -14,6 +14,7 @@ from testlanes.child.protocol import (
     TERMINATED,
     UNFINISHED,
     WORDS,
+    Rank,
     Request,
     TestTask,
     log_of_rank,
@@ -30,15 +31,6 @@ RANK_VARIABLES = (
 )
 # Their values around the wrapper, which say nothing of what it starts.
 OUTSIDE = "RUN_TESTS_OUTSIDE"
-
-
-@dataclass(frozen=True)
-class Rank:
-    number: int
-    # 1 also if the wrapper does not say.
-    size: int
-    # The folder that all the ranks' own lie in.
-    home: str
 
 
 def outside_values(environment: Mapping[str, str]) -> dict[str, str]:

@@ -12,9 +12,8 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import RANK_PREFIX, WORDS, Step
+from testlanes.child.protocol import RANK_PREFIX, WORDS, Rank, Step
 from testlanes.child.recorder import ASKED_BY_THE_RUNNER
-from testlanes.features.ranks.identity import Rank
 from testlanes.system.interface import GrowingFile
 
 __tracebackhide__ = True

@@ -14,7 +14,7 @@ _WORST_FIRST = (
 # What is the same on every rank, or counts once.
 _OF_THE_FIRST = (
     *("skip_reason", "not_found", "warnings", "suite_properties", "import_seconds"),
-    *("fixture_seconds", "has_benchmarks", "missed_dependencies"),
+    *("fixture_seconds", "observed"),
 )
 
 

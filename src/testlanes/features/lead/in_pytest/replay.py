@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import pytest
 
-from testlanes.child.protocol import FinalFile, FinalTest
+from testlanes.features.lead.messages import FinalFile, FinalTest
 
 __tracebackhide__ = True
 

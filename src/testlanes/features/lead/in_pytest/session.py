@@ -14,26 +14,27 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter, Mailbox
-from testlanes.child.protocol import (
-    WORKER_VARIABLE,
-    FinalResults,
-    LeadTask,
-    Node,
-    NodeDown,
-    Step,
-    plain,
-)
+from testlanes.child.protocol import WORKER_VARIABLE, Node, Role, Step, plain
 from testlanes.features.lead.in_pytest.replay import Replay
+from testlanes.features.lead.messages import FinalResults, LeadTask, NodeDown
 from testlanes.features.plugins.in_pytest.inventory import (
     START_HOOKS,
     Plugin,
-    is_always_apart,
     plugins_of,
+    roles_from,
 )
 
 __tracebackhide__ = True
 
-_SESSION_HOOKS = ("pytest_sessionstart", "pytest_runtest_logreport", "pytest_sessionfinish")
+_NODE_HOOKS = ("pytest_configure_node", "pytest_testnodedown")
+_SESSION_HOOKS = (
+    *("pytest_sessionstart", "pytest_runtest_logreport", "pytest_sessionfinish"),
+    *("pytest_terminal_summary", *_NODE_HOOKS),
+)
+_NOT_FOR_WORKERS = ("dist", "numprocesses", "markexpr", "keyword")
+_UNLISTED = Role(
+    name="", kind="lead", reason="only a controller loads it", asks_at_session_start=True
+)
 
 
 class _NodeView:
@@ -71,13 +72,24 @@ class Lead:
         self._waiting: list[internals.Hook] = []
         os.environ.pop(WORKER_VARIABLE, None)
         self._first_environment = dict(os.environ)
+        self._role_of = roles_from(task.roles, _UNLISTED)
+        self._unset_options: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         self._load(self._task.conftests)
-        for plugin in filter(self._is_apart, plugins_of(config)):
-            for hook in (it for name in START_HOOKS for it in plugin.hooks.get(name, ())):
+        option = config.option
+        option.maxfail, option.max_warnings = 0, sys.maxsize
+        option.randomly_seed = self._task.random_seed or getattr(option, "randomly_seed", None)
+        for plugin in filter(self._is_standalone, plugins_of(config)):
+            for hook in plugin.hooks_named(*START_HOOKS):
                 internals.run_within(hook, self._as_if_alone)
+        return (yield)
+
+    @pytest.hookimpl(specname="pytest_cmdline_main", wrapper=True, trylast=True)
+    def pytest_note_options(self, config: pytest.Config) -> Generator[None, object, object]:
+        unset = [name for name, value in vars(config.option).items() if not value]
+        self._unset_options = [name for name in unset if name not in _NOT_FOR_WORKERS]
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -134,15 +146,18 @@ class Lead:
     def _answer(self, **fields: object) -> None:
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
         variables = {name: os.environ.get(name) for name in changed}
-        self._journal.write(Step.ANSWERED, variables=variables, **fields)
+        # xdist's workers get the controller's options, so plugins leave their one-time work there.
+        values = {name: getattr(self._config.option, name, None) for name in self._unset_options}
+        options = {name: it for name, it in values.items() if it and type(it) in (str, int, bool)}
+        self._journal.write(Step.ANSWERED, variables=variables, options=options, **fields)
         self._mailbox.pause(Step.UNIT_ENDED)
 
     def _has_live(self, hook: str) -> bool:
         plugins = plugins_of(self._config)
-        return any(hook in it.hooks and not self._is_apart(it) for it in plugins)
+        return any(hook in it.hooks and not self._is_standalone(it) for it in plugins)
 
-    def _is_apart(self, plugin: Plugin) -> bool:
-        return plugin.name in self._task.apart or is_always_apart(plugin.name)
+    def _is_standalone(self, plugin: Plugin) -> bool:
+        return self._role_of(plugin).kind == "standalone"
 
     @contextlib.contextmanager
     def _as_if_alone(self) -> Iterator[None]:
@@ -161,20 +176,16 @@ class Lead:
             internals.mute(internals.hooks_of_others(self._config, name, wrappers=False))
         starts: list[internals.Hook] = []
         for plugin in plugins:
-            hooks = plugin.hooks
-            has_nodes = "pytest_configure_node" in hooks or "pytest_testnodedown" in hooks
-            if self._is_apart(plugin):
-                for name in hooks.keys() - {"pytest_unconfigure", "pytest_sessionstart"}:
-                    internals.mute(hooks[name])
-            elif not plugin.is_own or has_nodes or plugin.knows_xdist_in("pytest_sessionstart"):
-                continue
-            elif (
-                self._task.is_forced or plugin.sums_up or plugin.sets_up or plugin.adds_to_a_report
-            ):
+            role = self._role_of(plugin)
+            if not plugin.is_own:
+                kept = {"pytest_unconfigure", "pytest_sessionstart"}
+                muted = plugin.hooks.keys() - kept if role.kind == "standalone" else ()
+                internals.mute(plugin.hooks_named(*muted))
+            elif not self._takes_part(role):
+                internals.mute(plugin.hooks_named(*_SESSION_HOOKS))
+            elif not (role.asks_at_session_start or plugin.hooks_named(*_NODE_HOOKS)):
                 # It may bind a port or open a device, so it starts once the tests have ended.
-                starts += hooks.get("pytest_sessionstart", ())
-            else:
-                internals.mute([hook for name in _SESSION_HOOKS for hook in hooks.get(name, ())])
+                starts += plugin.hooks_named("pytest_sessionstart")
         if starts:
             # These want to see what the others have done, as pytest-html does their metadata.
             installed = [plugin.hooks for plugin in plugins if not plugin.is_own]
@@ -182,6 +193,9 @@ class Lead:
             starts += [hook for hook in others if hook.trylast]
         self._waiting = starts
         internals.mute(starts)
+
+    def _takes_part(self, role: Role) -> bool:
+        return role.kind == "lead" or (self._task.is_forced and role.kind == "worker")
 
     def _node_up(self, node: Node) -> _NodeView:
         view = self._nodes[node.id] = _NodeView(self._config, node)
@@ -207,7 +221,8 @@ class Lead:
         # pytest starts no session for a conftest that it meets on its way, and neither do we.
         self._load(final_results.conftests)
         for plugin in plugins_of(config):
-            internals.mute(plugin.of_one_process)
+            if plugin.is_own and not self._takes_part(self._role_of(plugin)):
+                internals.mute(plugin.hooks_named(*_SESSION_HOOKS))
         for hook in self._waiting:
             internals.replace_hook(hook, internals.original_function(hook))
         internals.start_session_for(session, self._waiting)

@@ -1,105 +1,148 @@
 """Makes a process one of xdist's workers, to plugins, and keeps what a lead is to hear of it."""
 
 import contextlib
+import functools
 import os
 import pickle
-import sys
 from collections.abc import Callable, Generator, Iterator
-from types import FrameType
+from pathlib import Path
+from typing import Any
 
 import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, plain
-from testlanes.features.plugins.in_pytest import inventory
+from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, Role, plain
+from testlanes.features.plugins.in_pytest.inventory import Plugin, RoleOf, conftest_name, plugins_of
 from testlanes.system.interface import BINARY
 
 __tracebackhide__ = True
 
-# Plugins that are kept apart, and that tell a worker by the environment.
-_READ_THE_VARIABLE = ("inline_snapshot", "pytest_benchmark", "syrupy")
+# Unless they are wrappers, these call the suite's code, and those call the hooks that run tests.
+_CALL_THE_SUITE = ("pytest_pyfunc_call", "pytest_fixture_setup", "pytest_make_collect_report")
+_RUN_TESTS = ("pytest_runtestloop", "pytest_runtest_protocol")
 
 
 class Worker:
-    def __init__(self, node: Node, request: Request, config: pytest.Config) -> None:
-        self.node, self._request = node, request
-        self._input = node.first_input() | (pickle.loads(node.input) if node.input else {})
+    """`workerinput` and xdist's variables are taken away around a standalone plugin's hooks."""
+
+    def __init__(
+        self, node: Node, request: Request, role_of: RoleOf, config: pytest.Config
+    ) -> None:
+        self._node, self._request, self._role_of, self._config = node, request, role_of, config
         self._output: dict[str, object] = {}
-        self._pid, self._getpid = os.getpid(), os.getpid
-        # The globals of each module that has asked whether this is a worker, by its plugin.
-        self.askers: dict[str, dict[str, object]] = {}
-        self.last_asker = ""
-        self._is_alone = False
+        given = node.first_input() | (pickle.loads(node.input) if node.input else {})
+        self._attributes = {"workerinput": given, "workeroutput": self._output}
+        self._pid, self._getpid, self._environ = os.getpid(), os.getpid, os.environ
+        self._seen: set[internals.Hook] = set()
+        self._is_monitoring = False
         for name in node.unset:
             os.environ.pop(name, None)
-        if request.only_looks and not node.is_plain_to_conftests:
-            # A test process has them from its start, where its imports can see them.
-            os.environ.update(node.variables())
-        internals.answer_for_missing_attributes(config, self._attribute)
+        # A test process has them from its start, where its imports can see them.
+        has_variables = node.tells_the_suite and request.runs_tests and not request.task.only_looks
+        self._variables = {} if has_variables else node.variables()
+        self._is_told = False
+        self._tell(node.tells_the_suite)
+        if request.runs_tests:
+            internals.around_conftest_imports(config, self._import_conftest)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        apart = [name for name in _READ_THE_VARIABLE if self._is_package_apart(name)]
-        if any(name in sys.modules for name in apart):
-            for plugin in inventory.plugins_of(config):
-                for hooks in plugin.hooks.values() if plugin.name in apart else ():
-                    self._run_as_if_alone(hooks)
-        return (yield)
+        options = vars(config.option)
+        options |= {name: it for name, it in self._node.options.items() if not options.get(name)}
+        return (yield from self._hold_to_roles())
+
+    # Plugins register more plugins as a session goes on.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self) -> Generator[None, object, object]:
+        return (yield from self._hold_to_roles())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self) -> Generator[None, object, object]:
+        return (yield from self._hold_to_roles())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         self._output["exitstatus"] = int(session.exitstatus)
         self._output["shouldfail"] = session.shouldfail
         self._output["shouldstop"] = session.shouldstop
-        for plugin in inventory.plugins_of(session.config):
-            self._run_as_if_alone(plugin.of_one_process)
-        result = yield
-        if self.node.is_led and self._request.runs_tests and self._getpid() == self._pid:
+        result = yield from self._hold_to_roles()
+        if self._node.is_led and self._request.runs_tests and self._getpid() == self._pid:
             _append(self._request.part + OUTPUT_SUFFIX, self._output)
         return result
 
-    def _run_as_if_alone(self, hooks: list[internals.Hook]) -> None:
-        for hook in hooks:
-            internals.run_within(hook, self._alone)
+    def _hold_to_roles(self) -> Generator[None, object, object]:
+        for plugin in plugins_of(self._config):
+            new = [(name, it) for name, all_ in plugin.hooks.items() for it in all_]
+            new = [(name, hook) for name, hook in new if hook not in self._seen]
+            self._seen.update(hook for _, hook in new)
+            if (
+                new
+                and (is_told := self._is_for(self._role_of(plugin))) != self._node.tells_the_suite
+            ):
+                for name, hook in new:
+                    self._hold(name, hook, is_told)
+        return (yield)
+
+    def _is_for(self, role: Role) -> bool:
+        """Whether that plugin is to hear that this is a worker."""
+        node = self._node
+        if role.kind == "standalone" or role.is_own:
+            return role.kind != "standalone" and node.tells_the_suite
+        # What a lead gives may be a port on its own machine.
+        lacks_input = role.takes_input and (node.is_remote or not node.is_configured)
+        lacks_reader = role.gives_output and not (node.is_led or self._request.task.only_looks)
+        return not (lacks_input or lacks_reader) and (role.kind == "lead" or node.tells_the_suite)
+
+    def _hold(self, name: str, hook: internals.Hook, is_told: bool) -> None:
+        is_plain = not (hook.wrapper or hook.hookwrapper)
+        if is_plain and name in _RUN_TESTS:
+            self._restore_around_tests()
+        if not (is_plain and name in _CALL_THE_SUITE):
+            internals.run_within(hook, functools.partial(self._telling, is_told))
+
+    def _restore_around_tests(self) -> None:
+        """A plugin that runs the tests, as one that retries them does, does not speak for them."""
+        states: list[bool] = []
+
+        def before(name: str, *_: object) -> None:
+            if name.startswith("pytest_runtest_"):
+                states.append(self._is_told)
+                self._tell(self._node.tells_the_suite)
+
+        def after(outcome: object, name: str, *_: object) -> None:
+            if name.startswith("pytest_runtest_"):
+                self._tell(states.pop())
+
+        if not self._is_monitoring:
+            self._is_monitoring = True
+            self._config.pluginmanager.add_hookcall_monitoring(before, after)
+
+    def _import_conftest(self, path: Path, load: Callable[[], Any]) -> Any:
+        role = self._role_of(Plugin(conftest_name(self._config, path), is_own=True))
+        with self._telling(self._is_for(role)):
+            return load()
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self, "_is_alone", True)
-            for name in self.node.variables():
-                patch.delenv(name, raising=False)
+    def _telling(self, is_told: bool) -> Iterator[None]:
+        before = self._is_told
+        self._tell(is_told)
+        try:
             yield
+        finally:
+            self._tell(before)
 
-    def _attribute(self, name: str, caller: FrameType) -> object:
-        """Not stored on the config, so that the answer can depend on who asks."""
-        if name not in ("workerinput", "workeroutput") or self._is_alone:
-            raise AttributeError(name)
-        while inventory.package_of(caller.f_globals) in ("xdist", "testlanes") and caller.f_back:
-            caller = caller.f_back
-        module = caller.f_globals
-        package = inventory.package_of(module)
-        if self._is_package_apart(package):
-            raise AttributeError(name)
-        if name == "workerinput" and package not in ("_pytest", "pluggy"):
-            self.last_asker = inventory.owner_of(module)
-            self.askers[self.last_asker] = module
-        if self._is_module_apart(module):
-            raise AttributeError(name)
-        return self._input if name == "workerinput" else self._output
-
-    def _is_package_apart(self, package: str) -> bool:
-        # With no lead to judge its snapshots, syrupy must do so in each process.
-        is_left_alone = package == "syrupy" and not self.node.is_led
-        return is_left_alone or package in self.node.apart or inventory.is_always_apart(package)
-
-    def _is_module_apart(self, module: dict[str, object]) -> bool:
-        node = self.node
-        if inventory.is_suites_own(str(module.get("__file__"))):
-            return node.is_plain_to_conftests
-        # What a lead gives may be a port on its own machine.
-        is_served = node.is_configured and not node.is_remote
-        return not is_served and inventory.expects_a_controller(inventory.package_of(module))
+    def _tell(self, is_told: bool) -> None:
+        if is_told and not self._is_told:
+            vars(self._config).update(self._attributes)
+            self._environ.update(self._variables)
+        elif self._is_told and not is_told:
+            for name in self._attributes:
+                vars(self._config).pop(name, None)
+            # As they are now, since a test may have changed them.
+            present = [name for name in self._node.variables() if name in self._environ]
+            self._variables = {name: self._environ.pop(name) for name in present}
+        self._is_told = is_told
 
 
 class Forwarder:

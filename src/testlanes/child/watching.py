@@ -1,0 +1,61 @@
+"""Tells whoever asks what the process does: its audit events, and its reads of the environment."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Undo = Callable[[], None]
+
+_handlers: dict[str, list[Callable[..., None]]] = {}
+_readers: list[Callable[[str | None], None]] = []
+_Environment: Any = type(os.environ)
+
+
+def watch_audit_events(handlers: Mapping[str, Callable[..., None]]) -> Undo:
+    """Each handler is given its event's arguments."""
+    # An audit hook cannot be removed, so there is only one.
+    if not _handlers:
+        sys.addaudithook(_audit)
+    for event, handler in handlers.items():
+        _handlers.setdefault(event, []).append(handler)
+
+    def undo() -> None:
+        for event, handler in handlers.items():
+            _handlers[event].remove(handler)
+
+    return undo
+
+
+def watch_environment(on_read: Callable[[str | None], None]) -> Undo:
+    """It is given each variable that is read, and None for a walk through all of them."""
+    views = os.environ, getattr(os, "environb", os.environ)
+    _readers.append(on_read)
+    for view in views:
+        view.__class__ = _WatchedEnvironment
+
+    def undo() -> None:
+        _readers.remove(on_read)
+        for view in () if _readers else views:
+            view.__class__ = _Environment
+
+    return undo
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _handlers:
+        for handler in _handlers[event]:
+            handler(*arguments)
+
+
+class _WatchedEnvironment(_Environment):  # type: ignore[misc]
+    def __getitem__(self, name: Any) -> Any:
+        # `os.get_exec_path` asks by a str and by a bytes name, and expects one to raise.
+        for on_read in _readers if isinstance(name, str | bytes) else ():
+            on_read(os.fsdecode(name))
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Any:
+        for on_read in _readers:
+            on_read(None)
+        return super().__iter__()

@@ -1,0 +1,150 @@
+"""The entry point of every process that the runner starts."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import io
+import json
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import STACKS, Inheritance, Request, Step
+from testlanes.features.changed import in_pytest
+from testlanes.features.ranks.identity import become_a_rank
+from testlanes.system import forks, system
+
+_TESTS_FAILED = 1
+
+
+def main() -> NoReturn:
+    """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
+    role, *arguments = sys.argv[1:]
+    own_command = sys.orig_argv[: -len(sys.argv) + 1]
+    in_pytest.start_if_asked()
+    if role == "run":
+        _run_spawned(arguments[0])
+    if arguments[2:]:
+        _serve_forks(int(arguments[0]), arguments[1], *json.loads(arguments[2]))
+    _serve_spawns(int(arguments[0]), arguments[1], own_command)
+
+
+def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoReturn:
+    from testlanes.execute.fork.server import Template
+
+    request = Request.load(Template(descriptor, scratch).serve(Inheritance()))
+    _redirect_output(request.log)
+    command = [*request.wrapper, *own_command, "run", request.folder]
+    # Python ignores these, and a program that it starts would too.
+    forks.restore_signals()
+    try:
+        os.execvpe(command[0], command, os.environ | request.env)
+    except OSError as error:
+        print(f"cannot start {command[0]}: {error.strerror}", flush=True)
+        os._exit(127)
+
+
+def _run_spawned(folder: str) -> NoReturn:
+    request, rank = Request.load(folder), None
+    if request.wrapper:
+        request, rank = become_a_rank(request)
+        if not request.on_terminal:
+            _redirect_output(request.log)
+    journal, stacks = _begin(request)
+    # Only now, so that a hang or a crash in these imports has a stack.
+    with _without_collections():
+        from testlanes.child.session import Work, run_pytest
+        from testlanes.commands.in_pytest import plugins_for
+
+    work = Work(request, journal, stacks, rank=rank)
+    code = run_pytest(request.opening_args, lambda config: work, plugins_for)
+    _end(request, journal, stacks, code)
+
+
+def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]) -> NoReturn:
+    from testlanes.execute.fork import import_watch
+    from testlanes.execute.fork.import_watch import ImportWatch
+    from testlanes.execute.fork.server import Template
+
+    sys.argv[:] = argv
+    template = Template(descriptor, scratch)
+    with template.busy(), _without_collections():
+        from testlanes.child import internals
+        from testlanes.child.session import Work, run_pytest
+        from testlanes.commands.in_pytest import plugins_for
+    plugin_watch = ImportWatch(is_preload=False)
+    loading = contextlib.ExitStack()
+    forked: list[Work] = []
+
+    def fork_for_work(config: Any) -> Work:
+        plugins = plugin_watch.finish()
+        loading.close()
+        folder = template.serve(plugins, lambda: internals.warnings_of_collection(config))
+        request = Request.load(folder)
+        os.environ.update(request.env)
+        _redirect_output(request.log)
+        tempfile.tempdir = None
+        import_watch.reseed()
+        forked.append(Work(request, *_begin(request), preloaded=template.preloaded))
+        return forked[0]
+
+    with loading:
+        loading.enter_context(template.busy())
+        code = run_pytest(args, fork_for_work, plugins_for)
+    if not forked:
+        sys.exit(code)
+    _end(forked[0].request, forked[0].journal, forked[0].stacks, code)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing pytest makes many objects and little garbage."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def _redirect_output(log: str) -> None:
+    descriptor = system.open_log(log)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
+def _begin(request: Request) -> tuple[JournalWriter, int]:
+    sys.argv[:] = request.argv
+    in_pytest.save_at_exit(request.part)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on a terminal: a crash loses no whole line, and standard error stays in order.
+        sys.stdout.reconfigure(line_buffering=True)
+    journal = JournalWriter(request.folder)
+    stacks = system.open_log(os.path.join(request.folder, STACKS))
+    faulthandler.enable(stacks)
+    system.answer_the_runner(stacks)
+    return journal, stacks
+
+
+def _end(request: Request, journal: JournalWriter, stacks: int, code: int) -> NoReturn:
+    journal.write(Step.ENDED, exit_code=code)
+    if request.wrapper or (request.may_retry and code == _TESTS_FAILED):
+        # The journal has the code. So any other than 0 is the finding of a wrapper or an exit
+        # handler, and a launcher sees no reason to kill the ranks that are still ending.
+        code = 0
+    # pytest has pointed it back at standard error.
+    faulthandler.enable(stacks)
+    if request.skip_shutdown:
+        # The first two steps of Python's own shutdown, which has no public way to stop there.
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(code)
+    # Or finalization would pass over the template's objects, and over all that they hold.
+    gc.unfreeze()
+    sys.exit(code)

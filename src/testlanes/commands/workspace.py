@@ -1,0 +1,66 @@
+"""What every command that looks at the suite starts from: a host, a lister, leads and signals."""
+
+import contextlib
+import functools
+import os
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from testlanes.config.sources import Sources
+from testlanes.execute.environment import Interpreter
+from testlanes.execute.host import Host
+from testlanes.features.lead.leads import Leads
+from testlanes.features.lead.listing import list_as_worker
+from testlanes.features.ranks.evidence import WRAPPING
+from testlanes.model.control import Stopped
+from testlanes.model.errors import CommandError, Interrupted, OutputError
+from testlanes.model.invocation import Invocation
+from testlanes.plan.lister import Lister
+from testlanes.system import system
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Only commands hold it. Each stage is given the parts that it needs."""
+
+    host: Host
+    lister: Lister
+    leads: Leads
+
+
+@contextlib.contextmanager
+def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Workspace]:
+    sources = Sources(invocation, os.environ, os.getcwd())
+    host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process(), WRAPPING)
+    leads, signals = Leads(host), host.control.signals
+    lister = Lister(sources, host, functools.partial(list_as_worker, host, leads), runs_tests)
+    with (
+        contextlib.closing(host),
+        _catching_signals(host.control.interrupt),
+        contextlib.closing(leads),
+    ):
+        try:
+            yield Workspace(host, lister, leads)
+        except OutputError:
+            raise
+        except (Stopped, CommandError):
+            if signals:
+                raise Interrupted(signals[0]) from None
+            raise
+        if signals and not runs_tests:
+            raise Interrupted(signals[0])
+
+
+@contextlib.contextmanager
+def _catching_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in system.stop_signals}
+    for number, handler in before.items():
+        # Under nohup, a hang-up is to be ignored.
+        if handler != signal.SIG_IGN or signal.Signals(number).name != "SIGHUP":
+            signal.signal(number, lambda number, _: handle(number))
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,75 @@
+"""What the runner says to a lead."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from testlanes.child.protocol import Node, Role, Task
+
+# The topic under which a listing that has failed journals what it knows.
+LISTING_FAILED = "listing failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeadTask(Task):
+    workers: int
+    run_id: str
+    roles: Sequence[Role]
+    # Those that pytest would meet only on its way.
+    conftests: Sequence[str]
+    skips_conftests: bool
+    # Every conftest takes part that is not standalone.
+    is_forced: bool
+    tmp_root: str
+    random_seed: int | None
+
+    @property
+    def only_looks(self) -> bool:
+        return False
+
+    @property
+    def lasts(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class NodeDown:
+    node: Node
+    # The file with its `workeroutput`, which a process that died has not written.
+    output: str
+    has_started: bool
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FinalTest:
+    """A test's result. `reports` is the file with those of the try that gave it."""
+
+    nodeid: str
+    suffix: str
+    outcome: str
+    is_red: bool
+    text: str
+    duration: float
+    reports: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalFile:
+    nodeid: str
+    tests: Sequence[FinalTest]
+    failure: str
+    skip_reason: str | None
+    # Each is a text, a location and a node id.
+    warnings: Sequence[tuple[str, str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalResults:
+    """A lead's last message: the results, and the selection that they are of."""
+
+    is_complete: bool
+    files: Sequence[FinalFile] = ()
+    conftests: Sequence[str] = ()
+    arguments: Sequence[str] = ()
+    keyword: str = ""
+    # The runner has left out tests that pytest would have collected, and then deselected.
+    has_deselected: bool = False

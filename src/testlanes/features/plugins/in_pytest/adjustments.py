@@ -1,0 +1,107 @@
+"""What plugins would do in every session, and are to do once a run or not at all."""
+
+import shutil
+import types
+from collections.abc import Generator
+
+import pytest
+
+from testlanes.child import internals
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import ListTask, Request, Step, TestTask
+from testlanes.features.plugins import BENCHMARKED, DEPENDENCY_MISSED
+from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, RoleOf, plugins_of
+from testlanes.features.plugins.in_pytest.texts import source_of
+from testlanes.features.plugins.known import KNOWN, Clears
+
+__tracebackhide__ = True
+
+
+class Adjustments:
+    """Sets the options that the table of known plugins gives for this kind of process."""
+
+    def __init__(self, request: Request, role_of: RoleOf) -> None:
+        self._task, self._role_of = request.task, role_of
+        self._runs_tests = request.runs_tests and not request.task.only_looks
+        self._is_led = bool(request.node and request.node.is_led) and self._runs_tests
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        rows = [KNOWN[it.name] for it in plugins_of(config) if it.name in KNOWN]
+        for row in rows:
+            vars(config.option).update({} if self._runs_tests else row.outside_tests)
+            vars(config.option).update(row.when_led if self._is_led else {})
+        due = [row.clears for row in rows if row.clears and _keep_from_clearing(config, row.clears)]
+        if self._is_led and isinstance(self._task, TestTask) and self._task.stream:
+            self._leave_summaries_to_the_lead(config)
+        try:
+            return (yield)
+        finally:
+            if isinstance(self._task, ListTask) and self._task.prepare_run:
+                for clears in due:
+                    _clear(config, clears)
+
+    def _leave_summaries_to_the_lead(self, config: pytest.Config) -> None:
+        config.option.durations, config.option.reportchars = None, "N"
+        for plugin in plugins_of(config):
+            if self._role_of(plugin).kind != "standalone":
+                internals.mute(plugin.hooks_named("pytest_terminal_summary"))
+
+
+def _keep_from_clearing(config: pytest.Config, clears: Clears) -> bool:
+    """Returns whether it would have."""
+    if clears.fixture:
+        stand_in = types.ModuleType(f"testlanes.{clears.fixture}")
+        vars(stand_in)[clears.fixture] = pytest.fixture(scope="session")(lambda: None)
+        config.pluginmanager.register(stand_in)
+        return True
+    was_on = bool(vars(config.option).get(clears.switch))
+    vars(config.option)[clears.switch] = False
+    return was_on
+
+
+def _clear(config: pytest.Config, clears: Clears) -> None:
+    own = [getattr(it, "__file__", "") for it in config.pluginmanager.get_plugins()]
+    conftests = [file for file in own if str(file).endswith("conftest.py")]
+    is_overridden = clears.fixture and any(clears.fixture in source_of(it) for it in conftests)
+    if not is_overridden and (folder := vars(config.option).get(clears.folder)):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class ReportSuppressor:
+    """Keeps a session that runs no test from writing or deleting the suite's reports."""
+
+    def __init__(self, role_of: RoleOf) -> None:
+        self._role_of = role_of
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        for plugin in plugins_of(session.config):
+            role, muted = self._role_of(plugin), {"pytest_terminal_summary"}
+            if not plugin.is_own:
+                muted.update(END_HOOKS if role.sums_up else ["pytest_sessionfinish"])
+            # With a start, its finish may have to give a lock or a device back.
+            elif "pytest_sessionstart" not in plugin.hooks:
+                muted.update(["pytest_sessionfinish"] * (role.sums_up or role.kind == "standalone"))
+            internals.mute(plugin.hooks_named(*muted))
+        return (yield)
+
+
+class DependencyRecorder:
+    """Journals what a plugin can only get right in one process, for the runner to judge."""
+
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._has_benchmarked = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[object]
+    ) -> Generator[None, object, object]:
+        if (name := internals.missed_dependency(call)) is not None:
+            self._journal.write(Step.OBSERVED, topic=DEPENDENCY_MISSED, fact=[item.nodeid, name])
+        is_benchmark = call.when == "call" and "benchmark" in getattr(item, "fixturenames", ())
+        if is_benchmark and not self._has_benchmarked:
+            self._has_benchmarked = True
+            self._journal.write(Step.OBSERVED, topic=BENCHMARKED, fact=None)
+        return (yield)

@@ -1,0 +1,161 @@
+"""Observes the files that hooks and session fixtures replace or delete.
+
+They were written for one session. With many, each may undo the work of the one before.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import stat
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import BY_PRODUCTS, Step, TestTask
+from testlanes.child.watching import watch_audit_events
+from testlanes.features.plugins import REPLACED
+
+__tracebackhide__ = True
+
+_CALLERS_OF_HOOKS = ("_pytest", "pluggy", "testlanes")
+_FILES_KEPT, _FILES_SEARCHED, _BYTES_COMPARED = 200, 10_000, 2**20
+
+
+class OverwriteWatch:
+    def __init__(
+        self, task: TestTask, folder: str, journal: JournalWriter, config: pytest.Config
+    ) -> None:
+        self._journal = journal
+        # What has changed between these two was written by another process of the run.
+        self._run_began, self._began = task.tests_began_at, time.time()
+        self._private = tuple(filter(None, [os.path.dirname(folder), task.basetemp]))
+        # A test, its module's import or a narrower fixture is running. What they do is no news.
+        self._is_in_a_test = False
+        self._read: set[str] = set()
+        self._replaced: dict[str, dict[str, object]] = {}
+        handlers = {
+            "open": self._on_open,
+            "os.rename": lambda source, path, *_: self._note(path, "replaced"),
+            "os.remove": self._on_removing,
+            "shutil.rmtree": self._on_removing_tree,
+        }
+        self._stop = watch_audit_events(
+            {event: functools.partial(self._handle, it) for event, it in handlers.items()}
+        )
+        config.add_cleanup(self._report)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        with self._in_a_test(True):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self, collector: Any) -> Generator[None, object, object]:
+        with self._in_a_test(isinstance(collector, pytest.File)):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        is_narrow = fixturedef.scope != "session"
+        try:
+            with self._in_a_test(is_narrow):
+                return (yield)
+        finally:
+            # The last to be added, so the first of its teardown.
+            fixturedef.addfinalizer(lambda: setattr(self, "_is_in_a_test", is_narrow))
+
+    def pytest_fixture_post_finalizer(self) -> None:
+        self._is_in_a_test = False
+
+    @contextlib.contextmanager
+    def _in_a_test(self, is_in_a_test: bool) -> Iterator[None]:
+        before, self._is_in_a_test = self._is_in_a_test, is_in_a_test
+        try:
+            yield
+        finally:
+            self._is_in_a_test = before
+
+    def _handle(self, handler: Any, *arguments: Any) -> None:
+        if self._is_in_a_test or threading.current_thread() is not threading.main_thread():
+            return
+        # A fixture may have put anything in the place of `os`'s functions. And we open files too.
+        with contextlib.suppress(Exception), self._in_a_test(True):
+            handler(*arguments)
+
+    def _on_open(self, path: Any, mode: object, flags: int) -> None:
+        if flags & os.O_TRUNC:
+            self._note(path, "replaced")
+        elif not flags & os.O_WRONLY and not isinstance(path, int):
+            # Who reads a file first, and then writes it, has lost nothing.
+            self._read.add(os.path.abspath(os.fsdecode(path)))
+
+    def _on_removing(self, path: Any, dir_fd: int) -> None:
+        if dir_fd < 0:
+            self._note(path, "deleted")
+
+    def _on_removing_tree(self, top: Any, *_: object) -> None:
+        files = (os.path.join(it, name) for it, _, names in os.walk(top) for name in names)
+        for path in filter(self._is_from_before, itertools.islice(files, _FILES_SEARCHED)):
+            self._note(path, "deleted")
+            return
+
+    def _note(self, name: Any, verb: str) -> None:
+        path = os.path.abspath(os.fsdecode(name))
+        is_ours = path.startswith(self._private) or not BY_PRODUCTS.isdisjoint(path.split(os.sep))
+        if is_ours or path in self._read or path in self._replaced:
+            return
+        if len(self._replaced) < _FILES_KEPT and (code := _hook_or_fixture()):
+            is_from_before = self._is_from_before(path)
+            self._replaced[path] = {
+                "path": path,
+                "verb": verb,
+                "code": code,
+                "lost": _checksum(path) if is_from_before else None,
+            }
+
+    def _is_from_before(self, path: str) -> bool:
+        with contextlib.suppress(OSError):
+            status = os.lstat(path)
+            return bool(status.st_size) and self._run_began <= status.st_mtime < self._began
+        return False
+
+    def _report(self) -> None:
+        self._stop()
+        for path, fact in self._replaced.items():
+            self._journal.write(
+                Step.OBSERVED, topic=REPLACED, fact=fact | {"left": _checksum(path)}
+            )
+
+
+def _hook_or_fixture() -> tuple[str, int, str] | None:
+    """Its file, line and name. None if pytest or run-tests itself is at work."""
+    found = None
+    for frame, line in traceback.walk_stack(None):
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if (
+            module in (__name__, watch_audit_events.__module__)
+            or package in sys.stdlib_module_names
+        ):
+            continue
+        if package in _CALLERS_OF_HOOKS:
+            break
+        found = frame.f_code.co_filename, line, frame.f_code.co_name
+    return found
+
+
+def _checksum(path: str) -> int | None:
+    """None for what is missing, empty, or no plain file."""
+    with contextlib.suppress(Exception):
+        if stat.S_ISREG((status := os.lstat(path)).st_mode) and status.st_size:
+            with open(path, "rb") as file:
+                return zlib.crc32(file.read(_BYTES_COMPARED), status.st_size % 2**32)
+    return None

@@ -1,0 +1,191 @@
+"""The plugins that run-tests knows, by their packages. Each has a row in docs/plugins.md.
+
+Any other gets its role from its hooks, in `in_pytest/roles.py`. Options go by their `dest`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from testlanes.child.protocol import RoleKind
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Texts may name options in braces. With no `way_out`, it works in one process."""
+
+    # One of these options is set. With none, always.
+    when: tuple[str, ...]
+    problem: str
+    way_out: str = ""
+    unless: tuple[str, ...] = ()
+    # Its option counts parts. One part, or one file, needs no dividing.
+    is_count: bool = False
+    # A pattern for the code of tests or conftests that use it, if only those count.
+    used_by: str = ""
+
+
+@dataclass(frozen=True)
+class Clears:
+    """It empties a folder in each session, which a run does once instead."""
+
+    folder: str
+    # By this option, or in this session fixture.
+    switch: str = ""
+    fixture: str = ""
+
+
+@dataclass(frozen=True)
+class Known:
+    kind: RoleKind
+    reason: str
+    # It is idle unless one of these options, or ini keys, is set.
+    when: tuple[str, ...] = ()
+    # Or unless a folder of this option's name, or else of the second, is beside a test file.
+    when_beside: tuple[str, str] | None = None
+    # As in `Role`.
+    takes_input: bool = False
+    gives_output: bool = False
+    asks: bool = True
+    refused: tuple[Refused, ...] = ()
+    clears: Clears | None = None
+    # The options of a process that runs no test, and of a worker that has a lead.
+    outside_tests: Mapping[str, object] = field(default_factory=dict)
+    when_led: Mapping[str, object] = field(default_factory=dict)
+    # In pytest's cache: files that each name a server which is to outlive its process.
+    server_pid_files: str = ""
+
+
+_REPORTS = "it writes one report"
+_NO_SESSION = "it has nothing to do for the run as a whole"
+_OWN_PROCESS = "it works in each process, and would turn itself off in a worker"
+_DIVIDES = "would divide each file, not the suite"
+_NO_TESTMON = "Run it under plain pytest, and here pass: -- --no-testmon"
+
+KNOWN = {
+    "_hypothesis_pytestplugin": Known(
+        "lead", "it prints statistics", when=("hypothesis_show_statistics",), asks=False
+    ),
+    "allure_pytest": Known(
+        "worker", _NO_SESSION, clears=Clears("allure_report_dir", switch="clean_alluredir")
+    ),
+    "ctrf": Known("lead", _REPORTS, when=("ctrf",)),
+    "inline_snapshot": Known("standalone", _OWN_PROCESS),
+    "pyfakefs": Known("worker", _NO_SESSION),
+    "pytest_base_url": Known("standalone", "in a worker it would not read `base_url`"),
+    "pytest_bdd": Known(
+        "standalone",
+        "in a worker, version 9 leaves its steps out of the reports",
+        refused=(
+            Refused(("cucumber_json_path",), "pytest-bdd's --cucumber-json would hold one file"),
+        ),
+    ),
+    "pytest_benchmark": Known("standalone", _OWN_PROCESS),
+    "pytest_codspeed": Known("standalone", "each process writes results of its own"),
+    "pytest_cov": Known("standalone", "run-tests combines its data, over crashes and shards too"),
+    "pytest_csv": Known("lead", _REPORTS, when=("csv_path",)),
+    "pytest_custom_exit_code": Known("standalone", "no exit code can turn a run green"),
+    "pytest_github_actions_annotate_failures": Known(
+        "standalone", "run-tests writes the annotations itself"
+    ),
+    "pytest_harvest": Known(
+        "standalone",
+        "a worker's results would replace those of the slot's last process",
+        refused=(
+            Refused(
+                (),
+                "pytest-harvest's results of the session would hold only one file's tests",
+                used_by=r"session_results_(df|dct)|get_session_synthesis_dct|fixture_store",
+            ),
+        ),
+    ),
+    "pytest_html": Known("lead", _REPORTS, when=("htmlpath",)),
+    "pytest_instafail": Known("standalone", "run-tests prints each failure at once itself"),
+    "pytest_jsonreport": Known("lead", _REPORTS, when=("json_report",)),
+    "pytest_md_report": Known("lead", _REPORTS, when=("md_report",), asks=False),
+    "pytest_memray": Known("lead", "it prints one report", when=("memray",)),
+    "pytest_messenger": Known("lead", "it sends one message", when=("slack_hook", "ding_secret")),
+    "pytest_metadata": Known("worker", "it joins a lead that a report calls for"),
+    "pytest_mpl": Known(
+        "standalone",
+        "a worker's results would replace those of the slot's last process",
+        refused=(
+            Refused(
+                ("mpl_generate_hash_library", "mpl_generate_summary", "mpl-generate-summary"),
+                "pytest-mpl's hash library or summary would hold only one file's images",
+            ),
+        ),
+    ),
+    "pytest_mypy": Known(
+        "standalone", "the first worker would check its files, and answer for all"
+    ),
+    "pytest_playwright": Known(
+        "worker", _NO_SESSION, clears=Clears("output", fixture="delete_output_dir")
+    ),
+    "pytest_profiling": Known(
+        "standalone",
+        "it has only its own process's profiles",
+        refused=(
+            Refused(("profile", "profile_svg"), "pytest-profiling would combine only one file"),
+        ),
+    ),
+    "pytest_randomly": Known("standalone", "the listing draws its seed for the run"),
+    "pytest_reportlog": Known("lead", _REPORTS, when=("report_log",)),
+    "pytest_rerunfailures": Known(
+        "standalone", "a worker would call a controller on loopback, which a cluster's cannot"
+    ),
+    "pytest_split": Known(
+        "lead",
+        "it stores every test's duration",
+        when=("store_durations",),
+        asks=False,
+        refused=(
+            Refused(
+                ("splits",),
+                f"pytest-split's --splits {_DIVIDES}",
+                "Use --shard I/{splits} in place of --splits and --group.",
+                is_count=True,
+            ),
+        ),
+        # Each process would read the file while another writes it.
+        when_led={"store_durations": False},
+    ),
+    "pytest_sugar": Known("standalone", "run-tests shows the progress itself"),
+    "pytest_test_groups": Known(
+        "worker",
+        _NO_SESSION,
+        refused=(
+            Refused(
+                ("test-group-count",),
+                f"pytest-test-groups {_DIVIDES}",
+                "Use --shard I/{test-group-count} in place of its options.",
+                is_count=True,
+            ),
+        ),
+    ),
+    "random_order": Known(
+        "lead", "it draws one seed", when=("random_order_enabled",), takes_input=True
+    ),
+    "syrupy": Known(
+        "lead",
+        "it judges unused snapshots once",
+        when=("update_snapshots",),
+        when_beside=("snapshot_dirname", "__snapshots__"),
+        gives_output=True,
+    ),
+    "testmon": Known(
+        "standalone",
+        "a worker would leave its database to a controller that has collected every test",
+        refused=(
+            Refused(
+                ("testmon", "testmon_nocollect", "tmnet", "testmon_forceselect"),
+                "pytest-testmon needs one session that collects the whole suite",
+                _NO_TESTMON,
+                unless=("no-testmon", "testmon_noselect"),
+            ),
+        ),
+        # It would hide the files that it finds unchanged, and take that for an empty run.
+        outside_tests={"no-testmon": True},
+    ),
+    "xdist": Known("worker", "run-tests stands in for it"),
+    "xprocess": Known("worker", _NO_SESSION, server_pid_files="d/.xprocess/*/xprocess.PID"),
+}

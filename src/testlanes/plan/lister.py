@@ -1,0 +1,127 @@
+"""Asks pytest for the files and options of each set of arguments, once."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from testlanes.child.protocol import ListTask, RoleKind
+from testlanes.config.keys import KEYS
+from testlanes.config.sources import Sources
+from testlanes.execute.environment import TemplateKey
+from testlanes.execute.host import Host
+from testlanes.model.errors import CommandError, UsageError, lookalike
+from testlanes.model.plan import Listing, SuiteOptions
+from testlanes.model.settings import Settings
+from testlanes.plan.project import Project, other_environment
+
+ListFiles = Callable[[Sequence[str], Settings, ListTask], Listing]
+
+# The template's dry run takes as long as it saves this many processes.
+_WORTH_A_WARM_UP = 5
+_COMMANDS = ("run", "list", "lanes", "check", "report", "bisect")
+
+
+class Lister:
+    def __init__(
+        self, sources: Sources, host: Host, list_files: ListFiles, runs_tests: bool
+    ) -> None:
+        self._sources, self._host, self._list_files = sources, host, list_files
+        self._runs_tests = runs_tests
+        self._root = sources.root
+        self._listings: dict[Hashable, Listing] = {}
+        self._options: dict[Hashable, SuiteOptions] = {}
+
+    @property
+    def project(self) -> Project:
+        """As far as it is known."""
+        return Project(self._sources, self._root or self._sources.cwd)
+
+    @property
+    def listings(self) -> list[Listing]:
+        return list(self._listings.values())
+
+    def locate(self, arguments: Sequence[str], settings: Settings) -> Project:
+        """Without a config file, only pytest knows the root."""
+        if self._root is None:
+            self.listing(arguments, settings)
+        return self.project
+
+    def start_early(self, arguments: Sequence[str], settings: Settings) -> None:
+        self._host.launcher.start_early(self._host.template_key(arguments, settings), settings)
+
+    def listing(self, arguments: Sequence[str], settings: Settings) -> Listing:
+        key = _key(arguments, settings)
+        if key not in self._listings:
+            self._listings[key] = self._ask_pytest(arguments, settings, options_only=False)
+        return self._listings[key]
+
+    def options(self, arguments: Sequence[str], settings: Settings) -> SuiteOptions:
+        """As a listing would give them, without the walk."""
+        key = _key(arguments, settings)
+        if key not in self._options:
+            self._options[key] = self._ask_pytest(arguments, settings, options_only=True).options
+        return self._options[key]
+
+    def _ask_pytest(
+        self, arguments: Sequence[str], settings: Settings, options_only: bool
+    ) -> Listing:
+        host = self._host
+        if settings.run_timeout:
+            limit = min(settings.startup_limit() or settings.run_timeout, settings.run_timeout)
+            settings = replace(settings, startup_timeout=limit)
+        task = ListTask(
+            prepare_run=self._runs_tests,
+            options_only=options_only,
+            may_want_lead=options_only or (self._runs_tests and settings.lead != "never"),
+            variables=TemplateKey.of(arguments, settings).env,
+            chosen_roles=self._chosen_roles(settings),
+            no_worker_id=settings.no_worker_id,
+        )
+        try:
+            listing = self._list_files(arguments, settings, task)
+        except UsageError as error:
+            if 0 < settings.run_timeout < time.monotonic() - host.began:
+                message = "the run-timeout passed while the files were being listed"
+                raise CommandError(message, "Raise it.") from None
+            raise self._explained(error, arguments) from None
+        self._root = host.root = self._root or listing.options.rootdir
+        processes = len(listing.files) * settings.repeat * (settings.isolate == "file")
+        if self._runs_tests and (processes >= _WORTH_A_WARM_UP or settings.isolate == "test"):
+            host.launcher.warm_up(host.template_key(arguments, settings))
+        return listing
+
+    def _chosen_roles(self, settings: Settings) -> list[tuple[str, RoleKind]]:
+        return [
+            (os.path.join(self.project.root, name) if name.endswith(".py") else name, kind)
+            for name, kind in settings.plugin_roles.items()
+        ]
+
+    def _explained(self, error: UsageError, arguments: Sequence[str]) -> UsageError:
+        for argument in arguments:
+            path = argument.partition("::")[0]
+            if "file or directory not found" in error.message and not os.path.exists(path):
+                siblings = [*_COMMANDS] if path in self._sources.invocation.paths else []
+                with contextlib.suppress(OSError):
+                    folder = os.path.dirname(path)
+                    siblings += [os.path.join(folder, it) for it in os.listdir(folder or ".")]
+                hint = f"Did you mean {meant!r}?" if (meant := lookalike(path, siblings)) else ""
+                if not self._sources.invocation.paths:
+                    config = self._sources.config.path
+                    hint = f"`paths` in {config} names it. {hint or 'Correct it there.'}"
+                hint = hint or "Check the PATH arguments: they start from the current folder."
+                if path in _COMMANDS and self._sources.invocation.paths:
+                    hint = f"A command comes before its options: run-tests {path} [OPTIONS]."
+                if os.path.islink(path):
+                    hint = "It is a broken link: repair or remove it."
+                return UsageError(f"no such file or folder: {path}", hint)
+        unknown = error.message.partition("unrecognized arguments:")[2].partition("\n")[0].split()
+        for option in (it for it in unknown if it[2:].partition("=")[0] in KEYS):
+            return UsageError(error.message, f"{option} is ours: put it before the --.")
+        return UsageError(error.message, other_environment(self.project.root) or error.hint)
+
+
+def _key(arguments: Sequence[str], settings: Settings) -> Hashable:
+    roles = settings.no_worker_id, *settings.plugin_roles.items()
+    return TemplateKey.of(arguments, settings), roles
