@@ -79,10 +79,9 @@ lock: .venv/ready ## Update the lock files
 .venv-bench/ready: PACKAGES := -r tools/bench-requirements.txt
 .venv-suites/ready: PACKAGES := -r tools/suite-requirements.txt
 .venv-suites/ready: tools/suite-requirements.txt
-.venv-plugins/ready: requirements-plugins.lock .venv/ready
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) -r $< -e .
-	touch $@
+.venv-plugins/ready: LOCK := requirements-plugins.lock
+.venv-plugins/ready: PACKAGES := --no-compile -r requirements-plugins.lock
+.venv-plugins/ready: requirements-plugins.lock
 %/ready: pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet -c $(LOCK) $(PACKAGES) -e .

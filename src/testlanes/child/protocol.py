@@ -259,7 +259,7 @@ class Node:
     # And the options that its plugins have set there.
     options: dict[str, object] = field(default_factory=dict)
     is_remote: bool = False
-    # If not, only the installed plugins that a lead serves hear that it is a worker.
+    # If not, only the hooks of installed plugins that take part in a lead hear that it is one.
     tells_the_suite: bool = True
     roles: Sequence[Role] = ()
 

@@ -150,7 +150,7 @@ CASES = {
     "profiling": Case(
         "def test_NAME(): pass",
         ["--profile"],
-        pattern=r"test_\w\.py\b",
+        pattern=r"test_\w\.py",
         report="prof/combined.prof",
         needs_one_process=True,
     ),
@@ -191,7 +191,7 @@ CASES = {
         "import urllib.request",
         "httpserver",
     ),
-    "pytest_httpx": fails("httpx_mock.add_response()", fixtures="httpx_mock"),
+    "pytest_httpx": fails("httpx.get('http://a.invalid')", "import httpx", "httpx_mock"),
     "pytest_lazyfixture": Case(
         "from pytest_lazy_fixtures import lf\n@pytest.fixture\ndef one(): return 1\n"
         "@pytest.mark.parametrize('n', [lf('one'), 2])\ndef test_it(n): assert n == 1"
@@ -233,7 +233,7 @@ CASES = {
         "import socket\ndef test_it(): socket.socket()\n" + PASSING, ["--disable-socket"]
     ),
     "subtests": Case(
-        "def test_it(subtests):\n  with subtests.test(): 1 / 0", ["--no-subtests-shortletter"]
+        "def test_it(subtests):\n  with subtests.test(): 1 / 0"
     ),
     "sugar": Case(BOTH, ["--force-sugar"]),
     "time_machine": fails(
@@ -245,9 +245,7 @@ CASES = {
         ["--typeguard-packages=typed"],
         files={"typed.py": "def f(a: int): pass"},
     ),
-    "unordered": fails(
-        "assert [1, 2] == unordered([2, 3])", "from pytest_unordered import unordered"
-    ),
+    "unordered": Case("from pytest_unordered import unordered\ndef test_it(): assert [1] == unordered([1, 2])", pattern=r"(?m)^ *E +Extra items in the (\w+)"),
     "vcr": Case(
         FETCHES.replace("test_it", "test_NAME"),
         ["--vcr-record=once"],

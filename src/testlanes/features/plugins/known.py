@@ -80,6 +80,7 @@ KNOWN = {
         ),
     ),
     "pytest_benchmark": Known("standalone", _OWN_PROCESS),
+    "pytest_check": Known("standalone", "in a worker it leaves out a failure's message"),
     "pytest_codspeed": Known("standalone", "each process writes results of its own"),
     "pytest_cov": Known("standalone", "run-tests combines its data, over crashes and shards too"),
     "pytest_csv": Known("lead", _REPORTS, when=("csv_path",)),

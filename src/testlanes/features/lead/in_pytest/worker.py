@@ -92,7 +92,9 @@ class Worker:
         # What a lead gives may be a port on its own machine.
         lacks_input = role.takes_input and (node.is_remote or not node.is_configured)
         lacks_reader = role.gives_output and not (node.is_led or self._request.task.only_looks)
-        return not (lacks_input or lacks_reader) and (role.kind == "lead" or node.tells_the_suite)
+        # Whatever is at work in a lead counts on its other half here.
+        has_other_half = role.kind == "lead" or node.is_led
+        return not (lacks_input or lacks_reader) and (has_other_half or node.tells_the_suite)
 
     def _hold(self, name: str, hook: internals.Hook, is_told: bool) -> None:
         is_plain = not (hook.wrapper or hook.hookwrapper)
