@@ -118,6 +118,22 @@ def test_commands_use_real_options_and_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
+def test_each_popular_plugin_has_a_row():
+    group = re.search(
+        r"(?s)popular-plugins = \[(.*?)\n\]", (REPOSITORY / "pyproject.toml").read_text()
+    )
+    named = set(re.findall(r'"([\w-]+)"', group[1])) - {"test"}
+    assert len(named) > 50
+    assert named <= set(re.findall(r"[\w-]+", PAGES[REPOSITORY / "docs/plugins.md"].lower()))
+
+
+def test_the_map_of_the_source_leads_to_real_files():
+    page = PAGES[REPOSITORY / "docs/how-it-works.md"]
+    names = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    places = REPOSITORY, REPOSITORY / "src/testlanes"
+    assert names and [it for it in names if not any((at / it).exists() for at in places)] == []
+
+
 def test_the_schema_is_current():
     def types(text):
         # How a docstring is indented depends on the versions of Python and msgspec.

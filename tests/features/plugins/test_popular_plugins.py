@@ -65,6 +65,8 @@ class Case:
     plugins: tuple[str, ...] = ()
     # Refused, unless one process has all the tests.
     needs_one_process: bool = False
+    # pytest's JUnit report has a failure outside the three phases as an error, with another text.
+    has_same_messages: bool = True
 
 
 def fails(call, head="", fixtures=""):
@@ -180,7 +182,9 @@ CASES = {
     "pytest_csv": Case(
         BOTH, ["--csv=r.csv", "--csv-columns=id,status"], pattern=r".+", report="r.csv"
     ),
-    "pytest_forked": Case("def test_it(): os.abort()\n" + PASSING, ["--forked"]),
+    "pytest_forked": Case(
+        "def test_it(): os.abort()\n" + PASSING, ["--forked"], has_same_messages=False
+    ),
     "pytest_github_actions_annotate_failures": Case(
         FAILING, pattern=r"::error file=\S*?(test_\w\.py,line=\d+)", env={"GITHUB_ACTIONS": "true"}
     ),
@@ -191,7 +195,11 @@ CASES = {
         "import urllib.request",
         "httpserver",
     ),
-    "pytest_httpx": fails("httpx.get('http://a.invalid')", "import httpx", "httpx_mock"),
+    "pytest_httpx": fails(
+        "httpx_mock.add_response(500); httpx.get('http://a.invalid').raise_for_status()",
+        "import httpx",
+        "httpx_mock",
+    ),
     "pytest_lazyfixture": Case(
         "from pytest_lazy_fixtures import lf\n@pytest.fixture\ndef one(): return 1\n"
         "@pytest.mark.parametrize('n', [lf('one'), 2])\ndef test_it(n): assert n == 1"
@@ -232,9 +240,7 @@ CASES = {
     "socket": Case(
         "import socket\ndef test_it(): socket.socket()\n" + PASSING, ["--disable-socket"]
     ),
-    "subtests": Case(
-        "def test_it(subtests):\n  with subtests.test(): 1 / 0"
-    ),
+    "subtests": Case("def test_it(subtests):\n  with subtests.test(): 1 / 0"),
     "sugar": Case(BOTH, ["--force-sugar"]),
     "time_machine": fails(
         "time_machine.move_to(0, tick=False); pytest.fail(str(time.time()))", "", "time_machine"
@@ -245,7 +251,10 @@ CASES = {
         ["--typeguard-packages=typed"],
         files={"typed.py": "def f(a: int): pass"},
     ),
-    "unordered": Case("from pytest_unordered import unordered\ndef test_it(): assert [1] == unordered([1, 2])", pattern=r"(?m)^ *E +Extra items in the (\w+)"),
+    "unordered": Case(
+        "from pytest_unordered import unordered\ndef test_it(): assert [1] == unordered([1, 2])",
+        pattern=r"(?m)^ *E +Extra items in the (\w+)",
+    ),
     "vcr": Case(
         FETCHES.replace("test_it", "test_NAME"),
         ["--vcr-record=once"],
@@ -265,7 +274,11 @@ def outcome(suite, case, command, *options):
     if not suite.has("junit.xml"):
         return run.code, run.err
     results = {
-        (test.get("classname"), test.get("name"), tag.tag, summary_of(tag))
+        (
+            test.get("classname"),
+            test.get("name"),
+            summary_of(tag) if case.has_same_messages else tag is test,
+        )
         for test in ET.parse(suite.root / "junit.xml").iter("testcase")
         for tag in [it for it in test if it.tag in ("failure", "error", "skipped")][:1] or [test]
     }
@@ -277,7 +290,7 @@ def outcome(suite, case, command, *options):
 
 
 def summary_of(tag):
-    return tag.get("message", "").partition("\n")[0][:60] if tag.tag == "failure" else ""
+    return tag.get("message").partition("\n")[0][:60] if tag.tag == "failure" else tag.tag
 
 
 @pytest.mark.parametrize(("name", "case"), CASES.items(), ids=CASES)

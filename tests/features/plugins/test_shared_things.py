@@ -87,5 +87,5 @@ def test_a_failure_names_a_killed_service_and_following_that_keeps_it(suite, mod
     suite.write({"conftest.py": SERVICE} | dict.fromkeys(FILES, USES_IT))
     run = suite.run(mode)
     assert run.code == 1 and "test_b.py failed after `sleep 1000.5`, which test_a.py" in run.out
-    run = suite.configure(re.search(r"keep-alive = \['sleep 1000.*", run.out)[0]).run(mode)
+    run = suite.configure(re.search(r"keep-alive = .*", run.out)[0]).run(mode)
     assert run.code == 0 and "sleep 999" in run.out and "sleep 1000" not in run.out

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from testlanes.model.wording import counted
 from testlanes.runner.state import Tally
 from testlanes.system import paths
 
-_NAMED = 3
+_NAMED, _WORDS_OF_A_PATTERN = 3, 4
 
 
 def role_notes(plan: Plan, is_verbose: bool) -> Iterator[str]:
@@ -76,15 +77,24 @@ def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
         killed_at = attempt.started + attempt.duration
         later = [path for end, path, other in failures if other is not attempt and end >= killed_at]
         for command in (it.partition(" (pid ")[0] for it in attempt.leaked if later):
-            pattern = re.escape(command[:60]).replace("\\ ", " ").replace("\\-", "-")
-            pattern = re.sub(r"['\x00-\x1f]", ".", pattern)
             by_command.setdefault(
                 command,
                 f"{later[0]} failed after `{command}`, which {file.path} had left behind, was "
-                f"killed. If later tests need it, set: keep-alive = ['{pattern}']",
+                f"killed. If later tests need it, set: keep-alive = ['{_pattern_for(command)}']",
             )
     by_command.pop(A_FORK, None)
     yield from list(by_command.values())[:_NAMED]
+
+
+def _pattern_for(command: str) -> str:
+    """Ports and temp folders differ in the next run. It goes into a TOML literal string."""
+
+    def of_word(word: str) -> str:
+        if tempfile.gettempdir() in word or not word.isprintable() or "'" in word:
+            return r"\S+"
+        return re.sub(r"\d+", r"\\d+", re.escape(word).replace(r"\-", "-"))
+
+    return " ".join(map(of_word, command.split(" ")[:_WORDS_OF_A_PATTERN]))
 
 
 def _is_written_since(path: str, moment: float) -> bool:
