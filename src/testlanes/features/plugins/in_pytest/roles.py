@@ -214,6 +214,11 @@ def _is_any_set(config: pytest.Config, names: Collection[str]) -> bool:
     return any(_value(config, name) not in (None, False, "", 0, []) for name in names)
 
 
+def _is_any_given(config: pytest.Config, names: Collection[str]) -> bool:
+    """By the user, and not by a row of the table."""
+    return any(map(vars(internals.early_options(config)).get, names))
+
+
 def _one_process_plugins(config: pytest.Config, rows: list[Known], files: int) -> dict[str, object]:
     """The fields of a `OneProcessPlugins`."""
     options = vars(config.option)
@@ -223,7 +228,8 @@ def _one_process_plugins(config: pytest.Config, rows: list[Known], files: int) -
     return {
         "refusals": list(_refusals(config, rows, files)),
         "benchmark_saving": saves[0] if saves else "",
-        "testmon_records": bool(options.get("testmon_noselect") and not options.get("no-testmon")),
+        "testmon_records": _is_any_given(config, ["testmon_noselect"])
+        and not _is_any_given(config, ["no-testmon"]),
         "has_dependency": bool({"ignore_unknown_dependency", "list_dependency_names"} & {*options}),
         "has_order": scope_of_order not in ("module", "class")
         or "pytest_ordering" in internals.installed_packages(config),
@@ -234,6 +240,6 @@ def _refusals(config: pytest.Config, rows: list[Known], files: int) -> Iterator[
     for refused in (it for row in rows for it in row.refused):
         is_on = not refused.when or _is_any_set(config, refused.when)
         is_whole = refused.is_count and 1 in (files, _value(config, refused.when[0]))
-        if is_on and not (is_whole or _is_any_set(config, refused.unless)):
+        if is_on and not (is_whole or _is_any_given(config, refused.unless)):
             way_out = refused.way_out.format_map(vars(config.option))
             yield {"problem": refused.problem, "way_out": way_out, "used_by": refused.used_by}
