@@ -49,11 +49,18 @@ def write(suite, ending):
 @pytest.mark.parametrize(("ending", "crashes"), ENDINGS.values(), ids=ENDINGS)
 def test_one_colour(suite, ending, crashes):
     assert bool(write(suite, ending).pytest().code) == crashes
-    for launcher in ("fork", "spawn"):
-        for preload in ([], ["--preload=engine"]):
-            run = suite.run(f"--start={launcher}", *preload)
-            assert run.statuses == {"test_a.py": "crashed" if crashes else "passed"}
-            assert (run.code, run.launchers) == (crashes, {launcher})
+    (suite.root / "test_a.py").unlink()
+    ways = [(start, preload) for start in ("fork", "spawn") for preload in ([], ["engine"])]
+    config = ""
+    for number, (start, preload) in enumerate(ways):
+        suite.write({f"test_{number}.py": "import engine\n" + PASSING})
+        config += (
+            f"[[override]]\nfiles = ['test_{number}.py']\nstart = '{start}'\npreload = {preload}\n"
+        )
+    run = suite.configure(config).run()
+    seen = [(file["attempts"][0]["launcher"], file["status"]) for file in run.files.values()]
+    assert seen == [(start, "crashed" if crashes else "passed") for start, _ in ways]
+    assert run.code == crashes
 
 
 def test_what_pytests_own_config_holds_is_destroyed_too(suite, start):

@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -43,6 +44,8 @@ def main():
     parser.add_argument("--keep-going", action="store_true", help="list findings, unshrunk")
     given = parser.parse_args()
 
+    # So that the cluster is ended too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(Path(folder))
         with contextlib.closing(cluster.home):

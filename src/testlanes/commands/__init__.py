@@ -1,1 +1,1 @@
-"""One file for each command: a short list of stages."""
+"""The commands, each a short list of stages, and the entry of the processes that they start."""

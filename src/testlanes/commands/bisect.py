@@ -1,4 +1,4 @@
-"""`run-tests bisect`: why a test has one outcome alone, and another in company."""
+"""`run-tests bisect`: why a test has one outcome alone, and another after other tests."""
 
 import os
 from dataclasses import replace

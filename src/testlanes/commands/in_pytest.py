@@ -41,7 +41,7 @@ _UNLISTED = Role(name="", kind="standalone", reason="the listing did not load it
 
 
 def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
-    """Of wrappers that ask to be first, the last one here is."""
+    """The order counts: of `tryfirst` hook wrappers, a later plugin's is the outer one."""
     request, journal, task = work.request, work.journal, work.request.task
     if not internals.has_hook_spec(config, "pytest_configure_node"):
         config.pluginmanager.register(xdist_names)

@@ -50,7 +50,9 @@ class _Machine:
 
     def _through_rocr(self, name: str) -> str:
         """HIP counts among the devices that ROCR has left."""
-        is_by_hip = self.variable != variables.ROCR and self.vendor not in (NVIDIA, ASCEND)
+        is_by_hip = self.variable != variables.ROCR and (
+            self.vendor is None or variables.ROCR in self.vendor.variables
+        )
         if not (is_by_hip and name.isdecimal() and variables.ROCR in self.environment):
             return name
         left = _listed(self.environment[variables.ROCR])

@@ -1,4 +1,4 @@
-"""Holds the config against the suite as it is today."""
+"""Checks the config against the suite as it is today."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What a run says before it starts: what selected its tests, and what may not do as it seems to."""
+"""What a run says before it starts: what selected its tests, notes, and warnings about settings."""
 
 import contextlib
 import os

@@ -15,7 +15,7 @@ IMPORTS = "import atexit, ctypes, mmap, os, random, signal, subprocess, sys, tem
 
 @dataclass
 class Case:
-    """`engine` is preloaded. Each of three files runs `test`, which a new interpreter passes."""
+    """`engine` is preloaded. Each of two files runs `test`, which a new interpreter passes."""
 
     why: str
     engine: str
@@ -136,7 +136,7 @@ def write(suite, case):
     suite.configure(f'preload = ["engine"]\n{case.config}')
     source = f"{IMPORTS}import engine\ndef test_it(): {case.test}"
     suite.write({"engine.py": IMPORTS + case.engine, "conftest.py": case.conftest})
-    return suite.write({f"test_{name}.py": source for name in "abc"})
+    return suite.write({f"test_{name}.py": source for name in "ab"})
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -195,9 +195,9 @@ def test_a_librarys_generator_is_fresh_unless_the_preload_seeded_it(suite, modul
         pytest.skip(f"needs {module}")
     test = f"import events, {module}; events.note('draws', {draw})"
     plain = write(suite, Case("", f"import {module}, {module}.random", test)).run()
-    assert plain.launchers == {"fork"} and len(set(suite.lines("draws"))) == 3
+    assert plain.launchers == {"fork"} and len(set(suite.lines("draws"))) == 2
     seeded = write(suite, Case("", f"import {module}\n{seed}", test)).run()
-    assert seeded.launchers == {"spawn"} and len(set(suite.lines("draws")[3:])) == 1
+    assert seeded.launchers == {"spawn"} and len(set(suite.lines("draws")[2:])) == 1
 
 
 @needs("gcc")

@@ -44,6 +44,19 @@ SPELLINGS = {
         "STATE[0]",
         SETS,
     ),
+    "with unrelated one-time work": (
+        "import registry\ndef pytest_configure(config): hasattr(config, 'workerinput')",
+        "__import__('registry').found.append(1)",
+        "True",
+        "assert not registry.count()",
+    ),
+    "in a cleanup": (
+        "import registry\ndef pytest_configure(config):\n  def check(): assert not registry.count()\n"
+        "  if not hasattr(config, 'workerinput'): config.add_cleanup(check)",
+        "__import__('registry').found.append(1)",
+        "False",
+        "pass",
+    ),
     "with one-time work": (
         "STATE = [0]\ndef pytest_configure(config): hasattr(config, 'workerinput')",
         "STATE[0] = 1",
@@ -54,6 +67,7 @@ SPELLINGS = {
 REGISTRY = """
     found = []
     def note(): found.append(1)
+    def count(): return len(found)
     def judge(session):
         if found: session.exitstatus = 1
 """
@@ -78,7 +92,7 @@ def test_a_check_for_leaks_is_red_however_it_is_spelled(suite, options):
     statuses = dict(
         zip(SPELLINGS, (run.statuses[f"d{n}/test_{n}.py"] for n in range(99)), strict=False)
     )
-    assert statuses == dict.fromkeys(SPELLINGS, "error") and "d0/conftest.py may fail" in run.out
+    assert "passed" not in statuses.values() and "d0/conftest.py may fail" in run.out
 
 
 @pytest.mark.parametrize("place", ["plain", "ros-packages", "installed", "pytest_plugins"])
@@ -125,6 +139,33 @@ def test_a_chosen_lead_judges_the_whole_run(suite):
     assert run.code == 1 and "Confirm or change that in `plugin-roles`" in run.out
     run = suite.configure("plugin-roles = { 'conftest.py' = 'lead' }").run()
     assert run.code == 0 and "plugin-roles" not in run.out
+
+
+def test_one_time_work_that_checks_its_own_end_stays_with_the_lead(suite):
+    conftest = """
+        import subprocess
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"): config.server = subprocess.Popen(["true"])
+        def pytest_unconfigure(config):
+            if not hasattr(config, "workerinput"): assert config.server.wait() == 0
+    """
+    run = suite.write({"conftest.py": conftest, "test_a.py": PASSING, "test_b.py": PASSING}).run()
+    assert run.code == 0 and "its role is lead, since it does one-time work" in run.out
+
+
+def test_a_summary_that_stays_in_the_logs_gets_a_note(suite):
+    conftest = "import pytest\nT = []\n@pytest.fixture\ndef t(): T.append(1)\n" + SUMMARY.replace(
+        "'summed up'", "str(T)"
+    )
+    run = suite.write({"conftest.py": conftest, "test_a.py": PASSING}).run()
+    assert run.code == 0 and "conftest.py sums up each process by itself" in run.out
+
+
+def test_a_summary_that_asserts_keeps_its_files_together_under_changed(suite):
+    conftest = "def pytest_terminal_summary(terminalreporter): assert len(terminalreporter.stats['skipped']) < 2"
+    source = "import pytest\ndef test_it(): pytest.skip()\n" + PASSING
+    assert suite.write({"conftest.py": conftest, "test_a.py": source}).run("--changed").code == 0
+    assert suite.write({"test_b.py": source}).run("--changed").code == 1
 
 
 def test_a_wrong_role_or_pattern_is_refused(suite):

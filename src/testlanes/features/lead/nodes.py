@@ -1,4 +1,4 @@
-"""Gives each process an identity, and has its lead configure it, on the way to any backend."""
+"""Gives each test process its worker id, and has its lead configure it before it starts."""
 
 import os
 import threading

@@ -182,14 +182,15 @@ class Lead:
             what, detail = "died", f"{fault.message}\n{fault.detail}"
         else:
             code = ending.returncode or journal.exit_code
-            is_verdict = code == _TESTS_FAILED and bool(self.summary)
+            is_verdict = code == journal.exit_code == _TESTS_FAILED
             what = "failed the run" if is_verdict else f"exited with code {code}"
-            detail = "" if self.summary else complaint_in(ending.log_tail)
+            detail = "" if self.summary or is_verdict else complaint_in(ending.log_tail)
         evidence.finish_log(evidence.stacks(whole=True))
         evidence.move_log(self._output)
         message = f"the lead, which serves {self.requirements.describe()}, {what} {when}"
-        hint = "Its plugins' reports may be missing. --lead never runs without it."
-        lines = [message, clip(detail.strip(), 2000), "" if self.summary else hint]
+        hint = "Its plugins' reports may be missing. To run without it, pass `--lead never`."
+        has_ended_well = self.summary or what == "failed the run"
+        lines = [message, clip(detail.strip(), 2000), "" if has_ended_well else hint]
         self.problem = Problem(exit_code=ExitCode.FAILED, message="\n".join(filter(None, lines)))
         if journal.bug:
             self.problem = Problem.of(bug(journal.bug, "the lead"))

@@ -42,9 +42,10 @@ class Known:
     when: tuple[str, ...] = ()
     # Or unless a folder of this option's name, or else of the second, is beside a test file.
     when_beside: tuple[str, str] | None = None
-    # As in `Role`.
+    # For the role `lead`. A worker needs its `pytest_configure_node`, or `pytest_testnodedown`.
     takes_input: bool = False
     gives_output: bool = False
+    # It looks for `workerinput`, so test processes must have that with one job too.
     asks: bool = True
     refused: tuple[Refused, ...] = ()
     clears: Clears | None = None

@@ -1,4 +1,4 @@
-"""What a run says of its plugins: their roles before it, and what they have lost after it."""
+"""A run's notes on plugins: their roles, files that they overwrite, and killed services."""
 
 import contextlib
 import os
@@ -27,6 +27,11 @@ def role_notes(plan: Plan, is_verbose: bool) -> Iterator[str]:
             yield (
                 f"{role.name} may fail a session, and sees only {place}: its role is "
                 f"{role.kind}, since {role.reason}. Confirm or change that in `plugin-roles`."
+            )
+        elif role.is_own and role.sums_up and role.kind == "standalone" and not role.is_chosen:
+            yield (
+                f"{role.name} sums up each process by itself, and prints to that one's log: its "
+                f"role is standalone, since {role.reason}. Confirm or change that in `plugin-roles`."
             )
         elif is_verbose:
             yield f"role of {role.name}: {role.kind}, since {role.reason}"

@@ -1,4 +1,4 @@
-"""The evidence of a wrapper and of its ranks, and what tells that those have parted."""
+"""Follows the journals and logs of a wrapper's ranks, and notices when some wait in vain."""
 
 import contextlib
 import json

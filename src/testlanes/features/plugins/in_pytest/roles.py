@@ -1,6 +1,6 @@
 """Gives each plugin and conftest its role. Only the listing does so; other processes are told.
 
-The config's word comes first, then the table of known plugins, then the plugin's own hooks.
+`plugin-roles` wins over the table of known plugins, and that over a plugin's own hooks.
 """
 
 import glob
@@ -56,7 +56,7 @@ class RoleFinder:
             role = replace(role, kind="standalone", reason=f"it reads what {package} gathers")
         if kind := self._chosen_for(plugin):
             role = replace(role, kind=kind, reason="plugin-roles says so", is_chosen=True)
-            role = replace(role, sums_up=True)
+            role = replace(role, sums_up=role.sums_up or kind == "lead")
         if plugin.name in self._task.failed_as_workers:
             role = replace(role, kind="standalone", reason="it failed the listing as a worker")
         if self._task.no_worker_id and role.is_own and role.asks:
@@ -118,7 +118,8 @@ class RoleFinder:
 
 
 def _by_hooks(plugin: Plugin) -> Role:
-    start, end = _code(plugin, *START_HOOKS), _code(plugin, *END_HOOKS)
+    start = _code(plugin, *START_HOOKS)
+    end = code_of(_functions(plugin, *END_HOOKS), cleanups_of=_functions(plugin, *START_HOOKS))
     # One that has failed may have done so for want of a lead.
     at_import = map(source_of if plugin.has_failed else run_at_import, plugin.files)
     asks_at_import = plugin.is_own and any(map(_ASKS.search, at_import))
@@ -127,7 +128,6 @@ def _by_hooks(plugin: Plugin) -> Role:
         asks_at_start and _mentions(_files_of_package(plugin), "def pytest_configure_node")
     )
     gives_output = "pytest_testnodedown" in plugin.hooks or _mentions(plugin.files, "workeroutput")
-    finish = _code(plugin, "pytest_sessionfinish").text
     role = Role(
         name=plugin.name,
         kind="worker",
@@ -135,25 +135,26 @@ def _by_hooks(plugin: Plugin) -> Role:
         is_own=plugin.is_own,
         sets_up=takes_input or (plugin.is_own and asks_at_start),
         judges=bool(
-            _SETS_THE_STATUS.search(end.text) or (plugin.is_own and _RAISES.search(finish))
+            _SETS_THE_STATUS.search(end.text) or (plugin.is_own and _RAISES.search(end.text))
         ),
         asks=asks_at_start or takes_input or gives_output or bool(_ASKS.search(end.text)),
         asks_at_session_start=bool(_ASKS.search(_code(plugin, "pytest_sessionstart").text)),
         takes_input=takes_input,
         gives_output=gives_output,
     )
-    if why := _why_standalone(plugin, role, end, asks_at_start):
-        return replace(role, kind="standalone", reason=why)
+    if why := _why_standalone(plugin, role, start, end, asks_at_start):
+        has_summary = plugin.is_own and "pytest_terminal_summary" in plugin.hooks
+        return replace(role, kind="standalone", reason=why, sums_up=has_summary)
     if why := _why_it_sums_up(plugin, role, end, asks_at_start):
         role = replace(role, kind="lead", reason=why, sums_up=True)
     elif _mentions(plugin.files, "metadata_key") or _mentions(plugin.files, "def pytest_html_"):
         role = replace(role, kind="lead", reason="it adds to another plugin's report")
     if role.sets_up:
-        return replace(role, kind="lead", reason="it starts otherwise in a worker")
+        return replace(role, kind="lead", reason="it does one-time work outside workers")
     return role
 
 
-def _why_standalone(plugin: Plugin, role: Role, end: Code, asks_at_start: bool) -> str:
+def _why_standalone(plugin: Plugin, role: Role, start: Code, end: Code, asks_at_start: bool) -> str:
     """No test runs in a lead, so there it would pass a check, or write an empty report."""
     if role.gives_output or not end.text:
         return ""
@@ -164,7 +165,8 @@ def _why_standalone(plugin: Plugin, role: Role, end: Code, asks_at_start: bool) 
     is_for_many_processes = asks_at_start or role.takes_input or _HEARS_REPORTS in plugin.hooks
     if from_tests and (role.judges or not is_for_many_processes):
         return f"at its end it reads `{min(from_tests)}`, which it also uses while tests run"
-    if role.judges and not (role.sets_up or from_reports or _COUNTS_TESTS.search(end.text)):
+    ends_its_own_work = role.takes_input or (role.sets_up and end.reads_what_is_kept_by(start))
+    if role.judges and not (ends_its_own_work or from_reports or _COUNTS_TESTS.search(end.text)):
         return "it may fail a session, by something other than the tests' reports"
     return ""
 
@@ -182,14 +184,18 @@ def _why_it_sums_up(plugin: Plugin, role: Role, end: Code, asks_at_start: bool) 
 
 
 def _code(plugin: Plugin, *hooks: str) -> Code:
-    return code_of(map(internals.original_function, plugin.hooks_named(*hooks)))
+    return code_of(_functions(plugin, *hooks))
+
+
+def _functions(plugin: Plugin, *hooks: str) -> list[object]:
+    return [internals.original_function(hook) for hook in plugin.hooks_named(*hooks)]
 
 
 def _run_with_tests(plugin: Plugin) -> Code:
     names = [it for it in plugin.hooks if it.startswith(_RUN_WITH_A_TEST) and it != _HEARS_REPORTS]
     holders = {id(it.plugin): it.plugin for it in plugin.hooks_named(*plugin.hooks)}.values()
     fixtures = [it for holder in holders for it in internals.fixture_functions(holder)]
-    return code_of([*map(internals.original_function, plugin.hooks_named(*names)), *fixtures])
+    return code_of([*_functions(plugin, *names), *fixtures])
 
 
 def _files_of_package(plugin: Plugin) -> Collection[str]:

@@ -15,6 +15,7 @@ from typing import Any
 _COMMENTS = re.compile(r'(?s:""".*?""")|(?<!\S)#.*')
 _SIGNATURE = re.compile(r"\A.*?\bdef \w+\(.*?\)[^:()]*:", re.DOTALL)
 _FUNCTION = re.compile(r"^([ \t]*)(?:async )?def (\w+).*\n(?:(?:\1[ \t)].*)?\n)*", re.MULTILINE)
+_CLEANUP = re.compile(r"(?:\badd_cleanup|\batexit\.register)\((.*\n)")
 _CHANGED = re.compile(
     r"\bglobal ([\w, ]+)"
     r"|\.(\w+)(?:\[.*?\])*(?: *[-+|]?=[^=]|\.(?:add|append|extend|insert|setdefault|update)\()"
@@ -37,25 +38,32 @@ class Code:
         return self.words & (changed | other.objects) - {"exitstatus"}
 
 
-def code_of(functions: Iterable[Any]) -> Code:
-    code, waiting = Code(), list(functions)
+def code_of(functions: Iterable[Any], cleanups_of: Iterable[Any] = ()) -> Code:
+    """Of the second functions, only what they leave to run at the end counts."""
+    code = Code()
+    waiting = [*((it, _cleanups_in) for it in cleanups_of), *((it, str) for it in functions)]
     seen: set[object] = set()
     while waiting:
-        method = waiting.pop()
+        method, part_of = waiting.pop()
         function = inspect.unwrap(getattr(method, "__func__", method))
         if not inspect.isfunction(function) or function in seen:
             continue
         seen.add(function)
-        text = _body_of(function)
+        text = part_of(_body_of(function))
         code.text += text
         holder = getattr(method, "__self__", None)
         for name, value in _named_in(text, function, type(holder)):
             if isinstance(value, types.FunctionType | staticmethod | classmethod):
                 is_helper = _is_nearby(getattr(value, "__module__", ""), function)
-                waiting += [value] * is_helper
+                waiting += [(value, str)] * is_helper
             elif not (callable(value) or isinstance(value, _NOT_STATE) or _is_logger(value)):
                 code.objects.add(name)
     return code
+
+
+def _cleanups_in(text: str) -> str:
+    calls = "\n".join(_CLEANUP.findall(text))
+    return calls + "".join(it[0] for it in _FUNCTION.finditer(text) if it[2] in _words(calls))
 
 
 def run_at_import(file: str) -> str:
