@@ -39,6 +39,8 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 _MACHINERY = (
     *("importlib", "pluggy", "testlanes", "_pytest.config", "_pytest.main", "_pytest.pathlib"),
     *("_pytest.cacheprovider", "_pytest.capture", "_pytest.nodes", "_pytest.tmpdir"),
+    # On Windows, pytest imports it, and it opens kernel32.
+    "colorama",
 )
 # Of a folder's entries, these hand on only the names.
 _LISTING_ONLY_NAMES = ("glob", "os", "pathlib")

@@ -17,6 +17,7 @@ from testlanes.model.wording import counted
 from testlanes.runner.state import Tally
 from testlanes.system import paths
 
+_CONFIRM = "Confirm or change that in `plugin-roles`."
 _NAMED, _WORDS_OF_A_PATTERN = 3, 4
 
 
@@ -26,12 +27,12 @@ def role_notes(plan: Plan, is_verbose: bool) -> Iterator[str]:
             place = "each process's tests" if role.kind == "standalone" else "the tests' reports"
             yield (
                 f"{role.name} may fail a session, and sees only {place}: its role is "
-                f"{role.kind}, since {role.reason}. Confirm or change that in `plugin-roles`."
+                f"{role.kind}, since {role.reason}. {_CONFIRM}"
             )
         elif role.is_own and role.sums_up and role.kind == "standalone" and not role.is_chosen:
             yield (
                 f"{role.name} sums up each process by itself, and prints to that one's log: its "
-                f"role is standalone, since {role.reason}. Confirm or change that in `plugin-roles`."
+                f"role is standalone, since {role.reason}. {_CONFIRM}"
             )
         elif is_verbose:
             yield f"role of {role.name}: {role.kind}, since {role.reason}"

@@ -7,7 +7,7 @@ import re
 import site
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -41,6 +41,7 @@ class Code:
 def code_of(functions: Iterable[Any], cleanups_of: Iterable[Any] = ()) -> Code:
     """Of the second functions, only what they leave to run at the end counts."""
     code = Code()
+    waiting: list[tuple[Any, Callable[[str], str]]]
     waiting = [*((it, _cleanups_in) for it in cleanups_of), *((it, str) for it in functions)]
     seen: set[object] = set()
     while waiting:
