@@ -177,3 +177,10 @@ def test_coverage_last_failed_and_a_wrong_node_id(suite):
     assert suite.run(SLOT, "--lf").outcomes == {"test_bad": "failed"}
     run = suite.run(SLOT, "test_a.py::test_a", "test_b.py::test_c")
     assert run.code == 2 and "no such test: test_b.py::test_c" in run.out
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+def test_the_only_files_last_test_has_its_own_teardown(suite, scope):
+    source = f"import pytest\n@pytest.fixture(scope='{scope}')\ndef f():\n  yield\n  1 / 0\ndef test_it(f): pass"
+    run = suite.write({"test_a.py": source}).run("-j2", "--isolate=slot")
+    assert (run.code, run.outcomes) == (1, {"test_it": "error"})

@@ -46,6 +46,8 @@ def main():
 
     # So that the cluster is ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A background job ignores it, and so would every run.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(Path(folder))
         with contextlib.closing(cluster.home):

@@ -143,7 +143,9 @@ class SharedSession:
         if assignment.in_pytests_order:
             return self._next.get(last)
         end_of_file = self._items[file_of(last)][-1]
-        return self._next.get(end_of_file) or session.items[0]
+        following = self._next.get(end_of_file) or session.items[0]
+        # With no other file, its own fixtures would otherwise outlive its last test.
+        return None if file_of(following) == file_of(last) else following
 
     def _tear_down_for(self, session: pytest.Session, item: pytest.Item | None) -> None:
         """What was kept for a test that did not come next."""
