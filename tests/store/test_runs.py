@@ -1,12 +1,13 @@
 """Runs that start at the same moment do not prune each other."""
 
+import shutil
 import tempfile
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from harness import PATIENCE
+from harness import FAILING, PASSING, PATIENCE, REPOSITORY
 from testlanes.execute.tmp_paths import TmpPaths
 from testlanes.store.runs import RunFolder
 from testlanes.system import system
@@ -57,3 +58,16 @@ def test_a_folder_of_tmp_paths_is_safe_before_it_is_locked(tmp_path, before_lock
     rivals[0].join()
     assert [str(path) for path in tmp_path.iterdir() if path.is_dir()] == [root]
     starting.close()
+
+
+@pytest.mark.e2e
+def test_what_version_0_2_stored_still_opens(suite):
+    released = REPOSITORY / "tests/data/released-0.2"
+    shutil.copytree(released / "store", suite.root / ".run-tests")
+    suite.configure((released / "run-tests.toml").read_text())
+    suite.write({"test_a.py": PASSING, "test_b.py": PASSING + FAILING})
+    shown = suite.run("report")
+    assert shown.code == 1 and "test_b.py::test_bad" in shown.out
+    # Its records follow older rules, and so vouch for nothing.
+    assert suite.run("list").listed == ["test_b.py", "test_a.py"]
+    assert suite.run("--lf").outcomes == {"test_bad": "failed"}

@@ -186,7 +186,10 @@ def module_of(hook: Hook) -> dict[str, Any]:
 
 def fixture_functions(plugin: object) -> list[Any]:
     holder = plugin if isinstance(plugin, types.ModuleType) else type(plugin)
-    return [it for it in vars(holder).values() if _pytest.fixtures.getfixturemarker(it)]
+    # Asking anything else could wake a lazy object.
+    modules = ("builtins", _pytest.fixtures.__name__)
+    plain = [it for it in vars(holder).values() if type(it).__module__ in modules]
+    return [it for it in plain if _pytest.fixtures.getfixturemarker(it)]
 
 
 def package_of(module: dict[str, Any]) -> str:

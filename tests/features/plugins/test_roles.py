@@ -168,6 +168,24 @@ def test_a_summary_that_asserts_keeps_its_files_together_under_changed(suite):
     assert suite.write({"test_b.py": source}).run("--changed").code == 1
 
 
+def test_reading_a_conftest_wakes_nothing_and_survives_odd_hooks(suite):
+    conftest = """
+        import functools, events
+        class Lazy:
+            @property
+            def __class__(self): events.note("woken", __import__("sys")._getframe(1).f_globals["__name__"]); return Lazy
+        settings = Lazy()
+        events.note("woken", "")
+        pytest_sessionstart = lambda: settings
+        exec("def pytest_unconfigure(): pass")
+        @functools.cache
+        def helper(): return settings
+        def pytest_sessionfinish(): helper(), settings
+    """
+    assert suite.write({"conftest.py": conftest, "test_a.py": PASSING}).run("-j2").code == 0
+    assert "testlanes" not in suite.read("woken")
+
+
 def test_a_wrong_role_or_pattern_is_refused(suite):
     run = suite.configure("plugin-roles = { a = 'boss' }\nkeep-alive = ['(']").run()
     assert run.code == 2 and "'boss'" in run.err and "not a regular expression" in run.err

@@ -39,6 +39,7 @@ class OverwriteWatch:
         self._private = tuple(filter(None, [os.path.dirname(folder), task.basetemp]))
         # A test, its module's import or a narrower fixture is running. What they do is no news.
         self._is_in_a_test = False
+        self._current_thread, self._own_thread = threading.get_ident, threading.get_ident()
         self._read: set[str] = set()
         self._replaced: dict[str, dict[str, object]] = {}
         handlers = {
@@ -65,12 +66,11 @@ class OverwriteWatch:
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         is_narrow = fixturedef.scope != "session"
-        try:
-            with self._in_a_test(is_narrow):
-                return (yield)
-        finally:
-            # The last to be added, so the first of its teardown.
-            fixturedef.addfinalizer(lambda: setattr(self, "_is_in_a_test", is_narrow))
+        with self._in_a_test(is_narrow):
+            value = yield
+        # The last to be added, so the first of its teardown.
+        fixturedef.addfinalizer(lambda: setattr(self, "_is_in_a_test", is_narrow))
+        return value
 
     def pytest_fixture_post_finalizer(self) -> None:
         self._is_in_a_test = False
@@ -84,7 +84,7 @@ class OverwriteWatch:
             self._is_in_a_test = before
 
     def _handle(self, handler: Any, *arguments: Any) -> None:
-        if self._is_in_a_test or threading.current_thread() is not threading.main_thread():
+        if self._is_in_a_test or self._current_thread() != self._own_thread:
             return
         # A fixture may have put anything in the place of `os`'s functions. And we open files too.
         with contextlib.suppress(Exception), self._in_a_test(True):

@@ -54,10 +54,11 @@ def code_of(functions: Iterable[Any], cleanups_of: Iterable[Any] = ()) -> Code:
         code.text += text
         holder = getattr(method, "__self__", None)
         for name, value in _named_in(text, function, type(holder)):
-            if isinstance(value, types.FunctionType | staticmethod | classmethod):
-                is_helper = _is_nearby(getattr(value, "__module__", ""), function)
+            # Not `isinstance`, which wakes a lazy object such as Django's settings.
+            if issubclass(type(value), types.FunctionType | staticmethod | classmethod):
+                is_helper = _is_nearby(str(value.__module__), function)
                 waiting += [(value, str)] * is_helper
-            elif not (callable(value) or isinstance(value, _NOT_STATE) or _is_logger(value)):
+            elif not (callable(value) or issubclass(type(value), _NOT_STATE) or _is_logger(value)):
                 code.objects.add(name)
     return code
 
@@ -101,8 +102,8 @@ def _named_in(
         if type(value) is types.ModuleType:
             scopes += [vars(value)] * _is_nearby(value.__name__, function)
             continue
-        kind = value if type(value) is type else type(value)
-        if _is_nearby(kind.__module__, function):
+        kind = value if issubclass(type(value), type) else type(value)
+        if _is_nearby(str(kind.__module__), function):
             scopes.append(vars(kind))
             yield "__init__", vars(kind).get("__init__")
     yield from ((word, scope[word]) for scope in scopes for word in words if word in scope)
@@ -111,7 +112,7 @@ def _named_in(
 def _is_nearby(module: str, function: types.FunctionType) -> bool:
     """Whether it is of the function's own package, or of the suite, and so no library's."""
     package = module.partition(".")[0]
-    if package == function.__module__.partition(".")[0]:
+    if package == str(function.__module__).partition(".")[0]:
         return True
     file = str(getattr(sys.modules.get(module), "__file__", ""))
     is_installed = file.startswith((*site.getsitepackages(), site.getusersitepackages()))
