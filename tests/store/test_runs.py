@@ -69,5 +69,5 @@ def test_what_version_0_2_stored_still_opens(suite):
     shown = suite.run("report")
     assert shown.code == 1 and "test_b.py::test_bad" in shown.out
     # Its records follow older rules, and so vouch for nothing.
-    assert suite.run("list").listed == ["test_b.py", "test_a.py"]
+    assert suite.run("list").listed == ["test_a.py", "test_b.py"]
     assert suite.run("--lf").outcomes == {"test_bad": "failed"}
