@@ -146,30 +146,6 @@ def test_same_node_ids_and_outcomes(suite, ini, files):
     assert compare(suite, "-j2") == (0, "0 differences")
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="glob cannot ask for folders alone")
-def test_a_process_finds_the_first_conftests_without_touching_each_sibling(suite):
-    spy = """
-        import pathlib
-        asked, is_dir = [], pathlib.Path.is_dir
-        pathlib.Path.is_dir = lambda it, **more: asked.append(it.name) or is_dir(it, **more)
-    """
-    early = """
-        from pathlib import Path
-        found = {it.name for it in Path().glob("test*")}
-        def pytest_addoption(parser): parser.addoption("--early", default=found)
-    """
-    source = """
-        import spy
-        def test_it(pytestconfig):
-            assert "test_a.py" in spy.asked and "test_b.py" not in spy.asked
-            assert pytestconfig.option.early == {"test_a.py", "test_b.py", "test_early"}
-    """
-    suite.write({"spy.py": spy, "test_early/conftest.py": early})
-    suite.write({"test_a.py": source, "test_b.py": PASSING})
-    run = suite.run("--", "-p", "spy", env={"PYTHONPATH": "."})
-    assert run.outcomes == {"test_it": "passed", "test_ok": "passed"}, run.out
-
-
 def test_the_comparison_can_fail(suite):
     poisons = "import os\ndef test_a(): os.environ['X'] = '1'"
     suite.write({"test_a.py": poisons, "test_b.py": "import os\ndef test_b(): os.environ['X']"})

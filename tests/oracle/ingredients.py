@@ -59,6 +59,9 @@ class Ingredient:
     # What every run needs: options, and settings for its own files.
     options: tuple = ()
     override: str = ""
+    own_files: str = "test_{name}.py"
+    # Its conftest's, in `plugin-roles`.
+    role: str = ""
     env: dict = field(default_factory=dict)
     pytest_args: tuple = ()
     plugin: str = ""
@@ -310,6 +313,42 @@ SMALLER_RUNS = {
             * 2,
         },
         provokes=(("-j2",), ("--lead=always",)),
+    ),
+    "leak check with a chosen role": Ingredient(
+        "def test_it(): os.environ['LEAK_@'] = 'BROKEN'",
+        {
+            "conftest.py": """
+            def pytest_sessionfinish(session):
+                if not hasattr(session.config, "workerinput") and os.getenv("LEAK_@") == "True":
+                    vars(session)["exit" + "status"] = 1
+            """,
+            "test_@_more.py": "def test_more(): pass",
+        },
+        provokes=(("-j2",), ("--lead=always",)),
+        role="standalone",
+    ),
+    "service for the whole run": Ingredient(
+        "def test_it(service_@): assert not BROKEN",
+        {
+            "conftest.py": """
+            import fcntl, subprocess
+            @pytest.fixture(scope="session")
+            def service_@(tmp_path_factory, request):
+                home = tmp_path_factory.getbasetemp()
+                with open((home if kit.IS_PLAIN else home.parent) / "@.pid", "a+") as note:
+                    fcntl.flock(note, fcntl.LOCK_EX)
+                    if not note.tell() and not os.path.getsize(note.name):
+                        service = subprocess.Popen(["sleep", "1234"])
+                        note.write(str(service.pid))
+                        if kit.IS_PLAIN: request.addfinalizer(service.kill)
+                    note.seek(0)
+                    os.kill(int(note.read()), 0)
+            """,
+            "test_@_more.py": "def test_more(service_@): pass",
+        },
+        override="keep-alive = ['sleep 1234']",
+        own_files="test_{name}*.py",
+        provokes=(("-j2",), ISOLATED),
     ),
     "one-time work": Ingredient(
         "def test_it(pytestconfig): assert pytestconfig.option.built_@ == os.getenv('BUILT_@') == 'False'",

@@ -34,6 +34,7 @@ class Part:
         self.kind, self.ingredient = kind, INGREDIENTS[kind]
         self.name = f"p{number}"
         self.folder = f"test_{self.name}" if self.ingredient.is_initial else self.name
+        self.own_files = self.ingredient.own_files.format(name=self.name)
         self.is_broken = False
 
     def owns(self, name):
@@ -95,7 +96,7 @@ class Stage:
     def _set_up(self, story):
         suite, ingredients = self.suite, [part.ingredient for part in self.parts]
         overrides = "".join(
-            f"[[override]]\nfiles = ['test_{part.name}.py']\n{part.ingredient.override}\n"
+            f"[[override]]\nfiles = ['{part.own_files}']\n{part.ingredient.override}\n"
             for part in self.parts
             if part.ingredient.override
         )
@@ -116,7 +117,9 @@ class Stage:
         env = "".join(
             f"{name} = '{suite.env[name]}'\n" for name in ("ORACLE_OUTSIDE", "PATH", "PYTHONPATH")
         )
-        suite.configure(f"[env]\n{env}{_LANES}{overrides}")
+        chosen = [part for part in self.parts if part.ingredient.role]
+        roles = "".join(f"'{it.folder}/conftest.py' = '{it.ingredient.role}'\n" for it in chosen)
+        suite.configure(f"[env]\n{env}[plugin-roles]\n{roles}{_LANES}{overrides}")
         suite.write({"pytest.ini": suite.read("pytest.ini") + "  device_count\n"})
         for part in self.parts:
             self._write(part)
