@@ -73,15 +73,14 @@ class Worker:
 
     def _hold_to_roles(self) -> Generator[None, object, object]:
         for plugin in plugins_of(self._config):
-            new = [(name, it) for name, all_ in plugin.hooks.items() for it in all_]
-            new = [(name, hook) for name, hook in new if hook not in self._seen]
-            self._seen.update(hook for _, hook in new)
-            if (
-                new
-                and (is_told := self._is_for(self._role_of(plugin))) != self._node.tells_the_suite
-            ):
-                for name, hook in new:
-                    self._hold(name, hook, is_told)
+            hooks = {hook: name for name, hooks in plugin.hooks.items() for hook in hooks}
+            new = hooks.keys() - self._seen
+            if not new:
+                continue
+            self._seen |= new
+            is_told = self._is_for(self._role_of(plugin))
+            for hook in new if is_told != self._node.tells_the_suite else ():
+                self._hold(hooks[hook], hook, is_told)
         return (yield)
 
     def _is_for(self, role: Role) -> bool:
