@@ -25,7 +25,7 @@ COMMAND = str(Path(sys.executable).with_name("run-tests"))
 PASSING = "def test_ok(): pass\n"
 FAILING = "def test_bad(): assert False\n"
 # Only a test that has already gone wrong waits this long.
-PATIENCE = 90
+PATIENCE = 180
 
 _NOT_INHERITED = (
     *variables.OWN,

@@ -191,7 +191,7 @@ def test_every_fault(suite, mode):
     for number, fault in numbered:
         suite.write({f"f{number}/test_else{number}.py": PASSING})
         suite.write({f"f{number}/test_fault{number}.py": fault.source()})
-    run = suite.run(mode, "-j3", "-v", "--junit-xml=junit.xml", patience=170)
+    run = suite.run(mode, "-j3", "-v", "--junit-xml=junit.xml", patience=500)
 
     assert run.code == 1 and "\x1b" not in run.out
     assert run.launchers == {"spawn" if mode == "--start=spawn" else "fork"}

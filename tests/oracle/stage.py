@@ -18,7 +18,15 @@ from oracle.ingredients import INGREDIENTS, KIT, ROOT_CONFTEST
 _LANES = "".join(
     f"[lanes.{lane}]\nmarker = 'not arm_ci'\nenv = {{ LANE = '{lane}' }}\n" for lane in "ab"
 )
-_MYPY = "[mypy]\nignore_errors = True\nfollow_imports = skip\n[mypy-z_p0,z_p1,z_p2,z_p3]\nignore_errors = False\n"
+# With explicit bases, two conftests are not the same module.
+_MYPY = """
+[mypy]
+ignore_errors = True
+follow_imports = skip
+explicit_package_bases = True
+[mypy-p0.z_p0,p1.z_p1,p2.z_p2,p3.z_p3]
+ignore_errors = False
+"""
 # It stands for the site-packages of an environment.
 _SITE = "import os, site\nsite.addsitedir(os.environ['ORACLE_OUTSIDE'] + '/site-packages')\n"
 
