@@ -35,7 +35,7 @@ test-plain: .venv/ready ## Run our tests under plain pytest
 test-windows: .venv/ready ## Set Wine up, and test with a Windows Python there
 	.ci/install wine:wine,wine64
 	$(BIN)/python tests/windows/wine.py
-	$(BIN)/pytest tests/windows -n2 $(ARGS)
+	$(BIN)/pytest tests/windows -n3 $(ARGS)
 
 lint: .venv/ready ## ruff, strict mypy for three platforms, and import-linter
 	$(BIN)/ruff check .
