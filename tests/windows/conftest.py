@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 
@@ -13,11 +12,6 @@ class WindowsSuite(Suite):
     def __init__(self, folder):
         super().__init__(folder)
         self.env |= wine.ENV
-        # Debian's Wine 8 seeks its server by TMPDIR, and would boot a new one for each command.
-        self.env.pop("TMPDIR")
-        self.env |= {name: os.environ[name] for name in os.environ.keys() & {"TMPDIR"}}
-        # Wine hands these on as TEMP and TMP.
-        self.env |= dict.fromkeys(("WINETEMP", "WINETMP"), wine.on_windows(self.temp))
         self.env["SUITE_ROOT"] = self.tag = wine.on_windows(self.root)
         self.env["RUN_TESTS_LOCK_DIR"] = wine.on_windows(folder / "locks")
         # Wine reads file names by the first. Python then has the ANSI code page, as on Windows.
