@@ -79,7 +79,8 @@ def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
         if file.status.is_red
     ]
     by_command: dict[str, str] = {}
-    for file, attempt in ((it, attempt) for it in files for attempt in it.attempts):
+    leaks = [(file, attempt) for file in files for attempt in file.attempts if attempt.leaked]
+    for file, attempt in leaks:
         killed_at = attempt.started + attempt.duration
         later = [path for end, path, other in failures if other is not attempt and end >= killed_at]
         for command in (it.partition(" (pid ")[0] for it in attempt.leaked if later):
