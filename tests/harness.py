@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from testlanes.model import variables
+from testlanes import variables
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("run-tests"))

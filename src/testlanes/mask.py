@@ -4,7 +4,8 @@ import os
 import re
 from dataclasses import dataclass
 
-MASK_VARIABLES = ("RUN_TESTS_DEVICE_MASK", "ISAACLAB_TEST_DEVICES")
+from testlanes import variables
+
 DEFAULT_MASK = "110"
 
 
@@ -43,7 +44,7 @@ def active_devices(gpu_count: int | None = None) -> list[str]:
     Without a mask, that is the answer. `gpu_count` is how many GPUs the machine has: later ones
     are left out. A mask that ends in `X` needs it.
     """
-    mask = Mask(next(filter(None, map(os.environ.get, MASK_VARIABLES)), DEFAULT_MASK))
+    mask = Mask(next(filter(None, map(os.environ.get, variables.MASKS)), DEFAULT_MASK))
     if gpu_count is None:
         if mask.text.endswith("X"):
             raise ValueError(

@@ -5,10 +5,10 @@ import os
 
 import pytest
 
+from testlanes import variables
 from testlanes.devices.discovery import find_pool
 from testlanes.devices.vendors import Vendor
 from testlanes.execute.environment import Lease
-from testlanes.model import variables
 from testlanes.model.control import CommandResult
 from testlanes.model.errors import UsageError
 from testlanes.model.settings import Settings

@@ -10,11 +10,11 @@ import click
 import pytest
 
 from harness import REPOSITORY
+from testlanes import variables
 from testlanes.cli.main import main
 from testlanes.config.file import load_config
 from testlanes.config.keys import KEYS
 from testlanes.config.tables import SECTIONS
-from testlanes.model import variables
 from testlanes.model.settings import Settings
 
 PAGES = {

@@ -35,8 +35,8 @@ CAPTURES = ("stdout", "stderr")
 COVERAGE_SUFFIX, LOG_FILE_SUFFIX = ".coverage", ".log-file"
 # For a lead: a unit's reports, and a process's `workeroutput`.
 REPORTS_SUFFIX, OUTPUT_SUFFIX = ".reports", ".output"
-# For `--changed`: what a process has used, and the variable that has it keep track.
-INPUTS_SUFFIX, RECORDING_VARIABLE = ".inputs", "RUN_TESTS_RECORDS_INPUTS"
+# For `--changed`: what a process has used.
+INPUTS_SUFFIX = ".inputs"
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
 # The exit codes of a child that cannot go on writing its journal.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from testlanes.model import variables
+from testlanes import variables
 from testlanes.model.invocation import MAX_SHARDS
 
 Decorated = TypeVar("Decorated", bound=Callable[..., object])

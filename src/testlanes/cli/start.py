@@ -2,8 +2,14 @@
 
 import gc
 import signal
+import sys
 
 _held: list[int] = []
+# With one of these words, no template would serve that starts as the runner has.
+_WITHOUT_AN_EARLY_TEMPLATE = {
+    *("report", "history", "lanes", "-h", "--help", "--version"),
+    *("--changed", "--pdb", "--start=spawn", "spawn"),
+}
 
 
 def main() -> None:
@@ -12,6 +18,9 @@ def main() -> None:
 
     # Imports make many objects and little garbage.
     gc.disable()
+    is_plain_python = len(sys.orig_argv) == len(sys.argv) + 1
+    if sys.platform == "linux" and is_plain_python:
+        _start_the_template()
     from testlanes.cli.main import main as commands
 
     commands(prog_name="run-tests")
@@ -25,6 +34,13 @@ def imports_are_done() -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if _held:
         raise KeyboardInterrupt
+
+
+def _start_the_template() -> None:
+    if _WITHOUT_AN_EARLY_TEMPLATE.isdisjoint(sys.argv):
+        from testlanes.execute.fork.starting import start_early
+
+        start_early()
 
 
 def _hold(number: int, _: object) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from testlanes import variables
 from testlanes.cluster import snapshot
 from testlanes.config import values
 from testlanes.execute.environment import Interpreter
@@ -17,7 +18,6 @@ from testlanes.execute.host import Host
 from testlanes.execute.slot import Slots
 from testlanes.execute.work import Opening, Work, WorkDone
 from testlanes.features.ranks.evidence import WRAPPING
-from testlanes.model import variables
 from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event

@@ -5,7 +5,6 @@ import contextlib
 import faulthandler
 import gc
 import io
-import json
 import os
 import sys
 import tempfile
@@ -23,21 +22,23 @@ _TESTS_FAILED = 1
 
 
 def main() -> NoReturn:
-    """Arguments: `run FOLDER`, or `template DESCRIPTOR SCRATCH [ARGS_AND_ARGV_AS_JSON]`."""
-    role, *arguments = sys.argv[1:]
+    """Arguments: `run FOLDER`, `template DESCRIPTOR` or `spawner DESCRIPTOR`."""
+    role, argument = sys.argv[1:]
     own_command = sys.orig_argv[: -len(sys.argv) + 1]
     in_pytest.start_if_asked()
     if role == "run":
-        _run_spawned(arguments[0])
-    if arguments[2:]:
-        _serve_forks(int(arguments[0]), arguments[1], *json.loads(arguments[2]))
-    _serve_spawns(int(arguments[0]), arguments[1], own_command)
+        _run_spawned(argument)
+    if role == "template":
+        _serve_forks(int(argument))
+    _serve_spawns(int(argument), own_command)
 
 
-def _serve_spawns(descriptor: int, scratch: str, own_command: list[str]) -> NoReturn:
+def _serve_spawns(descriptor: int, own_command: list[str]) -> NoReturn:
     from testlanes.execute.fork.server import Template
 
-    request = Request.load(Template(descriptor, scratch).serve(Inheritance()))
+    template = Template(descriptor)
+    _redirect_output(template.briefing()["output"])
+    request = Request.load(template.serve(Inheritance()))
     _redirect_output(request.log)
     command = [*request.wrapper, *own_command, "run", request.folder]
     # Python ignores these, and a program that it starts would too.
@@ -66,17 +67,19 @@ def _run_spawned(folder: str) -> NoReturn:
     _end(request, journal, stacks, code)
 
 
-def _serve_forks(descriptor: int, scratch: str, args: list[str], argv: list[str]) -> NoReturn:
-    from testlanes.execute.fork import import_watch
-    from testlanes.execute.fork.import_watch import ImportWatch
-    from testlanes.execute.fork.server import Template
-
-    sys.argv[:] = argv
-    template = Template(descriptor, scratch)
-    with template.busy(), _without_collections():
+def _serve_forks(descriptor: int) -> NoReturn:
+    with _without_collections():
         from testlanes.child import internals
         from testlanes.child.session import Work, run_pytest
         from testlanes.commands.in_pytest import plugins_for
+        from testlanes.execute.fork import import_watch
+        from testlanes.execute.fork.import_watch import ImportWatch
+        from testlanes.execute.fork.server import Template
+
+    template = Template(descriptor)
+    briefing = template.briefing()
+    _redirect_output(briefing["output"])
+    sys.argv[:], args = briefing["argv"], briefing["args"]
     plugin_watch = ImportWatch(is_preload=False)
     loading = contextlib.ExitStack()
     forked: list[Work] = []
@@ -106,6 +109,8 @@ def _without_collections() -> Iterator[None]:
     """Importing pytest makes many objects and little garbage."""
     gc.disable()
     yield
+    # Or the next collection would go through all of them. `_end` undoes it.
+    gc.freeze()
     gc.enable()
 
 

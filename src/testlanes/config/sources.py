@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from testlanes import variables
 from testlanes.config import values
 from testlanes.config.file import load_config
 from testlanes.config.keys import KEYS, TIMEOUT_KEYS
 from testlanes.config.tables import Config, Layer
-from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.model.invocation import Invocation
 from testlanes.model.placeholders import escape_other_braces

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from testlanes import variables
 from testlanes.devices.pool import Device, Pool
 from testlanes.devices.vendors import ASCEND, NVIDIA, VENDORS, Card, ToolFailed, Vendor
 from testlanes.mask import Mask
-from testlanes.model import variables
 from testlanes.model.control import RunCommand
 from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from testlanes import variables
 from testlanes.devices.pool import Device
-from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.system import system
 

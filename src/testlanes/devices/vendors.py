@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from testlanes.model import variables
+from testlanes import variables
 from testlanes.model.control import CommandResult, RunCommand
 
 _MIB = 2**20

@@ -1,15 +1,14 @@
 """A test process's arguments and environment, and the plain command that gives the same."""
 
-import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from testlanes.child.protocol import RECORDING_VARIABLE
+from testlanes import variables
 from testlanes.devices.pool import Pool
-from testlanes.mask import MASK_VARIABLES, Mask
-from testlanes.model import variables
+from testlanes.execute.fork import starting
+from testlanes.mask import Mask
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.settings import AUTO_PRELOAD, Settings
@@ -43,14 +42,7 @@ class Interpreter:
         return cls(flags_in(sys.orig_argv[1:]), cwd_is_on_path=is_module and not is_safe)
 
     def child_command(self, cwd: str) -> list[str]:
-        # With -c, `__main__` has no file for multiprocessing to run again. The '' that -c puts on
-        # the path goes, since `pytest` has none.
-        first = [cwd] if self.cwd_is_on_path else []
-        code = (
-            f"import sys; sys.path[:] = {first!a} + [*filter(None, sys.path)]; "
-            "from testlanes.commands.child import main; main()"
-        )
-        return [sys.executable, *self.flags, "-c", code]
+        return starting.child_command(self.flags, [cwd] if self.cwd_is_on_path else [])
 
     def pytest_command(self) -> list[str]:
         if self.flags or self.cwd_is_on_path:
@@ -153,7 +145,7 @@ class Lease:
         }
 
     def env(self, values: Mapping[str, str]) -> dict[str, str]:
-        env = dict.fromkeys(MASK_VARIABLES, self.mask) if self.mask else {}
+        env = dict.fromkeys(variables.MASKS, self.mask) if self.mask else {}
         if self.devices is not None:
             hiding = (
                 self.pool.variables
@@ -178,17 +170,11 @@ class Lease:
 
 def recording(settings: Settings) -> dict[str, str]:
     """What has a process keep track of its inputs."""
-    return {RECORDING_VARIABLE: "1"} if settings.changed and not settings.cluster else {}
+    return {variables.RECORDING: "1"} if settings.changed and not settings.cluster else {}
 
 
 def sample_values(tmp: str) -> dict[str, str]:
     return _SAMPLES | {"tmp": tmp}
-
-
-def inherited_environment() -> dict[str, str]:
-    """Ours, less the variables that would steer a `run-tests` which a test starts."""
-    own = {*variables.OWN, RECORDING_VARIABLE}
-    return {name: value for name, value in os.environ.items() if name not in own}
 
 
 def bookkeeping(env: Mapping[str, str], device_memory: str, folder: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from testlanes import variables
 from testlanes.child.protocol import (
     ASSIGNMENT,
     CHILDS_BELL,
@@ -34,7 +35,6 @@ from testlanes.execute.environment import (
     Lease,
     TemplateKey,
     bookkeeping,
-    inherited_environment,
     recording,
     sample_values,
 )
@@ -250,7 +250,7 @@ class Host:
             env = node.env | (node.variables() if is_told else {}) | env
         wrapper = self._wrapper(lease, values) if is_test and not task.only_looks else []
         if wrapper:
-            env |= self._wrapping.environment(inherited_environment() | env)
+            env |= self._wrapping.environment(variables.inherited() | env)
         key, args = self.template_key(paths, settings), [*paths, *lease.args(values)]
         return Request(
             folder=folder,
@@ -292,7 +292,7 @@ class Host:
             limit=settings.command_timeout,
             control=self.control,
             cwd=self.root,
-            env=inherited_environment() | env,
+            env=variables.inherited() | env,
         )
 
 

@@ -5,9 +5,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
+from testlanes import variables
 from testlanes.child.protocol import Inheritance, Request, TestTask
-from testlanes.execute.environment import TemplateKey, inherited_environment
+from testlanes.execute.environment import TemplateKey
 from testlanes.execute.fork import safety
+from testlanes.execute.fork.starting import drop_early
 from testlanes.execute.fork.template import Template, TemplateLost
 from testlanes.execute.process import DirectProcess, Process
 from testlanes.model.control import Control
@@ -67,6 +69,8 @@ class Launcher:
         locks: Sequence[int] = (),
     ) -> Process:
         request.save()
+        # The run's templates have started by now, and none could use it.
+        drop_early()
         try:
             if request.wrapper:
                 raise _CannotFork("it has a wrapper")
@@ -155,7 +159,7 @@ class Launcher:
     def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
         # Only our own child can be in the terminal's foreground.
         if request.on_terminal or not self.uses_keepers:
-            env = inherited_environment() | request.env
+            env = variables.inherited() | request.env
             command = [*request.wrapper, *self._command, "run", request.folder]
             return DirectProcess(request, command, self._cwd, env)
         limit = max(settings.startup_limit(), _BARE_TEMPLATE_STARTS_WITHIN)

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import psutil
 
+from testlanes import variables
 from testlanes.child.protocol import Channel, Request
-from testlanes.model import variables
 from testlanes.system import Bell, forks, system
 
 _BELL_CHECKED_EVERY = 0.01

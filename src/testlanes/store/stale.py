@@ -9,8 +9,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from testlanes import variables
 from testlanes.config.file import load_config
-from testlanes.model import variables
 from testlanes.model.errors import UsageError
 from testlanes.store.files import load_state, save_state
 from testlanes.store.publishing import is_report, remove_report

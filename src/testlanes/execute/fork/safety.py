@@ -3,15 +3,11 @@
 import re
 from collections.abc import Mapping
 
+from testlanes import variables
 from testlanes.child.protocol import Inheritance, Request
-from testlanes.mask import MASK_VARIABLES
-from testlanes.model import variables
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
 
-_READ_AT_START = re.compile(
-    r"(LD_|DYLD_|PYTHON|PYTEST_(?!XDIST_)|MALLOC_|LC_).*|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS"
-)
 _NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|PYTEST_XDIST_.*|XDG_.*|HOME|TMPDIR")
 
 
@@ -47,7 +43,7 @@ def own_values_come_late(
     if settings.pass_argv and request.args != request.opening_args:
         return "sys.argv differs by process, and must be set before the template's imports"
     for name, value in request.env.items():
-        is_early = _READ_AT_START.fullmatch(name) or _may_use(preloads, name, settings)
+        is_early = variables.is_read_at_start(name) or _may_use(preloads, name, settings)
         is_early = is_early or _python_code_may_use(plugins, name)
         if is_early and template_env.get(name) != value:
             return f"{name} differs by process, and must be set before the template's imports"
@@ -69,7 +65,7 @@ def conftest_values_come_late(
 
 def _may_use(imports: Inheritance, name: str, settings: Settings) -> bool:
     # Drivers read the device variables when they first open a device, and that is a hazard.
-    is_read_later = name in (*MASK_VARIABLES, *variables.OF_VENDORS, *(settings.device_env or ()))
+    is_read_later = name in (*variables.MASKS, *variables.OF_VENDORS, *(settings.device_env or ()))
     is_read_later = is_read_later or bool(_NOT_READ_BY_LIBRARIES_AT_LOAD.fullmatch(name))
     return _python_code_may_use(imports, name) or (imports.has_native_code and not is_read_later)
 

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from testlanes.child.protocol import TMP_PATHS_LOCK, TMP_PATHS_POINTER, Channel, Inheritance
 from testlanes.execute.fork.import_watch import ImportWatch
@@ -26,14 +26,24 @@ Context = contextlib.AbstractContextManager[object]
 
 
 class Template:
-    def __init__(self, descriptor: int, scratch: str) -> None:
+    def __init__(self, descriptor: int) -> None:
         self._channel = Channel(socket.socket(fileno=descriptor))
         self._channel.socket.set_inheritable(False)
-        self._scratch = scratch
         self._keepers: set[int] = set()
         self.preloaded: list[str] = []
         # From the start, so that a daemon which a plugin starts is seen too.
         system.own.adopt_orphans()
+
+    def briefing(self) -> dict[str, Any]:
+        """The runner's first message, which says what it is a template for."""
+        try:
+            while not (messages := self._channel.receive()):
+                pass
+        except EOFError:
+            os._exit(0)
+        self._scratch = messages[0]["scratch"]
+        os.environ.update(messages[0]["env"])
+        return messages[0]
 
     def busy(self) -> Context:
         """While it imports, it cannot notice by itself that the runner has gone."""

@@ -1,18 +1,18 @@
 """The runner's end of one template process."""
 
 import contextlib
-import json
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from testlanes import variables
 from testlanes.child.protocol import KEPT_CHARACTERS, Channel, Inheritance, Request, head_and_tail
-from testlanes.execute.environment import TemplateKey, inherited_environment
+from testlanes.execute.environment import TemplateKey
+from testlanes.execute.fork.starting import Blank, take_early
 from testlanes.execute.process import Keeper, KeptProcess, raise_if_fork_failed
 from testlanes.model.control import TICK, Control, StopLevel, Stopped
 from testlanes.model.wording import limit_text, signal_name
@@ -38,28 +38,24 @@ class Template:
         self._plugins: Inheritance | None = None
         self._is_warm = False
         self._forks = key is not None
-        self.env = inherited_environment() | dict(key.env if key else ())
+        self.env = variables.inherited() | dict(key.env if key else ())
         self.preloads = Inheritance()
         self.runs_tests = False
         self.has_forked_tests = False
         self.is_retired = False
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
-        arguments = [str(theirs.fileno()), scratch]
-        arguments += [json.dumps([key.args, key.argv(key.args)])] if key else []
-        with theirs, tempfile.NamedTemporaryFile("ab", dir=scratch, delete=False) as output:
-            self._output = output.name
-            self._popen = forks.outlasting_shortage(
-                lambda: subprocess.Popen(
-                    [*command, "template", *arguments],
-                    cwd=cwd,
-                    env=self.env,
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,  # it must outlive a killed runner, to clean up
-                )
+        blank = key and take_early(command, cwd, self.env)
+        blank = blank or forks.outlasting_shortage(
+            lambda: Blank(command, cwd, self.env, self._forks)
+        )
+        self._popen, self._channel = blank.popen, Channel(blank.socket)
+        self._output = os.path.join(scratch, f"template-{self._popen.pid}")
+        with contextlib.suppress(ConnectionError):
+            self._channel.send(
+                scratch=scratch,
+                output=self._output,
+                env=dict(self.env.items() - blank.env.items()),
+                args=key and key.args,
+                argv=key and key.argv(key.args),
             )
         self._name = f"template {self._popen.pid}"
         purpose = f"to fork pytest {' '.join(key.args)}" if key else "to spawn"

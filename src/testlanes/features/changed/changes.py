@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from testlanes import variables
 from testlanes.child.protocol import names_in_folder
 from testlanes.config.patterns import Patterns
 from testlanes.devices.vendors import VENDORS, ToolFailed
-from testlanes.execute.environment import inherited_environment
 from testlanes.execute.host import Host
 from testlanes.features.changed import states
 from testlanes.features.changed.records import Damaged, Record, Records
@@ -92,7 +92,7 @@ def leave_out_unchanged(
 class Changes:
     def __init__(self, project: Project, host: Host, lister: Lister, history: History) -> None:
         self._project, self._host, self._lister, self._history = project, host, lister, history
-        self._states = States(project.root, inherited_environment())
+        self._states = States(project.root, variables.inherited())
         self._records = Records(project.root)
         self._checkout = Checkout(project.root, self._states)
         self._change_in = functools.cache(self._find_change_in)

@@ -16,9 +16,10 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from testlanes import variables
 from testlanes.child import watching
 from testlanes.child.modules import AfterImport, files_of_modules, is_native
-from testlanes.child.protocol import INPUTS_SUFFIX, RECORDING_VARIABLE, names_in_folder
+from testlanes.child.protocol import INPUTS_SUFFIX, names_in_folder
 from testlanes.system import system
 
 # The events that start a process, each with the position of the argument that names it.
@@ -375,7 +376,7 @@ _tracker: _Tracker | None = None
 
 def start_if_asked() -> None:
     global _tracker
-    if os.environ.get(RECORDING_VARIABLE):
+    if os.environ.get(variables.RECORDING):
         _tracker = _Tracker()
         _tracker.install()
 

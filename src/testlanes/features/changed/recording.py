@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from testlanes import variables
 from testlanes.child.protocol import BY_PRODUCTS, INPUTS_SUFFIX
-from testlanes.execute.environment import inherited_environment
 from testlanes.execute.host import Host
 from testlanes.features.changed import states
 from testlanes.features.changed.records import Inputs, Record, Records
 from testlanes.features.changed.states import ABSENT, Checkout, States
-from testlanes.model import variables
 from testlanes.model.digests import digest
 from testlanes.model.errors import SIGNAL_BASE
 from testlanes.model.plan import Job, Plan
@@ -78,7 +77,7 @@ def note_reports(plan: Plan, reports: Iterable[Path]) -> None:
 class _Recorder:
     def __init__(self, host: Host, root: str) -> None:
         self.records = Records(root)
-        self._states = States(root, inherited_environment())
+        self._states = States(root, variables.inherited())
         self._checkout = Checkout(root, self._states)
         self._began = host.began_at
         self._ours = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
@@ -140,7 +139,7 @@ class _Recorder:
 
     def _libraries(self, job: Job) -> Iterator[tuple[str, str]]:
         """Native code may have looked for a driver in vain, or have closed a library again."""
-        for folder in system.library_folders(inherited_environment() | job.settings.env):
+        for folder in system.library_folders(variables.inherited() | job.settings.env):
             key = f"{states.LIBRARIES} {self._states.portable(folder)}"
             yield key, self._states.of(key)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from testlanes import variables
 from testlanes.child.protocol import Node, clip, head_and_tail
 from testlanes.execute.connection import Connection
 from testlanes.execute.environment import Lease
@@ -16,7 +17,6 @@ from testlanes.execute.listing import complaint_in
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.features.lead.messages import FinalResults, LeadTask, NodeDown
-from testlanes.model import variables
 from testlanes.model.control import Control, StopLevel
 from testlanes.model.errors import ExitCode, bug
 from testlanes.model.plan import SuiteOptions

@@ -1,7 +1,9 @@
 """The environment variables that the runner reads, or sets for tests."""
 
-from testlanes.mask import MASK_VARIABLES
+import os
+import re
 
+MASKS = ("RUN_TESTS_DEVICE_MASK", "ISAACLAB_TEST_DEVICES")
 LANE = "RUN_TESTS_LANE"
 DEVICES = "RUN_TESTS_DEVICES"
 LOCK_FOLDER = "RUN_TESTS_LOCK_DIR"
@@ -9,6 +11,8 @@ LOCK_FOLDER = "RUN_TESTS_LOCK_DIR"
 PROCESS = "RUN_TESTS_PROCESS"
 # The devices and mask that an outer run gave this process, which an inner run must not lease.
 GIVEN = "RUN_TESTS_GIVEN"
+# For `--changed`: it has a process keep track of its inputs, from the interpreter's start.
+RECORDING = "RUN_TESTS_RECORDS_INPUTS"
 # The devices that a run above this one holds for it, its bytes on each, and a folder for locks.
 LEASE = "RUN_TESTS_LEASE"
 
@@ -23,6 +27,22 @@ BY_KEY: dict[str, tuple[str, ...]] = {
     "include-files": ("TEST_INCLUDE_FILES",),
     "jobs": ("RUN_TESTS_JOBS",),
     "devices": (DEVICES,),
-    "device-mask": MASK_VARIABLES,
+    "device-mask": MASKS,
 }
 OWN = frozenset({LANE, *(name for names in BY_KEY.values() for name in names)})
+
+_READ_AT_START = (
+    r"(LD_|DYLD_|PYTHON|PYTEST_(?!XDIST_)|MALLOC_|LC_|COVERAGE_PROCESS_|COV_CORE_).*"
+    rf"|GLIBC_TUNABLES|LANG|TZ|[A-Z]+SAN_OPTIONS|{RECORDING}"
+)
+
+
+def is_read_at_start(name: str) -> bool:
+    """By the loader, the C library, Python or pytest, before any plugin is loaded."""
+    return bool(re.fullmatch(_READ_AT_START, name))
+
+
+def inherited() -> dict[str, str]:
+    """Our environment, less the variables that would steer a `run-tests` which a test starts."""
+    ours = {*OWN, RECORDING}
+    return {name: value for name, value in os.environ.items() if name not in ours}
