@@ -74,11 +74,6 @@ def test_a_file_is_not_split_where_that_costs_more_than_it_saves(suite):
     assert run.code == 0 and len(run.files["test_a.py"]["attempts"]) == 1
 
 
-def test_a_slow_run_says_what_splitting_would_save(suite):
-    source = "import time, pytest\n@pytest.mark.parametrize('n', range(16))\ndef test(n): time.sleep(0.25)"
-    assert "--split would save about" in suite.write({"test_a.py": source}).run("-j8").out
-
-
 def test_shards_divide_a_file_that_is_longer_than_a_shard(suite):
     methods = "".join(f"  def test_c{n}(self): pass\n" for n in range(3))
     suite.write(

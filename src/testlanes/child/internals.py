@@ -276,18 +276,26 @@ def adopt_basetemp(config: pytest.Config, folder: Path) -> None:
 
 def print_only_summaries(config: pytest.Config) -> None:
     """The runner shows failures, warnings and totals itself."""
-    if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is None:
-        return
-    reporter.ensure_newline()
-    for name in ("summary_errors", "summary_failures", "summary_warnings", "summary_stats"):
-        setattr(reporter, name, lambda: None)
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        reporter.ensure_newline()
+        replace_own_summaries(config, lambda _: lambda *_: None)
+
+
+def replace_own_summaries(
+    config: pytest.Config, replace: Callable[[Callable[..., None]], Callable[..., None]]
+) -> None:
+    """Each function by which pytest prints what the runner shows too."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    names = ["summary_errors", "summary_failures", "summary_warnings", "summary_stats"]
+    names.append("_report_keyboardinterrupt")
     if config.option.reportchars == _pytest.terminal._REPORTCHARS_DEFAULT:
-        reporter.reportchars = ""
+        names.append("short_test_summary")
+    for name in names:
+        setattr(reporter, name, replace(getattr(reporter, name)))
 
 
-def can_syrupy_merge() -> bool:
-    """Older ones give up on unused snapshots under xdist."""
-    return hasattr(sys.modules.get("syrupy.utils"), "decompress_json")
+def is_loaded(module: str, name: str) -> bool:
+    return hasattr(sys.modules.get(module), name)
 
 
 def settle_snapshots(
@@ -299,7 +307,7 @@ def settle_snapshots(
 ) -> None:
     """Let syrupy judge the whole run. It takes the first worker's collection for everyone's."""
     reports = getattr(getattr(config, "_syrupy", None), "_worker_reports", None)
-    if not reports or not can_syrupy_merge():
+    if not reports or not is_loaded("syrupy.utils", "decompress_json"):
         return
     utils = sys.modules["syrupy.utils"]
     items = {
@@ -600,10 +608,11 @@ def remembering_builtin_fixtures() -> Iterator[None]:
         if not module.startswith("_pytest."):
             return dir(holder)
         if owner not in _builtin_fixtures:
-            values = {name: inspect.getattr_static(owner, name, None) for name in dir(owner)}
+            bases = [owner] if isinstance(owner, types.ModuleType) else owner.__mro__[-2::-1]
+            values = {name: value for base in bases for name, value in vars(base).items()}
             _builtin_fixtures[owner] = [
                 name
-                for name, value in values.items()
+                for name, value in sorted(values.items())
                 if _pytest.fixtures.getfixturemarker(getattr(value, "__func__", value))
             ]
         return _builtin_fixtures[owner]
@@ -612,6 +621,21 @@ def remembering_builtin_fixtures() -> Iterator[None]:
         if is_tested_version():
             patch.setitem(vars(_pytest.fixtures), "dir", fixture_candidates)
         yield
+
+
+def remember_plugin_versions(config: pytest.Config) -> None:
+    """For speed: read them once, in the template. Each header parses all their metadata twice."""
+    if not is_tested_version():
+        return
+    describe = _pytest.terminal._plugin_nameversions
+    known = config.pluginmanager.list_plugin_distinfo()
+    names = describe(known)
+
+    def remembered(plugins: Any) -> list[str]:
+        is_same = [id(plugin) for plugin, _ in plugins] == [id(plugin) for plugin, _ in known]
+        return names if is_same else describe(plugins)
+
+    vars(_pytest.terminal)["_plugin_nameversions"] = remembered
 
 
 def end_session(session: pytest.Session) -> NoReturn:

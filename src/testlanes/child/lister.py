@@ -23,7 +23,7 @@ _COLLECTOR_HOOKS = (
 
 
 class Lister:
-    """`describe` is given the files, and adds what features know to the suite's options."""
+    """It fills `options`. `describe` is given the files, and adds what features know to those."""
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class Lister:
         folder: str,
         journal: JournalWriter,
         guard: ConftestGuard,
+        options: dict[str, object],
         describe: Callable[[Collection[str]], dict[str, object]],
     ) -> None:
         self._temp_folder = Path(folder).parents[1]
@@ -40,7 +41,7 @@ class Lister:
         self._describe = describe
         self._files: dict[str, str] = {}
         self._unreadable: dict[str, str] = {}
-        self._options: dict[str, object] = {}
+        self._options = options
         self._initial_conftests: list[str] = []
         # The position of each path argument.
         self._arguments: dict[str, int] = {}
@@ -50,13 +51,14 @@ class Lister:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         # Registered after the option setter, so this sees the suite's own values.
-        self._options = suite.options(config)
+        self._options |= suite.options(config)
         if self._options["coverage"]:
             self._options["has_coverage_gate"] = coverage.has_gate(config)
         self._initial_conftests = self._guard.seen
         for name in suite.UNSUPPORTED:
             setattr(config.option, name, False)
-        config.option.collectonly = True
+        # The header reads each plugin's metadata.
+        config.option.collectonly = config.option.no_header = True
         self._journal.write(Step.REACHED)
         return (yield)
 

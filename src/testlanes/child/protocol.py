@@ -190,10 +190,12 @@ class TestTask(Task):
 @dataclass(frozen=True, kw_only=True)
 class ListTask(Task):
     skipped_conftests: Sequence[str] = ()
+    # The run is to have one process, which alone imports them.
+    skips_conftests: bool = False
     # Do what pytest does once a run, such as clearing the cache.
     prepare_run: bool = False
     options_only: bool = False
-    # The runner can start a lead, and list again.
+    # The runner can start a lead, for a listing that waits or for the next.
     may_want_lead: bool = False
     # The lane's `env`.
     variables: Sequence[tuple[str, str]] = ()
@@ -230,12 +232,15 @@ class Role:
     sums_up: bool = False
     # It may fail the run.
     judges: bool = False
-    # It tells a worker from a controller: anywhere, and when the session starts.
+    # It tells a worker from a controller: anywhere, at its import, and when the session starts.
     asks: bool = False
+    asks_at_import: bool = False
     asks_at_session_start: bool = False
     # As a worker it needs a lead: to fill `workerinput`, or to read `workeroutput`.
     takes_input: bool = False
     gives_output: bool = False
+    # In the lead it may set a variable or an option for the workers, so they wait for its start.
+    is_awaited: bool = False
 
     @property
     def calls_for_a_lead(self) -> bool:
@@ -250,7 +255,10 @@ class Node:
     count: int = 1
     run_id: str = ""
     is_worker: bool = True
+    # It keeps its reports for a lead.
     is_led: bool = False
+    # It is to be the run's only process. A lead then starts only if it turns out not to be.
+    is_whole_run: bool = False
     # A lead has started, and has given it this pickled `workerinput` and these variables.
     is_configured: bool = False
     input: bytes = b""

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -32,6 +31,9 @@ def starts(items: Sequence[pytest.Item]) -> list[int]:
 
 def items_of_part(items: Sequence[pytest.Item], part: Part) -> list[pytest.Item]:
     """Every shard divides them alike, in whatever order it has collected them."""
+    # Here, since few processes need it, and each would pay for its objects at shutdown.
+    import statistics
+
     typical = statistics.median(part.durations.values()) if part.durations else 1.0
     by_weight = sorted(
         (-sum(part.durations.get(nodeid, typical) for nodeid in block), sorted(block))

@@ -56,6 +56,7 @@ def options(config: pytest.Config) -> dict[str, object]:
     strict = getattr(option, "strict_markers", None) or ini(config, "strict_markers")
     return {
         "rootdir": str(config.rootpath),
+        "positionals": option.file_or_dir,
         "marker": option.markexpr,
         "keyword": option.keyword,
         "maxfail": option.maxfail or 0,

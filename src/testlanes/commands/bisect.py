@@ -28,7 +28,8 @@ def bisect(invocation: Invocation, node_id: str, as_json: bool) -> int:
     # It needs all the suite, and no record of it.
     invocation = replace(invocation, flags=invocation.flags | {"changed": False})
     with opened(invocation) as workspace:
-        project, plan = plan_for(workspace, scopes_of_run(workspace.lister))
+        plan = plan_for(workspace, scopes_of_run(workspace.lister))
+        project = workspace.lister.project
         known: list[str] = []
         for job in _jobs_of(project, plan, target):
             trials = _trials(workspace.host, plan, job, name)

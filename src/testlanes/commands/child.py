@@ -86,6 +86,7 @@ def _serve_forks(descriptor: int) -> NoReturn:
 
     def fork_for_work(config: Any) -> Work:
         plugins = plugin_watch.finish()
+        internals.remember_plugin_versions(config)
         loading.close()
         folder = template.serve(plugins, lambda: internals.warnings_of_collection(config))
         request = Request.load(folder)

@@ -1,4 +1,7 @@
-"""Which of our plugins each kind of pytest process gets. Features join the core here."""
+"""Which of our plugins each kind of pytest process gets. Features join the core here.
+
+What only some processes need is imported late: the others would pay for it at their shutdown.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -8,24 +11,16 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.conftests import ConftestGuard
 from testlanes.child.costs import Costs
-from testlanes.child.coverage import CoverageMerger
 from testlanes.child.debugging import NoTerminal, OnTerminal
 from testlanes.child.focus import Focus
-from testlanes.child.lister import Lister
 from testlanes.child.one_file import OneFile
 from testlanes.child.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
 from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Role, TestTask
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.session import Work
-from testlanes.child.shared import SharedSession
-from testlanes.features.bisect.in_pytest import TrialSession
-from testlanes.features.bisect.messages import TrialTask
 from testlanes.features.lead.in_pytest import xdist_names
-from testlanes.features.lead.in_pytest.requirements import Requirements
-from testlanes.features.lead.in_pytest.session import Lead
 from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
-from testlanes.features.lead.messages import LeadTask
 from testlanes.features.plugins.in_pytest.adjustments import (
     Adjustments,
     DependencyRecorder,
@@ -33,8 +28,6 @@ from testlanes.features.plugins.in_pytest.adjustments import (
 )
 from testlanes.features.plugins.in_pytest.inventory import roles_from
 from testlanes.features.plugins.in_pytest.overwrites import OverwriteWatch
-from testlanes.features.plugins.in_pytest.roles import RoleFinder
-from testlanes.features.ranks.in_pytest import Lockstep
 
 # No lead can serve a plugin that only a test module loads.
 _UNLISTED = Role(name="", kind="standalone", reason="the listing did not load it")
@@ -45,28 +38,53 @@ def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
     request, journal, task = work.request, work.journal, work.request.task
     if not internals.has_hook_spec(config, "pytest_configure_node"):
         config.pluginmanager.register(xdist_names)
-    finder = RoleFinder(task, config) if isinstance(task, ListTask) else None
-    told = request.node.roles if request.node else ()
-    role_of = finder.role_of if finder else roles_from(told, _UNLISTED)
+    if isinstance(task, ListTask):
+        yield from _for_a_listing(work, task, config)
+        return
+    role_of = roles_from(request.node.roles if request.node else (), _UNLISTED)
     yield Adjustments(request, role_of)
     if request.node and request.node.is_worker:
         yield Worker(request.node, request, role_of, config)
     if task.only_looks:
         yield ReportSuppressor(role_of)
-    match task:
-        case TestTask():
-            yield from _for_tests(work, task, config)
-        case ListTask() if finder:
-            yield (guard := ConftestGuard(config, task.skipped_conftests, journal))
-            yield (requirements := Requirements(task, request.folder, finder, journal, config))
-            yield Lister(task, request.folder, journal, guard, requirements.describe)
-        case CoverageTask():
-            yield ConftestGuard(config, [EVERY_CONFTEST], journal)
-            yield CoverageMerger(task, request.folder, journal)
-        case LeadTask():
-            if task.skips_conftests:
-                yield ConftestGuard(config, [EVERY_CONFTEST], journal)
-            yield Lead(task, request.folder, journal, config)
+    if isinstance(task, TestTask):
+        yield from _for_tests(work, task, config)
+    elif isinstance(task, CoverageTask):
+        from testlanes.child.coverage import CoverageMerger
+
+        yield ConftestGuard(config, [EVERY_CONFTEST], journal)
+        yield CoverageMerger(task, request.folder, journal)
+    else:
+        yield from _for_a_lead(work, config)
+
+
+def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterator[object]:
+    from testlanes.child.lister import Lister
+    from testlanes.features.lead.in_pytest.requirements import Requirements
+    from testlanes.features.plugins.in_pytest.roles import RoleFinder
+
+    request, journal, folder = work.request, work.journal, work.request.folder
+    assert request.node is not None
+    finder = RoleFinder(task, config)
+    skipped = [EVERY_CONFTEST] if task.skips_conftests else task.skipped_conftests
+    guard = ConftestGuard(config, skipped, journal)
+    options: dict[str, object] = {}
+    yield Adjustments(request, finder.role_of, lambda: task.skips_conftests and bool(guard.seen))
+    yield (worker := Worker(request.node, request, finder.role_of, config))
+    yield from (ReportSuppressor(finder.role_of), guard)
+    yield (wanted := Requirements(task, folder, finder, journal, config, options, worker.join))
+    yield Lister(task, folder, journal, guard, options, wanted.describe)
+
+
+def _for_a_lead(work: Work, config: pytest.Config) -> Iterator[object]:
+    from testlanes.features.lead.in_pytest.session import Lead
+    from testlanes.features.lead.messages import LeadTask
+
+    task = work.request.task
+    assert isinstance(task, LeadTask)
+    if task.skips_conftests:
+        yield ConftestGuard(config, [EVERY_CONFTEST], work.journal)
+    yield Lead(task, work.request.folder, work.journal, config)
 
 
 def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[object]:
@@ -74,11 +92,17 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
     selector = Selector(task, journal)
     recorder = Recorder(task, rank.home if rank else request.folder, journal)
     arguments = ArgumentsOfWhatRan(task, request.path_count)
-    if isinstance(task, TrialTask):
+    if type(task) is not TestTask:
+        from testlanes.features.bisect.in_pytest import TrialSession
+        from testlanes.features.bisect.messages import TrialTask
+
+        assert isinstance(task, TrialTask)
         # A trial goes on past files that cannot be collected.
         yield Focus(task, journal, lambda *_: None, work.preloaded)
         yield TrialSession(task, journal)
     elif task.assignment is None:
+        from testlanes.child.shared import SharedSession
+
         shared = SharedSession(task, request.folder, journal, selector, recorder)
         yield Focus(task, journal, shared.keep_for_file, work.preloaded)
         yield shared
@@ -93,7 +117,13 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
         yield OverwriteWatch(task, request.folder, journal, config)
     if request.node and request.node.is_led:
         yield Forwarder(request.node, journal, lambda: recorder.assignment.reports)
+    if request.node and request.node.is_whole_run:
+        from testlanes.features.lead.in_pytest.whole_run import WholeRun
+
+        yield WholeRun(task, request, journal, config)
     if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
         yield DependencyRecorder(journal)
     if rank and rank.size > 1:
+        from testlanes.features.ranks.in_pytest import Lockstep
+
         yield Lockstep(rank, journal)

@@ -18,7 +18,8 @@ from testlanes.runner.collect_only import collect
 def show_selection(
     workspace: Workspace, scopes: list[Scope], why: bool, with_tests: bool, as_json: bool
 ) -> int:
-    project, plan = plan_for(workspace, scopes)
+    plan = plan_for(workspace, scopes)
+    project = workspace.lister.project
     empty = {lane.name: lane.emptied_by for lane in plan.lanes if lane.emptied_by}
     if with_tests:
         empty = _show_tests(project, workspace.host, plan, why, as_json) | empty

@@ -1,4 +1,7 @@
-"""`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report."""
+"""`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report.
+
+What few runs need is imported late, since imports are most of a short run.
+"""
 
 import importlib.util
 import os
@@ -11,6 +14,7 @@ from testlanes.execute.backend import Backend, LocalBackend
 from testlanes.execute.commands import find_program
 from testlanes.features.changed.recording import note_reports, record_inputs
 from testlanes.features.lead.nodes import WithNodes
+from testlanes.features.lead.whole_run import can_be_whole, plan_without_conftests, with_conftests
 from testlanes.features.plugins.notes import killed_services, lost_files, role_cautions, role_notes
 from testlanes.features.plugins.one_process import plugin_problems, require_sound_plugins
 from testlanes.model.errors import UsageError
@@ -19,13 +23,11 @@ from testlanes.model.exit_code import is_refused, with_exit_code
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Plan
 from testlanes.model.results import RunResult
-from testlanes.plan.partitions import require_sound_partitions
 from testlanes.plan.planner import with_options_of_overrides
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope
 from testlanes.report.terminal import Terminal
 from testlanes.runner.assembly import assemble
-from testlanes.runner.collect_only import checked_for_emptiness
 from testlanes.runner.dispatcher import Dispatcher
 from testlanes.runner.learning import Learner
 from testlanes.runner.needs import local_worker
@@ -42,10 +44,13 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     lanes = [scope.lane for scope in scopes if scope.lane]
     Destinations.of(sources.run_settings(lanes)).clear(is_sure_to_run=False)
     _require_a_terminal(sources.invocation.pdb)
-    project, plan = plan_for(workspace, scopes)
+    plan = plan_without_conftests(workspace.lister, scopes, lambda: plan_for(workspace, scopes))
+    project = workspace.lister.project
     plan = _checked(project, workspace, plan)
-    backend, slots = _backend_for(workspace, repeated(plan))
-    plan = _with_plugins(project, workspace, plan, slots)
+    all_rounds = repeated(plan)
+    backend, slots = _backend_for(workspace, all_rounds)
+    leads.assign(all_rounds.jobs, is_one_process=can_be_whole(plan, slots))
+    plan = _with_notes_on_plugins(project, workspace, plan, slots)
     backend = WithNodes(backend, host, leads, bool(plan.settings.cluster))
     destinations = Destinations.of(plan.settings, plan.suites)
     destinations.clear()
@@ -55,7 +60,7 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     plan = replace(plan, notes=plan.notes + folder.notes)
     verbosity = sources.invocation.verbosity
     with Terminal(plan.settings.color, verbosity, host.control.interrupt) as terminal:
-        all_rounds = repeated(plan)
+        all_rounds = replace(plan, jobs=all_rounds.jobs)
         terminal.handle(RunStarted(all_rounds, slots, project.from_cwd(str(folder.logs))))
         leads.start(slots)
         learner = Learner(all_rounds)
@@ -66,7 +71,11 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
 
         tally = Dispatcher(all_rounds, backend, emit, host.control, host.began).run()
         tally = folded(all_rounds, tally)
-        result = _result(project, workspace, plan, tally)
+        try:
+            result = _result(project, workspace, plan, tally)
+        except UsageError:
+            learner.close()
+            raise
         if not is_refused(result.problems):
             learner.conclude(plan, tally)
             record_inputs(host, plan, tally, result, leads.parts_by_job)
@@ -83,14 +92,18 @@ def _checked(project: Project, workspace: Workspace, plan: Plan) -> Plan:
     plan = with_options_of_overrides(project, workspace.lister, plan)
     _require_supported_options(plan)
     _require_usable_wrappers(project, plan)
+    if not plan.partitions:
+        return plan
+    from testlanes.plan.partitions import require_sound_partitions
+
     notes = require_sound_partitions(project, workspace.lister.listings[0], plan)
     return replace(plan, notes=plan.notes + notes)
 
 
-def _with_plugins(project: Project, workspace: Workspace, plan: Plan, slots: int) -> Plan:
-    workspace.leads.assign(repeated(plan).jobs)
+def _with_notes_on_plugins(project: Project, workspace: Workspace, plan: Plan, slots: int) -> Plan:
     of_plugins = dict.fromkeys([*require_sound_plugins(plan, slots), *role_cautions(plan)])
-    roles = role_notes(plan, is_verbose=project.sources.invocation.verbosity > 0)
+    is_verbose = project.sources.invocation.verbosity > 0
+    roles = role_notes(plan, is_verbose, is_one_session=workspace.leads.is_whole_run)
     return replace(
         plan,
         cautions=(*plan.cautions, *workspace.host.pool.cautions, *of_plugins),
@@ -100,8 +113,12 @@ def _with_plugins(project: Project, workspace: Workspace, plan: Plan, slots: int
 
 def _result(project: Project, workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
     host, leads, tests_ended_at = workspace.host, workspace.leads, time.time()
-    leads.finish(plan, tally)
-    lanes = tuple(checked_for_emptiness(project, host, plan, tally, lane) for lane in plan.lanes)
+    leads.finish(plan, tally, lambda: with_conftests(workspace.lister, plan, tally))
+    lanes = plan.lanes
+    if plan.shard:
+        from testlanes.runner.collect_only import checked_for_emptiness
+
+        lanes = tuple(checked_for_emptiness(project, host, plan, tally, lane) for lane in lanes)
     problems = [*leads.problems, *plugin_problems(plan, tally)]
     listings = workspace.lister.listings
     result = assemble(project, host, listings, replace(plan, lanes=lanes), tally, problems)

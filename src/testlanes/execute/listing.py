@@ -19,6 +19,7 @@ from testlanes.child.protocol import (
     Task,
 )
 from testlanes.execute.environment import Lease
+from testlanes.execute.evidence import Evidence
 from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal
 from testlanes.execute.verdict import Ending, Terms, judge
@@ -41,7 +42,8 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
         journal, ending = ask(replace(task, skipped_conftests=[*broken]))
         broken |= journal.failed_conftests
         if journal.answer is not None:
-            return replace(_listing(journal.answer, broken), was_exited=was_exited)
+            listing = _listing(journal.answer, broken, task.skips_conftests)
+            return replace(listing, was_exited=was_exited)
         is_usage_error = journal.exit_code == PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = complaint_in(ending.log_tail)
@@ -63,7 +65,12 @@ def _is_deliberate(journal: Journal, ending: Ending) -> bool:
 
 
 def ask_pytest(
-    host: Host, paths: Sequence[str], settings: Settings, task: Task, node: Node
+    host: Host,
+    paths: Sequence[str],
+    settings: Settings,
+    task: Task,
+    node: Node,
+    on_tick: Callable[[Evidence], None] = lambda evidence: None,
 ) -> tuple[Journal, Ending]:
     """Run a pytest that answers a question, and no test."""
     exit_timeout = min(settings.exit_timeout or _EXITS_WITHIN, _EXITS_WITHIN)
@@ -72,7 +79,11 @@ def ask_pytest(
     # Nor does it leave a server for the run.
     settings = replace(settings, keep_alive=())
     with host.started("pytest", paths, Lease(settings), task, node) as setup:
-        watch = Watch(settings=settings, startup_limit=settings.startup_limit())
+        watch = Watch(
+            settings=settings,
+            startup_limit=settings.startup_limit(),
+            on_tick=lambda: on_tick(setup.evidence),
+        )
         ending = host.supervise(setup, watch)
         if host.control.level > StopLevel.DRAIN:
             raise Stopped
@@ -115,9 +126,12 @@ def _why(journal: Journal, ending: Ending) -> str:
     return fault.message if fault else ""
 
 
-def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
+def _listing(answer: dict[str, Any], broken: dict[str, str], skips_conftests: bool) -> Listing:
     files: dict[str, FileKind] = answer["files"]
-    for conftest in answer["skipped_conftests"]:
+    options = msgspec.convert(answer["options"], SuiteOptions)
+    if skips_conftests and answer["conftests"]:
+        options = replace(options, lacks_conftests=True, idle_role_keys=())
+    for conftest in () if skips_conftests else answer["skipped_conftests"]:
         folder = os.path.dirname(conftest) + os.sep
         # It may hide files that no name reveals. It stands in for them, and fails when it runs.
         if os.access(conftest, os.R_OK) and _COLLECTOR_HOOK.search(Path(conftest).read_bytes()):
@@ -126,7 +140,7 @@ def _listing(answer: dict[str, Any], broken: dict[str, str]) -> Listing:
             files[conftest] = "module"
     return Listing(
         files=files,
-        options=msgspec.convert(answer["options"], SuiteOptions),
+        options=options,
         markers=tuple(answer["markers"]),
         conftests=tuple(answer["conftests"]),
         initial_conftests=tuple(answer["initial_conftests"]),

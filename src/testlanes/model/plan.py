@@ -23,6 +23,8 @@ class LeadRequirements:
     needs_workers: bool = False
     # Those of the plugins whose work in a controller the tests count on.
     sets_up: tuple[str, ...] = ()
+    # One of them may set something in the lead that reaches the workers.
+    is_awaited: bool = False
     conftests: tuple[str, ...] = ()
     # One of the suite's own that may fail the run by what all its tests did together.
     judge: str = ""
@@ -108,6 +110,10 @@ class SuiteOptions:
     one_process_plugins: OneProcessPlugins = OneProcessPlugins()
     # Its conftests could be listed only as plain pytest's, not as a worker's without a lead.
     fails_as_worker: bool = False
+    # It has conftests, which were left to the run's only process. All this is without them.
+    lacks_conftests: bool = False
+    # The words among its arguments that pytest takes for paths or modules.
+    positionals: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
     # The keys of `plugin-roles` that name none of them.
     idle_role_keys: tuple[str, ...] = ()

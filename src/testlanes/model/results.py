@@ -337,6 +337,8 @@ class RunResult:
     # The missing shards and lanes that `report --partial` accepted. Each has a hint too.
     accepted_gaps: tuple[str, ...] = ()
     rerun: str = ""
+    # The command for a test that may have died of what an earlier one did.
+    bisect: str = ""
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
     # What plugins, `-r` and `--durations` have printed at the end of a lead's session.

@@ -30,6 +30,7 @@ class Lister:
         self._sources, self._host, self._list_files = sources, host, list_files
         self._runs_tests = runs_tests
         self._root = sources.root
+        self.skips_conftests = False
         self._listings: dict[Hashable, Listing] = {}
         self._options: dict[Hashable, SuiteOptions] = {}
 
@@ -47,6 +48,13 @@ class Lister:
         if self._root is None:
             self.listing(arguments, settings)
         return self.project
+
+    def load_conftests(self, has_run: bool = False) -> None:
+        """From now on. What was listed without them is forgotten."""
+        self.skips_conftests = False
+        self._runs_tests &= not has_run
+        self._listings.clear()
+        self._options.clear()
 
     def start_early(self, arguments: Sequence[str], settings: Settings) -> None:
         self._host.launcher.start_early(self._host.template_key(arguments, settings), settings)
@@ -71,10 +79,12 @@ class Lister:
         if settings.run_timeout:
             limit = min(settings.startup_limit() or settings.run_timeout, settings.run_timeout)
             settings = replace(settings, startup_timeout=limit)
+        may_start_lead = self._runs_tests and settings.lead != "never" and not self.skips_conftests
         task = ListTask(
+            skips_conftests=self.skips_conftests,
             prepare_run=self._runs_tests,
             options_only=options_only,
-            may_want_lead=options_only or (self._runs_tests and settings.lead != "never"),
+            may_want_lead=options_only or may_start_lead,
             variables=TemplateKey.of(arguments, settings).env,
             chosen_roles=self._chosen_roles(settings),
             no_worker_id=settings.no_worker_id,

@@ -160,7 +160,7 @@ def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job
             path=path,
             target=project.from_cwd(absolute),
             lane=choice.scope.lane,
-            settings=project.sources.settings(choice.scope.lane, path),
+            settings=_settings_of(project, choice, path),
             arguments=choice.scope.arguments or (),
             marker=choice.scope.marker(choice.listing),
             keyword=choice.scope.keyword(choice.listing),
@@ -174,6 +174,12 @@ def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job
         )
         for number, (choice, path, absolute) in enumerate(files)
     ]
+
+
+def _settings_of(project: Project, choice: Choice, path: str) -> Settings:
+    settings = project.sources.settings(choice.scope.lane, path)
+    # Nobody knows what its conftests set before an import. And one process gains nothing.
+    return replace(settings, preload=()) if choice.listing.options.lacks_conftests else settings
 
 
 def _with_automatic_preloads(

@@ -25,7 +25,6 @@ from testlanes.report.blocks import counts_text, file_name
 from testlanes.report.console import STYLES, error, note, plain_table
 from testlanes.report.failures import BLOCKS
 from testlanes.report.text import one_line, printable
-from testlanes.system import system
 
 _SMALL_RUN = 20
 _FEW = 5
@@ -64,8 +63,8 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
         yield error(problem.message)
     for command in run.rerun.splitlines():
         yield Text.assemble(("rerun: ", "bold"), one_line(command))
-    if command := _bisect_command(run):
-        yield Text.assemble(("if it passes alone, or under pytest: ", "bold"), one_line(command))
+    if run.bisect:
+        yield Text.assemble(("an earlier test may be the cause: ", "bold"), one_line(run.bisect))
     verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
     ending = f" in {duration_text(run.duration)}, exit code {run.exit_code}"
     yield Text.assemble(verdict, ending, (", but incomplete" * bool(run.accepted_gaps), "yellow"))
@@ -178,13 +177,6 @@ def _flaky(run: RunResult) -> Iterator[str]:
         if faults and file.status is Status.FLAKY:
             tries = [f"{fault.status.value} ({fault.message})" for fault in faults]
             yield f"{file.path}: {', then '.join([*tries, 'passed'])}"
-
-
-def _bisect_command(run: RunResult) -> str:
-    for culprit in (culprit for culprit in culprits_of(run) if culprit.nodeid):
-        lane = ["--lane", culprit.file.lane] if culprit.file.lane else []
-        return system.shell.join(["run-tests", "bisect", *lane, culprit.argument])
-    return ""
 
 
 def _unsteady(run: RunResult) -> Iterator[str]:

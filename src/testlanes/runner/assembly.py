@@ -95,7 +95,7 @@ def assemble(
         hints=(
             *(story.partition("\n")[0] for story in tally.retirements),
             *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
-            *closing_hints(plan, timing),
+            *closing_hints(plan, timing, is_quiet=project.sources.invocation.verbosity < 0),
         ),
         rerun="" if is_refused(problems) else _rerun_command(project, options, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),

@@ -12,10 +12,10 @@ from testlanes.model.wording import counted, duration_text
 from testlanes.plan.project import other_environment
 from testlanes.system import system
 
-_LONG_SERIAL_RUN = 30
 # Advice must save this many seconds of the run, and this share of it.
-_WORTH_SAVING = 1.0
+_WORTH_SAVING = 10.0
 _SHARE_WORTH_SAVING = 0.2
+_MODULES_NAMED = 3
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -38,18 +38,19 @@ class Timing:
         return min(less_work / self.busy, 1) * self.seconds if self.busy else 0
 
     def is_worth(self, saving: float) -> bool:
-        return saving > max(self.seconds * _SHARE_WORTH_SAVING, _WORTH_SAVING)
+        return saving >= max(self.seconds * _SHARE_WORTH_SAVING, _WORTH_SAVING)
 
     def estimate(self, saving: float) -> str:
         return f"{duration_text(saving)} of {duration_text(self.seconds)}"
 
 
-def closing_hints(plan: Plan, timing: Timing) -> Iterator[str]:
+def closing_hints(plan: Plan, timing: Timing, is_quiet: bool) -> Iterator[str]:
     yield from _wrong_environment(plan, timing)
     yield from _idle_memory_markers(plan, timing)
-    for advice in (_preload, _share_a_process, _split, _cap_threads):
+    for advice in (
+        () if is_quiet else (_preload, _share_a_process, _split, _cap_threads, _more_jobs)
+    ):
         yield from advice(timing)
-    yield from _more_jobs(plan, timing)
 
 
 def _wrong_environment(plan: Plan, timing: Timing) -> Iterator[str]:
@@ -72,24 +73,42 @@ def _idle_memory_markers(plan: Plan, timing: Timing) -> Iterator[str]:
 
 
 def _preload(timing: Timing) -> Iterator[str]:
-    seconds, name, processes = _costliest(timing.findings.import_seconds)
-    saving = timing.saved_by(seconds * (processes - 1) / max(processes, 1))
-    tried = {
-        module for job, _ in timing.files for module in (*job.settings.preload, *job.auto_preload)
-    }
-    can_fork = any(
-        not job.suite.coverage and job.settings.start != "spawn" and not job.settings.wrapper
-        for job, _ in timing.files
-    )
-    if timing.is_worth(saving) and name not in tried and can_fork:
+    """It names each module, since `auto` may find a reason against every one."""
+    processes = timing.findings.import_seconds
+    if not all(_may_take_a_preload(job, file) for job, file in timing.files):
+        return
+    tried = {name for job, _ in timing.files for name in (*job.settings.preload, *job.auto_preload)}
+    totals: Counter[str] = Counter()
+    for costs in processes:
+        totals.update(costs)
+    counts = Counter(name for costs in processes for name in costs)
+    # Each process has to shut a preloaded module down, also one that has no use for it.
+    names = [it for it, _ in totals.most_common() if 2 * counts[it] > len(processes)]
+    names = [name for name in names if name not in tried][:_MODULES_NAMED]
+    once = sum(totals[name] / counts[name] for name in names)
+    # No slot starts before the template has imported them.
+    saving = timing.saved_by(sum(totals[name] for name in names)) - once
+    if timing.is_worth(saving):
+        given = dict.fromkeys(it for job, _ in timing.files for it in job.settings.preload)
         yield (
-            f"imports were repeated, most of all {name}, in {counted(processes, 'process')}. "
-            f"--preload {name}, or --preload auto, would save about {timing.estimate(saving)}."
+            f"{counted(counts[names[0]], 'process')} each imported {names[0]}. "
+            f"--preload {','.join([*given, *names])} would save about {timing.estimate(saving)}."
         )
 
 
+def _may_take_a_preload(job: Job, file: FileResult) -> bool:
+    # A native module may read any variable, so it cannot come before a conftest that sets one.
+    sets_variables = any(not name.startswith("PYTEST_") for name, _ in job.suite.variables_set)
+    was_forked = all(attempt.launcher == "fork" for attempt in file.attempts)
+    return was_forked and not (job.suite.coverage or sets_variables)
+
+
 def _share_a_process(timing: Timing) -> Iterator[str]:
-    files = [file for job, file in timing.files if job.settings.isolate == "file" and file.attempts]
+    files = [
+        file
+        for job, file in timing.files
+        if job.settings.isolate == "file" and file.attempts and not job.settings.wrapper
+    ]
     if len(files) <= timing.slots:
         return
     outside_tests = sum(file.duration - _in_tests(file) for file in files)
@@ -107,7 +126,9 @@ def _share_a_process(timing: Timing) -> Iterator[str]:
 
 def _split(timing: Timing) -> Iterator[str]:
     whole = [
-        file for job, file in timing.files if not (job.settings.split or job.settings.exclusive)
+        file
+        for job, file in timing.files
+        if not (job.settings.split or job.settings.exclusive or job.settings.wrapper)
     ]
     if timing.slots < 2 or not whole:
         return
@@ -127,7 +148,7 @@ def _split(timing: Timing) -> Iterator[str]:
 def _cap_threads(timing: Timing) -> Iterator[str]:
     variables = {name for job, _ in timing.files for name in job.settings.env}.union(os.environ)
     saving = min(timing.findings.seconds_in_pools / system.usable_cpus(), timing.seconds / 2)
-    if timing.slots > 1 and variables.isdisjoint(_THREAD_LIMITS) and timing.is_worth(2 * saving):
+    if timing.slots > 1 and variables.isdisjoint(_THREAD_LIMITS) and timing.is_worth(saving):
         yield (
             "native thread pools competed with the other slots. A cap, as in "
             'env = { OMP_NUM_THREADS = "1", OPENBLAS_NUM_THREADS = "1" }, may save up to '
@@ -135,12 +156,17 @@ def _cap_threads(timing: Timing) -> Iterator[str]:
         )
 
 
-def _more_jobs(plan: Plan, timing: Timing) -> Iterator[str]:
-    is_default = timing.slots == 1 and all(job.settings.jobs is None for job in plan.jobs)
-    is_local = not (plan.settings.devices or plan.settings.cluster)
-    is_long = timing.busy > _LONG_SERIAL_RUN and len(timing.files) > 1
-    if is_default and is_local and is_long and (cpus := system.usable_cpus()) > 1:
-        yield f"files ran one at a time. If they can share the machine, -j auto runs {cpus}."
+def _more_jobs(timing: Timing) -> Iterator[str]:
+    settings = [job.settings for job, _ in timing.files]
+    if any(it.jobs or it.devices or it.cluster or it.exclusive or it.group for it in settings):
+        return
+    cpus, longest = system.usable_cpus(), max((it.duration for _, it in timing.files), default=0)
+    saving = timing.busy - max(timing.busy / cpus, longest)
+    if timing.is_worth(saving):
+        yield (
+            f"files ran one at a time. If they can share the machine, -j {cpus} would save up to "
+            f"{timing.estimate(saving)}."
+        )
 
 
 def _in_tests(file: FileResult) -> float:

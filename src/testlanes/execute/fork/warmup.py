@@ -1,6 +1,7 @@
 """One dry pytest run in the template, so that no child pays for lazy imports and cold caches."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -51,3 +52,6 @@ def warm_up(scratch: str) -> None:
         os.environ.update(environment)
         sys.path[:] = path
         sys.modules.pop(_MODULE, None)
+        # Or each child would collect this garbage, and that of the imports, at its shutdown.
+        gc.unfreeze()
+        gc.collect()

@@ -4,14 +4,16 @@ import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from testlanes.child.protocol import REPORTS_SUFFIX
+from testlanes.execute.connection import Connection
 from testlanes.execute.host import Host
 from testlanes.features.lead.messages import FinalFile, FinalResults, FinalTest
-from testlanes.features.lead.process import Lead
+from testlanes.features.lead.process import Lead, connect
+from testlanes.features.lead.whole_run import summary_of
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, LeadRequirements, Plan, SuiteOptions
@@ -30,6 +32,11 @@ class Leads:
         self._host = host
         self.all: list[Lead] = []
         self.by_job: dict[int, Lead] = {}
+        # The run's only process does without one.
+        self.is_whole_run = False
+        self._summary_of_whole_run = ""
+        # A process that imports the conftests beside the listing, with its paths and settings.
+        self._anticipated: tuple[object, Connection] | None = None
 
     @property
     def problems(self) -> list[Problem]:
@@ -37,11 +44,17 @@ class Leads:
 
     @property
     def summary(self) -> str:
-        return "\n\n".join(lead.summary for lead in self.all if lead.summary)
+        of_leads = "\n\n".join(lead.summary for lead in self.all if lead.summary)
+        return self._summary_of_whole_run or of_leads
 
     @property
     def parts_by_job(self) -> dict[int, str]:
         return {job: lead.part for job, lead in self.by_job.items()}
+
+    def anticipate(self, paths: Sequence[str], settings: Settings) -> None:
+        if not (self.all or self._anticipated):
+            connection = connect(self._host, "lead", paths, settings, loads_conftests=True)
+            self._anticipated = (tuple(paths), settings), connection
 
     def serving(self, arguments: Sequence[str], settings: Settings, suite: SuiteOptions) -> Lead:
         for lead in self.all:
@@ -50,10 +63,21 @@ class Leads:
                 lead.roles = {role.name: role for role in suite.roles} | lead.roles
                 return lead
         name = f"lead-{len(self.all) + 1}" if self.all else "lead"
-        self.all.append(Lead(self._host, name, arguments, settings, suite))
+        connection = None
+        if self._anticipated and self._anticipated[0] == (tuple(arguments), settings):
+            connection, self._anticipated = self._anticipated[1], None
+        self._drop_anticipated()
+        self.all.append(Lead(self._host, name, arguments, settings, suite, connection))
         return self.all[-1]
 
-    def assign(self, jobs: Sequence[Job]) -> None:
+    def assign(self, jobs: Sequence[Job], is_one_process: bool = False) -> None:
+        if is_one_process and not self.all:
+            job = jobs[0]
+            wants_one = job.settings.lead == "auto" and job.suite.lead.is_wanted
+            self.is_whole_run = wants_one or job.suite.lacks_conftests
+            if self.is_whole_run:
+                return
+
         def demand(job: Job) -> tuple[int, int]:
             return -len(job.suite.lead.report_values), -len(job.suite.lead.plugins)
 
@@ -79,13 +103,17 @@ class Leads:
                 )
 
     def start(self, slots: int) -> None:
-        for lead in self.all:
-            if not lead.requirements.starts_late:
-                with contextlib.suppress(Stopped):
-                    lead.start(max(slots, 1))
+        self._drop_anticipated()
+        for lead in (lead for lead in self.all if not lead.requirements.starts_late):
+            # With one job, nobody has said that two processes may import a conftest at once.
+            is_awaited = lead.requirements.is_awaited or slots == 1
+            with contextlib.suppress(Stopped):
+                (lead.start if is_awaited else lead.launch)(max(slots, 1))
 
-    def finish(self, plan: Plan, tally: Tally) -> None:
+    def finish(self, plan: Plan, tally: Tally, with_conftests: Callable[[], Plan]) -> None:
         control = self._host.control
+        if self.is_whole_run:
+            plan = self._take_over(plan, tally, with_conftests)
         for lead in self.all:
             if control.signals[1:]:
                 return
@@ -97,10 +125,34 @@ class Leads:
 
     def close(self) -> None:
         """One that has started, for a run that then did not, still ends its session."""
+        self._drop_anticipated()
         for lead in self.all:
             if lead.is_alive and not self._host.control.signals[1:]:
                 lead.finish(FinalResults(is_complete=False), workers=1)
             lead.close()
+
+    def _take_over(self, plan: Plan, tally: Tally, with_conftests: Callable[[], Plan]) -> Plan:
+        """A lead starts after all, unless one process has had the whole run."""
+        summary = summary_of(tally)
+        self._summary_of_whole_run = summary or ""
+        # Without a test, its conftests may have refused an argument.
+        has_tests = any(file.tests for file in tally.files.values())
+        is_red = any(file.status.is_red for file in tally.files.values())
+        if summary is not None and (has_tests or not is_red):
+            return plan
+        if plan.jobs[0].suite.lacks_conftests and not self._host.control.signals:
+            self._host.control.level = StopLevel.RUN
+            with contextlib.suppress(Stopped):
+                plan = with_conftests()
+        suite = plan.jobs[0].suite
+        if summary is None and (suite.lead.flags or any(role.sums_up for role in suite.roles)):
+            self.assign(plan.jobs)
+        return plan
+
+    def _drop_anticipated(self) -> None:
+        if self._anticipated:
+            self._anticipated[1].release()
+            self._anticipated = None
 
     def _require_separate_outputs(self) -> None:
         for one, other in itertools.combinations(self.all, 2):

@@ -11,16 +11,12 @@ LISTING_FAILED = "listing failed"
 
 @dataclass(frozen=True, kw_only=True)
 class LeadTask(Task):
-    workers: int
+    """It imports the first conftests, and then waits for its briefing."""
+
     run_id: str
-    roles: Sequence[Role]
-    # Those that pytest would meet only on its way.
-    conftests: Sequence[str]
     skips_conftests: bool
     # Every conftest takes part that is not standalone.
     is_forced: bool
-    tmp_root: str
-    random_seed: int | None
 
     @property
     def only_looks(self) -> bool:
@@ -29,6 +25,18 @@ class LeadTask(Task):
     @property
     def lasts(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Briefing:
+    """What the listing has found. It comes again if the listing has since met more conftests."""
+
+    workers: int
+    roles: Sequence[Role]
+    # Those that pytest would meet only on its way.
+    conftests: Sequence[str]
+    tmp_root: str
+    random_seed: int | None
 
 
 @dataclass(frozen=True)

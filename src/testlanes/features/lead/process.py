@@ -12,11 +12,11 @@ from testlanes import variables
 from testlanes.child.protocol import Node, clip, head_and_tail
 from testlanes.execute.connection import Connection
 from testlanes.execute.environment import Lease
-from testlanes.execute.host import Host, Started
+from testlanes.execute.host import Host
 from testlanes.execute.listing import complaint_in
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
-from testlanes.features.lead.messages import FinalResults, LeadTask, NodeDown
+from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
 from testlanes.model.control import Control, StopLevel
 from testlanes.model.errors import ExitCode, bug
 from testlanes.model.plan import SuiteOptions
@@ -28,15 +28,37 @@ _TESTS_FAILED, _NO_TESTS_COLLECTED = 1, 5
 _NOT_PASSED_ON = ("PYTEST_VERSION", "PYTEST_XDIST_", "COV_CORE_", "COVERAGE_", variables.PROCESS)
 
 
+def connect(
+    host: Host, name: str, paths: Sequence[str], settings: Settings, loads_conftests: bool
+) -> Connection:
+    """Starts a lead's process, which gets as far as the first conftests by itself."""
+    is_forced = settings.lead == "always"
+    task = LeadTask(
+        run_id=host.run_id, skips_conftests=not (loads_conftests or is_forced), is_forced=is_forced
+    )
+    # Its own servers end with it, at the end of the run.
+    lease = Lease(replace(settings, keep_alive=()))
+    return Connection(host, host.started(name, paths, lease, task))
+
+
 class Lead:
     """Once it has failed, it does nothing more, and the tests go on without it."""
 
     def __init__(
-        self, host: Host, name: str, paths: Sequence[str], settings: Settings, suite: SuiteOptions
+        self,
+        host: Host,
+        name: str,
+        paths: Sequence[str],
+        settings: Settings,
+        suite: SuiteOptions,
+        connection: Connection | None = None,
     ) -> None:
         self._host, self._name, self._paths = host, name, paths
         self._settings, self._suite = settings, suite
-        self._connection: Connection | None = None
+        self._connection = connection
+        # As it was told. It has not been yet while this is 0.
+        self._workers = 0
+        self._has_started = False
         # Its own, so that it outlives a stop of the tests, and can report them.
         self._control = Control(log=host.control.log)
         self._stopped_at: float | None = None
@@ -54,12 +76,32 @@ class Lead:
 
     @property
     def is_alive(self) -> bool:
-        return self._connection is not None and self._connection.is_alive
+        return self._has_started and self._connection is not None and self._connection.is_alive
+
+    def launch(self, workers: int) -> None:
+        """It starts in the background."""
+        if self._workers:
+            return
+        self._connection = self._connection or connect(
+            self._host, self._name, self._paths, self._settings, bool(self.requirements.plugins)
+        )
+        self._workers = workers
+        self._connection.send([self._briefing()])
 
     def start(self, workers: int) -> None:
-        if self._connection is None:
-            self._connection = Connection(self._host, self._started(workers))
+        self.launch(workers)
+        if not self._has_started:
+            self._has_started = True
             answer = self._await("as it started", self._settings.startup_limit())
+            self.configures_nodes = answer.get("configures_nodes", False)
+
+    def widen(self, suite: SuiteOptions) -> None:
+        """The listing that started it has come to its end."""
+        before = self._briefing()
+        self._suite, self.requirements = suite, suite.lead
+        self.roles |= {role.name: role for role in suite.roles}
+        if (briefing := self._briefing()) != before:
+            answer = self._ask(briefing, "as it started", self._settings.startup_limit())
             self.configures_nodes = answer.get("configures_nodes", False)
 
     def node_up(self, node: Node) -> Node:
@@ -105,24 +147,18 @@ class Lead:
     def _log(self) -> str:
         return os.path.join(self._host.logs, f"{self._name}.log")
 
-    def _started(self, workers: int) -> contextlib.AbstractContextManager[Started]:
-        host, settings, requirements = self._host, self._settings, self.requirements
-        is_forced = settings.lead == "always"
-        task = LeadTask(
-            workers=workers,
-            run_id=host.run_id,
-            conftests=requirements.conftests,
-            skips_conftests=not (requirements.plugins or is_forced),
-            is_forced=is_forced,
+    def _briefing(self) -> Briefing:
+        return Briefing(
+            workers=self._workers,
+            conftests=self.requirements.conftests,
             roles=list(self.roles.values()),
-            tmp_root=self._suite.basetemp or host.tmp_paths.root(self._suite),
+            tmp_root=self._suite.basetemp or self._host.tmp_paths.root(self._suite),
             random_seed=self._suite.random_seed,
         )
-        # Its own servers end with it, at the end of the run.
-        lease = Lease(replace(settings, keep_alive=()))
-        return host.started(self._name, self._paths, lease, task)
 
-    def _ask(self, message: Node | FinalResults, when: str, limit: float) -> dict[str, Any]:
+    def _ask(
+        self, message: Briefing | Node | FinalResults, when: str, limit: float
+    ) -> dict[str, Any]:
         if not (self._connection and self._connection.is_alive):
             return {}
         downs, self._downs = self._downs, []

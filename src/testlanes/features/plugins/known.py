@@ -47,6 +47,10 @@ class Known:
     gives_output: bool = False
     # It looks for `workerinput`, so test processes must have that with one job too.
     asks: bool = True
+    # It sets a variable in the lead, which the workers read.
+    is_awaited: bool = False
+    # A module, and a name that it has in those versions which can merge what workers have found.
+    merges_with: tuple[str, str] | None = None
     refused: tuple[Refused, ...] = ()
     clears: Clears | None = None
     # The options of a process that runs no test, and of a worker that has a lead.
@@ -104,7 +108,7 @@ KNOWN = {
     "pytest_instafail": Known("standalone", "run-tests prints each failure at once itself"),
     "pytest_jsonreport": Known("lead", _REPORTS, when=("json_report",)),
     "pytest_md_report": Known("lead", _REPORTS, when=("md_report",), asks=False),
-    "pytest_memray": Known("lead", "it prints one report", when=("memray",)),
+    "pytest_memray": Known("lead", "it prints one report", when=("memray",), is_awaited=True),
     "pytest_messenger": Known("lead", "it sends one message", when=("slack_hook", "ding_secret")),
     "pytest_metadata": Known("worker", "it joins a lead that a report calls for"),
     "pytest_mpl": Known(
@@ -164,6 +168,7 @@ KNOWN = {
             ),
         ),
     ),
+    "pytest_timeout": Known("worker", _NO_SESSION),
     "random_order": Known(
         "lead", "it draws one seed", when=("random_order_enabled",), takes_input=True
     ),
@@ -173,6 +178,7 @@ KNOWN = {
         when=("update_snapshots",),
         when_beside=("snapshot_dirname", "__snapshots__"),
         gives_output=True,
+        merges_with=("syrupy.utils", "decompress_json"),
     ),
     "testmon": Known(
         "standalone",

@@ -21,15 +21,16 @@ _CONFIRM = "Confirm or change that in `plugin-roles`."
 _NAMED, _WORDS_OF_A_PATTERN = 3, 4
 
 
-def role_notes(plan: Plan, is_verbose: bool) -> Iterator[str]:
+def role_notes(plan: Plan, is_verbose: bool, is_one_session: bool) -> Iterator[str]:
     for role in dict.fromkeys(role for suite in plan.suites for role in suite.roles):
-        if role.is_own and role.judges and not role.is_chosen and plan.found > 1:
+        is_a_guess = role.is_own and not (role.is_chosen or is_one_session)
+        if is_a_guess and role.judges and plan.found > 1:
             place = "each process's tests" if role.kind == "standalone" else "the tests' reports"
             yield (
                 f"{role.name} may fail a session, and sees only {place}: its role is "
                 f"{role.kind}, since {role.reason}. {_CONFIRM}"
             )
-        elif role.is_own and role.sums_up and role.kind == "standalone" and not role.is_chosen:
+        elif is_a_guess and role.sums_up and role.kind == "standalone":
             yield (
                 f"{role.name} sums up each process by itself, and prints to that one's log: its "
                 f"role is standalone, since {role.reason}. {_CONFIRM}"

@@ -11,7 +11,8 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import ListTask, Step
+from testlanes.child.protocol import ListTask, Node, Role, Step
+from testlanes.child.questions import ask
 from testlanes.features.lead.messages import LISTING_FAILED
 from testlanes.features.plugins.in_pytest.inventory import START_HOOKS, Plugin, conftest_name
 from testlanes.features.plugins.in_pytest.roles import RoleFinder
@@ -24,6 +25,8 @@ _SUMMARY_OPTIONS = {"-r": "-r", "--report-chars": "-r", "--durations": "--durati
 
 
 class Requirements:
+    """`options` are those that the listing has so far. `join` makes it the worker of a lead."""
+
     def __init__(
         self,
         task: ListTask,
@@ -31,7 +34,10 @@ class Requirements:
         roles: RoleFinder,
         journal: JournalWriter,
         config: pytest.Config,
+        options: dict[str, object],
+        join: Callable[[Node], None],
     ) -> None:
+        self._options, self._join = options, join
         self._journal = journal
         self._task, self._folder, self._roles, self._config = task, folder, roles, config
         # By name.
@@ -42,12 +48,14 @@ class Requirements:
         self._has_answered = False
         internals.around_conftest_imports(config, self._import_conftest)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    # The last, so that a lead's work comes after all that the run clears.
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_cmdline_main(self) -> Generator[None, object, object]:
-        for plugin in self._roles.plugins():
-            role, starts = self._roles.role_of(plugin), plugin.hooks_named(*START_HOOKS)
-            is_led = role.kind == "lead"
-            if is_led and role.is_own and role.sets_up and self._task.may_want_lead:
+        everyone = [(plugin, self._roles.role_of(plugin)) for plugin in self._roles.plugins()]
+        lacks_lead = self._task.may_want_lead and not self._wait_for_a_lead(everyone)
+        for plugin, role in everyone:
+            starts, is_led = plugin.hooks_named(*START_HOOKS), role.kind == "lead"
+            if is_led and role.is_own and role.sets_up and lacks_lead:
                 # They may count on a lead's work. The runner lists again once it has one.
                 internals.mute(starts)
                 continue
@@ -68,6 +76,20 @@ class Requirements:
         self._has_answered = True
         return self._roles.describe(files) | {"lead": self._requirements()}
 
+    def _wait_for_a_lead(self, everyone: list[tuple[Plugin, Role]]) -> bool:
+        """Returns whether it has one now. It spares the conftests a second listing's import."""
+        setting_up = [role for _, role in everyone if role.calls_for_a_lead and role.sets_up]
+        has_missed_it = any(role.asks_at_import or it.has_failed for it, role in everyone)
+        # pytest would clear the cache of what the lead has put there.
+        is_too_soon = self._task.options_only or self._config.option.cacheclear
+        if not setting_up or has_missed_it or is_too_soon:
+            return False
+        known = self._roles.describe(()) | {"lead": self._requirements()}
+        node = ask(self._folder, self._options | known)
+        if node:
+            self._join(node)
+        return bool(node)
+
     def _requirements(self) -> dict[str, object]:
         """The fields of a `LeadRequirements`."""
         everyone = [(plugin, self._roles.role_of(plugin)) for plugin in self._roles.plugins()]
@@ -85,6 +107,7 @@ class Requirements:
             "flags": [flag for flag, _ in core],
             "needs_workers": any(role.asks for _, role in wanting),
             "sets_up": [plugin.name for plugin in setting_up],
+            "is_awaited": any(role.sets_up or role.is_awaited for _, role in wanting),
             "conftests": [path for name, path in self._conftests.items() if name in names],
             "judge": next((role.name for _, role in wanting if role.judges), ""),
             "holds": self._holds,
@@ -100,7 +123,7 @@ class Requirements:
 
     def _import_conftest(self, path: Path, load: Callable[[], types.ModuleType]) -> Any:
         name = conftest_name(self._config, path)
-        if name in self._conftests:
+        if name in self._conftests or self._task.skips_conftests:
             return load()
         self._conftests[name] = str(path)
         with self._watching_open_resources(name):

@@ -16,7 +16,7 @@ from testlanes.child import internals
 from testlanes.child.journal import JournalWriter, Mailbox
 from testlanes.child.protocol import WORKER_VARIABLE, Node, Role, Step, plain
 from testlanes.features.lead.in_pytest.replay import Replay
-from testlanes.features.lead.messages import FinalResults, LeadTask, NodeDown
+from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
 from testlanes.features.plugins.in_pytest.inventory import (
     START_HOOKS,
     Plugin,
@@ -72,15 +72,14 @@ class Lead:
         self._waiting: list[internals.Hook] = []
         os.environ.pop(WORKER_VARIABLE, None)
         self._first_environment = dict(os.environ)
-        self._role_of = roles_from(task.roles, _UNLISTED)
         self._unset_options: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        self._load(self._task.conftests)
+        self._take(*self._mailbox.receive())
         option = config.option
         option.maxfail, option.max_warnings = 0, sys.maxsize
-        option.randomly_seed = self._task.random_seed or getattr(option, "randomly_seed", None)
+        option.randomly_seed = self._briefing.random_seed or getattr(option, "randomly_seed", None)
         for plugin in filter(self._is_standalone, plugins_of(config)):
             for hook in plugin.hooks_named(*START_HOOKS):
                 internals.run_within(hook, self._as_if_alone)
@@ -95,7 +94,7 @@ class Lead:
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         # Only now, or xdist would start workers of its own.
-        config.option.dist, config.option.numprocesses = "load", self._task.workers
+        config.option.dist, config.option.numprocesses = "load", self._briefing.workers
         config.option.tx = []
         # Plugins register their hooks for a controller only if they find this name.
         if not config.pluginmanager.has_plugin("xdist"):
@@ -103,8 +102,7 @@ class Lead:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, object, object]:
-        if self._task.tmp_root:
-            internals.adopt_basetemp(session.config, Path(self._task.tmp_root))
+        internals.adopt_basetemp(session.config, Path(self._briefing.tmp_root))
         self._hold_back(plugins_of(session.config))
         return (yield)
 
@@ -115,7 +113,7 @@ class Lead:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = session.config
-        views = [_NodeView(config, Node(f"gw{number}")) for number in range(self._task.workers)]
+        views = [_NodeView(config, Node(f"gw{number}")) for number in range(self._briefing.workers)]
         config.hook.pytest_xdist_setupnodes(config=config, specs=[it.gateway.spec for it in views])
         self._answer(configures_nodes=self._has_live("pytest_configure_node"))
         while True:
@@ -125,6 +123,11 @@ class Lead:
             if isinstance(last, FinalResults):
                 self._conclude(session, last)
                 return True
+            if isinstance(last, Briefing):
+                self._take(last)
+                self._mute_the_others()
+                self._answer(configures_nodes=self._has_live("pytest_configure_node"))
+                continue
             node = self._node_up(last)
             self._answer(input=pickle.dumps(plain(node.workerinput)).hex())
 
@@ -142,6 +145,16 @@ class Lead:
 
     def pytest_unconfigure(self) -> None:
         self._mailbox.close()
+
+    def _take(self, briefing: Briefing) -> None:
+        self._briefing = briefing
+        self._role_of = roles_from(briefing.roles, _UNLISTED)
+        self._load(briefing.conftests)
+
+    def _mute_the_others(self) -> None:
+        for plugin in plugins_of(self._config):
+            if plugin.is_own and not self._takes_part(self._role_of(plugin)):
+                internals.mute(plugin.hooks_named(*_SESSION_HOOKS))
 
     def _answer(self, **fields: object) -> None:
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
@@ -220,9 +233,7 @@ class Lead:
         config = self._config
         # pytest starts no session for a conftest that it meets on its way, and neither do we.
         self._load(final_results.conftests)
-        for plugin in plugins_of(config):
-            if plugin.is_own and not self._takes_part(self._role_of(plugin)):
-                internals.mute(plugin.hooks_named(*_SESSION_HOOKS))
+        self._mute_the_others()
         for hook in self._waiting:
             internals.replace_hook(hook, internals.original_function(hook))
         internals.start_session_for(session, self._waiting)

@@ -46,10 +46,22 @@ class Worker:
         if request.runs_tests:
             internals.around_conftest_imports(config, self._import_conftest)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        options = vars(config.option)
+    def join(self, node: Node) -> None:
+        """For a listing, whose lead has started only now."""
+        self._node = node
+        self._attributes["workerinput"].update(pickle.loads(node.input) if node.input else {})
+        os.environ.update(node.env)
+        for name in node.unset:
+            os.environ.pop(name, None)
+        self._take_options()
+
+    def _take_options(self) -> None:
+        options = vars(self._config.option)
         options |= {name: it for name, it in self._node.options.items() if not options.get(name)}
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self) -> Generator[None, object, object]:
+        self._take_options()
         return (yield from self._hold_to_roles())
 
     # Plugins register more plugins as a session goes on.

@@ -2,7 +2,8 @@
 
 import shutil
 import types
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +12,6 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import ListTask, Request, Step, TestTask
 from testlanes.features.plugins import BENCHMARKED, DEPENDENCY_MISSED
 from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, RoleOf, plugins_of
-from testlanes.features.plugins.in_pytest.texts import source_of
 from testlanes.features.plugins.known import KNOWN, Clears
 
 __tracebackhide__ = True
@@ -20,10 +20,14 @@ __tracebackhide__ = True
 class Adjustments:
     """Sets the options that the table of known plugins gives for this kind of process."""
 
-    def __init__(self, request: Request, role_of: RoleOf) -> None:
-        self._task, self._role_of = request.task, role_of
+    def __init__(
+        self, request: Request, role_of: RoleOf, lacks_conftests: Callable[[], bool] = bool
+    ) -> None:
+        self._task, self._role_of, self._lacks_conftests = request.task, role_of, lacks_conftests
         self._runs_tests = request.runs_tests and not request.task.only_looks
-        self._is_led = bool(request.node and request.node.is_led) and self._runs_tests
+        node = request.node
+        self._is_whole_run = bool(node and node.is_whole_run)
+        self._is_led = bool(node and node.is_led) and self._runs_tests and not self._is_whole_run
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -31,15 +35,21 @@ class Adjustments:
         for row in rows:
             vars(config.option).update({} if self._runs_tests else row.outside_tests)
             vars(config.option).update(row.when_led if self._is_led else {})
-        due = [row.clears for row in rows if row.clears and _keep_from_clearing(config, row.clears)]
+        for clears in (row.clears for row in rows if row.clears and not self._clears_by_itself()):
+            if _keep_from_clearing(config, clears) and self._clears_for_the_run():
+                _clear(config, clears)
         if self._is_led and isinstance(self._task, TestTask) and self._task.stream:
             self._leave_summaries_to_the_lead(config)
-        try:
-            return (yield)
-        finally:
-            if isinstance(self._task, ListTask) and self._task.prepare_run:
-                for clears in due:
-                    _clear(config, clears)
+        return (yield)
+
+    def _clears_by_itself(self) -> bool:
+        """The first process of a whole run does as under plain pytest."""
+        assignment = self._task.assignment if isinstance(self._task, TestTask) else None
+        return self._is_whole_run and assignment is not None and assignment.only is None
+
+    def _clears_for_the_run(self) -> bool:
+        task = self._task
+        return isinstance(task, ListTask) and task.prepare_run and not self._lacks_conftests()
 
     def _leave_summaries_to_the_lead(self, config: pytest.Config) -> None:
         config.option.durations, config.option.reportchars = None, "N"
@@ -63,7 +73,9 @@ def _keep_from_clearing(config: pytest.Config, clears: Clears) -> bool:
 def _clear(config: pytest.Config, clears: Clears) -> None:
     own = [getattr(it, "__file__", "") for it in config.pluginmanager.get_plugins()]
     conftests = [file for file in own if str(file).endswith("conftest.py")]
-    is_overridden = clears.fixture and any(clears.fixture in source_of(it) for it in conftests)
+    is_overridden = clears.fixture and any(
+        clears.fixture.encode() in Path(it).read_bytes() for it in conftests
+    )
     if not is_overridden and (folder := vars(config.option).get(clears.folder)):
         shutil.rmtree(folder, ignore_errors=True)
 

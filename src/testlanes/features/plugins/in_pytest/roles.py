@@ -102,12 +102,14 @@ class RoleFinder:
         role = Role(name=plugin.name, kind=row.kind, reason=row.reason)
         if row.kind != "lead":
             return role
-        if plugin.name == "syrupy" and not internals.can_syrupy_merge():
+        if row.merges_with and not internals.is_loaded(*row.merges_with):
             return replace(role, kind="standalone", reason="this version cannot merge workers")
         role = replace(role, takes_input=row.takes_input, gives_output=row.gives_output)
         if not self._is_in_use(row):
             return replace(role, kind="worker", reason="it is idle")
-        return replace(role, sums_up=True, sets_up=row.takes_input, asks=row.asks)
+        return replace(
+            role, sums_up=True, sets_up=row.takes_input, asks=row.asks, is_awaited=row.is_awaited
+        )
 
     def _is_in_use(self, row: Known) -> bool:
         folders: set[str] = set()
@@ -138,6 +140,8 @@ def _by_hooks(plugin: Plugin) -> Role:
             _SETS_THE_STATUS.search(end.text) or (plugin.is_own and _RAISES.search(end.text))
         ),
         asks=asks_at_start or takes_input or gives_output or bool(_ASKS.search(end.text)),
+        asks_at_import=asks_at_import,
+        is_awaited=asks_at_start,
         asks_at_session_start=bool(_ASKS.search(_code(plugin, "pytest_sessionstart").text)),
         takes_input=takes_input,
         gives_output=gives_output,
