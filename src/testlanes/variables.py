@@ -9,6 +9,8 @@ DEVICES = "RUN_TESTS_DEVICES"
 LOCK_FOLDER = "RUN_TESTS_LOCK_DIR"
 # Set in every test process, to its private folder.
 PROCESS = "RUN_TESTS_PROCESS"
+# And to the folder that is kept with its log, unless it is green.
+ARTIFACTS = "RUN_TESTS_ARTIFACTS"
 # The devices and mask that an outer run gave this process, which an inner run must not lease.
 GIVEN = "RUN_TESTS_GIVEN"
 # For `--changed`: it has a process keep track of its inputs, from the interpreter's start.

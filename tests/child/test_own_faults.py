@@ -36,6 +36,7 @@ def test_what_tests_leave_does_no_harm(suite, options):
             "conftest.py": BREAKS_US.format("features.lead.in_pytest.session", "Replay")
             + "def pytest_terminal_summary(): pass",
             "test_a.py": PASSING,
+            "test_b.py": PASSING,
         },
     ],
     ids=["in a test", "at the end", "in the listing", "in the lead"],

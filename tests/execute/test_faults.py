@@ -186,7 +186,9 @@ def config_for(number, fault):
 def test_every_fault(suite, mode):
     numbered = list(enumerate(FAULTS.values()))
     # A group to each, so that a fault shares a process only with its own bystander.
-    groups = "".join(f"f{number} = 2\n" for number, _ in numbered)
+    # Two shared processes would both import a file whose import spoils their exit.
+    size = 1 if mode == "--isolate=slot" else 2
+    groups = "".join(f"f{number} = {size}\n" for number, _ in numbered)
     suite.configure(f"[groups]\n{groups}" + "".join(config_for(*each) for each in numbered))
     for number, fault in numbered:
         suite.write({f"f{number}/test_else{number}.py": PASSING})

@@ -49,6 +49,8 @@ KEPT_CHARACTERS = 32_000
 # Tells apart the tests of a file that share a node id: `nodeid`, `nodeid\0 2`, ...
 REPEAT_SEPARATOR = "\0"
 EVERY_CONFTEST = "*"
+# What is noted of a test whose failure matches `restart-on`.
+STICKY = "sticky"
 RoleKind = Literal["lead", "standalone", "worker"]
 BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".run-tests", ".hypothesis"})
 # Bound now, because tests replace them.
@@ -82,6 +84,7 @@ class Step(str, Enum):
     UNIT_ENDED = "unit_ended"
     WARNED = "warned"
     OBSERVED = "observed"
+    NOTED = "noted"
     SUITE_PROPERTY = "suite_property"
     COSTS = "costs"
     CONFTEST = "conftest"
@@ -173,6 +176,8 @@ class TestTask(Task):
     run_mask: str = ""
     # The bytes that each device of the pool holds, the largest first. 0 is not known.
     capacities: Sequence[int] | None = None
+    # Besides the vendors' own.
+    restart_on: Sequence[str] = ()
     # Held while the session finishes, by processes that may have run parts of one file.
     finish_lock: str = ""
     # When the run's first test process started, by the clock that files' times follow.
@@ -321,6 +326,8 @@ class Request:
     on_terminal: bool = False
     # Its failed tests may yet be redeemed, so they must not hide how it exits.
     may_retry: bool = False
+    # Who reads its stacks if it crashes. 0 is nobody.
+    runner_pid: int = 0
 
     @property
     def runs_tests(self) -> bool:

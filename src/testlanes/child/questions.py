@@ -52,7 +52,7 @@ class Asked:
 
 
 def open_questions(folder: str) -> Iterator[Asked]:
-    for path in sorted(Path(folder).glob(f"*{_QUESTION}")):
+    for path in (Path(folder, it) for it in sorted(os.listdir(folder)) if it.endswith(_QUESTION)):
         yield Asked(pickle.loads(path.read_bytes()), path)
 
 

@@ -1,6 +1,7 @@
 """What the journal keeps of one of pytest's reports."""
 
 import os
+import traceback
 from typing import Any
 
 import pytest
@@ -31,6 +32,21 @@ def message_of(report: Any) -> str:
     else:
         text = report.longreprtext.strip().rpartition("\n")[2]
     return clip(text, MESSAGE_CHARACTERS)
+
+
+def text_of_error(call: pytest.CallInfo[object], report: pytest.TestReport) -> str:
+    """The exception and all that led to it. Unlike a traceback, it has none of the test's code."""
+    # unittest's and plugins' failures may come without one.
+    texts = [] if call.excinfo else [internals.crash_message(report) or report.longreprtext]
+    waiting, seen = [call.excinfo and call.excinfo.value], set()
+    while waiting:
+        if (error := waiting.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            texts += traceback.format_exception_only(error)
+            members = getattr(error, "exceptions", ())
+            waiting += [error.__cause__, error.__context__]
+            waiting += members if isinstance(members, tuple) else ()
+    return "".join(texts)
 
 
 def line_of(report: pytest.TestReport) -> int | None:

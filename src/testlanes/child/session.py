@@ -21,6 +21,7 @@ __tracebackhide__ = True
 class Work:
     request: Request
     journal: JournalWriter
+    # The descriptor to which faulthandler reports a crash.
     stacks: int
     preloaded: Sequence[str] = ()
     rank: Rank | None = None

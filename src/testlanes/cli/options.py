@@ -160,6 +160,13 @@ RUNNING = [
     _setting(_LIMITS, "--memory-limit", "SIZE", "For a file's whole process tree, as 512M or 8G."),
     _setting(_FAILURES, "--repeat", "N", "Run the selection N times, in fresh processes."),
     _setting(_FAILURES, "--retries", "N", "Run what failed again, in a fresh process."),
+    _setting(
+        _FAILURES,
+        "--restart-on",
+        "REGEX",
+        "After a failure that matches, a fresh process runs the rest. Repeatable.",
+        multiple=True,
+    ),
     _setting(_FAILURES, "--fail-on-flaky", "", "Exit 1 if a test passed only on a retry."),
     _option(_FAILURES, "-x --exitfirst", "", "Stop at the first failure."),
     _setting(_FAILURES, "--maxfail", "N", "Stop after N failed tests in the whole run."),

@@ -146,14 +146,15 @@ class Link:
         host, done = self._host, delivery.done
         for folder, files in ((host.logs, delivery.logs), (host.parts, delivery.parts)):
             for name, content in files.items():
+                # Whatever a worker says, the file stays in the folder.
+                path = Path(folder, *(step for step in name.split("/") if step not in ("", "..")))
+                path.parent.mkdir(parents=True, exist_ok=True)
                 # The end of a shared process adds to the log of its last unit.
-                with Path(folder, Path(name).name).open("ab") as file:
+                with path.open("ab") as file:
                     file.write(content)
         host.control.log.extend([f"{self.address} {line}" for line in delivery.debug_lines])
         if done.attempt:
-            theirs = done.attempt.log, *done.attempt.rank_logs
-            log, *of_ranks = (os.path.join(host.logs, Path(path).name) for path in theirs)
-            done = replace(done, attempt=replace(done.attempt, log=log, rank_logs=tuple(of_ranks)))
+            done = replace(done, attempt=done.attempt.with_logs_in(host.logs))
         for message in (*delivery.events, done):
             self._post(message)
 

@@ -13,11 +13,12 @@ from typing import Any
 from testlanes import variables
 from testlanes.cluster import snapshot
 from testlanes.config import values
+from testlanes.execute.artifacts import files_in
 from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
 from testlanes.execute.slot import Slots
 from testlanes.execute.work import Opening, Work, WorkDone
-from testlanes.features.ranks.evidence import WRAPPING
+from testlanes.features.joined import EXTENSIONS
 from testlanes.model.control import StopLevel
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event
@@ -69,7 +70,7 @@ class _Visit:
         self._is_over = threading.Event()
         self.last_heard = time.monotonic()
         cwd = self.here(briefing.cwd)
-        self.host = Host(cwd, self._keep_event, briefing.interpreter, WRAPPING, name)
+        self.host = Host(cwd, self._keep_event, briefing.interpreter, EXTENSIONS, name)
         self.host.root = self.here(briefing.root)
         self.slots = Slots(self.host)
 
@@ -217,7 +218,8 @@ def _is_about(event: Event, work: Work) -> bool:
 def _take_files(folder: str, names: tuple[str, ...]) -> dict[str, bytes]:
     contents = {}
     for name in set(names):
-        for path in Path(folder).glob(f"{name}.*"):
-            contents[path.name] = path.read_bytes()
-            path.unlink()
+        for found in Path(folder).glob(f"{name}.*"):
+            for path in files_in(found) if found.is_dir() else [found]:
+                contents[path.relative_to(folder).as_posix()] = path.read_bytes()
+                path.unlink()
     return contents

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import faulthandler
 import gc
+import importlib
 import io
 import os
 import sys
@@ -16,14 +17,18 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 from testlanes.features.changed import in_pytest
 from testlanes.features.ranks.identity import become_a_rank
+from testlanes.features.stacks.trap import set_trap
 from testlanes.system import forks, system
 
 _TESTS_FAILED = 1
 
 
 def main() -> NoReturn:
-    """Arguments: `run FOLDER`, `template DESCRIPTOR` or `spawner DESCRIPTOR`."""
-    role, argument = sys.argv[1:]
+    """Arguments: `run FOLDER`, `template DESCRIPTOR`, `spawner DESCRIPTOR` or `call MODULE ...`."""
+    role, argument, *more = sys.argv[1:]
+    if role == "call":
+        importlib.import_module(argument).read_into(*more)
+        sys.exit()
     own_command = sys.orig_argv[: -len(sys.argv) + 1]
     in_pytest.start_if_asked()
     if role == "run":
@@ -130,8 +135,9 @@ def _begin(request: Request) -> tuple[JournalWriter, int]:
         sys.stdout.reconfigure(line_buffering=True)
     journal = JournalWriter(request.folder)
     stacks = system.open_log(os.path.join(request.folder, STACKS))
-    faulthandler.enable(stacks)
     system.answer_the_runner(stacks)
+    stacks = set_trap(request.folder, request.runner_pid, otherwise=stacks)
+    faulthandler.enable(stacks)
     return journal, stacks
 
 

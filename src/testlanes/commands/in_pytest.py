@@ -19,6 +19,7 @@ from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Rol
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.session import Work
+from testlanes.child.sticky import StickyErrors
 from testlanes.features.lead.in_pytest import xdist_names
 from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
 from testlanes.features.plugins.in_pytest.adjustments import (
@@ -28,6 +29,7 @@ from testlanes.features.plugins.in_pytest.adjustments import (
 )
 from testlanes.features.plugins.in_pytest.inventory import roles_from
 from testlanes.features.plugins.in_pytest.overwrites import OverwriteWatch
+from testlanes.features.stacks.in_pytest import Children, Hangs
 
 # No lead can serve a plugin that only a test module loads.
 _UNLISTED = Role(name="", kind="standalone", reason="the listing did not load it")
@@ -115,6 +117,9 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
         yield SessionJudges(journal)
     if not task.only_looks:
         yield OverwriteWatch(task, request.folder, journal, config)
+        yield StickyErrors(task, journal)
+        yield (children := Children(request, journal))
+        yield Hangs(request, journal, children)
     if request.node and request.node.is_led:
         yield Forwarder(request.node, journal, lambda: recorder.assignment.reports)
     if request.node and request.node.is_whole_run:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from testlanes.config.sources import Sources
 from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
+from testlanes.features.joined import EXTENSIONS
 from testlanes.features.lead.leads import Leads
 from testlanes.features.lead.listing import list_as_worker
-from testlanes.features.ranks.evidence import WRAPPING
 from testlanes.model.control import Stopped
 from testlanes.model.errors import CommandError, Interrupted, OutputError
 from testlanes.model.invocation import Invocation
@@ -32,7 +32,7 @@ class Workspace:
 @contextlib.contextmanager
 def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Workspace]:
     sources = Sources(invocation, os.environ, os.getcwd())
-    host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process(), WRAPPING)
+    host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process(), EXTENSIONS)
     leads, signals = Leads(host), host.control.signals
     lister = Lister(sources, host, functools.partial(list_as_worker, host, leads), runs_tests)
     with (

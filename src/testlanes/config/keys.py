@@ -137,6 +137,8 @@ KEYS: dict[str, Key] = {
     "grace": _time(),
     "memory-limit": Key(_FILE, int | str, '"8G"', parse_size),
     "on-hang": Key(_FILE, list[str], '["py-spy", "dump", "--pid", "{pid}"]', values.words("pid")),
+    "on-crash": Key(_FILE, list[str], '["nvidia-smi"]', values.words("pid")),
+    "restart-on": Key(_FILE, list[str], '["device lost"]', values.regular_expressions),
     "command-timeout": _time(),
     "repeat": Key(_RUN, Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)], "20", is_shared=True),
     "retries": Key(_FILE, Count, "2"),

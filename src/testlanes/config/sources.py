@@ -95,7 +95,9 @@ class Sources:
             if name := next((name for name in names if name in self._environ), None):
                 self.typed[key], self._origins[key] = self._environ[name], name
         for key, value in self.invocation.flags.items():
-            self.typed[key] = ",".join(value) if isinstance(value, tuple) else value
+            # A regular expression may hold a comma.
+            is_joined = isinstance(value, tuple) and KEYS[key].parse is values.names
+            self.typed[key] = ",".join(value) if isinstance(value, tuple) and is_joined else value
             self._origins[key] = "-k" if key == "k" else f"--{key}"
         given = {}
         try:
@@ -117,9 +119,9 @@ def flag_settings(invocation: Invocation) -> Settings:
 
 
 def _merged(layers: Sequence[Layer]) -> Settings:
-    merged: Layer = {"env": {}, "plugin-roles": {}, "pytest-args": ()}
+    merged: Layer = {"env": {}, "plugin-roles": {}, "pytest-args": (), "restart-on": ()}
     for layer in layers:
         tables = {key: merged[key] | layer.get(key, {}) for key in ("env", "plugin-roles")}
-        arguments = merged["pytest-args"] + layer.get("pytest-args", ())
-        merged |= layer | tables | {"pytest-args": arguments}
+        lists = {key: merged[key] + layer.get(key, ()) for key in ("pytest-args", "restart-on")}
+        merged |= layer | tables | lists
     return Settings(**{key.replace("-", "_"): value for key, value in merged.items()})

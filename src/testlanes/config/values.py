@@ -113,7 +113,7 @@ def regular_expressions(value: Sequence[str]) -> tuple[str, ...]:
         except re.error as error:
             raise ValueError(f"{text!r} is not a regular expression: {error}") from None
         if matches_all:
-            raise ValueError(f"{text!r} matches every process. Give a part of the command line")
+            raise ValueError(f"{text!r} matches everything. Give a part of the text")
     return tuple(value)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from testlanes.child.protocol import COVERAGE_SUFFIX
@@ -11,7 +12,8 @@ from testlanes.execute.verdict import Ending, Verdict
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.events import Notice
-from testlanes.model.results import Attempt, Outcome, Status
+from testlanes.model.plan import Job
+from testlanes.model.results import Attempt, CaseResult
 from testlanes.system import system
 
 
@@ -33,6 +35,8 @@ def conclude(
     attempt = replace(
         _attempt_of(host, work, setup, ending, began), command=command, fault=verdict.fault
     )
+    if verdict.is_red or verdict.ended_abruptly:
+        attempt = setup.artifacts.keep_for(attempt)
     setup.evidence.finish_log(_postscript(setup, verdict, ending))
     return WorkDone(
         reservation=work.placement.reservation,
@@ -92,14 +96,17 @@ def findings_of(work: Work, setup: Started, ending: Ending) -> Findings:
     return findings
 
 
-def may_have_harmed_devices(verdict: Verdict) -> bool:
-    if verdict.fault and verdict.fault.status in (Status.CRASHED, Status.TIMEOUT):
-        return True
-    outcomes = {test.outcome for test in verdict.tests.values()}
-    # A failure with no phase is that of ranks which had to be ended.
-    if any(test.outcome is Outcome.FAILED and not test.phase for test in verdict.tests.values()):
-        return True
-    return not outcomes.isdisjoint([Outcome.CRASHED, Outcome.TIMEOUT])
+def reviser(host: Host, setup: Started, job: Job) -> Callable[[str, CaseResult], CaseResult]:
+    """What features add to a test's result, or make of it."""
+
+    def revised(key: str, test: CaseResult) -> CaseResult:
+        return setup.inspector.revised(key, test)
+
+    return revised
+
+
+def revised(verdict: Verdict, revise: Callable[[str, CaseResult], CaseResult]) -> Verdict:
+    return replace(verdict, tests={key: revise(key, test) for key, test in verdict.tests.items()})
 
 
 def look_after_devices(

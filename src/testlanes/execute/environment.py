@@ -1,6 +1,8 @@
-"""A test process's arguments and environment, and the plain command that gives the same."""
+"""A test process's arguments and environment."""
 
+import os
 import re
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,8 +14,6 @@ from testlanes.mask import Mask
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.settings import AUTO_PRELOAD, Settings
-from testlanes.system import system
-from testlanes.system.shells import FRESH_FOLDER
 
 # What pytest sees for each placeholder until the process has its own value.
 _SAMPLES = {
@@ -23,6 +23,7 @@ _SAMPLES = {
     "mask": "110",
     "slot": "0",
     "tmp": "{tmp}",
+    "artifacts": "{artifacts}",
 }
 
 # One word of Python's command line: switches, and then perhaps an option that takes a value.
@@ -45,9 +46,17 @@ class Interpreter:
         return starting.child_command(self.flags, [cwd] if self.cwd_is_on_path else [])
 
     def pytest_command(self) -> list[str]:
-        if self.flags or self.cwd_is_on_path:
-            return ["python", *self.flags, "-m", "pytest"]
-        return ["pytest"]
+        """It starts with a program, not a script, since gdb takes nothing else."""
+        found = shutil.which("python")
+        is_on_path = found and os.path.dirname(found) == os.path.dirname(sys.executable)
+        python = ["python" if is_on_path else sys.executable, *self.flags]
+        script = os.path.join(os.path.dirname(sys.executable), "pytest")
+        # Unlike `pytest`, -m puts the current folder on the path.
+        if not self.cwd_is_on_path and sys.version_info >= (3, 11):
+            return [*python, "-P", "-m", "pytest"]
+        if not self.cwd_is_on_path and os.path.isfile(script):
+            return [*python, script]
+        return [*python, "-m", "pytest"]
 
 
 def flags_in(command_line: Sequence[str]) -> tuple[str, ...]:
@@ -132,7 +141,7 @@ class Lease:
             return Mask.of_gpus([self.pool.devices[name].ordinal for name in self.devices]).text
         return self.settings.device_mask
 
-    def values(self, tmp: str) -> dict[str, str]:
+    def values(self, tmp: str, artifacts: str) -> dict[str, str]:
         devices = self.devices or ()
         smallest = min((self.pool.devices[name].memory for name in devices), default=0)
         return {
@@ -142,6 +151,7 @@ class Lease:
             "mask": self.mask,
             "slot": str(self.slot),
             "tmp": tmp,
+            "artifacts": artifacts,
         }
 
     def env(self, values: Mapping[str, str]) -> dict[str, str]:
@@ -173,44 +183,14 @@ def recording(settings: Settings) -> dict[str, str]:
     return {variables.RECORDING: "1"} if settings.changed and not settings.cluster else {}
 
 
-def sample_values(tmp: str) -> dict[str, str]:
-    return _SAMPLES | {"tmp": tmp}
+def sample_values(tmp: str, artifacts: str) -> dict[str, str]:
+    return _SAMPLES | {"tmp": tmp, "artifacts": artifacts}
 
 
-def bookkeeping(env: Mapping[str, str], device_memory: str, folder: str) -> dict[str, str]:
+def bookkeeping(env: Mapping[str, str], values: Mapping[str, str], folder: str) -> dict[str, str]:
     given = [f"{name}={value}" for name, value in env.items() if name in variables.OWN]
     kept = {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
+    kept[variables.ARTIFACTS] = values["artifacts"]
     if variables.DEVICES in env:
-        kept[variables.LEASE] = f"{env[variables.DEVICES]} {device_memory} {folder}"
+        kept[variables.LEASE] = f"{env[variables.DEVICES]} {values['device_memory']} {folder}"
     return kept
-
-
-def plain_command(
-    job: Job,
-    lease: Lease,
-    interpreter: Interpreter,
-    before: Sequence[Job] = (),
-    arguments: Sequence[str] = (),
-) -> str:
-    """The shell line that runs the file under plain pytest, after those `before` it.
-
-    It ends in the file or its ids, or else in `arguments`.
-    """
-    values = lease.values(FRESH_FOLDER)
-    words = [*lease.wrapper(values), *interpreter.pytest_command()]
-    words += lease.args(values)
-    if job.marker != job.suite.marker:
-        words += ["-m", job.marker]
-    if job.keyword != job.suite.keyword:
-        words += ["-k", job.keyword]
-    if job.suite.xdist:
-        words.append("-n0")
-    if job.suite.random_seed is not None:
-        words.append(f"--randomly-seed={job.suite.random_seed}")
-    if words[-1] == "--cov":
-        words[-1] = "--cov="
-    words += arguments
-    for each in () if arguments else (*before, job):
-        ids = each.node_ids
-        words += ids if ids and each.target not in each.arguments else [each.target]
-    return system.shell.line(lease.env(values), words)

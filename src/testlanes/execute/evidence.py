@@ -67,6 +67,15 @@ class Evidence:
     def rank_logs(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def folders(self) -> list[str]:
+        """That of each process that runs pytest."""
+        return [self.folder]
+
+    def add_to_log(self, text: str) -> None:
+        with open(self.log, "a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(f"\n{text}\n")
+
     def pythons(self, pid: int) -> list[int]:
         """The processes that run pytest, given the one that was started."""
         return [pid]
@@ -144,8 +153,7 @@ class Evidence:
                 with open(self.log, "wb") as log:
                     log.write(kept)
         if postscript:
-            with open(self.log, "a", encoding="utf-8", errors="backslashreplace") as text:
-                text.write(f"\n{postscript}\n")
+            self.add_to_log(postscript)
 
 
 def _telling_thread_first(dump: str) -> str:

@@ -9,7 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from testlanes import variables
@@ -29,6 +29,8 @@ from testlanes.devices.health import DeviceHealth
 from testlanes.devices.locks import DeviceLocks
 from testlanes.devices.meter import Meter
 from testlanes.devices.pool import Pool
+from testlanes.execute import artifacts
+from testlanes.execute.artifacts import Artifacts
 from testlanes.execute.commands import find_program, run_command
 from testlanes.execute.environment import (
     Interpreter,
@@ -39,6 +41,7 @@ from testlanes.execute.environment import (
     sample_values,
 )
 from testlanes.execute.evidence import Evidence
+from testlanes.execute.inspection import Inspector, why_no_native_stacks
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
 from testlanes.execute.process import Process
@@ -57,14 +60,16 @@ _MAY_CONFIGURE_PYTEST = (".ini", ".toml", ".cfg", "setup.py")
 
 
 @dataclass(frozen=True)
-class Wrapping:
-    """How a process with a wrapper is started and followed."""
+class Extensions:
+    """The features' parts in running a process."""
 
-    environment: Callable[[Mapping[str, str]], dict[str, str]]
-    evidence: Callable[[Request, Journal], Evidence]
+    # How one with a wrapper is started and followed.
+    wrappers_environment: Callable[[Mapping[str, str]], dict[str, str]]
+    wrappers_evidence: Callable[[Request, Journal], Evidence]
+    inspector: type[Inspector]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Started:
     """A supervised process, with its folder and its own arguments and environment."""
 
@@ -73,6 +78,8 @@ class Started:
     lease: Lease
     values: dict[str, str]
     evidence: Evidence
+    artifacts: Artifacts
+    inspector: Inspector = field(init=False)
 
 
 class Host:
@@ -81,7 +88,7 @@ class Host:
         cwd: str,
         emit: Callable[[Event], None],
         interpreter: Interpreter,
-        wrapping: Wrapping,
+        extensions: Extensions,
         worker: str | None = None,
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory(
@@ -90,7 +97,7 @@ class Host:
         self._numbers = itertools.count()
         self._said: set[str] = set()
         self._budget = DetailBudget()
-        self._wrapping = wrapping
+        self.extensions = extensions
         self._are_plain: dict[tuple[str, ...], bool] = {}
         self.cwd = self.root = cwd
         self.interpreter = interpreter
@@ -169,36 +176,39 @@ class Host:
         """`name` starts the names of its log and its other parts. `job` gives its preloads."""
         settings = lease.settings
         folder = self._new_folder(task, settings)
+        is_test = isinstance(task, TestTask)
+        kept = Artifacts(f"{self.logs if is_test else folder}/{name}{artifacts.SUFFIX}")
         try:
-            tmp = os.path.join(folder, TMP)
-            values = lease.values(tmp) if isinstance(task, TestTask) else sample_values(tmp)
+            places = os.path.join(folder, TMP), kept.folder
+            values = lease.values(*places) if is_test else sample_values(*places)
             request = self._request(name, folder, paths, lease, values, task, node)
             key = self.template_key(paths, settings)
             key, suite = (key.preloading(job), job.suite) if job else (key, SuiteOptions())
-            kind = self._wrapping.evidence if request.wrapper else Evidence
+            kind = self.extensions.wrappers_evidence if request.wrapper else Evidence
             with contextlib.closing(kind(request, Journal(self._budget))) as evidence:
                 process = self.launcher.launch(request, key, settings, suite, locks)
-                yield Started(process, request, lease, values, evidence)
+                setup = Started(process, request, lease, values, evidence, kept)
+                setup.inspector = (self.extensions.inspector if is_test else Inspector)(self, setup)
+                yield setup
         finally:
+            kept.close()
             shutil.rmtree(folder, ignore_errors=True)
 
     def supervise(self, setup: Started, watch: Watch) -> Ending:
         settings, process = setup.lease.settings, setup.process
 
-        def run_on_hang(pid: int) -> str:
-            values = setup.values | {"pid": str(pid)}
-            return str(self._run([fill(word, values) for word in settings.on_hang], settings, {}))
-
-        if settings.on_hang:
-            watch = replace(watch, on_hang=run_on_hang)
         with (
             self._lending_the_terminal() if setup.request.on_terminal else contextlib.nullcontext()
         ):
-            ending = Watchdog(process, setup.evidence, watch, self.control).run()
+            ending = Watchdog(process, setup.evidence, setup.inspector, watch, self.control).run()
         if process.spared:
             reaper = Reaper(process, setup.evidence, settings.grace, self.control)
             self._with_servers.append((process, reaper))
         return ending
+
+    def run_for(self, setup: Started, command: Sequence[str]) -> CommandResult:
+        env = {variables.ARTIFACTS: setup.artifacts.folder}
+        return self._run(command, setup.lease.settings, env)
 
     def ask_tool(self, command: Sequence[str]) -> CommandResult:
         return self._run(command, Settings(), {})
@@ -213,7 +223,7 @@ class Host:
     def check_device(self, device: str, lease: Lease, holder: str, tmp: str) -> bool:
         """True if it failed its check, and a reset cured it."""
         alone = replace(lease, devices=(device,))
-        values = alone.values(tmp)
+        values = alone.values(tmp, tmp)
 
         def run(command: Sequence[str]) -> CommandResult:
             filled = [fill(word, values) for word in command]
@@ -224,7 +234,8 @@ class Host:
     def _new_folder(self, task: Task, settings: Settings) -> str:
         folder = os.path.join(self.scratch, str(next(self._numbers)))
         wants_tmp = "tmp" in placeholders_in(
-            *settings.pytest_args, *settings.env.values(), *settings.on_hang, *settings.wrapper
+            *(*settings.pytest_args, *settings.env.values(), *settings.wrapper),
+            *(*settings.on_hang, *settings.on_crash),
         )
         os.makedirs(os.path.join(folder, TMP) if wants_tmp else folder)
         if task.lasts:
@@ -250,7 +261,7 @@ class Host:
             env = node.env | (node.variables() if is_told else {}) | env
         wrapper = self._wrapper(lease, values) if is_test and not task.only_looks else []
         if wrapper:
-            env |= self._wrapping.environment(variables.inherited() | env)
+            env |= self.extensions.wrappers_environment(variables.inherited() | env)
         key, args = self.template_key(paths, settings), [*paths, *lease.args(values)]
         return Request(
             folder=folder,
@@ -261,12 +272,13 @@ class Host:
             argv=key.argv(args),
             skip_shutdown=settings.skip_shutdown,
             path_count=len(paths),
-            env=env | bookkeeping(env, values["device_memory"], folder) | recording(settings),
+            env=env | bookkeeping(env, values, folder) | recording(settings),
             task=task,
             node=node,
             wrapper=wrapper,
             on_terminal=settings.pdb and is_test,
             may_retry=settings.may_retry_tests and is_test,
+            runner_pid=os.getpid() if is_test and _is_worth_a_trap(settings) else 0,
         )
 
     @contextlib.contextmanager
@@ -294,6 +306,11 @@ class Host:
             cwd=self.root,
             env=variables.inherited() | env,
         )
+
+
+def _is_worth_a_trap(settings: Settings) -> bool:
+    # On a terminal, a process that stops would look to its user like one that hangs.
+    return not settings.pdb and bool(settings.on_crash or not why_no_native_stacks())
 
 
 def _is_plainly_below(cwd: str, argument: str) -> bool:

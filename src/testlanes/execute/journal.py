@@ -135,6 +135,11 @@ class Journal:
         self.answer: dict[str, Any] | None = None
         # What features have observed, each under a topic of its own.
         self.observed: dict[str, list[Any]] = defaultdict(list)
+        # And of single tests: pairs of a topic and a fact, by the test's key.
+        self.notes: dict[str, list[tuple[str, Any]]] = {}
+
+    def noted(self, key: str, topic: str) -> list[Any]:
+        return [fact for its_topic, fact in self.notes.get(key, ()) if its_topic == topic]
 
     @property
     def running(self) -> Trace | None:
@@ -327,6 +332,9 @@ class Journal:
 
     def _on_observed(self, topic: str, fact: object) -> None:
         self.observed[topic].append(fact)
+
+    def _on_noted(self, key: str, topic: str, fact: object) -> None:
+        self.notes.setdefault(key, []).append((topic, fact))
 
     def _on_session_judged(self) -> None:
         self.is_session_judged = True

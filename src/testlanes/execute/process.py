@@ -16,6 +16,7 @@ from testlanes.system import Bell, forks, system
 
 _BELL_CHECKED_EVERY = 0.01
 _UNLOCKS_WITHIN = 5
+_CALLS_END_WITHIN = 600
 
 
 class Process(ABC):
@@ -40,6 +41,9 @@ class Process(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    def call_in_keeper(self, words: Sequence[str], limit: float) -> None:  # noqa: B027
+        """Have its keeper, if it has one, run a module's `read_into`."""
+
     def tree(self) -> list[psutil.Process]:
         """The live processes that belong to it. psutil never signals a reused pid."""
         others = {it for server in self.spared for it in (server, *_descendants(server))}
@@ -49,7 +53,7 @@ class Process(ABC):
         """Leave those out of its tree, with their descendants. It is given a pid and a command."""
         self.spared = ()
         others = [member for member in self.tree() if member.pid != self.pid]
-        self.spared = [member for member in others if is_server(member.pid, _command_of(member))]
+        self.spared = [member for member in others if is_server(member.pid, command_of(member))]
 
     def memory(self) -> int:
         """What the process itself has now."""
@@ -74,7 +78,7 @@ class KeptProcess(Process):
         self._keeper = keeper
         self._folder = folder
         self._give_back = give_back
-        self._is_empty = self._is_unlocked = False
+        self._is_empty = self._is_unlocked = self._has_answered = self._was_called = False
         self.pid = 0
 
     def wait_for_start(self, seconds: float) -> bool:
@@ -93,6 +97,13 @@ class KeptProcess(Process):
             return False
         return not self._orphans_escape or _until(seconds, lambda: not self.tree())
 
+    def call_in_keeper(self, words: Sequence[str], limit: float) -> None:
+        self._was_called, self._has_answered = True, False
+        with contextlib.suppress(OSError, psutil.Error):
+            self._keeper.channel.send(call=words)
+            if not self._listen(limit or _CALLS_END_WITHIN, lambda: self._has_answered):
+                self._keeper.process.kill()
+
     def _members(self) -> list[psutil.Process]:
         found = _descendants(self._keeper.process)
         return [*found, *(_tagged(self._folder) if self._orphans_escape else ())]
@@ -103,7 +114,7 @@ class KeptProcess(Process):
             with contextlib.suppress(OSError):
                 self._keeper.channel.send(unlock=True)
                 self._listen(_UNLOCKS_WITHIN, lambda: self._is_unlocked)
-        elif self._is_empty and not self.lost_its_keeper:
+        elif self._is_empty and not (self.lost_its_keeper or self._was_called):
             self._give_back()
         else:
             self._keeper.channel.close()
@@ -130,6 +141,7 @@ class KeptProcess(Process):
                 self.returncode = message.get("returncode", self.returncode)
                 self.peak_memory = message.get("peak_memory", self.peak_memory)
                 self._is_empty = message.get("empty", self._is_empty)
+                self._has_answered = message.get("called", self._has_answered)
                 self._is_unlocked = message.get("unlocked", self._is_unlocked)
         return True
 
@@ -175,7 +187,7 @@ class DirectProcess(Process):
             self._tree.close()
 
 
-def _command_of(process: psutil.Process) -> str:
+def command_of(process: psutil.Process) -> str:
     with contextlib.suppress(psutil.Error, OSError):
         return " ".join(process.cmdline())
     return ""

@@ -19,18 +19,19 @@ _MANY_ITEMS = 500
 
 
 class Progress:
-    """`command` reproduces the unit. A new shared process would take `reopening` seconds."""
+    """`command` reproduces a failure. A new shared process would take `reopening` seconds."""
 
     def __init__(
         self,
         unit: Unit,
         evidence: Evidence,
         emit: Callable[[events.Event], None],
-        command: Callable[[], str],
+        revise: Callable[[str, CaseResult], CaseResult],
+        command: Callable[[CaseResult], str],
         reopening: float = 0,
     ) -> None:
         self._unit, self._evidence, self._emit = unit, evidence, emit
-        self._command, self._reopening = command, reopening
+        self.revise, self._command, self._reopening = revise, command, reopening
         self._job, self._reservation = unit.job.id, unit.placement.reservation
         self._announced: set[str] = set()
         self._seen_results = 0
@@ -78,7 +79,7 @@ class Progress:
             fresh = list(journal.results.items())[self._seen_results :]
             self._seen_results = len(journal.results)
             for key, test in fresh if final is None else final.items():
-                self._announce(key, test)
+                self._announce(key, self.revise(key, test) if final is None else test)
         # A conftest that runs the tests its own way ends each file with pytest.exit.
         is_own_loop = job.settings.trust_exit_code and not (journal.results or journal.open)
         is_meant = not is_own_loop and job.collect_only is None
@@ -91,7 +92,9 @@ class Progress:
         if is_final and key not in self._announced:
             self._announced.add(key)
             log = f"{self._unit.name}.log"
-            self._emit(events.CaseFailed(self._job, self._reservation, test, self._command(), log))
+            self._emit(
+                events.CaseFailed(self._job, self._reservation, test, self._command(test), log)
+            )
 
     def _may_be_cut(self) -> bool:
         # Until its fixtures are set up, nobody knows what another process would cost.

@@ -22,8 +22,14 @@ _STACKS_COME_WITHIN = 0.5
 
 class Reaper:
     def __init__(
-        self, process: Process, evidence: Evidence, grace: float, control: Control
+        self,
+        process: Process,
+        evidence: Evidence,
+        grace: float,
+        control: Control,
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> None:
+        self._while_waiting = while_waiting
         self._process = process
         self._evidence = evidence
         self._grace = grace
@@ -69,6 +75,7 @@ class Reaper:
             if has_ended(TICK):
                 return
             self._evidence.cap_floods()
+            self._while_waiting()
 
     def kill(self) -> tuple[str, ...]:
         """Returns those that would not die."""
@@ -85,6 +92,8 @@ class Reaper:
     def leftovers(self) -> tuple[str, ...]:
         if self._process.wait_for_tree(_LEAVES_BY_ITSELF_WITHIN):
             return ()
+        self._while_waiting()
+        self._process.wait_for_tree(TICK)
         return _describe(self._process.tree())
 
     def _pythons(self) -> list[psutil.Process]:
@@ -100,13 +109,16 @@ class Reaper:
 
 
 def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
-    names = []
-    for member in tree:
-        name = "a process"
-        with contextlib.suppress(psutil.Error, OSError):
-            program, *arguments = member.cmdline() or [member.name()]
-            name = " ".join([os.path.basename(program), *arguments])
-        if "testlanes.commands.child" in name:
-            name = A_FORK
-        names.append(f"{name[:100]} (pid {member.pid})")
-    return tuple(names)
+    return tuple(map(name_of, tree))
+
+
+def name_of(member: psutil.Process) -> str:
+    name = "a process"
+    with contextlib.suppress(psutil.Error, OSError):
+        program, *arguments = member.cmdline() or [member.name()]
+        name = " ".join([os.path.basename(program), *arguments])
+    if "testlanes.commands.child" in name:
+        name = A_FORK
+    elif "from multiprocessing." in name:
+        name = "a process of multiprocessing"
+    return f"{' '.join(name.split())[:100]} (pid {member.pid})"

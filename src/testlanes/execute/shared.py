@@ -9,16 +9,16 @@ from pathlib import Path
 
 from testlanes.execute import conclusion
 from testlanes.execute.connection import Connection
-from testlanes.execute.environment import plain_command
 from testlanes.execute.host import Host, Started
 from testlanes.execute.progress import Progress
-from testlanes.execute.tasks import assignment_of, basetemp_of, lease_of
+from testlanes.execute.reproduction import command_of_process
+from testlanes.execute.tasks import assignment_of, basetemp_of
 from testlanes.execute.verdict import Ending, Terms, Verdict, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.events import StopAsked
 from testlanes.model.plan import Job
-from testlanes.model.results import Status
+from testlanes.model.results import CaseResult, Fault, Status
 from testlanes.model.wording import counted
 
 # A message or a command names this many of the files that came before, the latest.
@@ -73,8 +73,9 @@ class SharedProcess:
         )
 
     def progress_of(self, unit: Unit) -> Progress:
-        command = functools.cache(lambda: self._command(unit.job))
-        return Progress(unit, self._setup.evidence, self._host.emit, command, self._reopening)
+        host, setup, command = self._host, self._setup, functools.partial(self._command, unit.job)
+        revise = conclusion.reviser(host, setup, unit.job)
+        return Progress(unit, setup.evidence, host.emit, revise, command, self._reopening)
 
     def serve(self, unit: Unit, progress: Progress) -> WorkDone:
         self._connection.send(assignment_of(unit, self._host))
@@ -93,6 +94,7 @@ class SharedProcess:
         self._served[unit.job.id] = unit.job
         self._reopening += journal.shared_setup_seconds["session"]
         verdict = self._judge(ending, Terms.of(unit.job, unit.failures_left))
+        verdict = conclusion.revised(verdict, progress.revise)
         progress.report_last(verdict.tests)
         return self._conclude(unit, ending, verdict, progress.began)
 
@@ -126,7 +128,7 @@ class SharedProcess:
     def _conclude(self, work: Work, ending: Ending, verdict: Verdict, began: float) -> WorkDone:
         host, setup = self._host, self._setup
         is_red, log = verdict.is_red, os.path.join(host.logs, f"{self._log_name}.log")
-        command = self._command(work.job, alone=not is_red)
+        command = self._command(work.job, verdict.fault, *verdict.tests.values(), alone=not is_red)
         done = conclusion.conclude(host, work, setup, ending, verdict, began, command)
         assert done.attempt is not None
         attempt = replace(done.attempt, log=log)
@@ -136,7 +138,7 @@ class SharedProcess:
             leaked = tuple(f"{process}. {self._served_text()}" for process in attempt.leaked)
             attempt = replace(attempt, leaked=leaked)
         setup.evidence.move_log(log)
-        self._is_suspect |= conclusion.may_have_harmed_devices(verdict)
+        self._is_suspect |= verdict.may_have_harmed_devices
         if not ending.lives_on:
             folder = basetemp_of(self._opening, host)
             host.tmp_paths.settle(folder, work.job.suite, is_red or self._has_failures)
@@ -155,10 +157,10 @@ class SharedProcess:
         ]
         return tuple(below or paths)
 
-    def _command(self, job: Job, alone: bool = False) -> str:
+    def _command(self, job: Job, *shown: CaseResult | Fault | None, alone: bool = False) -> str:
         before = [] if alone else [other for other in self._served.values() if other is not job]
-        lease = replace(lease_of(self._opening, self._host), settings=job.settings)
-        return plain_command(job, lease, self._host.interpreter, before[-_FILES_IN_A_COMMAND:])
+        before, seconds = before[-_FILES_IN_A_COMMAND:], time.monotonic() - self._began
+        return command_of_process(self._host, self._setup, job, before, shown, seconds)
 
     def _served_text(self) -> str:
         paths = [job.path for job in self._served.values()]

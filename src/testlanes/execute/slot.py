@@ -2,20 +2,22 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from testlanes.devices.locks import DeviceBusy
 from testlanes.execute import conclusion
-from testlanes.execute.environment import plain_command
 from testlanes.execute.host import Host, Started
 from testlanes.execute.progress import Progress
+from testlanes.execute.reproduction import command_of_process
 from testlanes.execute.shared import SharedProcess
 from testlanes.execute.tasks import basetemp_of, lease_of, node_of, task_of
 from testlanes.execute.verdict import Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.control import StopLevel, Stopped
+from testlanes.model.results import CaseResult, Fault
 
 
 class Slots:
@@ -99,8 +101,12 @@ class Slots:
 
     def _run_alone(self, unit: Unit, setup: Started) -> WorkDone:
         host, job, reservation = self._host, unit.job, unit.placement.reservation
-        command = plain_command(job, setup.lease, host.interpreter)
-        progress = Progress(unit, setup.evidence, host.emit, lambda: command)
+
+        def command(*shown: CaseResult | Fault | None) -> str:
+            return command_of_process(host, setup, job, (), shown, time.monotonic() - began)
+
+        began, revise = time.monotonic(), conclusion.reviser(host, setup, job)
+        progress = Progress(unit, setup.evidence, host.emit, revise, command)
         self._running[reservation] = progress
         try:
             ending = host.supervise(setup, Watch.of(unit, progress.began, progress.tick))
@@ -109,14 +115,14 @@ class Slots:
         journal = setup.evidence.journal
         conclusion.require_known_node_ids(journal)
         verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
-        collection = journal.collection
+        verdict, collection = conclusion.revised(verdict, revise), journal.collection
         host.tmp_paths.settle(basetemp_of(unit, host), job.suite, verdict.is_red)
         if collection and collection.must_start_again and not ending.survivors:
             groups = {job.id: tuple(collection.groups)}
             done = WorkDone(reservation=reservation, needs=collection.demand, groups=groups)
         else:
             progress.report_last(verdict.tests)
-            done = conclusion.conclude(host, unit, setup, ending, verdict, progress.began, command)
-        is_suspect = conclusion.may_have_harmed_devices(verdict)
-        conclusion.look_after_devices(host, unit, setup, ending, is_suspect)
+            line = command(verdict.fault, *verdict.tests.values())
+            done = conclusion.conclude(host, unit, setup, ending, verdict, progress.began, line)
+        conclusion.look_after_devices(host, unit, setup, ending, verdict.may_have_harmed_devices)
         return replace(done, names=(unit.name,))

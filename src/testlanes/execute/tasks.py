@@ -93,6 +93,7 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
         mask=lease_of(work, host).mask,
         run_mask=settings.device_mask,
         capacities=work.capacities,
+        restart_on=settings.restart_on,
         finish_lock=os.path.join(host.scratch, f"finish-{sharing}")
         if settings.split and not settings.wrapper
         else "",

@@ -6,7 +6,7 @@ record, and an exit status that fits both.
 
 from dataclasses import dataclass, field, replace
 
-from testlanes.child.protocol import JOURNAL_CLOSED, JOURNAL_UNWRITABLE
+from testlanes.child.protocol import JOURNAL_CLOSED, JOURNAL_UNWRITABLE, STICKY
 from testlanes.execute.journal import Journal, Trace, nodeid_of
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
@@ -34,6 +34,9 @@ class Ending:
     is_final: bool = False
     was_drained: bool = False
     stacks: str = ""
+    # The function in which a signal came, or else why that is not known.
+    crashed_in: str = ""
+    afterword: str = ""
     captured: str = ""
     log_tail: str = ""
     time_in_test: float = 0.0
@@ -83,6 +86,10 @@ class Verdict:
     is_final: bool = False
     # If a test failed in its process: that may have hidden an exit which would have been red.
     hides_exit: bool = False
+    # The tests whose failure matches `restart-on`, expected or not.
+    sticky: frozenset[str] = frozenset()
+    # A test has died, hung or met such an error, whatever its result has become since.
+    may_have_harmed_devices: bool = False
     inseparable: tuple[tuple[str, ...], ...] = ()
     # The tests before which the file may be divided, and its node ids if shards have divided it.
     block_starts: frozenset[str] = frozenset()
@@ -96,6 +103,11 @@ class Verdict:
     @property
     def is_red(self) -> bool:
         return bool(self.fault) or any(test.outcome.is_failure for test in self.tests.values())
+
+    @property
+    def victims(self) -> set[str]:
+        """Device work is asynchronous, so these may have failed of what an earlier test did."""
+        return {key for key, test in self.tests.items() if test.may_be_a_victim}
 
 
 def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
@@ -125,6 +137,8 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     # A wrapper that was cut short has not judged the tests before, so a retry has them too.
     is_stand_in = culprit and (culprit.in_shared_teardown or terms.is_wrapped)
     cut_off = [culprit.key] if culprit and is_stand_in else []
+    sticky = frozenset(key for key in journal.notes if journal.noted(key, STICKY))
+    tests |= {key: replace(tests[key], is_sticky=True) for key in sticky & tests.keys()}
     was_skipped = journal.skip_reason is not None and not (collection and collection.deselected)
     return Verdict(
         selected=tuple(collection.tests) if collection and terms.runs_tests else None,
@@ -136,6 +150,8 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         deselected=collection.deselected if collection else 0,
         masked=collection.masked if collection else 0,
         ended_abruptly=bool(mishap or fault) and not ending.lives_on,
+        sticky=sticky,
+        may_have_harmed_devices=bool(sticky) or _was_ended(tests, fault),
         hides_exit=journal.is_session_judged
         or (journal.exit_code, ending.returncode) not in ((0, 0), (_TESTS_FAILED, 0)),
         inseparable=tuple(map(tuple, collection.inseparable)) if collection else (),
@@ -148,6 +164,17 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     )
 
 
+def _was_ended(tests: dict[str, CaseResult], fault: Fault | None) -> bool:
+    if fault and fault.status in (Status.CRASHED, Status.TIMEOUT):
+        return True
+    # A failure with no phase is that of ranks which had to be ended.
+    return any(
+        test.outcome in (Outcome.CRASHED, Outcome.TIMEOUT)
+        or (test.outcome is Outcome.FAILED and not test.phase)
+        for test in tests.values()
+    )
+
+
 def _mishap(journal: Journal, ending: Ending) -> Fault | None:
     """What cut the process short, wherever it happened."""
     culprit, code = journal.running, ending.returncode
@@ -156,14 +183,26 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
     explanation = f". {text}" if (text := system.explain(code or 0)) else ""
     if ending.lives_on and not culprit:
         return None
-    if ending.killed_for:
-        return replace(ending.killed_for, detail=ending.killed_for.detail + ending.stacks)
+    function = ending.crashed_in
+    if cause := ending.killed_for:
+        if function and cause.status is Status.CRASHED:
+            cause = replace(cause, message=f"{cause.message}, in {function}", function=function)
+        return replace(cause, detail=cause.detail + ending.stacks)
+    # A keeper that takes too long over the stacks of a test that has timed out is killed.
+    if ending.lost_its_keeper and culprit and culprit.timed_out_after is not None:
+        message = f"timed out after {limit_text(culprit.timed_out_after)}, and had to be killed"
+        return Fault(status=Status.TIMEOUT, message=message, detail=evidence)
     if ending.lost_its_keeper:
         message = f"killed{where}, because its parent process was"
         return Fault(status=Status.CRASHED, message=message)
     if ending.cause_of_death:
-        message = f"killed by {ending.cause_of_death}{where}{explanation}"
-        return Fault(status=Status.CRASHED, message=message, detail=evidence)
+        where += function and f"{where and ','} in {function}"
+        return Fault(
+            status=Status.CRASHED,
+            message=f"killed by {ending.cause_of_death}{where}{explanation}",
+            detail="\n\n".join(filter(None, [evidence, ending.afterword])),
+            function=function,
+        )
     if journal.exit_code is None and not ending.lives_on:
         if culprit and culprit.timed_out_after is not None:
             message = f"timed out after {limit_text(culprit.timed_out_after)}"
@@ -198,6 +237,7 @@ def _blame(culprit: Trace, mishap: Fault, ending: Ending) -> CaseResult:
         outcome=Outcome(mishap.status.value),
         duration=ending.time_in_test,
         message=mishap.message + before,
+        function=mishap.function,
         detail="\n\n".join(filter(None, [*(it.detail for it in failures), mishap.detail])),
         output="\n".join(filter(None, [culprit.output, ending.captured])),
         line=failures[0].line if failures else None,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from testlanes.child.protocol import STOP
 from testlanes.execute.evidence import Evidence, Parting
+from testlanes.execute.inspection import Inspector
 from testlanes.execute.process import Process
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.verdict import Ending
@@ -18,7 +19,7 @@ from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.results import Fault, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
 from testlanes.model.wording import limit_text, size_text
-from testlanes.system import Bell
+from testlanes.system import Bell, system
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,6 @@ class Watch:
     startup_limits: Mapping[str, float] = field(default_factory=dict)
     file_deadline: float | None = None
     on_tick: Callable[[], None] = field(default=lambda: None)
-    on_hang: Callable[[int], str] = field(default=lambda pid: "")
     # A shared process rings it when it waits for its next unit.
     bell: Bell | None = None
     # For a process that the run's stops do not reach directly.
@@ -54,8 +54,14 @@ class Watch:
 
 class Watchdog:
     def __init__(
-        self, process: Process, evidence: Evidence, watch: Watch, control: Control
+        self,
+        process: Process,
+        evidence: Evidence,
+        inspector: Inspector,
+        watch: Watch,
+        control: Control,
     ) -> None:
+        self._inspector = inspector
         self._process = process
         self._evidence = evidence
         self._journal = evidence.journal
@@ -71,7 +77,13 @@ class Watchdog:
 
     def run(self) -> Ending:
         """Returns when the process pauses, or it and its descendants are gone or cannot be."""
-        reaper = Reaper(self._process, self._evidence, self._settings.grace, self._control)
+        reaper = Reaper(
+            self._process,
+            self._evidence,
+            self._settings.grace,
+            self._control,
+            while_waiting=lambda: self._inspector.look(reads=False),
+        )
         try:
             cause = self._watch_until_end()
         except BaseException:
@@ -88,12 +100,11 @@ class Watchdog:
             if not self._process.wait_for_tree(0):
                 self._process.spare(self._is_server)
             leaked = () if cause else reaper.leftovers()
-            if cause and cause.status is Status.TIMEOUT:
-                pids = self._evidence.pythons(self._process.pid) or [self._process.pid]
-                if report := "\n\n".join(filter(None, map(self._watch.on_hang, pids))):
-                    cause = replace(cause, detail=report + "\n\n")
             if cause and (cause.status is Status.TIMEOUT or self._parting):
-                reaper.take_stacks()
+                report, has_stacks = self._inspector.at_a_hang()
+                cause = replace(cause, detail=cause.detail + (report and f"{report}\n\n"))
+                if not has_stacks:
+                    reaper.take_stacks()
             # The run's or the file's end is no sign that the test hangs, so it may tear down.
             if self._is_final:
                 reaper.interrupt()
@@ -112,8 +123,11 @@ class Watchdog:
         wrappers_fault = None if cause else self._evidence.wrappers_fault(self._process.returncode)
         is_clean = self._process.returncode == 0 and self._journal.exit_code == 0 and not cause
         is_clean = is_clean and not self._journal.open and bool(self._journal.results)
+        has_died = not cause and system.cause_of_death(self._process.returncode or 0)
         return Ending(
             returncode=self._process.returncode,
+            crashed_in=self._inspector.crashed_in,
+            afterword=self._inspector.after_a_crash() if has_died else "",
             killed_for=cause,
             wrappers_fault=wrappers_fault,
             is_final=self._is_final,
@@ -141,12 +155,21 @@ class Watchdog:
                 bell.wait()
                 return None
             self._evidence.cap_floods()
+            self._inspect()
             self._watch.on_tick()
             if cause := self._stop() or self._parted() or self._overdue() or self._over_memory():
                 return cause
         self._evidence.read_journal()
         self._current_phase()
         return None
+
+    def _inspect(self) -> None:
+        """The time that it takes is not the test's."""
+        began = time.monotonic()
+        self._inspector.look()
+        taken = time.monotonic() - began
+        self._phase_began += taken
+        self._parted_at += taken
 
     def _stop(self) -> Fault | None:
         level, deadline = self._control.level, self._watch.file_deadline

@@ -15,6 +15,13 @@ _RANKS = r"(?:ranks? [\d, ]+: )?"
 # An exception whose text starts with a line break, as numpy's do.
 _TYPE_ALONE = re.compile(rf"^({_RANKS}[\w.]+:) *\n\s*")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|\b\d+")
+# Unlike a size or an address, such a number says what went wrong.
+_ERROR_CODE = re.compile(
+    r"(?:\b(?:err(?:or|no)?|code|status|signal|result|ret(?:urn(?:ed)?)?|rc|xid)|[a-z]_error"
+    r"|(?:err(?:or)?|ret|exit|return)_?code|cudaError_t|CUresult)\b"
+    r"(?: is| was)?[ :=#(\[]{0,3}(-?(?:0x[0-9a-f]+|\d+))\b",
+    re.IGNORECASE,
+)
 # These say that a check failed, and not why, so only their place tells two of them apart.
 _OF_A_CHECK = re.compile(rf"{_RANKS}(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
 
@@ -113,16 +120,19 @@ def headline_of(blamed: CaseResult | Fault) -> str:
 def _signs(name: str, blamed: CaseResult | Fault) -> list[object]:
     """Two failures that share any of these have one cause."""
     word, headline = word_of(blamed), headline_of(blamed)
+    if blamed.function:
+        return [(word, blamed.function)]
+    codes = tuple(_ERROR_CODE.findall(headline))
     frames = _frames(blamed.detail)
     # With --tb=no there are none, and only a test's own parameters are known to be alike.
     innermost = frames[-1] if frames else name.partition("[")[0]
     is_vague = word in ("crashed", "timeout") or not headline or _OF_A_CHECK.match(headline)
     signs: list[object] = [
-        (word, headline, innermost) if is_vague else (word, _NUMBER.sub("N", headline))
+        (word, headline, innermost) if is_vague else (word, _NUMBER.sub("N", headline), codes)
     ]
     if frames and word in ("failed", "error"):
         kind = re.split(r"[: ]", headline.replace("assert", "AssertionError", 1))[0]
-        signs.append((word, kind, frames))
+        signs.append((word, kind, frames, codes))
     return signs
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-PLACEHOLDERS = ("devices", "device_count", "device_memory", "mask", "slot", "tmp")
+PLACEHOLDERS = ("devices", "device_count", "device_memory", "mask", "slot", "tmp", "artifacts")
 
 _TOKEN = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
 from testlanes.model.digests import digest
 from testlanes.model.errors import explained
 from testlanes.model.settings import Expectation
+from testlanes.model.wording import size_text
 from testlanes.system.shells import ShellName
 
 FORMAT = 1
@@ -93,6 +94,16 @@ class CaseResult:
     properties: tuple[tuple[str, str], ...] = ()
     earlier: "tuple[CaseResult, ...]" = ()
     repeats: Repeats | None = None
+    # The innermost function of the user's own code, where a signal has killed it or its child.
+    function: str = ""
+    # Its failure matches `restart-on`.
+    is_sticky: bool = False
+    # It has passed on a retry, and failed again after the tests that came before it.
+    passes_alone: bool = False
+
+    @property
+    def may_be_a_victim(self) -> bool:
+        return self.outcome is Outcome.CRASHED or (self.is_sticky and self.outcome.is_failure)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -102,6 +113,20 @@ class Fault:
     status: Status
     message: str
     detail: str = ""
+    function: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Artifact:
+    """A file in a process's artifacts folder. One that was too large has been deleted."""
+
+    name: str
+    size: int
+    was_too_large: bool = False
+
+    def __str__(self) -> str:
+        size = size_text(self.size) if self.size >= 2**20 else f"{self.size:,} bytes"
+        return f"{self.name} ({size}{', deleted: over the limit' * self.was_too_large})"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -137,6 +162,18 @@ class Attempt:
     device_memory_left: int = 0
     # If a wrapper started several ranks. `log` then has the wrapper's own output.
     rank_logs: tuple[str, ...] = ()
+    # Its artifacts folder, if that was kept, and what it held.
+    artifacts: str = ""
+    artifact_files: tuple[Artifact, ...] = ()
+
+    def with_logs_in(self, folder: str) -> "Attempt":
+        def moved(path: str) -> str:
+            return path and f"{folder}/{path.replace(chr(92), '/').rpartition('/')[2]}"
+
+        rank_logs = tuple(map(moved, self.rank_logs))
+        return replace(
+            self, log=moved(self.log), rank_logs=rank_logs, artifacts=moved(self.artifacts)
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -78,6 +78,8 @@ class Settings:
     grace: float = 5
     memory_limit: int = 0
     on_hang: tuple[str, ...] = ()
+    on_crash: tuple[str, ...] = ()
+    restart_on: tuple[str, ...] = ()
     command_timeout: float = 60
 
     repeat: int = 1

@@ -72,7 +72,8 @@ def _body_of_test(test: CaseResult) -> list[str]:
     retries = [f"earlier try: {it.outcome.value}: {it.message}" for it in test.earlier]
     # pytest's own traceback already ends in its message.
     is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
-    return ["" if is_from_pytest else test.message, test.detail, test.output, *retries]
+    is_said = is_from_pytest and not (test.function or test.passes_alone)
+    return ["" if is_said else test.message, test.detail, test.output, *retries]
 
 
 def _shortened(text: str) -> list[str]:

@@ -94,6 +94,8 @@ def _totals(run: RunResult) -> Iterator[str]:
         "unchanged": sum(left.tests for left in run.unchanged),
     }
     yield from (f"{count:,} {word}" for word, count in others.items() if count)
+    if left_out := len(run.ran_nowhere):
+        yield f"{counted(left_out, 'file')} left out"
     if leaks := sum(len(attempt.leaked) for file in run.files for attempt in file.attempts):
         yield counted(leaks, "leaked process")
     yield duration_text(run.duration)

@@ -3,13 +3,15 @@
 import re
 import xml.etree.ElementTree as ET
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from testlanes.model.errors import ExitCode
 from testlanes.model.exit_code import all_problems
 from testlanes.model.results import (
     SKIP_LIST,
     UNCHANGED,
+    Attempt,
     CaseResult,
     FileResult,
     Outcome,
@@ -74,7 +76,11 @@ def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
 
 def _cases_of(file: FileResult) -> Iterator[CaseResult]:
     """Its tests, and a case for whatever happened outside them."""
-    yield from file.tests
+    for test in file.tests:
+        is_of_interest = test.attempt is not None and (test.outcome.is_failure or test.earlier)
+        tries = {it.attempt for it in (test, *test.earlier) if it.attempt is not None}
+        listed = _attachments(file.attempts[at] for at in sorted(tries)) if is_of_interest else ""
+        yield replace(test, output=f"{test.output}\n{listed}".lstrip()) if listed else test
     faults = [it.fault for it in file.attempts if it.fault and it.fault != file.fault]
     earlier = tuple(
         CaseResult(nodeid="", outcome=Outcome.ERROR, message=fault.message, detail=fault.detail)
@@ -90,7 +96,22 @@ def _cases_of(file: FileResult) -> Iterator[CaseResult]:
     else:
         return
     yield CaseResult(
-        nodeid=file.path, outcome=outcome, message=message, detail=detail, earlier=earlier
+        nodeid=file.path,
+        outcome=outcome,
+        message=message,
+        detail=detail,
+        earlier=earlier,
+        output=_attachments(attempt for attempt in file.attempts if attempt.fault),
+    )
+
+
+def _attachments(attempts: Iterable[Attempt]) -> str:
+    """As Jenkins and GitLab find them."""
+    return "\n".join(
+        f"[[ATTACHMENT|{attempt.artifacts}/{file.name}]]"
+        for attempt in attempts
+        for file in attempt.artifact_files
+        if not file.was_too_large
     )
 
 

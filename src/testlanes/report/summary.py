@@ -50,6 +50,7 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield from _section("flaky", list(_flaky(run)), None)
     yield from _section("unsteady", list(_unsteady(run)), None)
     yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
+    yield from _section("artifacts", list(_artifacts(run)), few)
     yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
     yield from _section("did not run", list(_not_run(run)), few)
     yield from _totals(run)
@@ -64,7 +65,9 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     for command in run.rerun.splitlines():
         yield Text.assemble(("rerun: ", "bold"), one_line(command))
     if run.bisect:
-        yield Text.assemble(("an earlier test may be the cause: ", "bold"), one_line(run.bisect))
+        yield Text.assemble(
+            ("if an earlier test is the cause, this names it: ", "bold"), one_line(run.bisect)
+        )
     verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
     ending = f" in {duration_text(run.duration)}, exit code {run.exit_code}"
     yield Text.assemble(verdict, ending, (", but incomplete" * bool(run.accepted_gaps), "yellow"))
@@ -139,9 +142,10 @@ def _warnings(run: RunResult) -> Iterator[str]:
 
 
 def _causes(run: RunResult) -> list[str]:
-    """Only if some failures have had no block of their own."""
+    """Only if some failures have had no block of their own, or a signal's function is known."""
     causes = causes_of(run)
-    if len(causes) <= BLOCKS and all(cause.count == 1 for cause in causes):
+    has_function = any(cause.culprits[0].blamed.function for cause in causes)
+    if len(causes) <= BLOCKS and all(cause.count == 1 for cause in causes) and not has_function:
         return []
     causes.sort(key=lambda cause: -cause.count)
     return [f"{it.count:,}x {it.word}: {it.headline} (first: {it.first})" for it in causes]
@@ -202,6 +206,16 @@ def _device_memory(run: RunResult) -> Iterator[str]:
         for attempt in (it for it in file.attempts if it.device_memory_left):
             left, devices = size_text(attempt.device_memory_left), ",".join(attempt.devices)
             yield f"{left} was not given back on device {devices}, after {file_name(file)}"
+
+
+def _artifacts(run: RunResult) -> Iterator[str]:
+    # A shared process has one folder for all its files.
+    held = {it.artifacts: it.artifact_files for file in run.files for it in file.attempts}
+    for folder, files in held.items():
+        names = [str(file) for file in files[:_FEW]]
+        names += [f"and {len(files) - _FEW:,} more"] * (len(files) > _FEW)
+        if names:
+            yield f"{folder.removeprefix(run.root + '/')}: {', '.join(names)}"
 
 
 def _skip_listed(run: RunResult) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """Joins what the files gave, and what each process kept private, into the run's result."""
 
 import contextlib
+import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.host import Host
@@ -15,6 +16,7 @@ from testlanes.model.exit_code import is_refused, too_many_warnings
 from testlanes.model.plan import Job, Listing, Plan
 from testlanes.model.results import (
     FORMAT,
+    CaseResult,
     FileResult,
     Options,
     Problem,
@@ -42,6 +44,9 @@ _NOT_FOR_A_RERUN = (
     "color",
     "changed",
 )
+
+
+_NOT_FOR_BISECT = ("cluster", "cluster-source", "cluster-timeout", "keep-runs", "repeat", "retries")
 
 
 def assemble(
@@ -98,6 +103,7 @@ def assemble(
             *closing_hints(plan, timing, is_quiet=project.sources.invocation.verbosity < 0),
         ),
         rerun="" if is_refused(problems) else _rerun_command(project, options, files),
+        bisect=_bisect_command(project, files),
         warnings=tuple(_warnings(tally, [job for job in plan.jobs if not job.suite.hide_warnings])),
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
         coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
@@ -203,10 +209,41 @@ def _options(project: Project, tally: Tally) -> Options:
     invocation = project.sources.invocation
     dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
     words = ["--config", invocation.config] if invocation.config else []
-    for key, value in project.sources.typed.items():
-        if key not in dropped:
-            words += ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
+    words += _flags(project, without=dropped)
     return Options(words=tuple(words), pytest_args=invocation.pytest_args, shell=system.shell.name)
+
+
+def _flags(project: Project, without: Collection[str]) -> Iterator[str]:
+    for key, typed in project.sources.typed.items():
+        for value in () if key in without else typed if isinstance(typed, tuple) else [typed]:
+            yield from ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
+
+
+def _bisect_command(project: Project, files: Sequence[FileResult]) -> str:
+    """For a test that may have died of an earlier one's work. No other failure points that way."""
+    invocation = project.sources.invocation
+    victims = [(file, test) for file in files for test in _victims_in(file)]
+    if not victims:
+        return ""
+    file, test = max(victims, key=lambda victim: victim[1].passes_alone)
+    target = project.from_cwd(os.path.join(project.root, file.path))
+    words = ["run-tests", "bisect", f"{target}::{test.nodeid.partition('::')[2]}"]
+    words += ["--lane", file.lane] if file.lane else []
+    words += ["--config", invocation.config] if invocation.config else []
+    words += _flags(project, without=(*_NOT_FOR_A_RERUN, *_NOT_FOR_BISECT))
+    # It takes no paths of its own.
+    arguments = [*invocation.paths, *invocation.pytest_args]
+    return system.shell.join([*words, *["--"] * bool(arguments), *arguments])
+
+
+def _victims_in(file: FileResult) -> Iterator[CaseResult]:
+    processes = set()
+    for test in file.tests:
+        has_died = test.attempt is not None and file.attempts[test.attempt].signal
+        is_suspect = test.may_be_a_victim and (has_died or test.is_sticky) and not test.earlier
+        if test.passes_alone or (is_suspect and test.attempt in processes):
+            yield test
+        processes.add(test.attempt)
 
 
 def _rerun_command(project: Project, options: Options, files: tuple[FileResult, ...]) -> str:

@@ -33,6 +33,8 @@ class _Sweep:
     # It goes through only the selected tests, to show how a process of theirs ends.
     is_for_exit: bool = False
 
+    # And whether these, which have passed alone, pass after the others too.
+    victims: Collection[str] = ()
     first: Verdict | None = None
     selected: Keys = ()
     tests: dict[str, CaseResult] = field(default_factory=dict)
@@ -69,6 +71,8 @@ class Ledger:
         # They have failed again among the others, and would hide the exit each time.
         self._hiding_exit: set[str] = set()
         self._stand_ins: set[str] = set()
+        # They have failed after the tests before them. No retry alone can speak for them.
+        self._failing_in_company: set[str] = set()
         # What other files of a shared process may have caused. A retry alone proves nothing.
         self._shared_fault_tests: set[str] = set()
         self._shared_fault: Fault | None = None
@@ -111,13 +115,19 @@ class Ledger:
                 return True
         return False
 
-    def owe_exit(self, keys: Collection[str]) -> None:
-        """It is settled and green, but no process with these tests has been seen to end well."""
+    def is_flaky(self, key: str) -> bool:
+        test = self._settled.tests.get(key) if self._settled else None
+        return test is not None and test.outcome is Outcome.FLAKY
+
+    def owe_exit(
+        self, keys: Collection[str], victims: Collection[str] = (), has_other_files: bool = False
+    ) -> None:
+        """It is settled, but no process with these tests has been seen to end well."""
         assert self._settled is not None
-        wanted = set(keys) - self._hiding_exit
+        wanted = (set(keys) - self._hiding_exit).union(victims)
         share = tuple(key for key in self._settled.selected if key in wanted)
-        if share and not self._has_ended_well:
-            self._sweep = _Sweep(is_for_exit=True, selected=share)
+        if share and (has_other_files or not self._has_ended_well):
+            self._sweep = _Sweep(is_for_exit=True, selected=share, victims=victims)
             self._add("retry", share, spent=0)
 
     def again(self, request: RunRequest) -> RunRequest:
@@ -161,6 +171,8 @@ class Ledger:
             peak_device_memory=max(attempt.peak_device_memory, ending.peak_device_memory),
             device_memory_left=ending.device_memory_left,
             fault=attempt.fault or verdict.fault,
+            artifacts=ending.artifacts or attempt.artifacts,
+            artifact_files=ending.artifact_files or attempt.artifact_files,
             command=ending.command if verdict.fault else attempt.command,
         )
         self._shared_fault = _worst(self._shared_fault, verdict.fault)
@@ -244,7 +256,8 @@ class Ledger:
             if key not in sweep.tests or test.outcome.is_failure:
                 sweep.tests[key] = test
         sweep.fault = _worst(sweep.fault, verdict.fault)
-        sweep.restarts += verdict.ended_abruptly
+        is_restart = verdict.ended_abruptly or bool(verdict.sticky)
+        sweep.restarts += is_restart
         sweep.is_over |= verdict.is_final
         owed = tuple(key for key in share if key not in sweep.tests)
         # After a shared-process fault, a new process has none of what may have caused it.
@@ -261,7 +274,7 @@ class Ledger:
                 f"the file reached its max-restarts of {self._settings.max_restarts}"
             )
         else:
-            is_next_test = self._settings.isolate == "test" and not verdict.ended_abruptly
+            is_next_test = self._settings.isolate == "test" and not is_restart
             self._add("isolate" if is_next_test else "resume", owed, spent)
 
     def _give_up_on_node_ids(self, sweep: _Sweep) -> None:
@@ -304,19 +317,24 @@ class Ledger:
         # A pass counts only from a sweep that was sound to its end.
         old.fault = old.fault or new.fault
         for key, test in new.tests.items():
-            if key not in self._shared_fault_tests:
+            if key not in self._shared_fault_tests and key not in self._failing_in_company:
                 old.tests[key] = _after_retry(old.tests[key], test) if key in old.tests else test
 
     def _settle_exit(self, old: _Sweep, new: _Sweep) -> None:
-        old.fault = new.fault
-        if new.owed and not new.fault:
+        old.fault = old.fault or new.fault
+        if new.owed and not old.fault:
             message = "its tests passed, but no process of theirs was seen to end well"
             old.fault = Fault(status=Status.ERROR, message=message)
         for key, test in new.tests.items():
             if not test.outcome.is_failure:
                 continue
-            self._hiding_exit.update(self._mates.get(key, [key]))
             before = old.tests.get(key)
+            if before and (key in new.victims or test.may_be_a_victim):
+                old.tests[key] = _after_company(before, test, key in new.victims)
+                # Asynchronous work may be met by another test each time.
+                self._failing_in_company.update([key] if new.victims else [])
+                continue
+            self._hiding_exit.update(self._mates.get(key, [key]))
             # A test that has passed on its retry stays flaky, unless it now stands for a fixture.
             if before and before.outcome is Outcome.FLAKY and key not in self._stand_ins:
                 old.tests[key] = replace(before, earlier=(*before.earlier, test))
@@ -342,6 +360,7 @@ class Ledger:
             key
             for key in tests
             if tests[key].outcome.is_failure and key not in self._shared_fault_tests
+            if key not in self._failing_in_company
         ]
         # Alone, a stand-in would pass without the fixture that failed.
         if self._settled.fault or self._stand_ins.intersection(failed):
@@ -381,6 +400,13 @@ def _after_retry(old: CaseResult, new: CaseResult) -> CaseResult:
     return (
         replace(new, outcome=Outcome.FLAKY, earlier=earlier) if new.outcome in _REDEEMING else old
     )
+
+
+def _after_company(old: CaseResult, new: CaseResult, was_a_victim: bool) -> CaseResult:
+    if not was_a_victim:
+        return _after_retry(old, new)
+    message = f"{new.message}\nIt passes alone, and has twice failed after the tests before it."
+    return replace(new, message=message, passes_alone=True, earlier=old.earlier)
 
 
 def _status_of(test: CaseResult) -> Status:

@@ -187,10 +187,10 @@ class Reservations:
             self._queue(Reservation(next(self._numbers), job, demand, request=request), first)
             return
         groups = self._needs.linked_xdist_groups(job)
-        key = key, groups
+        key = key, groups, request.is_for_exit
         if key not in self._batches:
             is_solo = bool(groups) or self._needs.runs_alone(job, demand)
-            self._batches[key] = Batch(job, demand, is_solo, groups)
+            self._batches[key] = Batch(job, demand, is_solo, groups, request.is_for_exit)
         self._batches[key].add(job.id, request)
         self._queue_for(self._batches[key], first)
 
@@ -203,6 +203,8 @@ class Reservations:
 
     def _queue_for(self, batch: Batch, first: bool) -> None:
         """One reservation at a time waits for a batch. Once placed, it calls for the next."""
+        if batch.is_company and self._serving(batch):
+            return
         if id(batch) not in self._queued_batches and batch.waiting and not self.is_stopped:
             self._queued_batches.add(id(batch))
             self._queue(

@@ -37,6 +37,9 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
         settings.pass_argv,
         settings.no_worker_id,
         settings.keep_alive,
+        settings.restart_on,
+        settings.on_hang,
+        settings.on_crash,
         settings.skip_shutdown,
         settings.timeout_method,
         settings.group,
@@ -55,6 +58,8 @@ class Batch:
     # Only one process can serve it, which then keeps to pytest's own order.
     is_solo: bool
     xdist_groups: tuple[str, ...] = ()
+    # Its tests have shared a process, and are to do so again, in the same order.
+    is_company: bool = False
     waiting: dict[int, deque[RunRequest]] = field(default_factory=dict)
     faults: int = 0
     window: int = _SMALLEST_WINDOW

@@ -1,18 +1,15 @@
 """Every file's ledger, and the run's tally, which takes each file once nothing more can come."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Findings
 from testlanes.model.events import Event, FileFinished, FilePaused, FileStarted
 from testlanes.model.plan import Job
 from testlanes.model.results import Fault, FileResult, Problem
+from testlanes.runner.exits import OwedExits
 from testlanes.runner.ledger import Ledger
-
-# The keys of the tests that one process ran, by job.
-Company = dict[int, list[str]]
 
 
 @dataclass
@@ -94,9 +91,14 @@ class RunState:
         def is_red(job: int) -> bool:
             return ledger_of(job).close(self.jobs[job]).status.is_red
 
-        for job, keys in self.exits.take_due(is_done, is_red):
+        def is_redeemed(job: int, key: str) -> bool:
+            return ledger_of(job).is_flaky(key)
+
+        due = self.exits.take_due(is_done, is_red, is_redeemed)
+        for job, keys in due.tests.items():
             self.ledgers[job] = ledger_of(job)
-            self.ledgers[job].owe_exit(keys)
+            victims = {key for own, key in due.victims if own == job}
+            self.ledgers[job].owe_exit(keys, victims, has_other_files=len(due.tests) > 1)
             self.look_at(job)
             yield self.jobs[job]
 
@@ -125,45 +127,3 @@ class RunState:
 
 def _failures_in(result: FileResult) -> int:
     return sum(test.outcome.is_failure for test in result.tests) or int(result.fault is not None)
-
-
-class OwedExits:
-    """The exits that a run still owes. Processes are known by their reservations.
-
-    A process that dies in a test never exits, and a failed test can hide what a session's hooks
-    make of the others. If retries then redeem each failure, nothing has shown that those tests end
-    well together. So they run once more.
-    """
-
-    def __init__(self) -> None:
-        self._running: dict[int, Company] = defaultdict(dict)
-        self._with_failures: set[int] = set()
-        self._owed: list[Company] = []
-
-    def note_tests(self, reservation: int, job: int, verdict: Verdict) -> None:
-        self._running[reservation].setdefault(job, []).extend(verdict.tests)
-        if any(test.outcome.is_failure for test in verdict.tests.values()):
-            self._with_failures.add(reservation)
-
-    def note_end(self, reservation: int, hides_exit: bool) -> None:
-        company = self._running.pop(reservation, {})
-        # A test that was alone has its exit witnessed by its own retry.
-        has_company = sum(map(len, company.values())) > 1
-        if hides_exit and has_company and reservation in self._with_failures:
-            self._owed.append(company)
-        self._with_failures.discard(reservation)
-
-    def take_due(
-        self, is_done: Callable[[int], bool], is_red: Callable[[int], bool]
-    ) -> Iterator[tuple[int, list[str]]]:
-        """The tests to run again. Where a failure stands, the run is red without them."""
-        due: Company = defaultdict(list)
-        waiting = []
-        for company in self._owed:
-            if not all(map(is_done, company)):
-                waiting.append(company)
-            elif not any(map(is_red, company)):
-                for job, keys in company.items():
-                    due[job] += keys
-        self._owed = waiting
-        yield from due.items()

@@ -78,6 +78,7 @@ def _joined(runs: list[RunResult]) -> RunResult:
         devices=runs[0].devices if is_alone else (),
         notes=_once_each(note for run in runs for note in run.notes),
         rerun="\n".join(_once_each(run.rerun for run in runs if run.rerun)),
+        bisect=next(filter(None, (run.bisect for run in runs)), ""),
         warnings=tuple(warning for run in runs for warning in run.warnings),
         options=next(iter(options)) if len(options) == 1 else None,
         comparison=None,

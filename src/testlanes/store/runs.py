@@ -90,7 +90,15 @@ def results_in(path: Path) -> list[Path]:
         raise CommandError(
             f"the run in {path} is unfinished", "It is still going, or it was killed."
         )
-    if not (found := sorted(path.rglob("*.json"))):
+    # Tests may have left JSON among their artifacts.
+    found = sorted(path.rglob("*.json"))
+    if not (
+        found := [
+            it
+            for it in found
+            if not any(up.suffix == ".artifacts" for up in it.relative_to(path).parents)
+        ]
+    ):
         raise UsageError(
             f"{path} holds no results", "Name a run's folder, or one with --json files."
         )

@@ -16,7 +16,10 @@ SIGPIPE = 13
 # For `os.open`, which on Windows would otherwise translate line endings.
 BINARY: int = getattr(os, "O_BINARY", 0)
 
-Feature = Literal["fork", "memory-limit", "wrapper", "signal-timeouts", "changed"]
+# The modification time of a `stopping_pipe`, until it is written to.
+NEVER_WRITTEN = 0
+
+Feature = Literal["fork", "memory-limit", "wrapper", "signal-timeouts", "changed", "native-stacks"]
 
 
 class Tree:
@@ -114,6 +117,17 @@ class OwnProcess:
     def adopt_orphans(self) -> None:
         """Become the parent of any descendant whose own parent dies."""
 
+    def let_itself_be_read_by(self, ancestor: int) -> bool:
+        """And by that one's descendants. False if it is no ancestor, or a debugger is here."""
+        return False
+
+    def stopping_pipe(self, path: str) -> int:
+        """Makes a named pipe. A write to it stops this process, and waits for the one before."""
+        raise NotImplementedError
+
+    def report_alarms_to(self, descriptor: int | None) -> None:
+        """Have faulthandler write there before Python's handler of SIGALRM, if there is one."""
+
     def remove_at_exit(self, path: str) -> bool:
         """After Python's shutdown, and the exit handlers of libraries that load from now on."""
         return False
@@ -160,6 +174,13 @@ class System(ABC):
     @abstractmethod
     def interrupt(self, pid: int) -> None:
         """As Ctrl-C would."""
+
+    def is_traced(self, pid: int) -> bool:
+        return False
+
+    def signal_being_reported(self, pid: int) -> int:
+        """The fatal one for which it is in faulthandler, if no other handler comes after that."""
+        return 0
 
     def dump_stacks_when_terminated(self, descriptor: int) -> None:  # noqa: B027
         """And then die, as before."""

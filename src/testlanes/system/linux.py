@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import faulthandler
+import fcntl
 import functools
 import math
 import os
@@ -13,13 +15,19 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from testlanes.system.interface import NEVER_WRITTEN
 from testlanes.system.posix import Posix, PosixProcess
 
 assert sys.platform == "linux"
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PTRACER = 0x59616D61
+_FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT, _PTRACE_SETSIGMASK = 17, 0x4206, 0x4207, 0x420B
 _PUNCH_HOLE_KEEP_SIZE = 3
+# Bound now, because tests replace them.
+_register, _unregister = faulthandler.register, faulthandler.unregister
+_getsignal, _siginterrupt = signal.getsignal, signal.siginterrupt
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
 
 
@@ -34,6 +42,12 @@ def _call(function: str, *arguments: int) -> int:
 
 class _LinuxProcess(PosixProcess):
     def children(self) -> Iterator[int]:
+        # Kernels with CONFIG_PROC_CHILDREN spare the search through all processes.
+        if lists := list(Path("/proc/self/task").glob("*/children")):
+            for path in lists:
+                with contextlib.suppress(OSError):
+                    yield from map(int, path.read_bytes().split())
+            return
         for path in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError, IndexError):
                 if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
@@ -86,8 +100,38 @@ class _LinuxProcess(PosixProcess):
         return names
 
     def handled_signals(self) -> set[int]:
-        masks = [line.split()[1] for line in _own_proc_lines("status") if line.startswith("SigCgt")]
-        return {bit + 1 for mask in masks for bit in range(64) if int(mask, 16) >> bit & 1}
+        return _signals_in(_status_of(os.getpid()).get("SigCgt", "0"))
+
+    def let_itself_be_read_by(self, ancestor: int) -> bool:
+        status = _status_of(os.getpid())
+        if status.get("TracerPid") != "0":
+            return False
+        while (parent := int(status.get("PPid", 0))) != ancestor:
+            if not parent:
+                return False
+            status = _status_of(parent)
+        # For Yama. A kernel without it needs no leave.
+        _call("prctl", _PR_SET_PTRACER, ancestor, 0, 0, 0)
+        return True
+
+    def stopping_pipe(self, path: str) -> int:
+        os.mkfifo(f"{path}.draft")
+        pipe = os.open(f"{path}.draft", os.O_RDWR)
+        # One packet fills it. So the writer waits, though another thread may take the signal late.
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGSTOP)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_DIRECT)
+        os.utime(pipe, (NEVER_WRITTEN, NEVER_WRITTEN))
+        os.rename(f"{path}.draft", path)
+        return pipe
+
+    def report_alarms_to(self, descriptor: int | None) -> None:
+        _unregister(signal.SIGALRM)
+        if descriptor is not None and callable(_getsignal(signal.SIGALRM)):
+            _register(signal.SIGALRM, descriptor, all_threads=False, chain=True)
+            # faulthandler has system calls start again, and Python's own handler has not.
+            _siginterrupt(signal.SIGALRM, True)
 
     def remove_at_exit(self, path: str) -> bool:
         libc = _libc()
@@ -118,6 +162,16 @@ class Linux(Posix):
         unblock = threading.Thread(target=_unblock_signals, args=(pid,))
         unblock.start()
         unblock.join()
+
+    def is_traced(self, pid: int) -> bool:
+        return _status_of(pid).get("TracerPid", "0") != "0"
+
+    def signal_being_reported(self, pid: int) -> int:
+        # faulthandler's first step is to give that one back to whoever had it before.
+        status = _status_of(pid)
+        taken = _signals_in(status.get("SigCgt", "0")) | _signals_in(status.get("SigIgn", "0"))
+        given_back = [number for number in _FATAL_SIGNALS if number not in taken]
+        return given_back[0] if len(given_back) == 1 else 0
 
     def free_file_range(self, descriptor: int, start: int, end: int) -> None:
         if _call("fallocate", descriptor, _PUNCH_HOLE_KEEP_SIZE, start, end - start):
@@ -161,6 +215,18 @@ def _unblock_signals(pid: int) -> None:
             break
         time.sleep(0.01)
     _call("ptrace", _PTRACE_DETACH, pid, 0, 0)
+
+
+def _status_of(pid: int) -> dict[str, str]:
+    try:
+        lines = os.fsdecode(Path(f"/proc/{pid}/status").read_bytes()).splitlines()
+    except OSError:
+        return {}
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def _signals_in(mask: str) -> set[int]:
+    return {bit + 1 for bit in range(64) if int(mask, 16) >> bit & 1}
 
 
 def _own_proc_lines(name: str) -> list[str]:

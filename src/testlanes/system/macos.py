@@ -15,6 +15,7 @@ class MacOS(Posix):
             "each process, and compressed ones not at all",
             "wrapper": "on macOS, a crash in Python's shutdown is seen only if the wrapper passes "
             "the exit status on",
+            "native-stacks": "they are read only on Linux",
             "changed": "macOS does not tell which native libraries a process has loaded",
         }
     )

@@ -47,7 +47,11 @@ class _Sh(Shell):
 
     def quote(self, word: str) -> str:
         parts = word.split(FRESH_FOLDER)
-        return '"$tmp"'.join(part and shlex.quote(part) for part in parts) or "''"
+        # Made where it is first named, so that the line is one command.
+        return (
+            '"${RUN_TESTS_TMP:=$(mktemp -d)}"'.join(part and shlex.quote(part) for part in parts)
+            or "''"
+        )
 
     def unquote(self, word: str) -> str:
         return "".join(shlex.split(word))
@@ -56,7 +60,8 @@ class _Sh(Shell):
         return shlex.split(line)
 
     def line(self, env: Mapping[str, str], words: Sequence[str]) -> str:
-        steps = ["tmp=$(mktemp -d);"] * _wants_a_folder(env, words)
+        # gdb takes `env`, and no bare assignment.
+        steps = ["env"] * bool(env)
         steps += [f"{name}={self.quote(value)}" for name, value in env.items()]
         return " ".join([*steps, self.join(words)])
 

@@ -183,6 +183,7 @@ class Windows(System):
     lacks = MappingProxyType(
         {
             "fork": "Windows cannot fork, so each process is spawned, and nothing is preloaded",
+            "native-stacks": "they are read only on Linux",
             "signal-timeouts": "Windows has no SIGALRM, which the timeout method `signal` needs",
             "wrapper": "on Windows, a crash in Python's shutdown is seen only if the wrapper "
             "passes the exit status on",

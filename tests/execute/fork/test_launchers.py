@@ -111,32 +111,28 @@ def test_the_portable_launcher_survives_faults_too(suite):
     assert "sleep 1000" in run.out
 
 
-@pytest.mark.parametrize(
-    ("files", "advice"),
-    [
-        ({"heavy.py": "import time; time.sleep(2)"}, "--preload heavy"),
-        (
-            {"heavy.py": "import time", "slow": ""},
-            "most of all simulator (3 times), took much of the run",
-        ),
-    ],
-)
-def test_the_summary_names_what_took_most_of_the_run(suite, files, advice):
-    source = """
-        import os, time, pytest, heavy
-        @pytest.fixture(scope="session")
-        def simulator(): time.sleep(2 * os.path.exists("slow"))
-        def test_it(simulator): pass
+def test_the_hints_name_what_took_most_of_the_run(suite):
+    # Content with any saving, so that the test need not lose ten seconds.
+    runner = """
+        from testlanes.runner import hints
+        from testlanes.cli.start import main
+        hints.Timing.is_worth = lambda self, saving: saving > 0
+        main()
     """
-    run = suite.write(files | {f"test_{name}.py": source for name in "abc"}).run()
-    assert advice in run.out
-
-
-def test_an_import_inside_a_test_is_named_too(suite):
-    source = "import pytest\ndef test_it(): pytest.importorskip('heavy')"
-    suite.write({"heavy.py": "import time; time.sleep(2)"})
-    run = suite.write({"test_a.py": source, "test_b.py": source}).run()
-    assert "--preload heavy" in run.out
+    source = """
+        import time, pytest
+        @pytest.fixture(scope="session")
+        def simulator(): time.sleep(0.5)
+        def test_it(simulator): pytest.importorskip("heavy")
+    """
+    suite.write({"runner.py": runner, "heavy.py": "import time; time.sleep(0.2)"})
+    suite.write({f"test_{name}.py": source for name in "abc"})
+    run = suite.run(command=[sys.executable, "runner.py"])
+    assert "3 processes each imported heavy. --preload heavy would save" in run.out
+    assert "--isolate slot would save" in run.out
+    followed = suite.run("--preload=heavy", "--isolate=slot", command=[sys.executable, "runner.py"])
+    assert followed.code == 0 and followed.launchers == {"fork"}
+    assert "--preload" not in followed.out and "--isolate" not in followed.out
 
 
 @pytest.mark.parametrize("flags", [["-bb"], ["-X", "utf8", "-Werror::UserWarning", "-O"], ["-IB"]])

@@ -107,8 +107,7 @@ def test_it_says_if_there_is_no_culprit(suite):
     flaky = "import events\ndef test_flaky(): assert events.first_time('x')\n"
     suite.write({"test_a.py": PASSING, "test_b.py": flaky + FAILING})
     assert bisect(suite, "test_b.py::test_flaky")["verdict"] == "flaky"
-    line = next(line for line in suite.run("-k", "bad").out.splitlines() if "bisect" in line)
-    run = suite.shell(line.partition(": ")[2])
+    run = suite.run("bisect", "test_b.py::test_bad")
     assert run.code == 1 and "the same everywhere: failed" in run.out
     unknown = suite.run("bisect", "test_b.py::test_bda")
     assert unknown.code == 2 and "test_b.py::test_bad" in unknown.err

@@ -242,7 +242,9 @@ def test_a_lead_that_fails_is_named_and_loses_no_result(suite, hook, fault, said
     assert "the lead, which serves conftest.py" in run.out and said in run.out
 
 
-@pytest.mark.parametrize(("files", "status"), [(TWO_FILES, 0), ({"test_a.py": PASSING}, 1)])
+@pytest.mark.parametrize(
+    ("files", "status"), [(TWO_FILES, 0), (dict.fromkeys(TWO_FILES, PASSING), 1)]
+)
 def test_a_lead_can_turn_a_run_red_and_never_green(suite, files, status):
     conftest = f"""
         def pytest_sessionfinish(session):

@@ -4,6 +4,7 @@ So whatever lives below a keeper belongs to one file, and dies if the runner doe
 """
 
 import contextlib
+import importlib
 import os
 
 from testlanes.child.protocol import Channel
@@ -29,6 +30,10 @@ def keep(channel: Channel) -> str:
                     _close_all(locks)
                     channel.send(unlocked=True)
                     continue
+                if "call" in message:
+                    _call(*message["call"])
+                    channel.send(called=True)
+                    continue
                 locks += channel.take_descriptors()
                 try:
                     pid = forks.fork_test_process()
@@ -46,6 +51,12 @@ def keep(channel: Channel) -> str:
                 return str(message["folder"])
     forks.kill_children(known=running)
     os._exit(0)
+
+
+def _call(module: str, *arguments: str) -> None:
+    """What only an ancestor of the tests may do. The runner then gives it no further process."""
+    with contextlib.suppress(Exception):
+        importlib.import_module(module).read_into(*arguments)
 
 
 def _report_exits(channel: Channel, running: list[int], locks: list[int]) -> None:

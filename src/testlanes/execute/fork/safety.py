@@ -73,5 +73,10 @@ def _may_use(imports: Inheritance, name: str, settings: Settings) -> bool:
 def _python_code_may_use(imports: Inheritance, name: str) -> bool:
     if imports.walked_variables:
         # Only the runner has a use for these in a copy.
-        return name not in (variables.PROCESS, variables.GIVEN, variables.LEASE)
+        return name not in (
+            variables.PROCESS,
+            variables.GIVEN,
+            variables.LEASE,
+            variables.ARTIFACTS,
+        )
     return name in imports.variables_used

@@ -6,6 +6,7 @@ That one imports pytest while the runner imports its own modules, so this module
 import atexit
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -49,6 +50,12 @@ def child_command(flags: Sequence[str] = (), first_on_path: Sequence[str] = ()) 
 
 
 def start_early() -> None:
+    # In a background job Ctrl-C is ignored. Tests would inherit that, and could not be stopped.
+    ignored = [
+        it for it in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(it) == signal.SIG_IGN
+    ]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
     # Whatever fails here fails again later, where it is explained.
     with contextlib.suppress(OSError):
         _early.append(Blank(child_command(), os.getcwd(), variables.inherited(), forks=True))

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from testlanes.child.protocol import Node
 from testlanes.devices.locks import DeviceBusy
-from testlanes.execute.environment import Lease, plain_command
+from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal, nodeid_of
+from testlanes.execute.reproduction import plain_command
 from testlanes.execute.tasks import lease_of, task_of
 from testlanes.execute.verdict import Terms, Verdict, judge
 from testlanes.execute.watchdog import Watch
@@ -52,6 +53,7 @@ class Trials:
         # Those that end a process before the test is reached.
         self._fatal: set[Cause] = set()
         self.runs = 0
+        self._has_seen_a_timeout = False
         # The file's tests, if the one that is asked for was not among them.
         self.known_names: list[str] = []
 
@@ -97,7 +99,13 @@ class Trials:
         arguments = [*map(str, causes), own]
         for cause in (cause for cause in causes if not cause.key):
             arguments.append(f"--deselect={file_ids[cause.target]}")
-        return plain_command(self._job, self.lease, self._host.interpreter, arguments=arguments)
+        return plain_command(
+            self._job,
+            self.lease,
+            self._host.interpreter,
+            arguments=arguments,
+            has_timeout=self._has_seen_a_timeout,
+        )
 
     def _outcome(self, journal: Journal, verdict: Verdict, causes: Sequence[Cause]) -> str:
         """Nothing, if a cause has ended the process too early. It is left out from now on."""
@@ -116,6 +124,7 @@ class Trials:
                 else "skipped"
             )
         if test := verdict.tests.get(collection.tests[-1]):
+            self._has_seen_a_timeout |= test.outcome.value == "timeout"
             return test.outcome.value
         last = next(reversed(verdict.tests), None)
         if (fatal := next((cause for cause in causes if cause.key == last), None)) is None:

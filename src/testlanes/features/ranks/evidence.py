@@ -21,7 +21,6 @@ from testlanes.child.protocol import (
     log_of_rank,
 )
 from testlanes.execute.evidence import Evidence, Parting, text_of
-from testlanes.execute.host import Wrapping
 from testlanes.execute.journal import Journal
 from testlanes.features.ranks.identity import outside_values
 from testlanes.features.ranks.joint_journal import failure_of, fold, ranks_named, sections
@@ -80,6 +79,10 @@ class WrappedEvidence(Evidence):
     def rank_logs(self) -> tuple[str, ...]:
         ranks = self._ranks.values() if self._size > 1 else ()
         return tuple(rank.evidence.log for rank in ranks)
+
+    @property
+    def folders(self) -> list[str]:
+        return [rank.evidence.folder for rank in self._ranks.values()]
 
     def pythons(self, pid: int) -> list[int]:
         return [rank.pid for rank in self._ranks.values() if rank.evidence.can_dump_stacks]
@@ -259,9 +262,6 @@ class WrappedEvidence(Evidence):
     def _absence(self, missing: list[int]) -> Fault:
         message = f"{self._wrapper} never started {ranks_named(missing)} of {self._size}"
         return Fault(status=Status.ERROR, message=message)
-
-
-WRAPPING = Wrapping(environment, WrappedEvidence)
 
 
 def _is_gone(process: psutil.Process) -> bool:

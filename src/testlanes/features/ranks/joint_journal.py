@@ -36,6 +36,10 @@ def fold(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int] = (
     joint.failed_in_shared_teardown = {
         key for it in journals for key in it.failed_in_shared_teardown
     }
+    joint.notes = {
+        key: [note for it in journals for note in it.notes.get(key, ())]
+        for key in {key for it in journals for key in it.notes}
+    }
     # The slowest rank's clock is the test's.
     joint.restarts_of_clock = min(journal.restarts_of_clock for journal in journals)
     joint.limit = max(journal.limit for journal in journals)

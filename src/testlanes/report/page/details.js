@@ -28,15 +28,24 @@ function codeBlock(title, text, content = text) {
 }
 
 /** A stack, with the lines that pytest marks with E or > picked out. */
-function stackBlock(text = "") {
+function stackBlock(title, text) {
   const pieces = text.split(/((?:^(?:E|>)(?: .*)?(?:\n|$))+)/m);
   const marked = pieces.map((piece, at) => (at % 2 ? el("mark", piece) : piece));
-  return codeBlock("Stack", text, marked);
+  return codeBlock(title, text, marked);
 }
+
+/** What stands under a line such as `=== rank 1 ===` is that process's. */
+function stacksByProcess(detail) {
+  const [first, ...rest] = detail.split(/^=== (.+) ===\n/m);
+  const others = rest.flatMap((title, at) => (at % 2 ? [] : [stackBlock(title, rest[at + 1].trimEnd())]));
+  return [stackBlock("Stack", first.trimEnd()), others];
+}
+
+const artifactList = ({ artifacts, artifactFiles }) => codeBlock(`Artifacts: ${artifacts}`, artifactFiles.join("\n"));
 
 function messageAndStack({ message = "", detail = "" }) {
   const isInStack = detail && message.split("\n").every((line) => detail.includes(line.trim()));
-  return [message && !isInStack && el("p.message", message), stackBlock(detail)];
+  return [message && !isInStack && el("p.message", message), stacksByProcess(detail)];
 }
 
 function headline(status, name, aside) {
@@ -56,6 +65,7 @@ function tryBody(test) {
     el("p.muted", facts.filter(Boolean).join(" · ")),
     messageAndStack(test),
     codeBlock("Captured output", test.output),
+    isFailure(test) && test.attempt !== null && artifactList(test.file.attempts[test.attempt]),
     codeBlock("To reproduce this test with plain pytest", test.command),
     test.properties && pairs(test.properties),
     inSteps(test.earlier ?? [], 10, (earlier, at) => {
@@ -146,6 +156,7 @@ function attemptFold(attempt, open, test = null) {
   return fold(summary, () => [
     attemptFacts(attempt),
     isNews && faultFold(attempt.fault, true),
+    !test && artifactList(attempt),
     codeBlock("Left running", attempt.leaked.join("\n")),
     attempt.command !== attempt.file.attempts[0].command && codeBlock("Command", attempt.command),
     neighbourList(attempt),
@@ -226,7 +237,10 @@ function viewOf(run, state) {
 function followDialog(run) {
   const dialog = document.getElementById("details");
   const close = () => go(stateOfTable());
-  dialog.addEventListener("click", (event) => event.target === dialog && close());
+  // A selection that is dragged out of the card ends in a click on the backdrop too.
+  let isOnBackdrop = false;
+  dialog.addEventListener("pointerdown", (event) => (isOnBackdrop = event.target === dialog));
+  dialog.addEventListener("click", (event) => isOnBackdrop && event.target === dialog && close());
   dialog.addEventListener("cancel", close);
   followAddress((state) => {
     if (!state.test && !state.file) {

@@ -39,7 +39,8 @@ function causeRow({ status, headline, culprits }) {
 function failuresSection(run) {
   return run.causes.length && section("failures", "What broke",
     el("div.card.rows", inSteps(run.causes, 50, causeRow)),
-    codeBlock("To rerun all failures, in the suite's root folder", run.rerun));
+    codeBlock("To rerun all failures, in the suite's root folder", run.rerun),
+    codeBlock("If an earlier test is the cause, this names it", run.bisect));
 }
 
 function changesSection({ comparison }) {

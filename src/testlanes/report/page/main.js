@@ -12,6 +12,14 @@ function followTheme() {
   };
 }
 
+/** The address holds the search and the filter, so a link leaves it alone while it has any. */
+function scrollToSection(event) {
+  const id = event.target.closest("a")?.hash.slice(1);
+  if (!id || !Object.values(stateOfTable()).some(Boolean) || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  (document.getElementById(id) ?? document.body).scrollIntoView();
+}
+
 function drawReport(run) {
   const sections = [
     failuresSection,
@@ -30,6 +38,7 @@ function drawReport(run) {
   document.getElementById("no-script").replaceWith(...sections);
   fill(document.getElementById("links"),
     sections.map((node) => el("a", { href: `#${node.id}` }, node.firstChild.textContent)));
+  document.querySelector("nav").addEventListener("click", scrollToSection);
   const { view, q, status } = currentState();
   // The sections did not exist when the browser looked for the one in the address.
   document.getElementById(view || q || status ? "results" : location.hash.slice(1))?.scrollIntoView();

@@ -29,7 +29,8 @@ function tableViews(run) {
       noun: "file",
       items: run.files,
       fileOf: (file) => file,
-      textOf: (file) => `${file.path}\n${fileMessage(file)}`,
+      textOf: (file) =>
+        [file.path, fileMessage(file), ...file.attempts.map(({ fault }) => fault?.message)].join("\n"),
       stateOf: stateOfFile,
       columns: [
         status,
@@ -49,7 +50,10 @@ function tableViews(run) {
       noun: "test",
       items: run.tests,
       fileOf: (test) => test.file,
-      textOf: (test) => `${test.file.prefix}${test.name}\n${test.file.path}\n${test.message ?? ""}`,
+      textOf: (test) => [
+        test.file.prefix + test.name, test.file.path, test.message,
+        ...(test.earlier ?? []).map(({ message }) => message),
+      ].join("\n"),
       stateOf: stateOfTest,
       columns: [
         status,
@@ -74,7 +78,7 @@ class ResultsTable {
     this.views = tableViews(run);
     this.state = {};
     this.tabs = Object.entries({ files: "Files", tests: "Tests" }).map(([view, title]) =>
-      button("", () => this.change({ view, status: "", "of-file": "" }), `${title} `, el("b"), { value: view }));
+      button("", () => this.choose(view), `${title} `, el("b"), { value: view }));
     this.search = el("input", {
       type: "search", placeholder: "Search files, tests and messages", ariaLabel: "Search",
       oninput: () => this.change({ q: this.search.value, view: this.viewFor(this.search.value) }),
@@ -97,16 +101,29 @@ class ResultsTable {
     followAddress(() => this.follow(stateOfTable()));
   }
 
+  choose(view) {
+    this.wasLedToTests = false;
+    this.change({ view, status: "", "of-file": "" });
+  }
+
   /** Typing adds no step to the history for each letter. */
   change(changes) {
     const replaces = "q" in changes && Boolean(this.state.q);
     go({ ...this.state, ...changes }, { replaces });
   }
 
-  /** A search that finds no file goes on among the tests. */
+  /** A search that finds nothing in this view goes on in the other. */
   viewFor(q) {
     const finds = (view) => this.found(this.views[view], this.views[view].items, { ...this.state, q }).length;
-    return this.view === this.views.files && !finds("files") && finds("tests") ? "tests" : this.state.view;
+    const [own, other] = this.view === this.views.files ? ["files", "tests"] : ["tests", "files"];
+    // If a search has led to the tests, the next one starts among the files again.
+    if (this.wasLedToTests && own === "tests" && finds("files")) return this.lead("files");
+    return !finds(own) && finds(other) ? this.lead(other) : this.state.view;
+  }
+
+  lead(view) {
+    this.wasLedToTests = view === "tests";
+    return view;
   }
 
   follow(state) {

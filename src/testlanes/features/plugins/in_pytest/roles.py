@@ -47,6 +47,8 @@ class RoleFinder:
 
     def plugins(self) -> list[Plugin]:
         found = {plugin.name: plugin for plugin in (*self.conftests, *plugins_of(self._config))}
+        # pytest may have registered some of its hooks before one raised.
+        found |= {conftest.name: conftest for conftest in self.conftests if conftest.has_failed}
         return list(found.values())
 
     def role_of(self, plugin: Plugin) -> Role:

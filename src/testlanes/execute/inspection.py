@@ -1,0 +1,72 @@
+"""What a supervised process's watchdog may ask of whoever looks inside that process."""
+
+import functools
+import importlib.util
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import psutil
+
+from testlanes.execute.process import command_of
+from testlanes.model.placeholders import fill, placeholders_in
+from testlanes.model.results import CaseResult
+from testlanes.system import system
+
+if TYPE_CHECKING:
+    from testlanes.execute.host import Host, Started
+
+
+class Inspector:
+    """This one only runs `on-hang`. It serves the processes that run no test."""
+
+    def __init__(self, host: "Host", setup: "Started") -> None:
+        self.host, self.setup, self.settings = host, setup, setup.lease.settings
+        self.has_seen_a_crash = self.has_ended_children = False
+        # The innermost function of the user's own code, in a process of pytest that has crashed.
+        self.crashed_in = ""
+        self.why_no_native_stacks = why_no_native_stacks()
+        self.begin()
+
+    def begin(self) -> None:
+        """For a subclass's own state."""
+
+    def look(self, reads: bool = True) -> None:
+        """At each tick. Without `reads`, whoever waits for it is only let go on."""
+
+    def at_a_hang(self) -> tuple[str, bool]:
+        """Before a kill: its report, and whether that has pytest's stacks."""
+        pids = self.setup.evidence.pythons(self.setup.process.pid) or [self.setup.process.pid]
+        return "\n\n".join(
+            filter(None, (self.run(self.settings.on_hang, it) for it in pids))
+        ), False
+
+    def after_a_crash(self) -> str:
+        """What is to be said of a death by a signal that it has not seen coming."""
+        if self.has_seen_a_crash or not self.setup.request.runs_tests:
+            return ""
+        why = self.why_no_native_stacks or "it died without Python's fault handler being called"
+        if self.settings.on_crash and "pid" in placeholders_in(*self.settings.on_crash):
+            return f"No native stack, and no on-crash: {why}."
+        return f"No native stack: {why}.\n\n{self.run(self.settings.on_crash, 0)}".strip()
+
+    def revised(self, key: str, test: CaseResult) -> CaseResult:
+        return test
+
+    def run(self, command: Sequence[str], pid: int) -> str:
+        values = self.setup.values | {"pid": str(pid)}
+        words = [fill(word, values) for word in command]
+        return str(self.host.run_for(self.setup, words)) if words else ""
+
+    def is_kept_alive(self, member: psutil.Process) -> bool:
+        return any(re.search(pattern, command_of(member)) for pattern in self.settings.keep_alive)
+
+    def log(self, text: str) -> None:
+        if text:
+            self.setup.evidence.add_to_log(text)
+
+
+@functools.cache
+def why_no_native_stacks() -> str:
+    why = system.lacks.get("native-stacks", "")
+    return why or ("" if importlib.util.find_spec("pystack") else "pystack is not installed")

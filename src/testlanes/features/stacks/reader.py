@@ -1,0 +1,81 @@
+"""Reads the stacks of stopped processes. A library may crash or hang here, and harms no run."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+
+from pystack.engine import get_process_threads
+from pystack.types import PyThread
+
+from testlanes.features.stacks.frames import Frame, Reading, Thread, merged
+from testlanes.features.stacks.libdw import Unwinder
+
+_LONGEST_CYCLE = 12
+
+
+def read_into(folder: str, *pids: str) -> None:
+    """A file for each process, so that one which takes too long loses no other."""
+    for pid in pids:
+        draft = Path(folder, f"{pid}.draft")
+        draft.write_bytes(pickle.dumps(_read(int(pid))))
+        draft.rename(Path(folder, pid))
+
+
+def _read(pid: int) -> Reading:
+    try:
+        with contextlib.closing(Unwinder(pid)) as unwinder:
+            native = unwinder.threads()
+    except OSError as error:
+        return Reading(why_not=error.strerror or "")
+    python: dict[int, PyThread] = {}
+    # It raises for a process without Python, or whose Python has been finalized.
+    with contextlib.suppress(Exception):
+        python = {thread.tid: thread for thread in get_process_threads(pid, stop_process=False)}
+    threads = [
+        Thread(
+            tid,
+            _name_of(pid, tid),
+            _without_repeats(merged(frames, _calls(python[tid]) if tid in python else [])),
+            holds_the_gil=tid in python and python[tid].holds_the_gil > 0,
+        )
+        for tid, frames in native.items()
+    ]
+    return Reading(threads, is_python=bool(python))
+
+
+def _calls(thread: PyThread) -> list[list[Frame]]:
+    calls: list[list[Frame]] = []
+    for frame in thread.frames:
+        if frame.is_entry or not calls:
+            calls.append([])
+        calls[-1].insert(
+            0, Frame(frame.code.scope, frame.code.filename, frame.code.location.lineno)
+        )
+    return calls[::-1]
+
+
+def _without_repeats(frames: Sequence[Frame]) -> list[Frame]:
+    """A recursion keeps its first round."""
+    kept, at = [], 0
+    while at < len(frames):
+        for size in range(1, _LONGEST_CYCLE + 1):
+            cycle, end = frames[at : at + size], at + size
+            while frames[end : end + size] == cycle:
+                end += size
+            if (times := (end - at) // size) > 3:
+                note = f"[the {'frame' if size == 1 else f'{size} frames'} above, {times:,} times]"
+                kept += [*cycle, Frame(note, library="?")]
+                at = end
+                break
+        else:
+            kept.append(frames[at])
+            at += 1
+    return kept
+
+
+def _name_of(pid: int, tid: int) -> str:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(Path(f"/proc/{pid}/task/{tid}/comm").read_bytes()).strip()
+    return ""

@@ -1,0 +1,64 @@
+"""The runner's end of the reader: it stops processes, has their stacks read, and lets them go."""
+
+import contextlib
+import errno
+import os
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from testlanes.execute.commands import run_command
+from testlanes.execute.host import Host
+from testlanes.execute.process import Process
+from testlanes.features.stacks.frames import Reading
+from testlanes.system import system
+
+_READER = "testlanes.features.stacks.reader"
+
+
+def read_stacks(
+    host: Host, process: Process, members: Sequence[psutil.Process], limit: float
+) -> dict[int, Reading]:
+    """`members` are of the process's tree."""
+    readings = {it.pid: Reading(why_not="a debugger has it") for it in members}
+    free = [member for member in members if not system.is_traced(member.pid)]
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=host.scratch))
+        for member in free:
+            with contextlib.suppress(psutil.Error):
+                if member.status() != psutil.STATUS_STOPPED:
+                    member.suspend()
+                    stack.callback(resume, member)
+        pids = [str(member.pid) for member in free]
+        command = [*host.interpreter.child_command(host.cwd), "call", _READER, folder, *pids]
+        done = run_command(command, limit=limit, control=host.control, cwd=host.cwd)
+        failure = ": ".join(filter(None, [done.failure, done.output.strip().rpartition("\n")[2]]))
+        readings |= {int(pid): _load(folder, pid, f"the reader failed: {failure}") for pid in pids}
+        # Under Yama's ptrace_scope 1, a program that has not named us can be read only by its
+        # ancestors, of which the reader is none.
+        if denied := [pid for pid in pids if _is_denied(readings[int(pid)])]:
+            process.call_in_keeper([_READER, folder, *denied], limit)
+            readings |= {int(pid): _load(folder, pid, "") for pid in denied}
+    return readings
+
+
+def resume(member: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        member.resume()
+
+
+def _is_denied(reading: Reading) -> bool:
+    return os.strerror(errno.EPERM) in reading.why_not
+
+
+def _load(folder: str, pid: str, otherwise: str) -> Reading:
+    try:
+        reading: Reading = pickle.loads(Path(folder, pid).read_bytes())
+    except FileNotFoundError:
+        return Reading(why_not=otherwise)
+    if _is_denied(reading):
+        return Reading(why_not=f"the kernel does not let it be traced ({os.strerror(errno.EPERM)})")
+    return reading
