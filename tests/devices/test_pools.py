@@ -55,7 +55,7 @@ def pool_of(monkeypatch):
 
 def shown(pool, *devices):
     lease = Lease(Settings(), devices=devices, pool=pool)
-    env = lease.env(lease.values(""))
+    env = lease.env(lease.values("", ""))
     return {
         name.removesuffix("_VISIBLE_DEVICES"): it for name, it in env.items() if "VISIBLE" in name
     }

@@ -91,7 +91,7 @@ FAULTS = {
         "timeout",
         body="threading.Thread(target=time.sleep, args=(1000,)).start()",
         settings=("exit-timeout = 3",),
-        shown=["exit-timeout", "in run"],
+        shown=["exit-timeout", "in _shutdown"],
     ),
     "segfault at exit": Fault(
         "crashed", body="atexit.register(ctypes.string_at, 0)", shown=["SIGSEGV at exit"]

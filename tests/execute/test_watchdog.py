@@ -16,7 +16,7 @@ SETTINGS = Settings(grace=5, exit_timeout=20, file_timeout=50)
 class Process:
     """It never ends by itself. `script` has what its journal gains, by the second."""
 
-    pid, returncode, lost_its_keeper = 1, None, False
+    pid, returncode, lost_its_keeper, crashed_in = 1, None, False, ""
 
     def __init__(self, folder, journal, script):
         self.folder, self.journal, self.script = folder, journal, script
@@ -27,11 +27,17 @@ class Process:
         self.script.get(self.now, lambda journal: None)(self.journal)
         return False
 
+    def at_a_hang(self):
+        return "", False
+
+    def look(self):
+        pass
+
     def parting(self, tree):
         return None
 
     def __getattr__(self, name):
-        """As its own evidence and reaper, it notes what is done to it."""
+        """As its own evidence, inspector and reaper, it notes what is done to it."""
         is_noted = name in ("take_stacks", "interrupt", "terminate", "kill")
         return lambda *_: (is_noted and self.steps.append(name)) or ""
 
@@ -41,9 +47,9 @@ def watch(monkeypatch, tmp_path):
     def watch(journal, script=None, control=None, **terms):
         process = Process(tmp_path, journal, script or {})
         monkeypatch.setattr(watchdog, "time", types.SimpleNamespace(monotonic=lambda: process.now))
-        monkeypatch.setattr(watchdog, "Reaper", lambda *_: process)
+        monkeypatch.setattr(watchdog, "Reaper", lambda *_, **__: process)
         terms = watchdog.Watch(**{"settings": SETTINGS, "startup_limit": 10} | terms)
-        ending = watchdog.Watchdog(process, process, terms, control or Control()).run()
+        ending = watchdog.Watchdog(process, process, process, terms, control or Control()).run()
         return process.now, ending.killed_for.message, process.steps
 
     return watch

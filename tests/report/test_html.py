@@ -37,7 +37,7 @@ def test_the_verdict_needs_no_script(exit_code, verdict):
     page = render_html(replace(mixed_run(), exit_code=exit_code), log_of)
     assert f"<h1>{verdict}</h1>" in page
     assert (
-        f"<title>{verdict}: 2 failed of 6 tests in 6 files, 1 file broken outside any test, 1 flaky, 1m40s</title>"
+        f"<title>{verdict}: 2 failed of 6 tests in 6 files, 1 file broken outside any test, 1 flaky, 1 file left out, 1m40s</title>"
         in page
     )
 
@@ -107,4 +107,4 @@ def test_what_another_lane_ran_is_neither_left_out_nor_deselected():
         left_out=(left("only_b.py", "a"), left("none.py", "a"), left("none.py", "b", SKIP_LIST)),
     )
     assert [(it["path"], it["step"]) for it in data_of(run)["leftOut"]] == [("none.py", SKIP_LIST)]
-    assert "3 files, 1 deselected, 1 leaked process, " in render_html(run, log_of)
+    assert "3 files, 1 deselected, 1 file left out, 1 leaked process, " in render_html(run, log_of)

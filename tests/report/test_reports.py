@@ -51,7 +51,7 @@ def test_on_a_terminal_the_table_fits_and_progress_names_the_running_test(suite,
     os.close(screen)
     assert process.wait() == 1 and b"3/4 files" in seen and b"\x1b[32m" in seen
     text = re.sub(r"\x1b\[[0-9;?]*\w", "", seen.decode())
-    table = text[text.rindex("status ") : text.rindex("files: ")].splitlines()
+    table = text[text.rindex("status ") : text.rindex("causes:")].splitlines()
     assert max(map(len, table)) <= columns and "…" not in "".join(table)
     assert "SIGABRT" in table[2]
 

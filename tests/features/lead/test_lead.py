@@ -262,7 +262,9 @@ def test_an_interrupted_run_still_tells_its_lead(suite):
     suite.wait_for("in")
     process.send_signal(signal.SIGINT)
     assert suite.finish(process).code == 130
-    assert heard(suite) == [("test_a.py::test_ok", "passed"), ("test_a.py::test_waits", "failed")]
+    # The run's only process has ended a session too, but knows of no result for its last test.
+    told = json.loads(suite.lines("heard")[-1])
+    assert told == [["test_a.py::test_ok", "passed"], ["test_a.py::test_waits", "failed"]]
 
 
 def test_a_suite_that_needs_no_lead_has_none(suite):

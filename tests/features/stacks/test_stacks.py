@@ -10,6 +10,7 @@ import pytest
 from harness import COMMAND, needs
 
 pytestmark = [
+    pytest.mark.e2e,
     needs("cc"),
     pytest.mark.skipif(not importlib.util.find_spec("pystack"), reason="needs pystack"),
 ]
