@@ -1,5 +1,6 @@
 """What the runner and its children say to each other."""
 
+import functools
 import json
 import os
 import pickle
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from testlanes.system import forks
 
@@ -52,6 +53,7 @@ EVERY_CONFTEST = "*"
 # What is noted of a test whose failure matches `restart-on`.
 STICKY = "sticky"
 RoleKind = Literal["lead", "standalone", "worker"]
+Expect = Literal["fail", "flaky", "skip"]
 BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".run-tests", ".hypothesis"})
 # Bound now, because tests replace them.
 _mkdir, _scandir = os.mkdir, os.scandir
@@ -74,6 +76,7 @@ class Step(str, Enum):
     TIMED_OUT = "timed_out"
     SHARED_SETUP = "shared_setup"
     SHARED_TEARDOWN = "shared_teardown"
+    SHARED_TEARDOWN_ENDED = "shared_teardown_ended"
     ABORTED = "aborted"
     FINISHED = "finished"
     STOP_ASKED = "stop_asked"
@@ -101,6 +104,29 @@ class Part:
     indexes: tuple[int, ...]
     total: int
     durations: dict[str, float] = field(default_factory=dict)
+
+
+class KnownTest(NamedTuple):
+    """One pattern of a `[[known]]` entry."""
+
+    pattern: str
+    expect: Expect
+    reason: str
+    match: str = ""
+    when: str = ""
+
+
+@functools.cache
+def holds_here(when: str) -> bool:
+    """For a PEP 508 marker. One that cannot be judged here excuses nothing."""
+    if not when:
+        return True
+    from packaging.markers import Marker
+
+    try:
+        return Marker(when).evaluate()
+    except (ValueError, KeyError):
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +204,9 @@ class TestTask(Task):
     capacities: Sequence[int] | None = None
     # Besides the vendors' own.
     restart_on: Sequence[str] = ()
+    # Those that may match its tests; and whether it is to run only those.
+    known: Sequence[KnownTest] = ()
+    only_known: bool = False
     # Held while the session finishes, by processes that may have run parts of one file.
     finish_lock: str = ""
     # When the run's first test process started, by the clock that files' times follow.

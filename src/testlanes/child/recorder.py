@@ -31,6 +31,7 @@ class Recorder:
         self._limit = 0.0
         self._call_only = False
         self._called: set[str] = set()
+        self._has_torn_shared_down = False
         self._warnings: Counter[tuple[str, str, str]] = Counter()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -117,6 +118,10 @@ class Recorder:
         if item and item.nodeid != report.nodeid:
             key = report.nodeid
         is_subtest = internals.is_subtest(report)
+        if self._has_torn_shared_down and report.when == "setup" and report.passed:
+            # It was a fixture's earlier parameter. What comes now is the test's own.
+            self._journal.write(Step.SHARED_TEARDOWN_ENDED, key=key)
+        self._has_torn_shared_down = False
         if report.when == "call" and not is_subtest:
             self._called.add(key)
         outcome = outcome_of(report)
@@ -187,6 +192,7 @@ class Recorder:
         self._warnings.clear()
 
     def _shared_teardown_begins(self, scope: str) -> None:
+        self._has_torn_shared_down = True
         if item := self._item:
             key, spans_files = item.stash.get(KEY, item.nodeid), scope in ("package", "session")
             self._journal.write(Step.SHARED_TEARDOWN, key=key, spans_files=spans_files)

@@ -17,6 +17,8 @@ __tracebackhide__ = True
 
 # The name of a test in the journal: its node id, made unique.
 KEY = pytest.StashKey[str]()
+# The config skips it, so it needs no device.
+IS_SKIPPED = pytest.StashKey[bool]()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +164,8 @@ class Selector:
         """That of all the tests which the pool can serve. The others are added to `unmet`."""
         if (capacities := self._task.capacities) is None:
             return None
-        each = {item.stash[KEY]: demands.demand_of(item, default) for item in items}
+        running = [item for item in items if IS_SKIPPED not in item.stash]
+        each = {item.stash[KEY]: demands.demand_of(item, default) for item in running}
         for key, demand in each.items():
             if why := demands.shortfall(demand, capacities):
                 unmet[key] = why

@@ -138,6 +138,7 @@ def invocation_of(ctx: click.Context) -> Invocation:
         config=given.get("config"),
         shard=given.get("shard"),
         last_failed=bool(given.get("last_failed")),
+        known=given.get("known") or "apply",
         verbosity=given.get("verbose", 0) - given.get("quiet", 0),
         pdb=bool(given.get("pdb")),
         stream=bool(given.get("stream")),

@@ -181,11 +181,27 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command()
 @click.argument("results", nargs=-1, type=click.Path(readable=False))
-@opt.with_options(opt.PARTIAL, opt.BASELINE, opt.REPORTS, opt.CONFIG)
+@opt.with_options(opt.PARTIAL, opt.BASELINE, opt.AS_KNOWN, opt.REPORTS, opt.CONFIG)
 @_exits
 def report(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show, merge or convert saved results; from files or folders, or the last run's."""
     from testlanes.commands.report import report
 
     imports_are_done()
-    return report(invocation, given["results"], given["partial"], given["baseline"] or "")
+    baseline = given["baseline"] or ""
+    return report(invocation, given["results"], given["partial"], baseline, given["as_known"])
+
+
+@main.command()
+@click.argument("results", nargs=-1, type=click.Path(readable=False))
+@opt.with_options(opt.FORMAT, opt.COLOR, opt.CONFIG)
+@_exits
+def history(invocation: Invocation, given: dict[str, Any]) -> int:
+    """Show the tests that have failed in the kept runs, or in saved results."""
+    from testlanes.commands.history import history
+    from testlanes.report.overviews import show_history
+
+    imports_are_done()
+    found = history(invocation, given["results"])
+    show_history(found, given["output_format"] == "json", given["color"] or "auto")
+    return ExitCode.OK

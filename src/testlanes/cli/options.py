@@ -95,6 +95,12 @@ SELECTION = [
     _setting(_SELECT, "--no-skip-list", "", "Run the files that the skip list holds too."),
     _setting(_SELECT, "--changed", "", "Leave out files that were green with the same inputs."),
     _setting(_SELECT, "--allow-empty", "", "Exit 0 if nothing is selected."),
+    _option(
+        _SELECT,
+        "--known",
+        "apply|ignore|only",
+        "The config's known failures. only runs just those, the skipped ones too.",
+    ),
     LANE,
     _option(_SELECT, "--shard", "I/N", "The I-th of N balanced parts, from 1.", callback=_shard),
     _setting(_SELECT, "--durations-from", "FILE", "Saved results to balance shards with."),
@@ -220,6 +226,7 @@ CHANGED_SINCE = _option(
     "Only lanes whose watch patterns match a file changed since this git ref.",
 )
 PARTIAL = _option(_SELECT, "--partial", "", "Accept that shards or lanes are missing.")
+AS_KNOWN = _option(_OUTPUT, "--as-known", "", "Print only the failures, as [[known]] entries.")
 BASELINE = _option(
     _OUTPUT,
     "--baseline",

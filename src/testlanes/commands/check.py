@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from testlanes.commands.workspace import opened
+from testlanes.features.known.staleness import expired, idle_by_collection
 from testlanes.model.checks import CheckReport, PartitionReport
 from testlanes.model.invocation import Invocation
 from testlanes.plan.audit import audit, whole_suite
@@ -25,11 +26,11 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
         scan = Prescan(project.root, listing, names, suite.files.values())
         live = [path for path in suite.files if config.skip_reason(path) is None]
         partitions = [report_on(project, name, listing, live) for name in config.partitions]
-        findings = audit(project, suite, lanes, scan, live)
+        findings = [*audit(project, suite, lanes, scan, live), *expired(config.known)]
         collected = None
         if collect:
             collected, found = check_by_collection(project, workspace.host, suite, lanes, scan)
-            findings += found
+            findings += [*found, *idle_by_collection(project, workspace.host, collected, lanes)]
             partitions = [_after_collection(it, lanes) for it in partitions]
         every = [*findings, *(finding for it in partitions for finding in it.findings)]
         return CheckReport(
@@ -37,7 +38,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
             partitions=tuple(partitions),
             findings=tuple(findings),
             notes=tuple(listing_notes(project, workspace.lister.listings)),
-            collected=collected,
+            collected=collected.count if collected else None,
         )
 
 

@@ -113,6 +113,10 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
         yield OneFile(task.assignment, request.folder, selector, arguments, journal)
     yield from (selector, recorder, arguments, Costs(journal), EarlyTeardowns(task))
     yield OnTerminal(journal) if request.on_terminal else NoTerminal()
+    if task.known or task.only_known:
+        from testlanes.features.known.in_pytest import KnownFailures
+
+        yield KnownFailures(task, journal)
     if request.may_retry:
         yield SessionJudges(journal)
     if not task.only_looks:

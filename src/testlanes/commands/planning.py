@@ -4,6 +4,7 @@ from typing import Any
 
 from testlanes.commands.workspace import Workspace
 from testlanes.model.plan import Job, Plan
+from testlanes.plan.choice import Choice
 from testlanes.plan.planner import make_plan
 from testlanes.plan.scope import Scope
 
@@ -17,4 +18,11 @@ def plan_for(workspace: Workspace, scopes: list[Scope]) -> Plan:
 
         return leave_out_unchanged(project, workspace.host, lister, *arguments)
 
-    return make_plan(project, lister, scopes, changed)
+    def known(choices: list[Choice], jobs: list[Job]) -> list[Job]:
+        if not project.config.known and project.sources.invocation.known != "only":
+            return jobs
+        from testlanes.features.known.planning import with_known
+
+        return with_known(project, choices, jobs)
+
+    return make_plan(project, lister, scopes, known, changed)

@@ -5,10 +5,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from testlanes.config.file import load_config
 from testlanes.config.sources import flag_settings
-from testlanes.model.errors import UsageError
+from testlanes.features.known.adoption import as_entries, beyond_entries
+from testlanes.model.errors import ExitCode, UsageError
 from testlanes.model.invocation import Invocation
 from testlanes.model.results import RunResult
+from testlanes.report.overviews import show_text
 from testlanes.report.terminal import Terminal
 from testlanes.store.comparison import compared
 from testlanes.store.merge import Named, merge
@@ -17,7 +20,9 @@ from testlanes.store.runs import last_results, results_in
 from testlanes.store.saved import read_results, shard_in
 
 
-def report(invocation: Invocation, paths: Sequence[str], partial: bool, baseline: str = "") -> int:
+def report(
+    invocation: Invocation, paths: Sequence[str], partial: bool, baseline: str, as_known: bool
+) -> int:
     # The config is not read: a job that only merges needs no checkout.
     settings = flag_settings(invocation)
     earlier = _read([baseline], leaving_out=[]) if baseline else []
@@ -27,15 +32,22 @@ def report(invocation: Invocation, paths: Sequence[str], partial: bool, baseline
         _require_no_shard_lost(settings.json, [run for _, run in named])
         result = merge(named, partial)
     else:
-        start = Path(invocation.config).resolve().parent if invocation.config else Path.cwd()
-        result = read_results(str(last_results(start)))
+        result = read_results(str(last_results(start_of_search(invocation))))
     if earlier:
         result = compared(result, merge(earlier, partial=True), baseline)
     result = publish(result, Destinations.of(settings))
+    if as_known:
+        entries = as_entries(result, load_config(invocation.config, Path.cwd()))
+        show_text(entries, list(beyond_entries(result)), settings.color)
+        return ExitCode.OK
     with Terminal(settings.color, invocation.verbosity) as terminal:
         terminal.show_failures(result)
         terminal.summarize(result)
     return result.exit_code
+
+
+def start_of_search(invocation: Invocation) -> Path:
+    return Path(invocation.config).resolve().parent if invocation.config else Path.cwd()
 
 
 def _read(paths: Sequence[str], leaving_out: Sequence[str]) -> list[Named]:
@@ -43,14 +55,14 @@ def _read(paths: Sequence[str], leaving_out: Sequence[str]) -> list[Named]:
     unwanted = set(map(os.path.abspath, leaving_out))
     files = [
         str(file)
-        for path in _expanded(paths)
+        for path in expanded(paths)
         for file in results_in(path)
         if file == path or os.path.abspath(file) not in unwanted
     ]
     return [(file, read_results(file)) for file in files or paths]
 
 
-def _expanded(paths: Sequence[str]) -> list[Path]:
+def expanded(paths: Sequence[str]) -> list[Path]:
     """PowerShell and cmd leave a pattern to the program."""
     matches = [[] if os.path.lexists(path) else sorted(glob.glob(path)) for path in paths]
     return [Path(it) for path, found in zip(paths, matches, strict=True) for it in found or [path]]

@@ -92,6 +92,10 @@ def _checked(project: Project, workspace: Workspace, plan: Plan) -> Plan:
     plan = with_options_of_overrides(project, workspace.lister, plan)
     _require_supported_options(plan)
     _require_usable_wrappers(project, plan)
+    if project.config.known:
+        from testlanes.features.known.staleness import warnings_before
+
+        plan = replace(plan, cautions=(*plan.cautions, *warnings_before(project, plan)))
     if not plan.partitions:
         return plan
     from testlanes.plan.partitions import require_sound_partitions
@@ -123,6 +127,10 @@ def _result(project: Project, workspace: Workspace, plan: Plan, tally: Tally) ->
     listings = workspace.lister.listings
     result = assemble(project, host, listings, replace(plan, lanes=lanes), tally, problems)
     hints = *lost_files(plan, tally, tests_ended_at), *killed_services(result.files), *result.hints
+    if project.config.known:
+        from testlanes.features.known.staleness import warnings_after
+
+        hints = *warnings_after(project, plan, tally), *hints
     return with_exit_code(replace(result, hints=hints, plugin_summary=leads.summary))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from testlanes.config.keys import KEYS, Positive, Table, checked, keys_of
+from testlanes.config.known import KnownEntry, known_entry
 from testlanes.config.patterns import Patterns
 from testlanes.config.tables import SECTIONS, Config, Layer, Override
 from testlanes.model.digests import digest
@@ -55,6 +56,7 @@ class _Reader:
         overrides = section("override", list[dict[str, Any]], "an [[override]] table", [])
         partitions = entries("partitions", list[str], 'NAME = ["lane", "lane"]')
         skip = entries("skip", str, '"tests/test_a.py" = "the reason"')
+        known = section("known", list[dict[str, Any]], "a [[known]] table", [])
         config = Config(
             path=self._path,
             is_under_tool=is_under_tool,
@@ -65,6 +67,7 @@ class _Reader:
             groups=entries("groups", Positive, "renderer = 1"),
             partitions={name: tuple(members) for name, members in partitions.items()},
             default_lanes=tuple(section("default-lanes", list[str], '["lane"]', [])),
+            known=tuple(self._known(known)),
             digest=_digest(table),
             cautions=tuple(self._cautions),
         )
@@ -110,11 +113,18 @@ class _Reader:
         files = self._typed(where + "files", table.get("files"), list[str], example, [])
         return Override(self._patterns(where + "files", files), layer)
 
+    def _known(self, tables: Sequence[Layer]) -> Iterator[KnownEntry]:
+        for number, table in enumerate(tables, 1):
+            try:
+                yield known_entry(table)
+            except ValueError as error:
+                self.errors.append(f"known[{number}]: {error}")
+
     def _patterns(self, where: str, lines: Sequence[str]) -> Patterns:
         with self._at(where):
             for line in lines:
                 if "::" in line:
-                    raise ValueError(f"{line!r} names a test. Name files here, and mark the test")
+                    raise ValueError(f"{line!r} names a test. Name files here, or see [[known]]")
             return Patterns(lines)
         return Patterns([])
 
@@ -155,9 +165,11 @@ class _Reader:
                 if member not in config.lanes:
                     hint = suggest(member, config.lanes)
                     self.errors.append(f"partitions.{name}: {member!r} is not a lane. {hint}")
-        for name in config.default_lanes:
+        named = dict.fromkeys(config.default_lanes, "default-lanes")
+        named |= {name: "a known entry" for entry in config.known for name in entry.lanes or ()}
+        for name, origin in named.items():
             try:
-                config.lanes_named([name], "default-lanes")
+                config.lanes_named([name], origin)
             except UsageError as error:
                 self.errors.append(f"{error.message}. {error.hint}")
 
@@ -177,5 +189,5 @@ def _where_it_belongs(full_name: str, name: str) -> str:
 
 
 def _digest(table: Layer) -> str:
-    # A date is valid TOML, and an error that has yet to be reported.
+    # JSON has no dates.
     return digest(json.dumps(table, sort_keys=True, default=str).encode())

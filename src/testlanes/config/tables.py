@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from testlanes.config.known import KnownEntry
 from testlanes.config.patterns import PatternIndex, Patterns
 from testlanes.model.errors import UsageError, suggest
 
 Layer = dict[str, Any]
-SECTIONS = ("default-lanes", "skip", "groups", "override", "lanes", "partitions")
+SECTIONS = ("default-lanes", "skip", "groups", "override", "lanes", "partitions", "known")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Config:
     groups: dict[str, int] = field(default_factory=dict)
     partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     default_lanes: tuple[str, ...] = ()
+    known: tuple[KnownEntry, ...] = ()
     # Equal for two checkouts whose settings are the same.
     digest: str = ""
     is_under_tool: bool = True
@@ -41,6 +43,10 @@ class Config:
 
     def skip_reason(self, path: str) -> str | None:
         return next((self.skip[number][1] for number in self._skip_index.matching(path)), None)
+
+    def known_in(self, lane: str | None) -> list[KnownEntry]:
+        names = {lane, *(name for name, members in self.partitions.items() if lane in members)}
+        return [it for it in self.known if it.lanes is None or not names.isdisjoint(it.lanes)]
 
     def overrides_for(self, path: str) -> tuple[int, ...]:
         return tuple(self._override_index.matching(path))

@@ -12,7 +12,6 @@ from testlanes.execute.verdict import Ending, Verdict
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.events import Notice
-from testlanes.model.plan import Job
 from testlanes.model.results import Attempt, CaseResult
 from testlanes.system import system
 
@@ -96,11 +95,12 @@ def findings_of(work: Work, setup: Started, ending: Ending) -> Findings:
     return findings
 
 
-def reviser(host: Host, setup: Started, job: Job) -> Callable[[str, CaseResult], CaseResult]:
+def reviser(host: Host, setup: Started) -> Callable[[str, CaseResult], CaseResult]:
     """What features add to a test's result, or make of it."""
 
     def revised(key: str, test: CaseResult) -> CaseResult:
-        return setup.inspector.revised(key, test)
+        inspected = setup.inspector.revised(key, test)
+        return host.extensions.revised(setup.evidence.journal, key, inspected)
 
     return revised
 

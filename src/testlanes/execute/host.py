@@ -53,6 +53,7 @@ from testlanes.model.control import CommandResult, Control
 from testlanes.model.events import Event, Notice
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.plan import Job, SuiteOptions
+from testlanes.model.results import CaseResult
 from testlanes.model.settings import Settings
 from testlanes.system import system
 
@@ -67,6 +68,8 @@ class Extensions:
     wrappers_environment: Callable[[Mapping[str, str]], dict[str, str]]
     wrappers_evidence: Callable[[Request, Journal], Evidence]
     inspector: type[Inspector]
+    # What becomes of a test's result, by its key.
+    revised: Callable[[Journal, str, CaseResult], CaseResult]
 
 
 @dataclass

@@ -282,6 +282,10 @@ class Journal:
         trace.in_shared_teardown = True
         trace.spans_files |= spans_files
 
+    def _on_shared_teardown_ended(self, key: str) -> None:
+        trace = self._trace(key)
+        trace.in_shared_teardown = trace.spans_files = False
+
     def _on_aborted(self, key: str, message: str) -> None:
         self._trace(key).aborted = message
 
@@ -307,6 +311,7 @@ class Journal:
             line=main.line if main else None,
             properties=tuple((name, value) for name, value in properties),
             earlier=tuple(trace.reruns),
+            is_stand_in=outcome.is_failure and key in self.failed_in_shared_teardown,
         )
 
     def _on_warned(self, message: str, location: str, nodeid: str, count: int) -> None:

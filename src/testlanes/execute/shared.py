@@ -74,7 +74,7 @@ class SharedProcess:
 
     def progress_of(self, unit: Unit) -> Progress:
         host, setup, command = self._host, self._setup, functools.partial(self._command, unit.job)
-        revise = conclusion.reviser(host, setup, unit.job)
+        revise = conclusion.reviser(host, setup)
         return Progress(unit, setup.evidence, host.emit, revise, command, self._reopening)
 
     def serve(self, unit: Unit, progress: Progress) -> WorkDone:

@@ -105,7 +105,7 @@ class Slots:
         def command(*shown: CaseResult | Fault | None) -> str:
             return command_of_process(host, setup, job, (), shown, time.monotonic() - began)
 
-        began, revise = time.monotonic(), conclusion.reviser(host, setup, job)
+        began, revise = time.monotonic(), conclusion.reviser(host, setup)
         progress = Progress(unit, setup.evidence, host.emit, revise, command)
         self._running[reservation] = progress
         try:

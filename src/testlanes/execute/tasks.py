@@ -94,6 +94,8 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
         run_mask=settings.device_mask,
         capacities=work.capacities,
         restart_on=settings.restart_on,
+        known=list(dict.fromkeys(known for each in jobs for known in each.known)),
+        only_known=job.only_known,
         finish_lock=os.path.join(host.scratch, f"finish-{sharing}")
         if settings.split and not settings.wrapper
         else "",

@@ -105,6 +105,11 @@ class Verdict:
         return bool(self.fault) or any(test.outcome.is_failure for test in self.tests.values())
 
     @property
+    def has_known_death(self) -> bool:
+        """A known failure has taken its process with it."""
+        return self.ended_abruptly and not self.is_red
+
+    @property
     def victims(self) -> set[str]:
         """Device work is asynchronous, so these may have failed of what an earlier test did."""
         return {key for key, test in self.tests.items() if test.may_be_a_victim}
@@ -242,6 +247,7 @@ def _blame(culprit: Trace, mishap: Fault, ending: Ending) -> CaseResult:
         output="\n".join(filter(None, [culprit.output, ending.captured])),
         line=failures[0].line if failures else None,
         earlier=tuple(culprit.reruns),
+        is_stand_in=culprit.in_shared_teardown or ending.is_final,
     )
 
 

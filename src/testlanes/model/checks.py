@@ -1,7 +1,11 @@
-"""What `run-tests check` and `run-tests lanes` found."""
+"""What `run-tests check`, `lanes`, `bisect` and `history` found."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from testlanes.model.results import Outcome
+
+Trend = Literal["broken", "flaky", "fixed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,3 +74,40 @@ class Bisection:
     message: str
     command: str
     runs: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestHistory:
+    """`since` is the start of a broken test's streak, and of any other's first failure."""
+
+    __test__ = False
+
+    nodeid: str
+    lane: str | None
+    runs: int
+    failures: int
+    # The oldest first.
+    outcomes: tuple[Outcome, ...]
+    trend: Trend
+    since: str
+    # Its failures on each.
+    devices: dict[str, int]
+    # The reason of its `[[known]]` entry.
+    known: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpareEntry:
+    """A pattern of `[[known]]` whose tests have passed every time."""
+
+    pattern: str
+    reason: str
+    passes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    runs: int
+    tests: tuple[TestHistory, ...]
+    known_passing: tuple[SpareEntry, ...]
+    notes: tuple[str, ...] = ()

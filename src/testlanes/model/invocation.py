@@ -1,6 +1,7 @@
 """What a command line asked for."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 MAX_SHARDS = 10_000
 
@@ -18,6 +19,8 @@ class Invocation:
     config: str | None = None
     shard: tuple[int, int] | None = None
     last_failed: bool = False
+    # Not a setting, since `known` is the config's list.
+    known: Literal["apply", "ignore", "only"] = "apply"
     verbosity: int = 0
     stream: bool = False
     pdb: bool = False

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from testlanes.child.protocol import Role
+from testlanes.child.protocol import KnownTest, Role
 from testlanes.model.results import LaneResult, LeftOut, Reason, Shard
 from testlanes.model.settings import Settings
 from testlanes.system import paths
@@ -198,6 +198,9 @@ class Job:
     expected_duration: float | None = None
     # It failed last time, or has a node id to check.
     is_urgent: bool = False
+    # The patterns of `[[known]]` that may match its tests; and whether it is to run only those.
+    known: tuple[KnownTest, ...] = ()
+    only_known: bool = False
     # Under `--repeat`, which time this is, from 0.
     round: int = 0
     # Under `--changed`: why it runs, and the digests of what it runs with.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
+from testlanes.child.protocol import Expect
 from testlanes.model.digests import digest
 from testlanes.model.errors import explained
 from testlanes.model.settings import Expectation
@@ -76,6 +77,21 @@ class Repeats:
     runs: int
     failures: int
     failures_by_device: dict[str, int] = field(default_factory=dict)
+    # For a test that `[[known]]` lists: how often it really passed.
+    known_passes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Known:
+    """The `[[known]]` entry that has applied to a test, and its outcome had there been none."""
+
+    reason: str
+    expect: Expect
+    happened: Outcome
+
+    @property
+    def has_passed(self) -> bool:
+        return self.happened in (Outcome.PASSED, Outcome.XPASSED, Outcome.FLAKY)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -100,6 +116,17 @@ class CaseResult:
     is_sticky: bool = False
     # It has passed on a retry, and failed again after the tests that came before it.
     passes_alone: bool = False
+    # It may have taken the blame for a wider fixture's teardown, or has for a wider deadline.
+    is_stand_in: bool = False
+    known: Known | None = None
+
+    @property
+    def is_known_failure(self) -> bool:
+        return self.known is not None and self.outcome in (Outcome.XFAILED, Outcome.SKIPPED)
+
+    @property
+    def fails_by_passing(self) -> bool:
+        return self.known is not None and self.known.has_passed and self.outcome.is_failure
 
     @property
     def may_be_a_victim(self) -> bool:
@@ -208,6 +235,10 @@ class FileResult:
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(test.outcome for test in self.tests)
+
+    @property
+    def known_counts(self) -> Counter[Outcome]:
+        return Counter(test.outcome for test in self.tests if test.known and test.is_known_failure)
 
     @property
     def suspects(self) -> list[str]:
@@ -396,6 +427,19 @@ class RunResult:
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(test.outcome for file in self.files for test in file.tests)
+
+    @property
+    def known_counts(self) -> Counter[Outcome]:
+        return sum((file.known_counts for file in self.files), Counter[Outcome]())
+
+    @property
+    def known_failures(self) -> dict[str, list[CaseResult]]:
+        """By reason, the most frequent first."""
+        groups: dict[str, list[CaseResult]] = {}
+        for test in (test for file in self.files for test in file.tests):
+            if test.known and test.is_known_failure:
+                groups.setdefault(test.known.reason, []).append(test)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
     @property
     def unchanged(self) -> list[LeftOut]:

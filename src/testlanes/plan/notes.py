@@ -52,6 +52,9 @@ def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
         yield Shard(index=invocation.shard[0], total=invocation.shard[1]).as_selection
     if any(choice.scope.settings.changed for choice in choices):
         yield f"what has changed since it was green (from {sources.origin('changed')})"
+    if invocation.known != "apply":
+        what = "only known failures" if invocation.known == "only" else "no failure is known"
+        yield f"{what} (from --known)"
     if invocation.last_failed:
         yield "what failed or did not run last time (from --last-failed)"
 
@@ -110,6 +113,7 @@ def _missing_commands(project: Project, jobs: list[Job]) -> Iterator[str]:
             "device-check": settings.device_check,
             "device-reset": settings.device_reset,
             "on-hang": settings.on_hang,
+            "on-crash": settings.on_crash,
         }
         # A cluster's workers run them, and have a PATH of their own.
         for key, command in commands.items() if not settings.cluster else ():

@@ -26,7 +26,13 @@ from testlanes.store.history import History
 Narrowing = Callable[[list[Choice], list[Job], History, list[str]], list[Job]]
 
 
-def make_plan(project: Project, lister: Lister, scopes: list[Scope], changed: Narrowing) -> Plan:
+# For `[[known]]`: gives each job its patterns, and may leave some out of the choices.
+Marking = Callable[[list[Choice], list[Job]], list[Job]]
+
+
+def make_plan(
+    project: Project, lister: Lister, scopes: list[Scope], known: Marking, changed: Narrowing
+) -> Plan:
     sources = project.sources
     lanes = [scope.lane for scope in scopes if scope.lane]
     settings = sources.run_settings(lanes)
@@ -38,7 +44,7 @@ def make_plan(project: Project, lister: Lister, scopes: list[Scope], changed: Na
     _require_a_lane_for_each_path(project, scopes)
     notes = [*listing_notes(project, lister.listings), *prescan(project, choices)]
     history = History.load(project.root)
-    everything = _jobs(project, choices, history)
+    everything = known(choices, _jobs(project, choices, history))
     sharding = shard_of(project, choices, everything, settings.durations_from)
     jobs, selected_by = sharding.mine, sharding.selected_by
     mine = {job.id for job in jobs}

@@ -75,6 +75,7 @@ def _scope_of(project: Project, lister: Lister, lane: str | None) -> Scope:
     by_arguments = narrowing_arguments(invocation.pytest_args)
     configured = sources.config.top | sources.lane_layer(lane)
     typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
+    typed += ["--known only"] * (invocation.known == "only")
     return Scope(
         lane=lane,
         settings=settings,

@@ -67,6 +67,8 @@ def _selectors(project: Project, choice: Choice) -> Iterator[tuple[str, object]]
     yield "-k", scope.keyword(listing)
     yield "--device-mask", scope.settings.device_mask
     yield "--last-failed", invocation.last_failed
+    if project.config.known:
+        yield "the known failures", [invocation.known, project.config.known_in(scope.lane)]
     yield from listing.options.selectors
     own_plugins = [path for path in listing.plugins if not is_installed(path)]
     own_plugins = [path for path in own_plugins if path.startswith(project.root + os.sep)]

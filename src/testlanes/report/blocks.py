@@ -6,7 +6,7 @@ from collections import Counter
 from rich.text import Text
 
 from testlanes.model.results import CaseResult, Fault, FileResult, Outcome
-from testlanes.model.wording import duration_text
+from testlanes.model.wording import counted, duration_text
 from testlanes.report.console import STYLES
 from testlanes.report.text import one_line, printable
 from testlanes.system.shells import SHELLS, ShellName
@@ -14,8 +14,12 @@ from testlanes.system.shells import SHELLS, ShellName
 _LINES_SHOWN = 200
 
 
-def counts_text(counts: Counter[Outcome]) -> Text:
-    parts = [Text(f"{counts[it]:,} {it.value}", STYLES[it.value]) for it in Outcome if counts[it]]
+def counts_text(counts: Counter[Outcome], known: Counter[Outcome]) -> Text:
+    """Those that are `known` count apart from the suite's own skips and xfails."""
+    own = counts - known
+    parts = [Text(f"{own[it]:,} {it.value}", STYLES[it.value]) for it in Outcome if own[it]]
+    words = {Outcome.XFAILED: "known failure", Outcome.SKIPPED: "known skip"}
+    parts += [Text(counted(known[it], words[it]), STYLES[it.value]) for it in words if known[it]]
     return Text(", ").join(parts)
 
 
@@ -37,7 +41,10 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
     asides += [one_line(file.message)] if file.message and not file.tests else []
     workers = dict.fromkeys(it.worker for it in file.attempts if it.worker)
     asides += [f"on {one_line(', '.join(workers))}"] if workers else []
-    parts = [*filter(None, [counts_text(file.counts)]), *(Text(it, "dim") for it in asides)]
+    parts = [
+        *filter(None, [counts_text(file.counts, file.known_counts)]),
+        *(Text(it, "dim") for it in asides),
+    ]
     return line + Text("  ") + Text(", ").join(parts) if parts else line
 
 

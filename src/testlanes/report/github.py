@@ -111,7 +111,7 @@ def _annotation(run: RunResult, failure: _Failure) -> str:
 
 
 def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:
-    totals = counts_text(run.counts).plain or "no tests"
+    totals = counts_text(run.counts, run.known_counts).plain or "no tests"
     verdict = "failed" if run.exit_code else "passed"
     verdict += ", but is incomplete" if run.accepted_gaps else ""
     text = (
@@ -119,6 +119,14 @@ def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:
         f"{counted(len(run.files), 'file')} and {duration_text(run.duration)}. "
         f"Exit code {run.exit_code}.\n\n"
     ).encode()
+    reasons = [f"{len(tests):,}x {reason}" for reason, tests in run.known_failures.items()]
+    if reasons:
+        body = html.escape(printable("\n".join(reasons))[:_DETAIL_CHARACTERS]).replace(
+            "\n", "&#10;"
+        )
+        text += (
+            f"<details><summary>Known failures</summary><pre>{body}</pre></details>\n\n".encode()
+        )
     for shown, failure in enumerate(failures):
         body = printable(f"{failure.message}\n\n{failure.detail[-_DETAIL_CHARACTERS:]}".strip())
         # On one line, since a blank one would end the HTML and start Markdown.

@@ -90,6 +90,7 @@ def _totals(run: RunResult) -> Iterator[str]:
     others = {
         "not run": counts[Outcome.NOT_RUN],
         "flaky": counts[Outcome.FLAKY],
+        "known to fail": run.known_counts.total(),
         "deselected": _deselected(run),
         "unchanged": sum(left.tests for left in run.unchanged),
     }

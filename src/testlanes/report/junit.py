@@ -45,7 +45,8 @@ def junit_chunks(run: RunResult) -> Iterator[str]:
         time=f"{run.duration:.3f}",
         timestamp=run.started_at,
     )
-    _add_properties(suite, run.properties)
+    known = run.known_counts.total()
+    _add_properties(suite, (*run.properties, *[("known failures", str(known))] * bool(known)))
     yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">'
     yield ET.tostring(suite, "unicode", short_empty_elements=False).removesuffix("</testsuite>")
     for case, suffix in _cases(run):
@@ -127,7 +128,8 @@ def _testcase(test: CaseResult, prefix: str, suffix: str) -> ET.Element:
         name=_name(name + bracket + parameters + suffix),
         time=f"{test.duration:.3f}",
     )
-    _add_properties(element, test.properties)
+    known = [("known", test.known.reason)] if test.known else []
+    _add_properties(element, (*test.properties, *known))
     if tag := _TAGS.get(test.outcome):
         message = test.message or test.outcome.value
         result = ET.SubElement(element, tag, message=printable(message), type=_type(test))

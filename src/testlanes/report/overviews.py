@@ -1,4 +1,4 @@
-"""What `list`, `lanes` and `check` print."""
+"""What the commands print that run no test."""
 
 import contextlib
 import json
@@ -9,7 +9,15 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from testlanes.model.checks import Bisection, CheckReport, Finding, LaneEntry, PartitionReport
+from testlanes.model.checks import (
+    Bisection,
+    CheckReport,
+    Finding,
+    History,
+    LaneEntry,
+    PartitionReport,
+    TestHistory,
+)
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import SKIP_LIST
 from testlanes.model.wording import counted
@@ -17,7 +25,8 @@ from testlanes.report.console import error, make_console, note, plain_table, war
 from testlanes.report.github import GitHub
 from testlanes.report.text import one_line, printable
 
-_EXAMPLES_SHOWN = 20
+_EXAMPLES_SHOWN, _OUTCOMES_SHOWN = 20, 30
+_LETTERS = {"passed": ".", "xpassed": ".", "xfailed": "x", "flaky": "~"}
 
 
 def show_plan(
@@ -65,6 +74,44 @@ def show_bisection(found: Bisection, as_json: bool, color: str) -> None:
     out.print(Text(one_line(found.message), "bold"))
     if found.command:
         out.print(Text.assemble(("to see it: ", "bold"), one_line(found.command)))
+
+
+def show_text(text: str, notes: Iterable[str], color: str) -> None:
+    make_console(sys.stdout, "never").file.write(text)
+    _show_notes(make_console(sys.stderr, color), notes)
+
+
+def show_history(history: History, as_json: bool, color: str) -> None:
+    out = make_console(sys.stdout, color)
+    if as_json:
+        _print_json(out, history, indent=2)
+        return
+    _show_notes(out, history.notes)
+    failed = counted(len(history.tests), "test") if history.tests else "no test"
+    out.print(Text(f"{failed} failed in {counted(history.runs, 'run')}", "bold"))
+    for test in history.tests:
+        title, facts = _history_lines(test)
+        out.print(Text.assemble((f"{test.trend:<7}", "bold"), one_line(title)))
+        out.print(Text(f"       {one_line(facts)}"))
+    if history.tests:
+        legend = ". passed, F failed, E error, C crashed, T timeout, ~ flaky; the oldest first"
+        out.print(Text(legend, "dim"))
+    for it in history.known_passing:
+        passes = counted(it.passes, "time")
+        text = f"the known failure {it.pattern} has passed {passes} of {it.passes:,}: {it.reason}"
+        out.print(note(one_line(text)))
+
+
+def _history_lines(test: TestHistory) -> tuple[str, str]:
+    letters = "".join(_LETTERS.get(it.value, it.value[0].upper()) for it in test.outcomes)
+    devices = ", ".join(f"{name} ({count:,}x)" for name, count in test.devices.items())
+    facts = [
+        f"{letters[-_OUTCOMES_SHOWN:]}  failed {test.failures:,} of {test.runs:,}",
+        f"since {test.since[:16].replace('T', ' ')}",
+        devices and f"on device {devices}",
+        test.known and f"known: {test.known}",
+    ]
+    return test.nodeid + (f" [{test.lane}]" if test.lane else ""), ", ".join(filter(None, facts))
 
 
 def show_progress(text: str, color: str) -> None:

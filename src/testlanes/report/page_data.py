@@ -246,6 +246,7 @@ def _try_data(
         "detail": detail,
         "output": output,
         "command": command,
+        "known": label(test.known.reason) if test.known and test.is_known_failure else "",
         "repeats": test.repeats and test.repeats.failures and _repeats_text(test.repeats),
         "phase": test.phase if test.outcome.is_failure else "",
         "line": test.line if _is_of_interest(test) else None,

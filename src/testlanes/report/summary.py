@@ -49,6 +49,8 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
         yield from _changes(run, run.comparison, few and 2 * few)
     yield from _section("flaky", list(_flaky(run)), None)
     yield from _section("unsteady", list(_unsteady(run)), None)
+    yield from _section("known failures", list(_known(run)), few)
+    yield from _section("known, but passed", list(_known_passes(run)), few and 4 * few)
     yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
     yield from _section("artifacts", list(_artifacts(run)), few)
     yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
@@ -187,7 +189,8 @@ def _unsteady(run: RunResult) -> Iterator[str]:
     for file in run.files:
         lane = f" [{file.lane}]" if file.lane else ""
         for test in file.tests:
-            if (repeats := test.repeats) and 0 < repeats.failures < repeats.runs:
+            repeats = None if test.fails_by_passing else test.repeats
+            if repeats and 0 < repeats.failures < repeats.runs:
                 share = repeats.failures / repeats.runs
                 rate = f"{repeats.failures:,} of {repeats.runs:,} ({share:.0%})"
                 each = [
@@ -195,6 +198,30 @@ def _unsteady(run: RunResult) -> Iterator[str]:
                 ]
                 devices = f", on device {', '.join(each)}" if each else ""
                 yield f"{test.nodeid}{lane}: failed {rate}{devices}"
+
+
+def _known(run: RunResult) -> Iterator[str]:
+    for reason, tests in run.known_failures.items():
+        counts = Counter(test.known.happened.value for test in tests if test.known)
+        happened = ", ".join(f"{count:,} {word}" for word, count in counts.items())
+        yield f"{reason}: {happened} ({'first: ' * bool(tests[1:])}{tests[0].nodeid})"
+
+
+def _known_passes(run: RunResult) -> Iterator[str]:
+    """One pass says little of a test that is listed as flaky."""
+    for file in run.files:
+        lane = f" [{file.lane}]" if file.lane else ""
+        for test in (test for test in file.tests if test.known):
+            assert test.known is not None
+            repeats, is_flaky = test.repeats, test.known.expect == "flaky"
+            runs, passes = (
+                (repeats.runs, repeats.known_passes) if repeats else (1, test.known.has_passed)
+            )
+            if passes == runs and not (is_flaky and runs == 1):
+                yield f"{test.nodeid}{lane}: passed {passes:,} of {runs:,}, so its entry can go"
+            elif passes and runs > 1:
+                advice = "" if is_flaky else ', so it needs expect = "flaky"'
+                yield f"{test.nodeid}{lane}: passed only {passes:,} of {runs:,}{advice}"
 
 
 def _device_memory(run: RunResult) -> Iterator[str]:
@@ -237,7 +264,8 @@ def _totals(run: RunResult) -> Iterator[Text]:
             files = [file for file in run.files if file.lane == lane.name]
             counts = sum((file.counts for file in files), Counter[Outcome]())
             size = f"{counted(counts.total(), 'test')} in {counted(len(files), 'file')}"
-            yield _labelled(f"lane {lane.name}", [Text(size), counts_text(counts)])
+            known = sum((file.known_counts for file in files), Counter[Outcome]())
+            yield _labelled(f"lane {lane.name}", [Text(size), counts_text(counts, known)])
     statuses = Counter(file.status for file in run.files)
     steps = Counter(it.step for it in run.left_out if not run.lanes[1:] or it.step == SKIP_LIST)
     del steps[UNCHANGED]
@@ -257,7 +285,9 @@ def _totals(run: RunResult) -> Iterator[Text]:
     spared = sum(left.tests for left in run.unchanged)
     extras += [f"{spared:,} unchanged"] * bool(spared)
     extras += [f"{masked:,} deselected by the device mask"] * bool(masked)
-    yield _labelled("tests", [counts_text(run.counts), *(Text(it, "dim") for it in extras)])
+    yield _labelled(
+        "tests", [counts_text(run.counts, run.known_counts), *(Text(it, "dim") for it in extras)]
+    )
     if run.devices and run.duration:
         yield _labelled("devices", [Text(one_line(_utilisation(run)))])
 

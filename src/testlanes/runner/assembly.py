@@ -210,6 +210,7 @@ def _options(project: Project, tally: Tally) -> Options:
     dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
     words = ["--config", invocation.config] if invocation.config else []
     words += _flags(project, without=dropped)
+    words += ["--known", invocation.known] * (invocation.known != "apply")
     return Options(words=tuple(words), pytest_args=invocation.pytest_args, shell=system.shell.name)
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from testlanes.execute.backend import LocalBackend
 from testlanes.execute.host import Host
@@ -23,10 +23,22 @@ from testlanes.selection.expression import names_in, parse
 from testlanes.selection.prescan import Prescan, far_reaching_conftests
 
 
+@dataclass(frozen=True)
+class Collected:
+    """Every file of the suite. Its `taken` starts with each lane's tests, in the config's order."""
+
+    jobs: list[Job]
+    tally: Tally
+
+    @property
+    def count(self) -> int:
+        return sum(len(found.collected) for found in self.tally.findings.values())
+
+
 def check_by_collection(
     project: Project, host: Host, suite: Suite, lanes: dict[str, LaneDefinition], scan: Prescan
-) -> tuple[int, list[Finding]]:
-    """How many tests there are, and what is wrong with them."""
+) -> tuple[Collected, list[Finding]]:
+    """The tests, and what is wrong with them."""
     # Each registered marker alone is tried too, since any may be given to --marker.
     markers = [it for it in suite.listing.markers if it.isidentifier()]
     selections = [(lane.marker, lane.keyword) for lane in lanes.values()]
@@ -78,7 +90,7 @@ def check_by_collection(
                 is_from_collection=True,
             )
         )
-    return sum(len(found.collected) for found in tally.findings.values()), findings
+    return Collected(jobs, tally), findings
 
 
 def _jobs(

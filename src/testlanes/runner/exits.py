@@ -1,9 +1,9 @@
 """The tests that a run still owes a process together. Decisions only.
 
 A process that dies in a test never exits, and a failed test can hide what a session's hooks make of
-the others. If retries then redeem each failure, nothing has shown that those tests end well
-together. Nor does a pass alone show that a crash has not come from the tests before it. So they run
-once more.
+the others. If retries or `[[known]]` then redeem each failure, nothing has shown that those tests
+end well together. Nor does a pass alone show that a crash has not come from the tests before it. So
+they run once more.
 """
 
 from collections import defaultdict
@@ -34,6 +34,7 @@ class OwedExits:
         company.tests[job] += verdict.tests
         company.victims |= {(job, key) for key in verdict.victims}
         company.has_failures |= any(test.outcome.is_failure for test in verdict.tests.values())
+        company.has_failures |= verdict.has_known_death
 
     def note_end(self, reservation: int, hides_exit: bool) -> None:
         company = self._running.pop(reservation, Company())

@@ -68,7 +68,7 @@ class Ledger:
         self._file_retries = 0
         self._test_retries: Counter[str] = Counter()
         self._to_retry: deque[Keys] = deque()
-        # They have failed again among the others, and would hide the exit each time.
+        # They are known to fail, or have failed again among the others: each would hide the exit.
         self._hiding_exit: set[str] = set()
         self._stand_ins: set[str] = set()
         # They have failed after the tests before them. No retry alone can speak for them.
@@ -142,6 +142,7 @@ class Ledger:
         tests = {key: replace(test, attempt=index) for key, test in verdict.tests.items()}
         verdict = replace(verdict, tests=tests)
         self._stand_ins |= verdict.stand_ins
+        self._hiding_exit.update(key for key, test in tests.items() if test.is_known_failure)
         self._shared_fault_tests |= verdict.shared_fault_tests
         if verdict.is_shared_fault:
             self._shared_fault = _worst(self._shared_fault, verdict.fault)
@@ -257,7 +258,8 @@ class Ledger:
                 sweep.tests[key] = test
         sweep.fault = _worst(sweep.fault, verdict.fault)
         is_restart = verdict.ended_abruptly or bool(verdict.sticky)
-        sweep.restarts += is_restart
+        # The list of known failures bounds those.
+        sweep.restarts += is_restart and verdict.is_red
         sweep.is_over |= verdict.is_final
         owed = tuple(key for key in share if key not in sweep.tests)
         # After a shared-process fault, a new process has none of what may have caused it.
@@ -360,7 +362,7 @@ class Ledger:
             key
             for key in tests
             if tests[key].outcome.is_failure and key not in self._shared_fault_tests
-            if key not in self._failing_in_company
+            if key not in self._failing_in_company and not tests[key].fails_by_passing
         ]
         # Alone, a stand-in would pass without the fixture that failed.
         if self._settled.fault or self._stand_ins.intersection(failed):
@@ -393,10 +395,14 @@ def _after_retry(old: CaseResult, new: CaseResult) -> CaseResult:
     if not old.outcome.is_failure:
         ran_at_last = old.outcome is Outcome.SKIPPED
         return replace(new, earlier=old.earlier) if new.outcome.is_failure or ran_at_last else old
+    if old.fails_by_passing:
+        return old
     earlier = (*old.earlier, replace(old, earlier=()), *new.earlier)
     if new.outcome.is_failure:
         return replace(new, earlier=earlier)
-    # A retry that skips the test has shown nothing.
+    # A retry that skips the test has shown nothing, and a known failure excuses no other.
+    if new.is_known_failure:
+        return old
     return (
         replace(new, outcome=Outcome.FLAKY, earlier=earlier) if new.outcome in _REDEEMING else old
     )

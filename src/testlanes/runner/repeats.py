@@ -1,6 +1,5 @@
 """`--repeat`: each file is run as several jobs, whose results are then folded into one."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,9 +22,12 @@ def repeated(plan: Plan) -> Plan:
             f"--repeat {times} would run {times * len(plan.jobs):,} files, over {MAX_JOBS:,}",
             "Repeat less often, or select fewer files.",
         )
-    ids = itertools.count(max((job.id for job in plan.jobs), default=0) + 1)
+    # Not by their order, which follows the history.
+    step = max((job.id for job in plan.jobs), default=0) + 1
     more = [
-        replace(job, id=next(ids), round=round) for round in range(1, times) for job in plan.jobs
+        replace(job, id=job.id + round * step, round=round)
+        for round in range(1, times)
+        for job in plan.jobs
     ]
     return replace(plan, jobs=(*plan.jobs, *more))
 
@@ -117,9 +119,14 @@ def _test(tries: Sequence[CaseResult], file: FileResult) -> CaseResult:
     flaky = [test for test in ran if test.outcome is Outcome.FLAKY]
     devices = Counter(device for test in failed for device in _devices(test, file))
     repeats = Repeats(
-        runs=len(ran), failures=len(failed), failures_by_device=dict(sorted(devices.items()))
+        runs=len(ran),
+        failures=len(failed),
+        failures_by_device=dict(sorted(devices.items())),
+        known_passes=sum(test.known.has_passed for test in ran if test.known),
     )
-    return replace((failed or flaky or ran or tries)[0], repeats=repeats)
+    failed.sort(key=lambda test: test.fails_by_passing)
+    excused = [test for test in ran if test.is_known_failure]
+    return replace((failed or flaky or excused or ran or tries)[0], repeats=repeats)
 
 
 def _devices(test: CaseResult, file: FileResult) -> Iterator[str]:

@@ -168,7 +168,8 @@ def selection_of(job: Job) -> str:
     names = [node_id.partition("::")[2] for node_id in job.node_ids]
     piece = job.piece and (job.piece.indexes, job.piece.total)
     mask = job.settings.device_mask
-    return digest([job.marker, job.keyword, names, piece, mask, _deselections(job)])
+    only = ["--known only"] * job.only_known
+    return digest([job.marker, job.keyword, names, piece, mask, _deselections(job), *only])
 
 
 def _seen_to_be_gone(entry: _Entry, lesson: Lesson, is_broken: bool) -> set[str]:
@@ -192,7 +193,7 @@ def _seen_to_be_gone(entry: _Entry, lesson: Lesson, is_broken: bool) -> set[str]
 
 
 def _picks_tests(job: Job) -> bool:
-    return bool(job.keyword != job.lane_selection[1] or job.piece or job.node_ids)
+    return bool(job.keyword != job.lane_selection[1] or job.piece or job.node_ids or job.only_known)
 
 
 def _deselections(job: Job) -> list[str]:

@@ -65,17 +65,22 @@ def _new_run(store: Path) -> Path:
     return path
 
 
-def last_results(start: Path) -> Path:
-    """Those of the latest run in the nearest store at or above `start`."""
+def kept_runs(start: Path) -> list[RunFolder]:
+    """Those in the nearest store at or above `start`, the oldest first."""
     for folder in (start, *start.parents):
         if runs := _runs(folder / STORE):
-            if not (runs[-1] / _RESULTS).exists():
-                raise CommandError(
-                    f"the last run is unfinished: {runs[-1]} has no results",
-                    "It is still going, or it was killed. Its logs are there.",
-                )
-            return runs[-1] / _RESULTS
+            return list(map(RunFolder, runs))
     raise UsageError(f"no saved run in or above {start}", "Run the tests, or name result files.")
+
+
+def last_results(start: Path) -> Path:
+    last = kept_runs(start)[-1]
+    if not last.results.exists():
+        raise CommandError(
+            f"the last run is unfinished: {last.path} has no results",
+            "It is still going, or it was killed. Its logs are there.",
+        )
+    return last.results
 
 
 def _runs(store: Path) -> list[Path]:

@@ -158,6 +158,8 @@ class Trials:
         self.runs += 1
         targets = list(dict.fromkeys([job.target, *others]))
         plain = replace(task_of(unit, host), targets=targets, implicit_imports=(), basetemp="")
+        # It is asked what the test really does.
+        plain = replace(plain, known=(), only_known=False)
         task = TrialTask(**vars(plain), name=self._name, before=before)
         # Its conftests do their one-time work themselves, as in the command that is printed.
         node = Node(tells_the_suite=False, roles=job.suite.roles)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from testlanes import variables
-from testlanes.child.protocol import names_in_folder
+from testlanes.child.protocol import holds_here, names_in_folder
 from testlanes.config.patterns import Patterns
 from testlanes.devices.vendors import VENDORS, ToolFailed
 from testlanes.execute.host import Host
@@ -200,6 +200,9 @@ class Changes:
             "the selection": digest(selection),
             "what other files import for it": digest(helpers),
         }
+        if job.known:
+            applying = sorted(known for known in job.known if holds_here(known.when))
+            own["its list of known failures"] = digest([applying, job.only_known])
         return self._of_settings[id(settings)] | self._of_listing[id(listing)] | own
 
     def _settings_of(self, job: Job) -> Iterator[tuple[str, str]]:

@@ -51,7 +51,9 @@ def summary_of(tally: Tally) -> str | None:
     attempts = [attempt for file in tally.files.values() for attempt in file.attempts]
     ends = [it for it in attempts if it.exit_code is not None or it.signal]
     summaries = [text for it in tally.findings.values() for text in it.observed(SUMMED_UP)]
-    return summaries[0] if len(ends) == len(summaries) == 1 else None
+    # Its plugins have taken such a test for a pass.
+    is_overruled = any(it.fails_by_passing for file in tally.files.values() for it in file.tests)
+    return summaries[0] if len(ends) == len(summaries) == 1 and not is_overruled else None
 
 
 def with_conftests(lister: Lister, plan: Plan, tally: Tally) -> Plan:

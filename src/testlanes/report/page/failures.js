@@ -87,6 +87,18 @@ function flakySection(run) {
   return all.length && section("flaky", "Flaky", el("div.card.rows", inSteps(all, 50, draw)));
 }
 
+function knownSection(run) {
+  const reasons = [...groupBy(run.tests.filter((test) => test.known), (test) => test.known).values()];
+  reasons.sort((one, other) => other.length - one.length);
+  const drawTest = (test) =>
+    row(stateOfTest(test), test.status, test.file.prefix + test.name, laneTag(test.file.lane));
+  const draw = (tests) => fold(
+    [el("b", tests[0].known), el("span.aside", counted(tests.length, "test"))],
+    () => el("div.rows", inSteps(tests, 50, drawTest)),
+    false);
+  return reasons.length && section("known", "Known failures", el("div.card", inSteps(reasons, 20, draw)));
+}
+
 function leaksSection(run) {
   const leaks = run.attempts.flatMap((attempt) => [
     ...attempt.leaked.map((process) => `left ${process} running`),

@@ -26,6 +26,7 @@ function drawReport(run) {
     changesSection,
     notRunSection,
     flakySection,
+    knownSection,
     leaksSection,
     overviewSection,
     timelineSection,

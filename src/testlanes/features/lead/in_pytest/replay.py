@@ -65,7 +65,8 @@ class Replay:
         ]
         is_whole = bool(reports) and reports[-1].when == "teardown"
         # A process that died, or was killed, has told only a part, or what no longer holds.
-        if is_whole and (not test.is_red or any(report.failed for report in reports)):
+        is_told = any(it.failed if test.is_red else hasattr(it, "wasxfail") for it in reports)
+        if is_whole and (is_told or not (test.is_red or test.outcome == "xfailed")):
             return reports
         made_up = _made_up(test, reports[0] if reports else None)
         known = {name: value for report in reports[:1] for name, value in vars(report).items()}

@@ -1,0 +1,37 @@
+"""`run-tests history`: what has failed in the kept runs, or in saved results."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from testlanes.commands.report import expanded, start_of_search
+from testlanes.config.file import load_config
+from testlanes.features.known.history import history_of
+from testlanes.model.checks import History
+from testlanes.model.errors import UsageError
+from testlanes.model.invocation import Invocation
+from testlanes.model.results import RunResult
+from testlanes.store.runs import kept_runs, results_in
+from testlanes.store.saved import read_results
+
+
+def history(invocation: Invocation, paths: Sequence[str]) -> History:
+    notes: list[str] = []
+
+    def runs() -> Iterator[RunResult]:
+        """A file that is named must be results. One that is merely found may be anything."""
+        if paths:
+            found = [(path, it) for path in expanded(paths) for it in results_in(path)]
+        else:
+            kept = kept_runs(start_of_search(invocation))
+            found = [(run.path, run.results) for run in kept if run.results.exists()]
+        for named, file in found:
+            try:
+                yield read_results(str(file))
+            except UsageError as error:
+                if file == named:
+                    raise
+                notes.append(f"left out: {error.message}")
+
+    found = history_of(runs(), load_config(invocation.config, Path.cwd()))
+    return replace(found, notes=tuple(notes))

@@ -1,0 +1,138 @@
+"""Makes a known failure an xfail where it happens, so that pytest and its plugins see one too."""
+
+import re
+from collections import defaultdict
+from collections.abc import Generator
+
+import pytest
+
+from testlanes.child import internals, splitting
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import KnownTest, Step, TestTask, clip, holds_here
+from testlanes.child.reports import message_of, outcome_of, text_of_error
+from testlanes.child.selector import IS_SKIPPED, KEY
+from testlanes.features.known import EXCUSED, LISTED, MATCHED, known_failure
+from testlanes.node_patterns import NodePatterns
+
+__tracebackhide__ = True
+
+_ENTRIES = pytest.StashKey[list[KnownTest]]()
+_DETAIL_CHARACTERS = 4000
+
+
+class KnownFailures:
+    def __init__(self, task: TestTask, journal: JournalWriter) -> None:
+        self._journal, self._is_only = journal, task.only_known
+        self._not_holding = {it.when for it in task.known if not holds_here(it.when)}
+        self._by_pattern: dict[str, list[KnownTest]] = defaultdict(list)
+        for known in task.known:
+            if known.when not in self._not_holding:
+                is_tried = task.only_known and known.expect == "skip"
+                tried = known._replace(expect="flaky") if is_tried else known
+                self._by_pattern[known.pattern].append(tried)
+        self._patterns = NodePatterns(self._by_pattern)
+        self._collected: list[pytest.Item] = []
+        # What has failed in this phase is, or may be, a wider fixture's teardown.
+        self._is_anothers = False
+        self._timed_out_after: float | None = None
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        internals.on_timeout(session.config, self._timed_out)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._collected.append(item)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """After all others, which may change node ids, and select by markers."""
+        yield
+        matched: set[str] = set()
+        for item in dict.fromkeys([*self._collected, *items]):
+            if patterns := self._patterns.matching(item.nodeid):
+                matched.update(patterns)
+                _list(
+                    item, [it for pattern in sorted(patterns) for it in self._by_pattern[pattern]]
+                )
+        fact = [sorted(matched), sorted(self._not_holding)]
+        self._journal.write(Step.OBSERVED, topic=MATCHED, fact=fact)
+        if self._is_only:
+            wanted = splitting.with_their_mates([it for it in items if _ENTRIES in it.stash], items)
+            kept = set(wanted)
+            config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+            items[:] = wanted
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._timed_out_after = None
+        if entries := item.stash.get(_ENTRIES, None):
+            self._note(item, LISTED, entries)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        """A fixture's earlier parameter is torn down in the next test's setup, before this."""
+        self._is_anothers = False
+        try:
+            return (yield)
+        finally:
+            if request.scope != "function":
+                request.addfinalizer(self._blame_another)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        if _ENTRIES not in item.stash:
+            return (yield)
+        failures = []
+        wider = item.listchain()[:-1]
+        try:
+            with internals.watching_teardowns(item.session, wider, lambda: failures.append(item)):
+                return (yield)
+        finally:
+            self._is_anothers = bool(failures)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[object]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        is_anothers, self._is_anothers = self._is_anothers, False
+        report = yield
+        if report.failed and _ENTRIES in item.stash and not is_anothers:
+            self._excuse(item, call, report)
+        return report
+
+    def _excuse(
+        self, item: pytest.Item, call: pytest.CallInfo[object], report: pytest.TestReport
+    ) -> None:
+        outcome, message = outcome_of(report), message_of(report)
+        if self._timed_out_after is not None:
+            outcome, message = "timeout", f"timed out after {self._timed_out_after:g}s"
+            self._timed_out_after = None
+        text = f"{text_of_error(call, report)}\n{message}"
+        for entry in item.stash[_ENTRIES]:
+            if re.search(entry.match, text):
+                detail = clip(report.longreprtext, _DETAIL_CHARACTERS)
+                self._note(item, EXCUSED, [entry, outcome, message, detail])
+                report.outcome = "skipped"
+                report.wasxfail = known_failure(entry.reason, f"{outcome}: {message}")
+                return
+
+    def _note(self, item: pytest.Item, topic: str, fact: object) -> None:
+        key = item.stash.get(KEY, item.nodeid)
+        self._journal.write(Step.NOTED, key=key, topic=topic, fact=fact)
+
+    def _blame_another(self) -> None:
+        self._is_anothers = True
+
+    def _timed_out(self, item: pytest.Item, seconds: float) -> None:
+        self._timed_out_after = seconds
+
+
+def _list(item: pytest.Item, entries: list[KnownTest]) -> None:
+    item.stash[_ENTRIES] = entries
+    if skip := next((entry for entry in entries if entry.expect == "skip"), None):
+        item.stash[IS_SKIPPED] = True
+        item.add_marker(pytest.mark.skip(reason=known_failure(skip.reason)), append=False)

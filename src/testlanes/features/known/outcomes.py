@@ -1,0 +1,60 @@
+"""What the entries make of a test's result, once it is whole. No I/O."""
+
+import re
+from dataclasses import replace
+
+from testlanes.child.protocol import KnownTest
+from testlanes.execute.journal import Journal
+from testlanes.features.known import EXCUSED, LISTED, known_failure
+from testlanes.model.results import CaseResult, Known, Outcome
+
+_PASSES = (Outcome.PASSED, Outcome.XPASSED, Outcome.FLAKY)
+
+
+def revised(journal: Journal, key: str, test: CaseResult) -> CaseResult:
+    if not (listed := journal.noted(key, LISTED)):
+        return test
+    entries = [KnownTest(*fields) for fields in listed[-1]]
+    if test.outcome.is_failure:
+        has_failed_otherwise = key in journal.open and bool(journal.open[key].failures)
+        return test if has_failed_otherwise else _after_a_death(test, entries)
+    for fields, outcome, message, detail in journal.noted(key, EXCUSED)[:1]:
+        failure = replace(test, outcome=Outcome(outcome), message=message, detail=detail)
+        # It has a phase, since its process lived on.
+        return _excused(replace(failure, phase=test.phase or "call"), KnownTest(*fields))
+    if test.outcome is Outcome.SKIPPED:
+        skips = [entry for entry in entries if entry.expect == "skip"]
+        return _marked(test, skips[0], message=known_failure(skips[0].reason)) if skips else test
+    if test.outcome not in _PASSES:
+        return test
+    if flaky := [entry for entry in entries if entry.expect != "fail"]:
+        return _marked(test, flaky[0])
+    message = (
+        f"it passed, but {entries[0].pattern} is listed as a known failure ({entries[0].reason}). "
+        'Remove the entry, or if it fails only at times, set expect = "flaky"'
+    )
+    return _marked(test, entries[0], outcome=Outcome.FAILED, message=message)
+
+
+def _after_a_death(test: CaseResult, entries: list[KnownTest]) -> CaseResult:
+    """Any other failure was put to the entries in its process, and fits none."""
+    has_died = test.outcome in (Outcome.CRASHED, Outcome.TIMEOUT) and not test.phase
+    text = "\n".join([test.message, test.detail, test.output])
+    fitting = [entry for entry in entries if re.search(entry.match, text)]
+    if has_died and fitting and not test.is_stand_in:
+        return _excused(test, fitting[0])
+    return test
+
+
+def _excused(test: CaseResult, entry: KnownTest) -> CaseResult:
+    message = known_failure(entry.reason, f"{test.outcome.value}: {test.message}")
+    return _marked(test, entry, outcome=Outcome.XFAILED, message=message)
+
+
+def _marked(
+    test: CaseResult, entry: KnownTest, outcome: Outcome | None = None, message: str = ""
+) -> CaseResult:
+    known = Known(reason=entry.reason, expect=entry.expect, happened=test.outcome)
+    return replace(
+        test, known=known, outcome=outcome or test.outcome, message=message or test.message
+    )

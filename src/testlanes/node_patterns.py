@@ -1,0 +1,73 @@
+"""Patterns for whole node ids. `*` is any text, `\\*` is a star, and nothing else is special."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+_WILDCARD = re.compile(r"(?<!\\)\*")
+_WORD = re.compile(r"\w+")
+
+
+def pieces_of(pattern: str) -> list[str]:
+    """The plain texts between its wildcards."""
+    if "*" not in pattern:
+        return [pattern]
+    return [piece.replace("\\*", "*") for piece in _WILDCARD.split(pattern)]
+
+
+def escaped(nodeid: str) -> str:
+    return nodeid.replace("*", "\\*")
+
+
+def file_of_pattern(pattern: str) -> str | None:
+    """None if a wildcard stands in its file's name."""
+    first, *others = pieces_of(pattern)
+    return first.partition("::")[0] if "::" in first or not others else None
+
+
+class NodePatterns:
+    """Finds which of many patterns match a node id, without trying each."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._by_nodeid: dict[str, list[str]] = {}
+        wild: dict[str, list[str]] = {}
+        for pattern in dict.fromkeys(patterns):
+            if len(pieces := pieces_of(pattern)) > 1:
+                wild[pattern] = pieces
+                continue
+            # A node id that was pasted matches itself, though it has a backslash and a star.
+            for nodeid in {pattern, *pieces}:
+                self._by_nodeid.setdefault(nodeid, []).append(pattern)
+        words = {pattern: _whole_words(pieces) for pattern, pieces in wild.items()}
+        counts = Counter(word for own in words.values() for word in own)
+        # Each under its rarest word, or under "" if it has none.
+        self._by_word: dict[str, list[tuple[str, list[str]]]] = {}
+        for pattern, pieces in wild.items():
+            rarest = min(reversed(words[pattern]), key=counts.__getitem__, default="")
+            self._by_word.setdefault(rarest, []).append((pattern, pieces))
+
+    def matching(self, nodeid: str) -> list[str]:
+        found = self._by_nodeid.get(nodeid, [])
+        if not self._by_word:
+            return found
+        words = self._by_word.keys() & ["", *_WORD.findall(nodeid)]
+        candidates = (candidate for word in words for candidate in self._by_word[word])
+        return found + [pattern for pattern, pieces in candidates if _fits(nodeid, pieces)]
+
+
+def _whole_words(pieces: list[str]) -> list[str]:
+    """Those that touch no wildcard, and so are whole words of any node id that matches."""
+    joint = "_joint_of_pieces_"
+    return [word for word in _WORD.findall(joint.join(pieces)) if joint not in word]
+
+
+def _fits(nodeid: str, pieces: list[str]) -> bool:
+    first, *middle, last = pieces
+    if not nodeid.startswith(first):
+        return False
+    at = len(first)
+    for piece in middle:
+        if (at := nodeid.find(piece, at)) < 0:
+            return False
+        at += len(piece)
+    return nodeid.endswith(last, at)
