@@ -349,6 +349,9 @@ class Request:
     env: dict[str, str]
     # The start of the names of the files that the runner merges.
     part: str
+    # In that file it notes what it writes below the root.
+    root: str = ""
+    list_of_writes: str = ""
     node: Node | None = None
     wrapper: Sequence[str] = ()
     # It has the runner's terminal, for a debugger.

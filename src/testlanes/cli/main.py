@@ -82,6 +82,7 @@ def _complain(message: str, hint: str, code: int) -> int:
 @opt.with_options(
     opt.SELECTION,
     opt.RUNNING,
+    opt.RESUME,
     opt.PDB,
     opt.DEVICE_MASK,
     opt.CLUSTER,

@@ -164,6 +164,12 @@ RUNNING = [
         "Before the watchdog acts on a test, and from TERM to KILL. Default: 5s.",
     ),
     _setting(_LIMITS, "--memory-limit", "SIZE", "For a file's whole process tree, as 512M or 8G."),
+    _setting(
+        _LIMITS,
+        "--memory-budget",
+        "SIZE",
+        "For all test processes together; 0 is none. Default: what the cgroup and machine leave.",
+    ),
     _setting(_FAILURES, "--repeat", "N", "Run the selection N times, in fresh processes."),
     _setting(_FAILURES, "--retries", "N", "Run what failed again, in a fresh process."),
     _setting(
@@ -212,6 +218,7 @@ STREAM = _option(_OUTPUT, "-s stream", "", "Stream the tests' output.")
 PDB = _option(
     _FAILURES, "--pdb", "", "Debug: one process at a time, on the terminal, with no deadlines."
 )
+RESUME = _setting(_RUN, "--resume", "", "Finish the last run, if it was cut short.")
 KEEP_RUNS = _setting(_OUTPUT, "--keep-runs", "N", "How many runs keep their logs. Default: 30.")
 TESTS = _option(_OUTPUT, "--tests", "", "Show the selected node ids, by really collecting.")
 FORMAT = _option(_OUTPUT, "--format output_format", "text|json", "Default: text.", default="text")

@@ -193,7 +193,12 @@ def _join(briefing: Briefing, archive: bytes | None, name: str, slots: int) -> t
     for caution in pool.cautions:
         visit.host.say_once(f"worker {name}: {caution}")
     offer = Worker(
-        name=name, host=socket.gethostname(), slots=slots, devices=pool.ids, memory=pool.memory
+        name=name,
+        host=socket.gethostname(),
+        slots=slots,
+        devices=pool.ids,
+        memory=pool.memory,
+        memory_budget=visit.host.memory.begin(briefing.settings.memory_budget, slots),
     )
     return offer, visit.base
 

@@ -17,6 +17,7 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 from testlanes.features.changed import in_pytest
 from testlanes.features.ranks.identity import become_a_rank
+from testlanes.features.resume.in_pytest import note_writes
 from testlanes.features.stacks.trap import set_trap
 from testlanes.system import forks, system
 
@@ -133,6 +134,9 @@ def _begin(request: Request) -> tuple[JournalWriter, int]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)
+    if request.runs_tests:
+        system.own.be_killed_first()
+    note_writes(request.root, request.list_of_writes)
     journal = JournalWriter(request.folder)
     stacks = system.open_log(os.path.join(request.folder, STACKS))
     system.answer_the_runner(stacks)

@@ -4,15 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from testlanes.commands.report import expanded, start_of_search
+from testlanes.commands.report import expanded, results_at, start_of_search
 from testlanes.config.file import load_config
 from testlanes.features.known.history import history_of
 from testlanes.model.checks import History
-from testlanes.model.errors import UsageError
+from testlanes.model.errors import CommandError
 from testlanes.model.invocation import Invocation
 from testlanes.model.results import RunResult
 from testlanes.store.runs import kept_runs, results_in
-from testlanes.store.saved import read_results
 
 
 def history(invocation: Invocation, paths: Sequence[str]) -> History:
@@ -24,11 +23,12 @@ def history(invocation: Invocation, paths: Sequence[str]) -> History:
             found = [(path, it) for path in expanded(paths) for it in results_in(path)]
         else:
             kept = kept_runs(start_of_search(invocation))
-            found = [(run.path, run.results) for run in kept if run.results.exists()]
+            ended = [run for run in kept if not run.is_live]
+            found = [(Path(), it.results if it.results.exists() else it.path) for it in ended]
         for named, file in found:
             try:
-                yield read_results(str(file))
-            except UsageError as error:
+                yield results_at(file)
+            except CommandError as error:
                 if file == named:
                     raise
                 notes.append(f"left out: {error.message}")

@@ -9,7 +9,7 @@ from testlanes.plan.planner import make_plan
 from testlanes.plan.scope import Scope
 
 
-def plan_for(workspace: Workspace, scopes: list[Scope]) -> Plan:
+def plan_for(workspace: Workspace, scopes: list[Scope], follows_history: bool = True) -> Plan:
     lister = workspace.lister
     project = lister.locate(scopes[0].arguments or (), scopes[0].settings)
 
@@ -25,4 +25,4 @@ def plan_for(workspace: Workspace, scopes: list[Scope]) -> Plan:
 
         return with_known(project, choices, jobs)
 
-    return make_plan(project, lister, scopes, known, changed)
+    return make_plan(project, lister, scopes, known, changed, follows_history)

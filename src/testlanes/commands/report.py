@@ -8,6 +8,7 @@ from pathlib import Path
 from testlanes.config.file import load_config
 from testlanes.config.sources import flag_settings
 from testlanes.features.known.adoption import as_entries, beyond_entries
+from testlanes.features.resume.killed import results_of_killed
 from testlanes.model.errors import ExitCode, UsageError
 from testlanes.model.invocation import Invocation
 from testlanes.model.results import RunResult
@@ -16,7 +17,7 @@ from testlanes.report.terminal import Terminal
 from testlanes.store.comparison import compared
 from testlanes.store.merge import Named, merge
 from testlanes.store.publishing import Destinations, publish
-from testlanes.store.runs import last_results, results_in
+from testlanes.store.runs import RunFolder, kept_runs, results_in
 from testlanes.store.saved import read_results, shard_in
 
 
@@ -32,7 +33,8 @@ def report(
         _require_no_shard_lost(settings.json, [run for _, run in named])
         result = merge(named, partial)
     else:
-        result = read_results(str(last_results(start_of_search(invocation))))
+        last = kept_runs(start_of_search(invocation))[-1]
+        result = results_at(last.results if last.results.exists() else last.path)
     if earlier:
         result = compared(result, merge(earlier, partial=True), baseline)
     result = publish(result, Destinations.of(settings))
@@ -41,9 +43,14 @@ def report(
         show_text(entries, list(beyond_entries(result)), settings.color)
         return ExitCode.OK
     with Terminal(settings.color, invocation.verbosity) as terminal:
-        terminal.show_failures(result)
+        terminal.show_failures(result.files)
         terminal.summarize(result)
     return result.exit_code
+
+
+def results_at(path: Path) -> RunResult:
+    """A folder is that of a run which has written none."""
+    return results_of_killed(RunFolder(path)) if path.is_dir() else read_results(str(path))
 
 
 def start_of_search(invocation: Invocation) -> Path:
@@ -59,7 +66,7 @@ def _read(paths: Sequence[str], leaving_out: Sequence[str]) -> list[Named]:
         for file in results_in(path)
         if file == path or os.path.abspath(file) not in unwanted
     ]
-    return [(file, read_results(file)) for file in files or paths]
+    return [(file, results_at(Path(file))) for file in files or paths]
 
 
 def expanded(paths: Sequence[str]) -> list[Path]:

@@ -3,6 +3,7 @@
 What few runs need is imported late, since imports are most of a short run.
 """
 
+import functools
 import importlib.util
 import os
 import time
@@ -17,6 +18,8 @@ from testlanes.features.lead.nodes import WithNodes
 from testlanes.features.lead.whole_run import can_be_whole, plan_without_conftests, with_conftests
 from testlanes.features.plugins.notes import killed_services, lost_files, role_cautions, role_notes
 from testlanes.features.plugins.one_process import plugin_problems, require_sound_plugins
+from testlanes.features.resume.carrying import Carried, plan_resuming
+from testlanes.features.resume.recording import Recording
 from testlanes.model.errors import UsageError
 from testlanes.model.events import Event, RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
@@ -41,51 +44,79 @@ from testlanes.system import system
 
 def run(workspace: Workspace, scopes: list[Scope]) -> int:
     host, leads, sources = workspace.host, workspace.leads, workspace.lister.project.sources
-    lanes = [scope.lane for scope in scopes if scope.lane]
-    Destinations.of(sources.run_settings(lanes)).clear(is_sure_to_run=False)
+    settings = sources.run_settings([scope.lane for scope in scopes if scope.lane])
+    Destinations.of(settings).clear(is_sure_to_run=False)
     _require_a_terminal(sources.invocation.pdb)
-    plan = plan_without_conftests(workspace.lister, scopes, lambda: plan_for(workspace, scopes))
+    plan, carried = _planned(workspace, scopes, settings.resume)
     project = workspace.lister.project
     plan = _checked(project, workspace, plan)
     all_rounds = repeated(plan)
-    backend, slots = _backend_for(workspace, all_rounds)
-    leads.assign(all_rounds.jobs, is_one_process=can_be_whole(plan, slots))
+    owed = carried.owed(all_rounds)
+    backend, slots = _backend_for(workspace, owed)
+    leads.assign(all_rounds.jobs, is_one_process=can_be_whole(plan, slots) and not carried.earlier)
     plan = _with_notes_on_plugins(project, workspace, plan, slots)
+    carried.notes += _what_plugins_miss(plan) if carried.tally.files else []
     backend = WithNodes(backend, host, leads, bool(plan.settings.cluster))
     destinations = Destinations.of(plan.settings, plan.suites)
     destinations.clear()
-    folder = RunFolder.create(plan.root, plan.settings.keep_runs)
+    folder, began = RunFolder.create(plan.root), host.began
     host.logs = folder.logs.as_posix()
     host.control.log.keep_in(folder.debug_log)
+    recording = Recording(project, host, folder, all_rounds, carried)
+    folder.prune_others(plan.settings.keep_runs)
     plan = replace(plan, notes=plan.notes + folder.notes)
     verbosity = sources.invocation.verbosity
     with Terminal(plan.settings.color, verbosity, host.control.interrupt) as terminal:
-        all_rounds = replace(plan, jobs=all_rounds.jobs)
-        terminal.handle(RunStarted(all_rounds, slots, project.from_cwd(str(folder.logs))))
+        opening = replace(plan, jobs=owed.jobs, notes=(*plan.notes, *carried.notes))
+        terminal.handle(RunStarted(opening, slots, project.from_cwd(str(folder.logs))))
+        terminal.show_failures(carried.tally.files.values())
         leads.start(slots)
-        learner = Learner(all_rounds)
+        learner = Learner(all_rounds, carried.tally.files)
 
         def emit(event: Event) -> None:
+            recording.handle(event)
             learner.handle(event)
             terminal.handle(event)
 
-        tally = Dispatcher(all_rounds, backend, emit, host.control, host.began).run()
+        tally = Dispatcher(owed, backend, emit, host.control, began, carried.tally).run()
         tally = folded(all_rounds, tally)
         try:
-            result = _result(project, workspace, plan, tally)
+            result = recording.whole(_result(project, workspace, plan, tally))
         except UsageError:
             learner.close()
+            recording.close(is_refused=True)
             raise
         if not is_refused(result.problems):
             learner.conclude(plan, tally)
-            record_inputs(host, plan, tally, result, leads.parts_by_job)
+            # Nobody has seen what the files that were carried over read.
+            watched = replace(plan, jobs=()) if carried.earlier else plan
+            record_inputs(host, watched, tally, result, leads.parts_by_job)
         learner.close()
         result = publish(result, destinations.including(folder.results))
+        recording.close(is_refused(result.problems))
         written = destinations.files.keys() - {destinations.keep}
         note_reports(plan, written)
         stale.remember(plan.root, sources.invocation.words, written)
         terminal.summarize(result)
     return result.exit_code
+
+
+def _planned(workspace: Workspace, scopes: list[Scope], resumes: bool) -> tuple[Plan, Carried]:
+    make_plan = functools.partial(plan_for, workspace, scopes)
+    if not resumes:
+        return plan_without_conftests(workspace.lister, scopes, make_plan), Carried()
+    project = workspace.lister.locate(scopes[0].arguments or (), scopes[0].settings)
+    return plan_resuming(project, workspace.host, make_plan)
+
+
+def _what_plugins_miss(plan: Plan) -> list[str]:
+    roles = [role for suite in plan.suites for role in suite.roles if role.sums_up or role.judges]
+    names = ", ".join(dict.fromkeys(role.name for role in roles))
+    note = (
+        f"{names}: the tests that were carried over reach these only as reports. What their "
+        "processes gathered or wrote in other ways, and their share of the time, may be missing"
+    )
+    return [note] if roles else []
 
 
 def _checked(project: Project, workspace: Workspace, plan: Plan) -> Plan:

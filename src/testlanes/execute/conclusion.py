@@ -43,6 +43,7 @@ def conclude(
         attempt=attempt,
         findings=findings_of(work, setup, ending),
         left_survivors=bool(ending.survivors),
+        is_evicted=ending.is_evicted,
         is_open=ending.lives_on,
     )
 
@@ -68,7 +69,9 @@ def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: f
         launcher=process.launcher,
         slot=work.placement.slot,
         worker=host.worker,
-        peak_memory=process.memory() if ending.lives_on else process.peak_memory,
+        peak_memory=process.memory()
+        if ending.lives_on
+        else max(process.peak_memory, process.peak_of_tree),
         leaked=ending.leaked,
         device_memory=work.placement.memory,
         peak_device_memory=host.meter.take_peak(reservation),
@@ -112,7 +115,8 @@ def revised(verdict: Verdict, revise: Callable[[str, CaseResult], CaseResult]) -
 def look_after_devices(
     host: Host, work: Work, setup: Started, ending: Ending, is_suspect: bool
 ) -> None:
-    path, needs_check = work.job.path, is_suspect and work.job.settings.device_check
+    path = work.job.path
+    needs_check = (is_suspect or ending.is_evicted) and work.job.settings.device_check
     host.health.leave(work.placement.reservation)
     for device in work.placement.devices:
         if ending.survivors:

@@ -44,6 +44,7 @@ from testlanes.execute.evidence import Evidence
 from testlanes.execute.inspection import Inspector, why_no_native_stacks
 from testlanes.execute.journal import DetailBudget, Journal
 from testlanes.execute.launcher import Launcher
+from testlanes.execute.memory import MemoryGuard
 from testlanes.execute.process import Process
 from testlanes.execute.reaper import Reaper
 from testlanes.execute.tmp_paths import TmpPaths
@@ -110,7 +111,9 @@ class Host:
         self.control = Control()
         self.scratch = os.path.realpath(self._scratch.name)
         # What each process leaves for the runner to merge.
-        self.parts = os.path.join(self.scratch, "parts")
+        self.parts = self.early_parts = os.path.join(self.scratch, "parts")
+        # Where each notes the files that it writes below the root.
+        self.list_of_writes = os.path.join(self.scratch, "written")
         self.logs = os.path.join(self.scratch, "logs")
         # Where workers have their copies of the suite, and where that is here.
         self.path_aliases: dict[str, str] = {}
@@ -125,6 +128,7 @@ class Host:
         )
         self.pool = Pool()
         self.meter = Meter(self.pool, self.ask_tool)
+        self.memory = MemoryGuard(worker or "", lambda event: self.emit(event))
         self.locks = DeviceLocks()
         self.health = DeviceHealth(self.control)
         self.tmp_paths = TmpPaths(self.scratch)
@@ -142,6 +146,7 @@ class Host:
             process.release()
         self.launcher.close()
         self.meter.close()
+        self.memory.close()
         self.tmp_paths.close()
         self.locks.close()
         self._scratch.cleanup()
@@ -279,6 +284,8 @@ class Host:
             task=task,
             node=node,
             wrapper=wrapper,
+            root=self.root,
+            list_of_writes=self.list_of_writes,
             on_terminal=settings.pdb and is_test,
             may_retry=settings.may_retry_tests and is_test,
             runner_pid=os.getpid() if is_test and _is_worth_a_trap(settings) else 0,

@@ -12,6 +12,7 @@ import psutil
 
 from testlanes import variables
 from testlanes.child.protocol import Channel, Request
+from testlanes.model.results import Fault
 from testlanes.system import Bell, forks, system
 
 _BELL_CHECKED_EVERY = 0.01
@@ -23,7 +24,9 @@ class Process(ABC):
     pid: int
     launcher: Literal["fork", "spawn"] = "spawn"
     returncode: int | None = None
-    peak_memory = 0
+    # Its own, as the system counts it; and with its descendants, as far as anyone has looked.
+    peak_memory = peak_of_tree = 0
+    killed_for: Fault | None = None
     lost_its_keeper = False
     spared: Sequence[psutil.Process] = ()
 
@@ -63,12 +66,21 @@ class Process(ABC):
             return 0
 
     def tree_memory(self, exact: bool = False) -> int:
-        total, exact = 0, exact and system.knows_proportional_memory
-        for member in self.tree():
-            with contextlib.suppress(psutil.Error):
-                usage = member.memory_full_info() if exact else member.memory_info()
-                total += getattr(usage, "pss", usage.rss)
-        return total
+        return _memory_of(self.tree(), exact)
+
+    def shared_out_memory(self) -> int:
+        """Exact where that matters: forks have most of their pages in common."""
+        tree = self.tree()
+        return _memory_of(tree, exact=len(tree) > 1)
+
+    def kill_for(self, fault: Fault) -> None:
+        """From any thread, and at once. Its watchdog sees to the rest."""
+        tree = self.tree()
+        if self.returncode is None:
+            self.killed_for = fault
+            for member in tree:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
 
 
 class KeptProcess(Process):
@@ -185,6 +197,15 @@ class DirectProcess(Process):
     def release(self) -> None:
         if not self.spared:
             self._tree.close()
+
+
+def _memory_of(members: Sequence[psutil.Process], exact: bool) -> int:
+    total, exact = 0, exact and system.knows_proportional_memory
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            usage = member.memory_full_info() if exact else member.memory_info()
+            total += getattr(usage, "pss", usage.rss)
+    return total
 
 
 def command_of(process: psutil.Process) -> str:

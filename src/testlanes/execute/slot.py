@@ -97,7 +97,8 @@ class Slots:
             host.meter.begin(reservation, work.placement.devices)
             with host.started(work.name, job.arguments, lease, task, node, job, locks) as setup:
                 host.meter.follow(reservation, lambda: [it.pid for it in setup.process.tree()])
-                yield setup
+                with host.memory.following(reservation, setup.process):
+                    yield setup
 
     def _run_alone(self, unit: Unit, setup: Started) -> WorkDone:
         host, job, reservation = self._host, unit.job, unit.placement.reservation

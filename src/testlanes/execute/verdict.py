@@ -33,6 +33,10 @@ class Ending:
     # The file's or the run's deadline passed, or the run was stopped: nothing more may start.
     is_final: bool = False
     was_drained: bool = False
+    # It was killed to make room for others, and is to run again.
+    is_evicted: bool = False
+    # The cgroup has counted one while it ran.
+    has_oom_kill: bool = False
     stacks: str = ""
     # The function in which a signal came, or else why that is not known.
     crashed_in: str = ""
@@ -186,6 +190,8 @@ def _mishap(journal: Journal, ending: Ending) -> Fault | None:
     where = "" if culprit else f" {_place(journal)}"
     evidence = ending.stacks or ending.log_tail
     explanation = f". {text}" if (text := system.explain(code or 0)) else ""
+    if ending.has_oom_kill:
+        explanation = ". The cgroup ran out of memory while it ran, and counted an OOM kill"
     if ending.lives_on and not culprit:
         return None
     function = ending.crashed_in

@@ -19,7 +19,11 @@ from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.results import Fault, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT, Settings
 from testlanes.model.wording import limit_text, size_text
-from testlanes.system import Bell, system
+from testlanes.system import Bell, cgroups, system
+
+_SENT_TO_A_WHOLE_JOB = ("SIGTERM", "SIGKILL", "SIGHUP")
+_RUNNERS_SIGNAL_COMES_WITHIN = 0.5
+_KILLED = -9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,7 @@ class Watchdog:
         self._parted_at = 0.0
         self._is_final = False
         self._was_drained = False
+        self._oom_kills = cgroups.oom_kills()
 
     def run(self) -> Ending:
         """Returns when the process pauses, or it and its descendants are gone or cannot be."""
@@ -92,7 +97,22 @@ class Watchdog:
             raise
         if cause is None and self._process.returncode is None:
             return Ending(returncode=None, lives_on=True, was_drained=self._was_drained)
-        return self._end(reaper, cause)
+        return self._end(reaper, cause or self._ended_by_another())
+
+    def _ended_by_another(self) -> Fault | None:
+        """For memory; or by a job's scheduler, which signals all its processes, and the runner."""
+        process = self._process
+        if not process.returncode:
+            return None
+        if process.killed_for:
+            return process.killed_for
+        is_from_outside = system.cause_of_death(process.returncode) in _SENT_TO_A_WHOLE_JOB
+        deadline = time.monotonic() + _RUNNERS_SIGNAL_COMES_WITHIN * is_from_outside
+        while self._control.level < StopLevel.STOP and time.monotonic() < deadline:
+            time.sleep(TICK / 10)
+        # A wrapper turns a signal into an exit code.
+        may_be_stopped = is_from_outside or (self._settings.wrapper and self._journal.open)
+        return self._stop() if may_be_stopped and self._control.level >= StopLevel.STOP else None
 
     def _end(self, reaper: Reaper, cause: Fault | None) -> Ending:
         try:
@@ -127,6 +147,10 @@ class Watchdog:
         return Ending(
             returncode=self._process.returncode,
             crashed_in=self._inspector.crashed_in,
+            has_oom_kill=self._process.returncode == _KILLED
+            and cgroups.oom_kills() > self._oom_kills,
+            is_evicted=cause is self._process.killed_for
+            and bool(cause and cause.status is Status.NOT_RUN),
             afterword=self._inspector.after_a_crash() if has_died else "",
             killed_for=cause,
             wrappers_fault=wrappers_fault,

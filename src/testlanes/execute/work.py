@@ -127,6 +127,8 @@ class WorkDone:
     busy: tuple[str, str] | None = None
     retired: dict[str, str] = field(default_factory=dict)
     left_survivors: bool = False
+    # Its process was killed to make room, so its verdict counts for nothing.
+    is_evicted: bool = False
 
     # The slot has a shared process, which waits for more.
     is_open: bool = False

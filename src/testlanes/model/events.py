@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from testlanes.model.control import StopLevel
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import CaseResult, FileResult
 
@@ -103,6 +104,27 @@ class FileFinished:
 
 
 @dataclass(frozen=True)
+class FileFinal:
+    """A finished file owes nothing more, not even the exit of a process that it has shared."""
+
+    job: int
+
+
+@dataclass(frozen=True)
+class Stopping:
+    level: StopLevel
+
+
+@dataclass(frozen=True)
+class MemoryInUse:
+    """A worker's budget as it is now, and the bytes of each reservation's processes."""
+
+    worker: str
+    budget: int
+    used: dict[int, int]
+
+
+@dataclass(frozen=True)
 class Tick:
     elapsed: float
 
@@ -120,5 +142,8 @@ Event = (
     | Cut
     | Output
     | FileFinished
+    | FileFinal
+    | Stopping
+    | MemoryInUse
     | Tick
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from testlanes.child.protocol import KnownTest, Role
-from testlanes.model.results import LaneResult, LeftOut, Reason, Shard
+from testlanes.model.results import CaseResult, LaneResult, LeftOut, Reason, Shard
 from testlanes.model.settings import Settings
 from testlanes.system import paths
 
@@ -196,6 +196,10 @@ class Job:
     auto_preload: tuple[str, ...] = ()
     piece: Piece | None = None
     expected_duration: float | None = None
+    # Its peak in bytes. 0 is not known.
+    expected_memory: int = 0
+    # Its tests that have failed in the run that this one resumes.
+    failed_before: tuple[CaseResult, ...] = ()
     # It failed last time, or has a node id to check.
     is_urgent: bool = False
     # The patterns of `[[known]]` that may match its tests; and whether it is to run only those.
@@ -253,6 +257,8 @@ class Worker:
     devices: tuple[str, ...] = ()
     # The bytes that each device holds, where that is known.
     memory: dict[str, int] = field(default_factory=dict)
+    # For all its test processes together. 0 is none.
+    memory_budget: int = 0
 
 
 @dataclass(frozen=True)

@@ -241,6 +241,10 @@ class FileResult:
         return Counter(test.outcome for test in self.tests if test.known and test.is_known_failure)
 
     @property
+    def peak_memory(self) -> int:
+        return max((attempt.peak_memory for attempt in self.attempts), default=0)
+
+    @property
     def suspects(self) -> list[str]:
         """The files that must all run again to show that its shared process's fault is gone."""
         return [path for attempt in self.attempts for path in attempt.served]

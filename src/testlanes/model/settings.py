@@ -43,6 +43,7 @@ class Settings:
     no_prescan: bool = False
     no_skip_list: bool = False
     changed: bool = False
+    resume: bool = False
     # None is not declared.
     inputs: tuple[str, ...] | None = None
     changed_ignore: tuple[str, ...] = DEFAULT_CHANGED_IGNORE
@@ -77,6 +78,8 @@ class Settings:
     run_timeout: float = 0
     grace: float = 5
     memory_limit: int = 0
+    # None is what the cgroup and the machine leave.
+    memory_budget: int | None = None
     on_hang: tuple[str, ...] = ()
     on_crash: tuple[str, ...] = ()
     restart_on: tuple[str, ...] = ()

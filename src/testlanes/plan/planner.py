@@ -9,7 +9,7 @@ from dataclasses import replace
 from testlanes.model.digests import digest
 from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
-from testlanes.model.results import SHARD, LaneResult, Shard
+from testlanes.model.results import SHARD, FileResult, LaneResult, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.lister import Lister
@@ -21,6 +21,7 @@ from testlanes.selection.filters import is_named
 from testlanes.selection.implicit_imports import implicit_imports
 from testlanes.selection.preloads import common_imports
 from testlanes.store.history import History
+from testlanes.store.saved import read_results
 
 # For `--changed`: gives the jobs that are to run, and adds to the choices and to the notes.
 Narrowing = Callable[[list[Choice], list[Job], History, list[str]], list[Job]]
@@ -31,8 +32,14 @@ Marking = Callable[[list[Choice], list[Job]], list[Job]]
 
 
 def make_plan(
-    project: Project, lister: Lister, scopes: list[Scope], known: Marking, changed: Narrowing
+    project: Project,
+    lister: Lister,
+    scopes: list[Scope],
+    known: Marking,
+    changed: Narrowing,
+    follows_history: bool = True,
 ) -> Plan:
+    """Without `follows_history`, `--lf` and `--changed` leave nothing out."""
     sources = project.sources
     lanes = [scope.lane for scope in scopes if scope.lane]
     settings = sources.run_settings(lanes)
@@ -45,21 +52,22 @@ def make_plan(
     notes = [*listing_notes(project, lister.listings), *prescan(project, choices)]
     history = History.load(project.root)
     everything = known(choices, _jobs(project, choices, history))
-    sharding = shard_of(project, choices, everything, settings.durations_from)
+    saved = _saved_files(settings.durations_from, is_needed=bool(sources.invocation.shard))
+    sharding = shard_of(project, choices, everything, saved)
     jobs, selected_by = sharding.mine, sharding.selected_by
     mine = {job.id for job in jobs}
     others = tuple(job for job in everything if job.id not in mine)
     _leave_out(choices, others, SHARD, "it belongs to another shard")
-    if sources.invocation.last_failed:
+    if sources.invocation.last_failed and follows_history:
         jobs = _last_failed(choices, jobs, history, notes)
-    if settings.changed:
+    if settings.changed and follows_history:
         jobs = changed(choices, jobs, history, notes)
     jobs = _with_automatic_preloads(project, choices, jobs, notes)
     shard = sources.invocation.shard
     return Plan(
         root=project.root,
         settings=settings,
-        jobs=_ordered(jobs, history),
+        jobs=_ordered(jobs, history, saved),
         found=len({path for choice in choices for path in choice.listing.files}),
         lanes=tuple(_lane_result(project, choice, jobs) for choice in choices),
         left_out=tuple(left for choice in choices for left in choice.left_out),
@@ -238,9 +246,28 @@ def _last_failed(
     ]
 
 
-def _ordered(jobs: list[Job], history: History) -> tuple[Job, ...]:
+def _saved_files(path: str, is_needed: bool) -> Sequence[FileResult]:
+    """Only shards must agree on them. For the peaks alone, the first run may lack the file."""
+    try:
+        return read_results(path).files if path else ()
+    except UsageError:
+        if is_needed:
+            raise
+        return ()
+
+
+def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> tuple[Job, ...]:
     """Last failures first; then exclusive files last, as each drains the machine; then longest."""
-    timed = [replace(job, expected_duration=history.duration(job.lane, job.path)) for job in jobs]
+    peaks = {(file.lane, file.path): file.peak_memory for file in saved}
+    timed = [
+        replace(
+            job,
+            expected_duration=history.duration(job.lane, job.path),
+            expected_memory=history.peak_memory(job.lane, job.path)
+            or peaks.get((job.lane, job.path), 0),
+        )
+        for job in jobs
+    ]
 
     def urgency(job: Job) -> tuple[bool, bool, bool, float, int]:
         # A node id that does not exist ends the run, so that is found out first.

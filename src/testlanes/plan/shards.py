@@ -2,16 +2,16 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from testlanes.model.digests import digest, digest_of_source
 from testlanes.model.plan import Job, Piece
+from testlanes.model.results import FileResult
 from testlanes.plan.choice import Choice
 from testlanes.plan.project import Project
 from testlanes.selection import shards
 from testlanes.selection.imports import is_installed
-from testlanes.store.saved import read_results
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,11 @@ class Sharding:
 
 
 def shard_of(
-    project: Project, choices: list[Choice], jobs: list[Job], durations_from: str
+    project: Project, choices: list[Choice], jobs: list[Job], saved: Sequence[FileResult]
 ) -> Sharding:
     if (shard := project.sources.invocation.shard) is None:
         return Sharding(jobs, len(jobs), {})
     index, total = shard
-    saved = read_results(durations_from).files if durations_from else ()
     timed = {(file.lane or "", file.path): file for file in saved if file.attempts}
     by_key = {(job.lane or "", job.path): job for job in jobs}
     durations = shards.estimates(by_key, {key: file.duration for key, file in timed.items()})

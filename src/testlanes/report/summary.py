@@ -106,7 +106,7 @@ def _table(files: list[FileResult], width: int) -> Table:
 
 def _cells(file: FileResult) -> dict[str, str]:
     counts, attempts = file.counts, file.attempts
-    memory = max((attempt.peak_memory for attempt in attempts), default=0)
+    memory = file.peak_memory
     return {
         "passed": str(counts[Outcome.PASSED] + counts[Outcome.XPASSED] + counts[Outcome.FLAKY]),
         "failed": str(sum(count for outcome, count in counts.items() if outcome.is_failure)),

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rich.live import Live
 from rich.text import Text
@@ -82,8 +82,8 @@ class Terminal:
             case events.Tick(elapsed):
                 self._tick(elapsed)
 
-    def show_failures(self, run: RunResult) -> None:
-        for file in run.files:
+    def show_failures(self, files: Iterable[FileResult]) -> None:
+        for file in files:
             self._show_failures(file, set())
 
     def summarize(self, run: RunResult) -> None:

@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 from testlanes.execute.host import Host
@@ -43,6 +44,7 @@ _NOT_FOR_A_RERUN = (
     "maxfail",
     "color",
     "changed",
+    "resume",
 )
 
 
@@ -76,25 +78,13 @@ def assemble(
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
     options = _options(project, tally)
     timing = _timing(plan, tally)
-    junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
-    return RunResult(
-        format=FORMAT,
-        exit_code=0,
-        shard=plan.shard,
+    return replace(
+        outline(plan),
         files=files,
-        left_out=plan.left_out,
-        lanes=plan.lanes,
         problems=tuple(problems),
         started_at=started_at.isoformat(timespec="seconds"),
         duration=round(duration, 3),
-        root=slashed(plan.root),
-        root_in_checkout=path_in_checkout(plan.root),
         options=options,
-        selections=plan.selections,
-        plan=plan.digest,
-        selected_by=plan.selected_by,
-        config=plan.config_digest,
-        partitions=plan.partitions,
         devices=tuple(tally.devices),
         notes=(*plan.notes, *plan.cautions, *tally.notes),
         hints=(
@@ -108,10 +98,30 @@ def assemble(
         coverage="\n\n".join(dict.fromkeys(it.report for it in coverages if it.report)),
         coverage_gates=tuple(coverage.gate for coverage in coverages if coverage.gate),
         warning_gates=warning_gates,
+        properties=tuple(timing.findings.suite_properties.items()),
+    )
+
+
+def outline(plan: Plan) -> RunResult:
+    """What is known of a run's result before any test has run."""
+    junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
+    return RunResult(
+        format=FORMAT,
+        exit_code=0,
+        shard=plan.shard,
+        files=(),
+        left_out=plan.left_out,
+        lanes=plan.lanes,
+        root=slashed(plan.root),
+        root_in_checkout=path_in_checkout(plan.root),
+        selections=plan.selections,
+        plan=plan.digest,
+        selected_by=plan.selected_by,
+        config=plan.config_digest,
+        partitions=plan.partitions,
         junit_suite=junit.junit_suite,
         junit_prefix=junit.junit_prefix,
         skip_shutdown=any(job.settings.skip_shutdown for job in plan.jobs),
-        properties=tuple(timing.findings.suite_properties.items()),
     )
 
 

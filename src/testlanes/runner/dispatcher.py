@@ -14,13 +14,13 @@ from testlanes.execute.backend import (
     WorkersJoined,
     WorkFailed,
 )
-from testlanes.execute.work import WorkDone
+from testlanes.execute.work import Work, WorkDone
 from testlanes.model import events
 from testlanes.model.control import Control, StopLevel
 from testlanes.model.errors import ExitCode, bug
 from testlanes.model.plan import Plan, Worker
-from testlanes.model.results import Fault, Problem, Status
-from testlanes.model.wording import counted, device_name, limit_text, signal_name
+from testlanes.model.results import CaseResult, Fault, Problem, Status
+from testlanes.model.wording import counted, device_name, limit_text, signal_name, size_text
 from testlanes.runner.needs import Needs
 from testlanes.runner.reservations import Reservations
 from testlanes.runner.scheduler import Scheduler
@@ -33,7 +33,7 @@ _TICK = 0.25
 
 
 class Dispatcher:
-    """`began` is the run's start, on the monotonic clock."""
+    """`began` is the run's start, on the monotonic clock. It fills `tally`, or a new one."""
 
     def __init__(
         self,
@@ -42,12 +42,13 @@ class Dispatcher:
         emit: Callable[[events.Event], None],
         control: Control,
         began: float,
+        tally: Tally | None = None,
     ) -> None:
         self._settings, self._backend, self._emit = plan.settings, backend, emit
         self._control, self._began = control, began
         # A SimpleQueue may be put to from a signal handler.
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._state = RunState(plan.jobs, emit)
+        self._state = RunState(plan.jobs, emit, tally or Tally())
         self._tally = self._state.tally
         self._needs = Needs(plan)
         self._scheduler = Scheduler(self._needs.group_limits, plan.settings.processes_per_device)
@@ -59,7 +60,7 @@ class Dispatcher:
         limits = [suite.maxfail for suite in plan.suites if suite.maxfail]
         self._maxfail = plan.settings.maxfail or min(limits, default=0)
         # The failures that each running unit has told of, by its reservation and its file.
-        self._announced: Counter[tuple[int, int]] = Counter()
+        self._announced: dict[tuple[int, int], list[CaseResult]] = {}
         self._lost_workers: Counter[int] = Counter()
         self._next_tick = 0.0
 
@@ -94,6 +95,9 @@ class Dispatcher:
             self._backend.start(work)
         # Only now, so that no slot waits while a line is printed.
         self._state.finish_what_is_done()
+        # After a stop, processes end without showing how they would have exited.
+        if self._level is StopLevel.RUN:
+            self._state.announce_what_is_final()
         return bool(self._state.ledgers or self._reservations.placed)
 
     def _look_for_reasons_to_stop(self) -> None:
@@ -116,6 +120,7 @@ class Dispatcher:
             return
         self._level = level
         self._control.log.write(f"stopping ({level.name}): {why}")
+        self._emit(events.Stopping(level))
         self._backend.set_level(level)
         if level is StopLevel.STOP and self._reservations.placed and self._control.signals:
             self._emit(events.Notice(f"{why}: stopping the tests. Once more kills them at once."))
@@ -154,8 +159,10 @@ class Dispatcher:
                     self._backend.cut(*cut)
             case events.Cut():
                 self._splitter.note_answer(message)
-            case events.CaseFailed(job, reservation):
-                self._announced[reservation, job] += 1
+            case events.MemoryInUse(worker, budget, used):
+                self._scheduler.note_memory(worker, budget, used)
+            case events.CaseFailed(job, reservation, test):
+                self._announced.setdefault((reservation, job), []).append(test)
                 self._state.count_failures(job, 1)
                 self._emit(message)
             case _:
@@ -178,7 +185,7 @@ class Dispatcher:
         work = self._reservations.placed[done.reservation].work
         assert work is not None
         worker = work.placement.worker
-        self._announced.pop((done.reservation, work.job.id), None)
+        failures = self._announced.pop((done.reservation, work.job.id), [])
         if done.busy:
             device, holder = done.busy
             self._scheduler.note_held_elsewhere(worker, device)
@@ -196,9 +203,25 @@ class Dispatcher:
         if done.obstacle:
             self._note(f"each file gets its own process, because {done.obstacle}")
         self._splitter.note_end(done.reservation)
-        self._reservations.take_back(done)
+        if done.attempt and not done.is_open:
+            self._scheduler.note_peak(done.attempt.peak_memory)
+        if done.is_evicted:
+            self._on_evicted(done, work, failures)
+        else:
+            self._reservations.take_back(done)
         if done.retired or done.left_survivors:
             self._reservations.give_up_on_impossible()
+
+    def _on_evicted(self, done: WorkDone, work: Work, failures: list[CaseResult]) -> None:
+        assert done.attempt and done.attempt.fault
+        why, peak = done.attempt.fault.message, done.attempt.peak_memory
+        self._note(
+            f"{work.job.path} was stopped at {size_text(peak)}, and runs again when there is "
+            f"room: {why}"
+        )
+        # Its unit starts afresh, and so counts once.
+        self._state.count_failures(work.job.id, -len(failures))
+        self._reservations.evict(done.reservation, peak, failures)
 
     def _on_worker_lost(self, name: str, why: str) -> None:
         self._note(f"worker {name} was lost: {why}")
@@ -207,7 +230,7 @@ class Dispatcher:
             for job in self._lose(reservation):
                 concerned.add(job)
                 # Its unit starts afresh, and so counts once.
-                self._state.count_failures(job, -self._announced.pop((reservation, job), 0))
+                self._state.count_failures(job, -len(self._announced.pop((reservation, job), ())))
         self._lost_workers.update(concerned)
         for job in concerned:
             if self._lost_workers[job] >= WORKERS_PER_FILE:

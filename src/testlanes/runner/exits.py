@@ -28,6 +28,15 @@ class OwedExits:
     def __init__(self) -> None:
         self._running: dict[int, Company] = defaultdict(Company)
         self._owed: list[Company] = []
+        # It grows whenever `awaits` may have become false for a job.
+        self.changes = 0
+
+    def awaits(self, job: int) -> bool:
+        return any(job in company.tests for company in (*self._running.values(), *self._owed))
+
+    def note_eviction(self, reservation: int) -> None:
+        if company := self._running.pop(reservation, None):
+            self._owed.append(company)
 
     def note_tests(self, reservation: int, job: int, verdict: Verdict) -> None:
         company = self._running[reservation]
@@ -37,6 +46,7 @@ class OwedExits:
         company.has_failures |= verdict.has_known_death
 
     def note_end(self, reservation: int, hides_exit: bool) -> None:
+        self.changes += 1
         company = self._running.pop(reservation, Company())
         # A test that was alone has its exit witnessed by its own retry.
         has_company = sum(map(len, company.tests.values())) > 1
@@ -60,5 +70,6 @@ class OwedExits:
                 due.victims |= victims
                 for job, keys in company.tests.items():
                     due.tests[job] += keys
+        self.changes += len(self._owed) - len(waiting)
         self._owed = waiting
         return due

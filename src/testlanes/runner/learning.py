@@ -1,15 +1,20 @@
 """Tells the history of a run: while it goes, in case it is killed, and at its end."""
 
+from collections.abc import Mapping
+
 from testlanes.model import events
 from testlanes.model.plan import Plan
+from testlanes.model.results import FileResult
 from testlanes.runner.state import Tally
 from testlanes.store.history import History, Lesson, Owed, Unfinished, selection_of
 
 
 class Learner:
-    def __init__(self, all_rounds: Plan) -> None:
+    def __init__(self, all_rounds: Plan, carried: Mapping[int, FileResult]) -> None:
         self._jobs = {job.id: job for job in all_rounds.jobs}
-        owed = {job.id: Owed(job.lane, job.path, selection_of(job)) for job in all_rounds.jobs}
+        green = {job for job, file in carried.items() if not file.status.is_red}
+        jobs = [job for job in all_rounds.jobs if job.id not in green]
+        owed = {job.id: Owed(job.lane, job.path, selection_of(job)) for job in jobs}
         self._unfinished = Unfinished(all_rounds.root, owed)
 
     def handle(self, event: events.Event) -> None:

@@ -52,8 +52,11 @@ class _Sweep:
 class Ledger:
     """Requests wait here until they are taken, and are then out until they are recorded."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, failed_before: Sequence[CaseResult] = ()) -> None:
         self._settings = settings
+        # From processes that were cut short through no fault of theirs, by node id.
+        self._failed_before: dict[str, CaseResult] = {}
+        self.keep_failures(failed_before)
         self._sweep: _Sweep | None = _Sweep()
         self._settled: _Sweep | None = None
         self._waiting: deque[RunRequest] = deque()
@@ -114,6 +117,10 @@ class Ledger:
                 self._add("split", share[middle:], request.spent)
                 return True
         return False
+
+    def keep_failures(self, tests: Sequence[CaseResult]) -> None:
+        """Their unit runs again, which is no retry: a pass there does not undo them."""
+        self._failed_before |= {it.nodeid: replace(it, attempt=None, earlier=()) for it in tests}
 
     def is_flaky(self, key: str) -> bool:
         test = self._settled.tests.get(key) if self._settled else None
@@ -198,8 +205,10 @@ class Ledger:
             or CaseResult(nodeid=nodeid_of(key), outcome=Outcome.NOT_RUN, message=why)
             for key in dict.fromkeys([*sweep.selected, *sweep.tests])
         )
+        if self._failed_before:
+            tests = _with_failures(tests, self._failed_before)
         first = sweep.first or Verdict(selected=None)
-        statuses = [_status_of(test) for test in tests] or [first.bare_status]
+        statuses = [status_of(test) for test in tests] or [first.bare_status]
         statuses += [Status.FLAKY] * self._fault_was_cleared
         statuses += [Status.NOT_RUN] if was_stopped else [fault.status] if fault else []
         return FileResult(
@@ -415,7 +424,16 @@ def _after_company(old: CaseResult, new: CaseResult, was_a_victim: bool) -> Case
     return replace(new, message=message, passes_alone=True, earlier=old.earlier)
 
 
-def _status_of(test: CaseResult) -> Status:
+def _with_failures(
+    tests: Sequence[CaseResult], failures: dict[str, CaseResult]
+) -> tuple[CaseResult, ...]:
+    missing = dict(failures)
+    before = [missing.pop(test.nodeid, test) for test in tests]
+    kept = (new if new.outcome.is_failure else old for new, old in zip(tests, before, strict=True))
+    return (*kept, *missing.values())
+
+
+def status_of(test: CaseResult) -> Status:
     if test.outcome is Outcome.ERROR and test.phase:
         # A fixture's error is an ordinary failure, in a complete journal.
         return Status.FAILED

@@ -41,7 +41,8 @@ class Coverage:
 def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Coverage:
     parts = [
         str(path)
-        for path in sorted(Path(host.parts).glob(f"*{COVERAGE_SUFFIX}*"))
+        for folder in dict.fromkeys([host.early_parts, host.parts])
+        for path in sorted(Path(folder).glob(f"*{COVERAGE_SUFFIX}*"))
         if not path.name.endswith(
             (LOG_FILE_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, INPUTS_SUFFIX, "-journal")
         )

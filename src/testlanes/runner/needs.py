@@ -21,6 +21,7 @@ _WITHOUT_DEVICES = "\0without devices"
 
 # Where the text shows no size, this many files may share a device.
 _FILES_A_DEVICE = 16
+_ALL_MEMORY = 2**62
 
 
 class Needs:
@@ -32,6 +33,8 @@ class Needs:
         limits = {_lane_group(job): _lane_limit(job) for job in plan.jobs}
         self.group_limits = plan.groups | {name: limit for name, limit in limits.items() if limit}
         self._xdist_groups: dict[int, tuple[str, ...]] = {}
+        # What each file that was stopped for memory is to be given.
+        self._after_eviction: dict[int, int] = {}
 
     def add_worker(self, worker: Worker) -> None:
         offered = sorted((worker.memory.get(name, 0) for name in worker.devices), reverse=True)
@@ -57,12 +60,18 @@ class Needs:
             reservation=reservation,
             devices=demand.devices,
             memory=demand.memory,
+            host_memory=self._after_eviction.get(job.id, job.expected_memory),
             exclusive=job.settings.exclusive,
             groups=tuple(filter(None, groups)),
             xdist_groups=batch.xdist_groups if batch else self.xdist_groups(job) or (),
             # The parts of a split file have no group in common.
             owner=("shared", reservation) if batch else job.id,
         )
+
+    def note_eviction(self, job: Job, peak: int) -> None:
+        """It was still growing. The second time, it runs alone."""
+        at_least = max(peak * 3 // 2, job.expected_memory)
+        self._after_eviction[job.id] = _ALL_MEMORY if job.id in self._after_eviction else at_least
 
     def in_packing_order(self, scheduler: Scheduler) -> list[Job]:
         """The plan's order, unless files share cards by memory. The urgent stay first."""
@@ -195,7 +204,8 @@ def local_worker(host: Host, listings: list[Listing], plan: Plan) -> Worker:
             else 1
         )
         slots = max(slots, settings.jobs or max(held, packed))
-    return Worker(slots=slots, devices=pool, memory=found.memory)
+    budget = host.memory.begin(plan.settings.memory_budget, slots)
+    return Worker(slots=slots, devices=pool, memory=found.memory, memory_budget=budget)
 
 
 def _files_that_fit(listings: list[Listing], plan: Plan, memory: dict[str, int]) -> int:

@@ -43,7 +43,7 @@ def folded(all_rounds: Plan, tally: Tally) -> Tally:
     settings = all_rounds.settings
     are_ids_fixed = not (settings.has_shard_mask and (settings.devices or settings.cluster))
     for ids in rounds.values():
-        files[ids[0]] = _file([tally.files[number] for number in ids], are_ids_fixed)
+        files[ids[0]] = folded_file([tally.files[number] for number in ids], are_ids_fixed)
         findings[ids[0]] = Findings()
         for number in ids:
             findings[ids[0]].add(tally.findings[number])
@@ -52,7 +52,7 @@ def folded(all_rounds: Plan, tally: Tally) -> Tally:
     return replace(tally, files=files, findings=findings)
 
 
-def _file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult:
+def folded_file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult:
     attempts = tuple(attempt for file in rounds for attempt in file.attempts)
     tries: dict[tuple[str, int], list[CaseResult]] = defaultdict(list)
     offset = 0

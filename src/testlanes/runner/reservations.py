@@ -15,7 +15,7 @@ from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Demand, Job, Placement, Plan, RunRequest
-from testlanes.model.results import Attempt, Problem, Status
+from testlanes.model.results import Attempt, CaseResult, Problem, Status
 from testlanes.model.wording import counted, size_text
 from testlanes.runner.needs import Needs
 from testlanes.runner.scheduler import Scheduler
@@ -105,6 +105,18 @@ class Reservations:
             self._state.exits.note_end(
                 reservation.id, bool(done.verdict and done.verdict.hides_exit)
             )
+
+    def evict(self, number: int, peak: int, failures: list[CaseResult]) -> None:
+        """Its process was killed to make room. All that it did is done again."""
+        reservation = self.placed[number]
+        if isinstance(reservation.work, Unit):
+            self._state.ledgers[reservation.work.job.id].keep_failures(failures)
+        self._needs.note_eviction(reservation.job, peak)
+        self._state.exits.note_eviction(number)
+        if reservation.process:
+            self._forget_process(reservation, was_fault=False)
+        self._scheduler.finish(number)
+        self.lose(number)
 
     def lose(self, number: int) -> list[int]:
         """Its worker is gone, or its work could not be done. Returns the files that it concerns."""

@@ -14,6 +14,9 @@ from dataclasses import dataclass, replace
 from testlanes.model.plan import Placement, Worker
 
 _EVERYTHING = "\0everything"
+# A worker's memory budget is packed as one more card, of this name.
+_BUDGET = ("\0budget",)
+_PEAKS_REMEMBERED = 5
 
 # So fine that rounding down never lets a byte too many in.
 _WHOLE = 2**64
@@ -77,6 +80,8 @@ class Need:
     devices: int = 0
     # Bytes on each device. With 0 it has one alone, or as `processes_per_device` says.
     memory: int = 0
+    # Its peak on the host. 0 is not known.
+    host_memory: int = 0
     exclusive: bool = False
     groups: tuple[str, ...] = ()
     # Only one owner at a time holds each of these, over all hosts.
@@ -87,7 +92,7 @@ class Need:
     def kind(self) -> Hashable:
         """Where one of a kind must wait, so must those behind it."""
         groups = self.groups, self.xdist_groups, self.xdist_groups and self.owner
-        return self.devices, self.memory, self.exclusive, groups
+        return self.devices, self.memory, self.host_memory.bit_length(), self.exclusive, groups
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,8 @@ class Scheduler:
         self._placed_so_far = 0
         # That count, when each reservation first had devices set aside.
         self._waits_since: dict[int, int] = {}
+        self._memory_in_use: dict[int, int] = {}
+        self._last_peaks: deque[int] = deque(maxlen=_PEAKS_REMEMBERED)
 
     def idle_copy(self) -> "Scheduler":
         twin = Scheduler(self._group_limits, self._share)
@@ -139,6 +146,16 @@ class Scheduler:
 
     def finish(self, reservation: int) -> None:
         del self._running[reservation]
+        self._memory_in_use.pop(reservation, None)
+
+    def note_memory(self, worker: str, budget: int, used: Mapping[int, int]) -> None:
+        if worker in self._workers:
+            self._workers[worker] = replace(self._workers[worker], memory_budget=budget)
+        self._memory_in_use |= {key: size for key, size in used.items() if key in self._running}
+
+    def note_peak(self, size: int) -> None:
+        """A file without a history is taken to be like the last few."""
+        self._last_peaks.append(size)
 
     def retire(self, worker: str, device: str) -> None:
         self._retired.add((self._workers[worker].host, device))
@@ -171,6 +188,7 @@ class Scheduler:
             worker.name for worker in self._workers.values() if busy[worker.name] < worker.slots
         }
         cards = {worker.host: self._cards_of(worker.host) for worker in self._workers.values()}
+        budgets = {name: self._budget_of(self._workers[name]) for name in open_workers}
         blocked: set[Hashable] = set()
         for need in self._waiting:
             if need.kind in blocked:
@@ -188,8 +206,10 @@ class Scheduler:
                 devices = self._choose_devices(need, worker, cards[worker.host])
                 is_open = worker.name in open_workers and len(devices) == need.devices
                 if is_open and self._is_allowed(need, worker.host, set_aside):
-                    self._waiting.remove(need)
-                    return self._place(need, worker, devices)
+                    if self._fits_budget(need, worker, budgets[worker.name]):
+                        self._waiting.remove(need)
+                        return self._place(need, worker, devices)
+                    self._set_memory_aside(need, worker, budgets[worker.name])
             # Always on the first able worker, so that the same one drains each time.
             for worker in able[:1]:
                 names = self._set_aside(need, worker, cards[worker.host])
@@ -206,6 +226,31 @@ class Scheduler:
             if not trial.place_next():
                 break
         return count
+
+    def _budget_of(self, worker: Worker) -> Cards:
+        return Cards({_BUDGET[0]: worker.memory_budget}, 1, self._memory_on(worker, since=0))
+
+    def _memory_on(self, worker: Worker, since: int) -> Iterator[Placement]:
+        for key, it in self._running.items():
+            if it.placement.worker == worker.name and it.number >= since:
+                size = max(self._host_memory(it.need, worker), self._memory_in_use.get(key, 0))
+                yield Placement(reservation=key, devices=_BUDGET, memory=size)
+
+    def _host_memory(self, need: Need, worker: Worker) -> int:
+        """One that needs more than the budget has all of it."""
+        peaks = sorted(self._last_peaks) or [1]
+        return max(min(need.host_memory or peaks[len(peaks) // 2], worker.memory_budget), 1)
+
+    def _fits_budget(self, need: Need, worker: Worker, budget: Cards) -> bool:
+        return not worker.memory_budget or bool(
+            budget.free(self._host_memory(need, worker), _BUDGET)
+        )
+
+    def _set_memory_aside(self, need: Need, worker: Worker, budget: Cards) -> None:
+        if not budget.has_set_aside:
+            since = self._waits_since.setdefault(need.reservation, self._placed_so_far)
+            size = self._host_memory(need, worker)
+            budget.set_aside(1, size, _BUDGET, self._memory_on(worker, since))
 
     def _able(self, need: Need) -> Iterator[Worker]:
         for worker in self._workers.values():

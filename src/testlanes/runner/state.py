@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from testlanes.execute.work import Findings
-from testlanes.model.events import Event, FileFinished, FilePaused, FileStarted
+from testlanes.model.events import Event, FileFinal, FileFinished, FilePaused, FileStarted
 from testlanes.model.plan import Job
 from testlanes.model.results import Fault, FileResult, Problem
 from testlanes.runner.exits import OwedExits
@@ -27,11 +27,14 @@ class Tally:
 
 
 class RunState:
-    def __init__(self, jobs: Sequence[Job], emit: Callable[[Event], None]) -> None:
+    """The tally may hold the files of a run that this one resumes."""
+
+    def __init__(self, jobs: Sequence[Job], emit: Callable[[Event], None], tally: Tally) -> None:
         self._emit = emit
         self.jobs = {job.id: job for job in jobs}
-        self.ledgers = {job.id: Ledger(job.settings) for job in jobs}
-        self.tally = Tally(findings={job.id: Findings() for job in jobs})
+        self.ledgers = {job.id: Ledger(job.settings, job.failed_before) for job in jobs}
+        self.tally = tally
+        tally.findings |= {job.id: Findings() for job in jobs}
         self.exits = OwedExits()
         # Those of finished files. One that shared a process may yet owe that process's exit.
         self._closed: dict[int, Ledger] = {}
@@ -41,7 +44,11 @@ class RunState:
         self._abandoned: dict[int, tuple[str, Fault | None]] = {}
         self._changed: dict[int, None] = {}
         self._failures: Counter[int] = Counter()
-        self.failures = 0
+        self.failures = sum(map(_failures_in, tally.files.values()))
+        # Finished files that are not yet final: the new ones, and those that await an exit.
+        self._just_finished: set[int] = set()
+        self._awaiting: set[int] = set()
+        self._exits_seen = 0
 
     def is_wanted(self, job: int) -> bool:
         return job in self.ledgers and job not in self._abandoned
@@ -113,7 +120,22 @@ class RunState:
                 self._shown_running.remove(job)
                 self._emit(FilePaused(job))
 
+    def announce_what_is_final(self) -> None:
+        candidates, self._just_finished = self._just_finished, set()
+        if self.exits.changes != self._exits_seen:
+            self._exits_seen = self.exits.changes
+            candidates, self._awaiting = candidates | self._awaiting, set()
+        self._awaiting |= set(filter(self.exits.awaits, candidates))
+        final = [job for job in candidates - self._awaiting if self._is_whole(job)]
+        # One may be red for the others' exit, and the runner may die between two.
+        for job in sorted(final, key=lambda job: self.tally.files[job].status.rank):
+            self._emit(FileFinal(job))
+
+    def _is_whole(self, job: int) -> bool:
+        return job not in self.ledgers and job not in self._abandoned
+
     def _finish(self, job: int) -> None:
+        self._just_finished.add(job)
         why, fault = self._abandoned.get(job, ("", None))
         self._closed[job] = self.ledgers.pop(job)
         self._shown_running.discard(job)

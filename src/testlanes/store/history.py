@@ -1,4 +1,4 @@
-"""What earlier runs in this checkout taught: each file's duration, and what is still red.
+"""What earlier runs here have taught: each file's duration and memory, and what is still red.
 
 A failure is forgotten only when a run has witnessed that it is gone.
 """
@@ -49,6 +49,7 @@ class Lesson:
 @dataclass
 class _Entry:
     duration: float | None = None
+    peak_memory: int = 0
     # The file failed outside any test, or did not run; and the digests of those runs' selections.
     red_as_a_whole: bool = False
     red_under: list[str] = field(default_factory=list)
@@ -104,6 +105,9 @@ class History:
         known = [it.duration for it in self._entries(lane, path) if it.duration is not None]
         return max(known, default=None)
 
+    def peak_memory(self, lane: str | None, path: str) -> int:
+        return max((it.peak_memory for it in self._entries(lane, path)), default=0)
+
     def is_red(self, lane: str | None, path: str) -> bool:
         return any(True for _ in self._red(lane, path))
 
@@ -139,6 +143,7 @@ class History:
         ran_in_full = file.attempts and not (_picks_tests(job) or job.last_failed or file.message)
         if ran_in_full or (file.attempts and entry.duration is None):
             entry.duration = round(file.duration / job.settings.repeat, 3)
+        entry.peak_memory = max(file.peak_memory, 0 if ran_in_full else entry.peak_memory)
 
     @classmethod
     def _read(cls, root: str) -> "History":

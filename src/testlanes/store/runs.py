@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from testlanes.model.errors import CommandError, UsageError
+from testlanes.model.errors import UsageError
 from testlanes.system import system
 
 STORE = ".run-tests"
@@ -32,8 +32,23 @@ class RunFolder:
     def results(self) -> Path:
         return self.path / _RESULTS
 
+    @property
+    def is_live(self) -> bool:
+        return (self.path / _LOCK).exists() and not system.is_abandoned(self.path / _LOCK)
+
+    @property
+    def has_no_results(self) -> bool:
+        """It is a run's folder, and that run is still going, or was killed."""
+        return (self.path / _LOCK).exists() and not self.results.exists()
+
+    def prune_others(self, runs_kept: int) -> None:
+        store = self.path.parent.parent
+        if store.name == STORE:
+            with contextlib.suppress(OSError), system.holding_lock(str(store / "runs.lock")):
+                _prune(store, runs_kept)
+
     @classmethod
-    def create(cls, root: str, runs_kept: int) -> "RunFolder":
+    def create(cls, root: str) -> "RunFolder":
         store = Path(root, STORE)
         try:
             (store / "runs").mkdir(parents=True, exist_ok=True)
@@ -46,7 +61,6 @@ class RunFolder:
                 # A file system may have no links.
                 with contextlib.suppress(OSError):
                     system.link_folder(store / "latest", folder.path)
-                _prune(store, runs_kept)
         except OSError as error:
             path = Path(tempfile.mkdtemp(prefix="run-tests-results-"))
             folder = cls(path, (f"cannot write {store} ({error.strerror}): results go to {path}",))
@@ -68,19 +82,13 @@ def _new_run(store: Path) -> Path:
 def kept_runs(start: Path) -> list[RunFolder]:
     """Those in the nearest store at or above `start`, the oldest first."""
     for folder in (start, *start.parents):
-        if runs := _runs(folder / STORE):
-            return list(map(RunFolder, runs))
+        if runs := runs_in(folder):
+            return runs
     raise UsageError(f"no saved run in or above {start}", "Run the tests, or name result files.")
 
 
-def last_results(start: Path) -> Path:
-    last = kept_runs(start)[-1]
-    if not last.results.exists():
-        raise CommandError(
-            f"the last run is unfinished: {last.path} has no results",
-            "It is still going, or it was killed. Its logs are there.",
-        )
-    return last.results
+def runs_in(root: str | Path) -> list[RunFolder]:
+    return list(map(RunFolder, _runs(Path(root, STORE))))
 
 
 def _runs(store: Path) -> list[Path]:
@@ -88,25 +96,20 @@ def _runs(store: Path) -> list[Path]:
 
 
 def results_in(path: Path) -> list[Path]:
-    """A file itself, a run's results, or all the results in and below a folder."""
+    """A file itself, the folder of a run without results, or all the results below a folder."""
     if not path.is_dir():
         return [path]
-    if (path / _LOCK).exists() and not (path / _RESULTS).exists():
-        raise CommandError(
-            f"the run in {path} is unfinished", "It is still going, or it was killed."
-        )
+    if RunFolder(path).has_no_results:
+        return [path]
     # Tests may have left JSON among their artifacts.
-    found = sorted(path.rglob("*.json"))
-    if not (
-        found := [
-            it
-            for it in found
-            if not any(up.suffix == ".artifacts" for up in it.relative_to(path).parents)
-        ]
-    ):
-        raise UsageError(
-            f"{path} holds no results", "Name a run's folder, or one with --json files."
-        )
+    found = [
+        file
+        for file in sorted(path.rglob("*.json"))
+        if not any(up.suffix == ".artifacts" for up in file.relative_to(path).parents)
+    ]
+    if not found:
+        hint = "Name a run's folder, or one with --json files."
+        raise UsageError(f"{path} holds no results", hint)
     return found
 
 

@@ -117,6 +117,9 @@ class OwnProcess:
     def adopt_orphans(self) -> None:
         """Become the parent of any descendant whose own parent dies."""
 
+    def be_killed_first(self) -> None:
+        """With its descendants, when memory runs out."""
+
     def let_itself_be_read_by(self, ancestor: int) -> bool:
         """And by that one's descendants. False if it is no ancestor, or a debugger is here."""
         return False

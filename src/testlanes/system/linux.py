@@ -102,6 +102,10 @@ class _LinuxProcess(PosixProcess):
     def handled_signals(self) -> set[int]:
         return _signals_in(_status_of(os.getpid()).get("SigCgt", "0"))
 
+    def be_killed_first(self) -> None:
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+b", 0) as score:
+            score.write(b"1000")
+
     def let_itself_be_read_by(self, ancestor: int) -> bool:
         status = _status_of(os.getpid())
         if status.get("TracerPid") != "0":

@@ -98,7 +98,7 @@ class Posix(System):
             return ""
         return (
             "That is often the kernel, when memory runs out: see `dmesg`, lower --jobs, "
-            "or set --memory-limit"
+            "or set --memory-limit or --memory-budget"
         )
 
     def bell(self, path: str, create: bool = False) -> Bell:

@@ -17,9 +17,7 @@ from testlanes.child.protocol import holds_here, names_in_folder
 from testlanes.config.patterns import Patterns
 from testlanes.devices.vendors import VENDORS, ToolFailed
 from testlanes.execute.host import Host
-from testlanes.features.changed import states
 from testlanes.features.changed.records import Damaged, Record, Records
-from testlanes.features.changed.states import Checkout, States, files_below, is_within
 from testlanes.model.control import RunCommand
 from testlanes.model.digests import digest
 from testlanes.model.plan import Job, Listing
@@ -29,14 +27,16 @@ from testlanes.plan.choice import Choice
 from testlanes.plan.lister import Lister
 from testlanes.plan.planner import own_options
 from testlanes.plan.project import Project
+from testlanes.store import states
 from testlanes.store.history import History
+from testlanes.store.states import Checkout, States, files_below, is_within
 from testlanes.system import system
 
 # They choose files, or say how fast and where to report; or they count in another way.
 _NOT_OF_THE_OUTCOME = {
     *("paths", "exclude_paths", "marker", "k", "filter", "exclude", "include_files", "no_prescan"),
     *("no_skip_list", "changed", "changed_ignore", "inputs", "allow_empty", "expect_tests"),
-    *("watch", "durations_from"),
+    *("watch", "durations_from", "resume"),
     *("jobs", "run_timeout", "repeat", "retries", "fail_on_flaky", "maxfail", "devices"),
     *("cluster_source", "cluster_timeout", "junit_xml", "json", "html", "color", "keep_runs"),
 }

@@ -13,14 +13,14 @@ from typing import Any
 from testlanes import variables
 from testlanes.child.protocol import BY_PRODUCTS, INPUTS_SUFFIX
 from testlanes.execute.host import Host
-from testlanes.features.changed import states
 from testlanes.features.changed.records import Inputs, Record, Records
-from testlanes.features.changed.states import ABSENT, Checkout, States
 from testlanes.model.digests import digest
 from testlanes.model.errors import SIGNAL_BASE
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, RunResult, Status
 from testlanes.runner.state import Tally
+from testlanes.store import states
+from testlanes.store.states import ABSENT, Checkout, States
 from testlanes.system import paths, system
 
 _GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)

@@ -36,12 +36,12 @@ _PYTHON_SOURCE = (".py", ".pyi")
 class States:
     """A key is a kind, a space and a name. Each state is found out once."""
 
-    def __init__(self, root: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, root: str, environment: Mapping[str, str], cache: str = "digests") -> None:
         self._environment = environment
         places = {"<env>": sys.prefix, "<python>": sys.base_prefix, "<root>": root}
         # The innermost first, as a virtual environment may lie in the root, or the root in one.
         self._places = sorted(places.items(), key=lambda place: -len(place[1]))
-        self._cache_path = Path(root, STORE, "digests.json")
+        self._cache_path = Path(root, STORE, f"{cache}.json")
         self._large = load_state(self._cache_path, dict[str, str]) or {}
         self._large_in_use: dict[str, str] = {}
         self.of = functools.cache(self._state)
@@ -166,11 +166,15 @@ class Checkout:
 
     @functools.cached_property
     def _files(self) -> list[str]:
-        return _native_inputs(self._root)
+        return [it for it in files_of_checkout(self._root) if not it.endswith(_PYTHON_SOURCE)]
 
 
-def _native_inputs(root: str) -> list[str]:
-    """From the root. Of what git ignores, only the libraries, which a build puts there."""
+def is_code(path: str) -> bool:
+    return path.endswith(_PYTHON_SOURCE) or bool(LIBRARY.fullmatch(path))
+
+
+def files_of_checkout(root: str) -> list[str]:
+    """From the root. Of what git ignores, only the code, which a build puts there."""
     above = git.path_in_checkout(root)
     top = os.path.normpath(os.path.join(root, os.path.relpath(os.curdir, above or os.curdir)))
     try:
@@ -183,8 +187,7 @@ def _native_inputs(root: str) -> list[str]:
     return [
         paths.relative(path, root)
         for path in files_below(top)
-        if not path.endswith(_PYTHON_SOURCE)
-        and (LIBRARY.fullmatch(path) or not is_within(path, ignored))
+        if is_code(path) or not is_within(path, ignored)
     ]
 
 

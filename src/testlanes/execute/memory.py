@@ -1,0 +1,106 @@
+"""Holds the test processes of one host, together, to the memory budget."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from testlanes.execute.process import Process
+from testlanes.model.events import Event, MemoryInUse
+from testlanes.model.results import Fault, Status
+from testlanes.model.wording import size_text
+from testlanes.system import cgroups
+
+_SMALLEST_MARGIN, _LARGEST_MARGIN = 2**26, 2**31
+# It looks again before each process could have used up what is left, at this many bytes a second.
+_FASTEST_GROWTH = 2**31
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 2.0
+
+
+class MemoryGuard:
+    def __init__(self, worker: str, emit: Callable[[Event], None]) -> None:
+        self._worker, self._emit = worker, emit
+        self._given: int | None = 0
+        self._margin = 0
+        # By reservation, the oldest first.
+        self._processes: dict[int, Process] = {}
+        self._lock = threading.Lock()
+        self._is_over = threading.Event()
+
+    def begin(self, given: int | None, slots: int) -> int:
+        """Returns the budget. None asks for what is free, and 0 for no budget."""
+        self._given = given
+        if given is None:
+            free = _free_memory()
+            self._margin = min(max(free // 10, _SMALLEST_MARGIN), _LARGEST_MARGIN)
+            given = max(free - self._margin, 1)
+        if given:
+            threading.Thread(target=self._watch, args=(given, slots), daemon=True).start()
+        return given
+
+    def close(self) -> None:
+        self._is_over.set()
+
+    @contextlib.contextmanager
+    def following(self, reservation: int, process: Process) -> Iterator[None]:
+        with self._lock:
+            self._processes[reservation] = process
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._processes[reservation]
+
+    def _watch(self, left: int, slots: int) -> None:
+        cost = 0.0
+        while not self._is_over.wait(max(_pause(left, slots), 4 * cost)):
+            began = time.monotonic()
+            left = self._look()
+            cost = time.monotonic() - began
+
+    def _look(self) -> int:
+        """Returns how much is left."""
+        with self._lock:
+            processes = dict(self._processes)
+        # A keeper serves its next process as soon as this one has ended.
+        live = {key: it for key, it in processes.items() if it.returncode is None}
+        used = {key: process.shared_out_memory() for key, process in live.items()}
+        if self._given and sum(used.values()) > self._given:
+            used = {key: process.tree_memory(exact=True) for key, process in live.items()}
+        used = {key: size for key, size in used.items() if live[key].returncode is None}
+        for key, size in used.items():
+            live[key].peak_of_tree = max(live[key].peak_of_tree, size)
+        total = sum(used.values())
+        budget = self._given or max(total + _free_memory() - self._margin, 1)
+        self._emit(MemoryInUse(self._worker, budget, used))
+        # What one that is dying holds will soon be free.
+        if total > budget and not any(process.killed_for for process in processes.values()):
+            self._make_room([(live[key], size) for key, size in used.items()], budget)
+        return budget - total
+
+    def _make_room(self, sizes: list[tuple[Process, int]], budget: int) -> None:
+        total = sum(size for _, size in sizes)
+        if len(sizes) == 1 and self._given:
+            message = (
+                f"killed for using {size_text(total)} of memory with nothing else running, over "
+                f"the memory-budget of {size_text(budget)}"
+            )
+            sizes[0][0].kill_for(Fault(status=Status.CRASHED, message=message))
+        together = (
+            f"the tests had {size_text(total)}, over the memory budget of {size_text(budget)}"
+        )
+        while sizes[1:] and total > budget:
+            youngest, size = sizes.pop()
+            total -= size
+            youngest.kill_for(Fault(status=Status.NOT_RUN, message=together))
+
+
+def _pause(left: int, slots: int) -> float:
+    return min(max(left / (max(slots, 1) * _FASTEST_GROWTH), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+
+def _free_memory() -> int:
+    of_machine, of_cgroup = int(psutil.virtual_memory().available), cgroups.memory_left()
+    return of_machine if of_cgroup is None else min(of_machine, of_cgroup)

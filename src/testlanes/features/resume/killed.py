@@ -1,0 +1,51 @@
+"""The results of a run that was killed, as far as it got."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from testlanes.features.resume.progress import Progress, read_progress
+from testlanes.model.errors import CommandError, ExitCode
+from testlanes.model.exit_code import with_exit_code
+from testlanes.model.results import FileResult, Problem, RunResult, Status
+from testlanes.runner.ledger import status_of
+from testlanes.runner.repeats import folded_file
+from testlanes.store.runs import RunFolder
+
+
+def results_of_killed(run: RunFolder) -> RunResult:
+    progress = None if run.is_live else read_progress(run)
+    if progress is None:
+        fate = "It is still going" if run.is_live else "It was killed before it had noted any"
+        message = f"the run is unfinished: {run.path} has no results"
+        raise CommandError(message, f"{fate}. Its logs are there.")
+    rounds = defaultdict(list)
+    for job, planned in sorted(progress.header.files.items()):
+        rounds[planned.lane, planned.path].append(_file(progress, job))
+    message = "the run was killed before its end. To finish it, repeat its command with --resume."
+    return with_exit_code(
+        replace(
+            progress.header.outline,
+            files=tuple(folded_file(it, True) if it[1:] else it[0] for it in rounds.values()),
+            problems=(*progress.problems, Problem(exit_code=ExitCode.FAILED, message=message)),
+            duration=progress.duration,
+        )
+    )
+
+
+def _file(progress: Progress, job: int) -> FileResult:
+    if file := progress.finished.get(job):
+        logs = progress.places.run.logs.as_posix()
+        return replace(file, attempts=tuple(it.with_logs_in(logs) for it in file.attempts))
+    planned = progress.header.files[job]
+    failures = [
+        replace(it, attempt=None, earlier=()) for it in progress.failures.get(job, {}).values()
+    ]
+    return FileResult(
+        path=planned.path,
+        lane=planned.lane,
+        status=min([Status.NOT_RUN, *map(status_of, failures)], key=lambda it: it.rank),
+        duration=0,
+        attempts=(),
+        tests=tuple(failures),
+        message=f"the run was killed {'while it ran' if job in progress.running else 'first'}",
+    )

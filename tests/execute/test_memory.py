@@ -1,0 +1,121 @@
+"""The memory budget: with small budgets, and stand-ins for the cgroup's files."""
+
+import random
+
+import pytest
+
+from testlanes.model.plan import Worker
+from testlanes.runner.scheduler import Need, Scheduler
+from testlanes.system import cgroups
+
+M = 2**20
+# The first time, each holds its memory until the other has had to go, or has finished.
+HOG = """
+    from events import first_time, note, signal, wait_for
+    def test_once(): assert not first_time("{name} failed") or "{name}" == "a"
+    def test_it():
+        note("ran", "{name}")
+        is_first = first_time("{name} began")
+        if is_first: wait_for("a began"), wait_for("b began")
+        held = b"x" * 150 * 2**20
+        if is_first and "{name}" == "b": wait_for("never")
+        if is_first: wait_for("evicted")
+"""
+
+
+def stand_in(folder, version, limit, usage, kills=0):
+    own, names = (
+        folder / "memory" if version == 1 else folder,
+        (cgroups._V1, cgroups._V2)[version - 1],
+    )
+    for place, its_limit in (
+        (own / "job", limit),
+        (own / "job/step", 2**62 if version == 1 else "max"),
+    ):
+        place.mkdir(parents=True, exist_ok=True)
+        (place / names.limit).write_text(f"{its_limit}\n")
+        (place / names.usage).write_text(f"{usage}\n")
+        (place / "memory.stat").write_text(f"anon 1\n{names.prefix}inactive_file {M}\n")
+        (place / names.events).write_text(f"oom 7\noom_kill {kills}\n")
+    (folder / "own").write_text(
+        "4:cpu,memory:/job/step\n0::/" if version == 1 else "0::/job/step\n"
+    )
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_tightest_cgroup_counts_and_its_cache_is_free(tmp_path, monkeypatch, version):
+    stand_in(tmp_path, version, limit=500 * M, usage=100 * M, kills=3)
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "own")
+    assert (cgroups.memory_left(), cgroups.oom_kills()) == (401 * M, 3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_known_peaks_stay_within_the_budget_and_all_run(seed):
+    rng, scheduler = random.Random(seed), Scheduler({})
+    scheduler.add_worker(Worker(slots=6, memory_budget=1000))
+    peaks = {number: rng.choice([50, 300, 700, 1500]) for number in range(30)}
+    for number, peak in peaks.items():
+        scheduler.submit(Need(reservation=number, host_memory=peak))
+    running, most = [], 0
+    for _ in peaks:
+        while placement := scheduler.place_next():
+            running.append(placement.reservation)
+        assert len(running) == 1 or sum(map(peaks.get, running)) <= 1000
+        most = max(most, len(running))
+        scheduler.finish(running.pop(rng.randrange(len(running))))
+    assert most > 1
+
+
+def test_what_is_in_use_now_counts_too():
+    scheduler = Scheduler({})
+    scheduler.add_worker(Worker(slots=2, memory_budget=1000))
+    for number in range(2):
+        scheduler.submit(Need(reservation=number, host_memory=100))
+    assert scheduler.place_next()
+    scheduler.note_memory("", 1000, {0: 950})
+    assert not scheduler.place_next()
+
+
+@pytest.mark.e2e
+def test_the_youngest_makes_room_and_the_next_run_needs_no_such_stop(suite):
+    suite.write({f"test_{name}.py": HOG.format(name=name) for name in "ab"})
+    # Both start at once, so the plan's order does not say which is the younger.
+    suite.configure("[[override]]\nfiles = ['test_b.py']\nstart = 'spawn'")
+    process = suite.start("-j2", "--memory-budget=300M")
+    assert any("test_b.py was stopped at" in line for line in process.stdout)
+    suite.write({"evicted": ""})
+    run = suite.finish(process)
+    assert sorted(suite.lines("ran")) == ["a", "b", "b"]
+    assert [[test["outcome"] for test in it["tests"]] for it in run.files.values()] == [
+        ["passed", "passed"],
+        ["failed", "passed"],
+    ]
+    again = suite.run("-j2", "--memory-budget=300M")
+    first, second = sorted(
+        (it["attempts"][0] for it in again.files.values()), key=lambda it: it["started"]
+    )
+    assert again.code == 0 and first["started"] + first["duration"] <= second["started"]
+
+
+@pytest.mark.e2e
+def test_a_file_that_is_alone_is_stopped_only_by_a_budget_that_was_given(suite):
+    stand_in(suite.temp, 2, limit=100 * M, usage=99 * M)
+    patch = f"import pathlib\nfrom testlanes.system import cgroups as c\nc.MOUNT = pathlib.Path('{suite.temp}')\nc.MEMBERSHIP = c.MOUNT / 'own'"
+    tests = """
+        import os, pathlib, time
+        def test_big():
+            held = b"x" * 150 * 2**20
+            time.sleep(1000 if os.getenv("WAITS") else 0)
+        def test_is_preferred(): assert open("/proc/self/oom_score_adj").read() == "1000\\n"
+        def test_killed():
+            pathlib.Path(os.environ["TMPDIR"], "job/step/memory.events").write_text("oom_kill 1")
+            os.kill(os.getpid(), 9)
+    """
+    suite.write({"test_a.py": tests, "site/sitecustomize.py": patch})
+    run = suite.run(env={"PYTHONPATH": str(suite.root / "site")})
+    assert list(run.outcomes.values()) == ["passed", "passed", "crashed"]
+    assert "counted an OOM kill" in run.tests["test_killed"]["message"]
+    run = suite.run("--memory-budget=100M", "-k", "big", env={"WAITS": "1"})
+    assert run.outcomes == {"test_big": "crashed"}
+    assert "over the memory-budget of 100M" in run.tests["test_big"]["message"]
