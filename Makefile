@@ -62,7 +62,7 @@ bench: .venv-bench/ready ## Time run-tests against pytest, xdist and a shell loo
 soak: .venv-demo/ready ## In each mode: 1,000 files with random faults, then 100,000 tests
 	.venv-demo/bin/python tools/soak.py $(ARGS)
 
-matrix: .venv/ready ## Test on Python 3.10 and 3.13, with the oldest and newest dependencies
+matrix: .venv/ready ## Test on Python 3.10, 3.13 and 3.14, with the oldest and newest dependencies
 	$(BIN)/python tools/matrix.py $(ARGS)
 
 generated: .venv/ready .venv-demo/ready ## Rewrite the results' schema and the README's picture

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import subprocess
 import time
+from pathlib import Path
 
 time.sleep(0.2)
 
@@ -10,7 +12,7 @@ _FAULTS = bool(os.environ.get("SIMULATOR_FAULTS"))
 
 
 def add(left, right):
-    return [a + b for a, b in zip(left, right, strict=True)]
+    return [int(a + b) for a, b in zip(left, right, strict=True)]
 
 
 def copy(buffer, corrupt=False):
@@ -25,8 +27,12 @@ def render(width, height):
 
 def launch_kernel(name):
     print(f"launching {name}")
-    if _FAULTS and name == "null_pointer":
-        ctypes.string_at(0)
-    if _FAULTS and name == "deadlock":
-        time.sleep(3600)
+    if _FAULTS and name in ("null_pointer", "deadlock"):
+        getattr(_driver(), name)()
     return "done"
+
+
+def _driver():
+    here = Path(__file__).parent
+    subprocess.run(["cc", "-g", "-shared", "-fPIC", "driver.c", "-o", "driver.so"], cwd=here)
+    return ctypes.CDLL(str(here / "driver.so"))

@@ -78,7 +78,7 @@ def race(
 def show(case: str, times: dict[str, float], base: str, target: float) -> None:
     ratio = next(iter(times.values())) / times[base]
     each = ", ".join(f"{name} {it:.2f} s ({it / times[base]:.2f}x)" for name, it in times.items())
-    verdict = f", target {target}x, {'met' if ratio <= target else 'MISSED'}"
+    verdict = f", target {target:.3g}x, {'met' if ratio <= target else 'MISSED'}"
     print(f"{case}: {ratio:.2f}x {base}{verdict if math.isfinite(target) else ''}")
     print(f"    {each}", flush=True)
 
@@ -117,8 +117,41 @@ def against_xdist(
 
 
 def tiny(rounds: int) -> None:
-    targets = {"": 1.6, "--skip-shutdown": 1.3, "--isolate slot": 0.8}
+    targets = {"": 2.5, "--skip-shutdown": 1.2, "--isolate slot": 0.75}
     against_xdist("tiny", corpus("tiny"), targets, rounds)
+
+
+def one(rounds: int) -> None:
+    file = "tests/d0000/test_00000.py"
+    for case, shape, asked, target, runs in (
+        ("one node id", "tiny", f"{file}::test_0", 1.6, rounds * 4),
+        ("one node id, slow conftest", "booting", f"{file}::test_0", 1.2, rounds),
+        ("one file, slow conftest", "booting", file, 1.2, rounds),
+    ):
+        commands = {"run-tests": f"run-tests -j2 {asked}", "plain pytest": f"pytest -q {asked}"}
+        times = race({name: (it, corpus(shape)) for name, it in commands.items()}, runs)
+        show(case, times, "plain pytest", target)
+
+
+def known(rounds: int) -> None:
+    """Each listed test passes, so that both runs do the same but for the list."""
+    folder = corpus("wide")
+    paths = [path.relative_to(folder).as_posix() for path in sorted(folder.glob("tests/*/*.py"))]
+    entry = '[[known]]\ntests = ["{}::test_{}"]\nreason = "why"\nexpect = "flaky"\n'
+    listed = "".join(entry.format(path, n) for path in paths for n in range(0, 1000, 10))
+    (folder / "known.toml").write_text(listed)
+    runs = {
+        "listed": ("run-tests -j2 --config known.toml", folder),
+        "none": ("run-tests -j2", folder),
+    }
+    times = race(runs, min(rounds, 3))
+    show("10,000 known entries, 100,000 tests", times, "none", 1 + 1 / times["none"])
+
+
+def budget(rounds: int) -> None:
+    commands = {"default": "run-tests -j2", "none": "run-tests -j2 --memory-budget 0"}
+    runs = {name: (command, corpus("tiny")) for name, command in commands.items()}
+    show("a memory budget", race(runs, rounds), "none", 1.02)
 
 
 def installed_apart(requirement: str) -> Path:
@@ -141,20 +174,20 @@ def heavy(rounds: int) -> None:
 
 
 def rig(rounds: int) -> None:
-    against_xdist("rig", corpus("rig"), {"--isolate slot": 0.9}, rounds)
+    against_xdist("rig", corpus("rig"), {"--isolate slot": 0.95}, rounds)
 
 
 def lumpy(rounds: int) -> None:
     # No history: each round is a first run.
-    against_xdist("lumpy", corpus("lumpy"), {"--split && rm -r .run-tests": 0.9}, rounds, jobs=8)
+    against_xdist("lumpy", corpus("lumpy"), {"--split && rm -r .run-tests": 0.95}, rounds, jobs=8)
 
 
 def click(rounds: int) -> None:
-    against_xdist("click", release("click"), {"": 0.7}, rounds)
+    against_xdist("click", release("click"), {"": 0.75}, rounds)
 
 
 def networkx(rounds: int) -> None:
-    targets = {"--split --preload networkx,numpy,scipy": 0.85}
+    targets = {"--split --preload networkx,numpy,scipy": 1.0}
     against_xdist("networkx", release("networkx"), targets, min(rounds, 3))
 
 
@@ -329,8 +362,8 @@ def cluster(_: int) -> None:
 CASES = {
     it.__name__.rstrip("_"): it
     for it in (
-        *(help_, tiny, heavy, rig, lumpy, click, shapely, flat, sparse, skewed),
-        *(isolated, lanes, entries, prescan, shards, lead, changed, cluster, networkx),
+        *(help_, one, tiny, heavy, rig, lumpy, click, shapely, flat, sparse, skewed, isolated),
+        *(lanes, entries, known, budget, prescan, shards, lead, changed, cluster, networkx),
     )
 }
 

@@ -7,6 +7,8 @@ sparse  40 tests a file, 20 files marked arm_ci among the rest: what selecting c
 skewed  sleeping files, the last as long as all others together: what a bad order costs
 lumpy   10 quick files, and one of 200 tests that sleep: what the longest file costs
 rig     files that share a session fixture of two seconds: what a fresh session costs
+booting a conftest that takes three seconds: how often it is imported
+wide    1,000 trivial tests a file: what a test costs
 single  one file of trivial tests: what collecting it again for each test costs
 asleep  files that sleep for two seconds: how busy the slots stay
 """
@@ -15,7 +17,7 @@ import sys
 from pathlib import Path
 
 SIZES = {"tiny": 200, "heavy": 40, "flat": 2000, "sparse": 10_000, "skewed": 40, "asleep": 320}
-SIZES |= {"lumpy": 11, "rig": 40, "single": 200}
+SIZES |= {"lumpy": 11, "rig": 40, "single": 200, "booting": 10, "wide": 100}
 NAP = 0.25
 _CONFIG = '[tool.pytest.ini_options]\ntestpaths = ["tests"]\nmarkers = ["arm_ci", "slow"]\n'
 _RIG = """import time
@@ -38,6 +40,8 @@ def write(shape: str, root: Path, size: int | None = None) -> Path:
     (root / "pyproject.toml").write_text(_CONFIG)
     if shape == "rig":
         (root / "tests" / "conftest.py").write_text(_RIG)
+    if shape == "booting":
+        (root / "tests" / "conftest.py").write_text("import time\n\ntime.sleep(3)\n")
     return root
 
 
@@ -47,6 +51,8 @@ def _module(shape: str, index: int, size: int) -> str:
         head, check = "import torch\n", "torch.ones({n} + 1).sum() == {n} + 1"
     elif shape == "flat":
         tests = 2
+    elif shape == "wide":
+        tests = 1000
     elif shape == "single":
         tests = size
     elif shape == "lumpy" and index == size - 1:

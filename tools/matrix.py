@@ -1,6 +1,6 @@
 """Runs our tests on the oldest and the newest Python and dependencies that we declare.
 
-    matrix.py [CELL]...     for example 3.10-oldest; with none, all four
+    matrix.py [CELL]...     for example 3.10-oldest; with none, all
 
 Each cell needs its `python3.N` on PATH.
 """
@@ -12,6 +12,8 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parent.parent
 RESOLUTIONS = {"oldest": "lowest-direct", "newest": "highest"}
 CELLS = [f"{python}-{age}" for python in ("3.10", "3.13") for age in RESOLUTIONS]
+# The oldest msgspec, numpy and pystack have no wheels for it.
+CELLS.append("3.14-newest")
 
 
 def passes(cell: str) -> bool:

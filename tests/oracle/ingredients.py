@@ -60,6 +60,10 @@ class Ingredient:
     options: tuple = ()
     override: str = ""
     own_files: str = "test_{name}.py"
+    # The keys of a [[known]] entry for its `test_listed`. Plain pytest gets a marker instead.
+    known: str = ""
+    # Its tests may run once more, to show how a process of theirs ends.
+    owes_exits: bool = False
     # Its conftest's, in `plugin-roles`.
     role: str = ""
     env: dict = field(default_factory=dict)
@@ -83,6 +87,10 @@ class Ingredient:
     @property
     def all_files(self):
         return ({"test_@.py": self.source} if self.source else {}) | self.files
+
+    @property
+    def is_of_the_machine(self):
+        return any(name.startswith(("{outside}/lib/", "{outside}/bin/")) for name in self.files)
 
     @staticmethod
     def head_for(name):
@@ -153,6 +161,28 @@ OUTCOMES = {
         """
     ),
     "import error": Ingredient("assert not BROKEN\ndef test_it(): pass", errs_towards_red=True),
+    "sticky error": Ingredient(
+        """
+        context = []
+        def test_first(): pass
+        def test_guilty():
+            context.append(BROKEN and not kit.IS_PLAIN)
+            assert not BROKEN, "an illegal memory access was encountered"
+        def test_last(): assert not any(context)
+        """,
+        provokes=(RETRY, SHARED),
+    ),
+    "crash of an earlier test's work": Ingredient(
+        """
+        class TestQueue:
+            queue = []
+            def test_guilty(self): BROKEN and self.queue.append(os.abort)
+            def test_victim(self): [kit.die(work) for work in self.queue]
+        """,
+        options=("--isolate=file",),
+        override="retries = 1",
+        is_exact=False,
+    ),
     "leaked process": Ingredient(
         """
         import subprocess
@@ -175,6 +205,43 @@ OUTCOMES = {
         provokes=(RETRY,),
         hiccups=True,
         fails=False,
+    ),
+}
+
+_XFAIL = "@pytest.mark.xfail(kit.IS_PLAIN, reason='known', strict=True{})"
+_PROVOKES_KNOWN = (RETRY, SHARED, ("--maxfail=1",), ("--lead=always",), CHANGED)
+
+
+def _known(source, keys="expect = 'fail'", **more):
+    return Ingredient(source, known=keys, provokes=_PROVOKES_KNOWN, **more)
+
+
+KNOWN = {
+    "known failure that passes": _known(f"{_XFAIL.format('')}\ndef test_listed(): assert BROKEN"),
+    "known failure that fails otherwise": _known(
+        f"{_XFAIL.format(', raises=KeyError')}\ndef test_listed(): BROKEN and 1 / 0, {{}}[0]",
+        "match = 'KeyError'",
+    ),
+    "known crash before a crash at exit": _known(
+        "def test_first(): BROKEN and atexit.register(os.abort)\n"
+        f"{_XFAIL.format('')}\ndef test_listed(): kit.die(os.abort)\ndef test_last(): pass",
+        owes_exits=True,
+    ),
+    "known failure before a wider teardown": _known(
+        """
+        @pytest.fixture(scope="module")
+        def rig():
+            yield
+            assert not BROKEN
+        def test_listed(rig): pytest.xfail() if kit.IS_PLAIN else 1 / 0
+        """,
+        "expect = 'flaky'",
+        is_exact=False,
+    ),
+    "known skip beside a longer name": _known(
+        "@pytest.mark.skipif(kit.IS_PLAIN, reason='known')\ndef test_listed(): os.abort()\n"
+        "def test_listed_too(): assert not BROKEN",
+        "expect = 'skip'",
     ),
 }
 
@@ -617,4 +684,4 @@ DEVICES = {
     ),
 }
 
-INGREDIENTS = OUTCOMES | LEFTOVERS | SMALLER_RUNS | INPUTS | DEVICES
+INGREDIENTS = OUTCOMES | KNOWN | LEFTOVERS | SMALLER_RUNS | INPUTS | DEVICES

@@ -4,16 +4,19 @@ import contextlib
 import json
 import resource
 import signal
+import subprocess
 import zlib
 from collections import Counter
 from dataclasses import replace
 
 from harness import wait_until
 from oracle.stage import Stage
-from oracle.stories import EarlyInterrupt, Edit, Kill, Run, SizeLimit
+from oracle.stories import SHORT_OF_MEMORY, EarlyInterrupt, Edit, Kill, Run, SizeLimit
 
 _RED = {"failed", "error", "crashed", "timeout", "not-run"}
 _AS_PYTEST_SAYS = {"crashed": "failed", "timeout": "failed", "flaky": "passed"}
+# About as long as a story's run takes.
+_SECONDS_OF_A_RUN = 1.5
 _INTERRUPTS = """
 import os, signal, sys
 imports = []
@@ -55,6 +58,10 @@ class _Player:
                 self._stage.edit(part)
                 for owed in self._owed.values():
                     owed.discard(self._stage.parts[part])
+                # To --resume, a driver or a card that differs is just another machine.
+                if self._stage.parts[part].ingredient.is_of_the_machine:
+                    for path in self._suite.root.glob(".run-tests/runs/*/command"):
+                        path.unlink()
             case Run():
                 self._run(step)
             case Kill():
@@ -65,7 +72,8 @@ class _Player:
                 self._limit_size(size)
 
     def _arguments(self, run, *more):
-        stage, options = self._stage, [it for it in run.options if it != "--cluster"]
+        stage = self._stage
+        options = [it for it in run.options if it not in ("--cluster", SHORT_OF_MEMORY)]
         needed = [word for part in stage.parts for word in part.ingredient.options]
         # A worker has its own devices, and its own environment.
         is_portable = not any(part.ingredient.takes or part.ingredient.env for part in stage.parts)
@@ -85,7 +93,7 @@ class _Player:
                 part.ingredient.takes == "once"
                 and repeats
                 and not run.shards
-                and "--isolate=slot" not in run.options
+                and not {"--isolate=slot", "--resume", SHORT_OF_MEMORY} & {*run.options}
             )
         ]
 
@@ -110,7 +118,8 @@ class _Player:
                 must(last.code in (0, 1, 5), "the exit code is a verdict", last.code)
             done = self._suite.run("report", *paths, f"--json={path}")
         else:
-            done = last = self._suite.run(*self._arguments(run, f"--json={path}"))
+            env = {"ORACLE_IS_SHORT_OF_MEMORY": "1"} if SHORT_OF_MEMORY in run.options else {}
+            done = last = self._suite.run(*self._arguments(run, f"--json={path}"), env=env)
         must(done.code in (0, 1, 5), "the exit code is a verdict", done.code)
         files = json.loads(path.read_text())["files"]
         fired = [part for part in armed if not (stage.outside / "armed" / part.name).exists()]
@@ -202,12 +211,17 @@ class _Player:
             must(is_same, "the same outcomes as plain pytest", nodeid, outcome, theirs.get(nodeid))
             if may_stop:
                 continue
-            if outcome in _RED:
-                is_right = starts[nodeid] == repeat * (1 + retries)
-            else:
-                is_right = starts[nodeid] == repeat or (
-                    retries and not is_calm and starts[nodeid] > repeat
-                )
+            (part,) = (it for it in exact if it.owns(nodeid))
+            is_retried = outcome in _RED and part.kind != "known failure that passes"
+            asked = repeat * (1 + retries * is_retried)
+            may_owe_exit = outcome not in _RED and (
+                (retries and not is_calm) or (part.ingredient.owes_exits and outcome != "xfailed")
+            )
+            is_right = (
+                starts[nodeid] == asked
+                or (starts[nodeid] > asked and (may_owe_exit or SHORT_OF_MEMORY in run.options))
+                or (starts[nodeid] < asked and "--resume" in run.options)
+            )
             must(is_right, "each test ran as often as asked", nodeid, starts[nodeid])
 
     def _kill(self, step):
@@ -215,16 +229,23 @@ class _Player:
         run = replace(step.run, options=tuple(it for it in step.run.options if it != "--cluster"))
         nodeids = [it for it in stage.truth(run.lane, run.selection).outcomes if "::" in it]
         last = nodeids[int(step.share * len(nodeids))] if nodeids else ""
-        stage.arm([f"pause-{zlib.crc32(last.encode())}"])
+        stage.arm([] if step.is_by_the_clock else [f"pause-{zlib.crc32(last.encode())}"])
         process = self._suite.start(*self._arguments(run))
         paused = stage.outside / "paused"
-        wait_until(lambda: paused.exists() or process.poll() is not None)
+        if step.is_by_the_clock:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(step.share * _SECONDS_OF_A_RUN)
+        else:
+            wait_until(lambda: paused.exists() or process.poll() is not None)
         process.send_signal(getattr(signal, step.signal))
         done = self._suite.finish(process)
         wait_until(lambda: not self._suite.processes())
         wait_until(lambda: not list(self._suite.temp.glob("run-tests-*")))
         if paused.exists():
             must(done.code, "a run that is cut short is not green")
+            if "--resume" in run.options:
+                code = self._suite.run("report").code
+                must(code not in (0, 2), "a run that is cut short is shown, and red", code)
             for part in stage.parts if not {"--lf", "--changed"} & {*run.options} else ():
                 # Only a file's own failure is remembered.
                 if not part.ingredient.is_initial and part.ingredient.is_exact:

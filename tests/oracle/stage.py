@@ -29,6 +29,13 @@ ignore_errors = False
 """
 # It stands for the site-packages of an environment.
 _SITE = "import os, site\nsite.addsitedir(os.environ['ORACLE_OUTSIDE'] + '/site-packages')\n"
+# And for a cgroup that is full for a while.
+_SHORT_OF_MEMORY = """
+if os.environ.pop("ORACLE_IS_SHORT_OF_MEMORY", ""):
+    from testlanes.system import cgroups
+    left = iter([2**28] * 8 + [0] * 20)
+    cgroups.memory_left = lambda: next(left, 2**30)
+"""
 
 
 @dataclass(frozen=True)
@@ -108,9 +115,15 @@ class Stage:
             for part in self.parts
             if part.ingredient.override
         )
+        known = "".join(
+            f"[[known]]\ntests = ['{part.folder}/test_{part.name}.py::test_listed']\n"
+            f"reason = 'built so'\n{part.ingredient.known}\n"
+            for part in self.parts
+            if part.ingredient.known
+        )
         suite.write({"kit.py": KIT, "conftest.py": ROOT_CONFTEST, "mypy.ini": _MYPY})
         (self.outside / "witness.py").write_text(WITNESS)
-        (self.outside / "sitecustomize.py").write_text(_SITE)
+        (self.outside / "sitecustomize.py").write_text(_SITE + _SHORT_OF_MEMORY)
         for ingredient in ingredients:
             suite.env |= {
                 name: it.format(outside=self.outside) for name, it in ingredient.env.items()
@@ -127,7 +140,7 @@ class Stage:
         )
         chosen = [part for part in self.parts if part.ingredient.role]
         roles = "".join(f"'{it.folder}/conftest.py' = '{it.ingredient.role}'\n" for it in chosen)
-        suite.configure(f"[env]\n{env}[plugin-roles]\n{roles}{_LANES}{overrides}")
+        suite.configure(f"[env]\n{env}[plugin-roles]\n{roles}{_LANES}{overrides}{known}")
         suite.write({"pytest.ini": suite.read("pytest.ini") + "  device_count\n"})
         for part in self.parts:
             self._write(part)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from oracle.ingredients import INGREDIENTS, OUTCOMES
 
+# It is no option of the command, but a state of the machine.
+SHORT_OF_MEMORY = "(short of memory)"
 # Each with how often a run has it. A later option wins over an earlier one.
 MODES = {
     ("-j2",): 0.5,
@@ -23,9 +25,13 @@ MODES = {
     ("--processes-per-device=2",): 0.1,
     ("--maxfail=1",): 0.05,
     ("--no-prescan",): 0.05,
+    ("--restart-on=ZeroDivisionError",): 0.05,
+    ("--memory-budget=1G",): 0.04,
+    ("-j2", SHORT_OF_MEMORY): 0.08,
     ("--cluster",): 0.04,
 }
 SELECTIONS = (("-m", "slow"), ("-m", "not slow"), ("-k", "first or it"))
+_SIGNALS = ("SIGKILL", "SIGKILL", "SIGINT", "SIGTERM")
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,12 @@ class Edit:
 
 @dataclass(frozen=True)
 class Kill:
-    """Sends the runner this signal, when this share of the tests has started."""
+    """Sends the runner this signal when this share of the tests has started, or of its time."""
 
     run: Run
     signal: str
     share: float
+    is_by_the_clock: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ def story_of(seed, about=None):
     rng = random.Random(f"{seed} {about}")
     parts = _parts(rng, about or rng.choice([*INGREDIENTS]))
     provoking = [it for name in parts for it in INGREDIENTS[name].provokes]
-    plot = rng.choices([_first_runs, _edits, _last_failures], [3, 3, 2])[0]
+    plot = rng.choices([_first_runs, _edits, _last_failures, _resumes], [3, 3, 2, 2])[0]
     if any("--changed" in options for options in INGREDIENTS[parts[0]].provokes):
         plot = rng.choice([_edits, _edits, _edits, plot])
 
@@ -138,19 +145,32 @@ def _edits(rng, new_run, parts):
 
 def _last_failures(rng, new_run, parts):
     """Something else fails too and is mended, or `--lf` would run everything."""
-    run = replace(new_run(), selection=(), shards=0, lane=rng.choice(["", "a", "a"]))
-    run = replace(run, options=tuple(it for it in run.options if it not in ("--changed", "--lf")))
+    run = replace(_whole(new_run()), selection=(), lane=rng.choice(["", "a", "a"]))
     other = rng.randrange(1, parts) if parts > 1 else None
     yield from [Edit(other), run] * (other is not None)
     yield Edit(0)
-    signal = rng.choice(["SIGKILL", "SIGKILL", "SIGINT", "SIGTERM"])
-    yield Kill(run, signal, rng.random()) if rng.random() < 0.35 else run
+    yield Kill(run, rng.choice(_SIGNALS), rng.random()) if rng.random() < 0.35 else run
     in_between = rng.choice(
         [None, replace(run, lane="b"), replace(run, selection=rng.choice(SELECTIONS)), new_run()]
     )
     yield from [in_between] * (in_between is not None)
     yield from [Edit(other)] * (other is not None)
     yield _with(replace(run, is_unlucky=False), "--lf")
+
+
+def _resumes(rng, new_run, parts):
+    """A job that is requeued, at times after an edit."""
+    run = replace(_with(_whole(new_run()), "--resume"), is_unlucky=False)
+    yield from [Edit(0)] * (rng.random() < 0.5)
+    for _ in range(rng.choice([1, 1, 2])):
+        yield Kill(run, rng.choice(_SIGNALS), rng.random(), is_by_the_clock=rng.random() < 0.5)
+    yield from [Edit(rng.randrange(parts))] * (rng.random() < 0.35)
+    yield run
+
+
+def _whole(run):
+    options = tuple(it for it in run.options if it not in ("--changed", "--lf"))
+    return replace(run, options=options, shards=0)
 
 
 def _with(run, option):

@@ -9,7 +9,7 @@ from dataclasses import fields
 import click
 import pytest
 
-from harness import REPOSITORY
+from harness import REPOSITORY, needs
 from testlanes import variables
 from testlanes.cli.main import main
 from testlanes.config.file import load_config
@@ -56,12 +56,13 @@ def test_a_config_example_runs(suite, config):
 
 
 @pytest.mark.e2e
+@needs("cc")
 def test_the_example_suite(suite):
     example = REPOSITORY / "example"
     suite.write(
         {
             str(it.relative_to(example)): it.read_bytes()
-            for it in [*example.rglob("*.py"), example / "pyproject.toml"]
+            for it in [*example.rglob("*.py"), example / "pyproject.toml", example / "driver.c"]
         }
     )
     (suite.root / "pytest.ini").unlink()

@@ -28,7 +28,8 @@ def on_linux(suite, *arguments):
 def test_the_main_job_selects_and_passes_what_plain_pytest_does(example):
     run = example.run("--marker", "arm_ci", "-j2", "--junit-xml=ours.xml", "--html=r.html")
     plain = example.python("-m", "pytest", "-m", "arm_ci", "--junit-xml=theirs.xml")
-    assert run.code == plain.code == 0 and example.has("r.html")
+    assert run.code == 0 and example.has("r.html")
+    assert "1 failed" in plain.out and "1 known failure" in run.out
     skip_listed = {"tests.st.test_inverse_kinematics"}
     assert example.junit("ours.xml").keys() == example.junit("theirs.xml").keys() | skip_listed
     attempts = [attempt for file in run.results["files"] for attempt in file["attempts"]]

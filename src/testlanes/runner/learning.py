@@ -30,7 +30,8 @@ class Learner:
             file, findings = tally.files[job.id], tally.findings[job.id]
             failed = {test.nodeid for test in file.tests if test.outcome.is_failure}
             has_stand_in = not failed.isdisjoint(findings.stand_ins)
-            is_suspect = has_stand_in or (job.lane, job.path) in suspects
+            has_victim = any(test.passes_alone for test in file.tests)
+            is_suspect = has_stand_in or has_victim or (job.lane, job.path) in suspects
             lessons.append(Lesson(job, file, findings.passed_over, is_suspect))
         History.update(plan.root, lessons)
 

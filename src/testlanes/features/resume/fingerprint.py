@@ -6,7 +6,6 @@ import glob
 import math
 import os
 import platform
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,10 +33,6 @@ _NO_SOURCES = ("*.log", "*.out", "*.err", ".coverage", ".coverage.*", "core.[0-9
 _LARGEST_DATA = 2**24
 # The state of a file that has changed since the tests began, before it could be read.
 _UNKNOWN = ""
-# In a RECORD, these hold the environment's own path.
-_OF_ONE_MACHINE = re.compile(
-    rb"(?m)^(\.\.[/\\]|[^,\n]*(\.dist-info[/\\]|\.pth,|__editable__|\.pyc,)).*\n"
-)
 
 
 @dataclass(frozen=True)
@@ -144,10 +139,6 @@ def differences(
 
 def _fate(name: str, before: dict[str, str], now: dict[str, str]) -> str:
     return "is new" if name not in before else "has changed" if name in now else "is gone"
-
-
-def _is_matched(patterns: Patterns, name: str) -> bool:
-    return patterns.match(name.replace("../", "above/"))
 
 
 def _packages_in(folder: str) -> Iterator[tuple[str, str]]:
