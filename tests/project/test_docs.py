@@ -114,7 +114,8 @@ def test_commands_use_real_options_and_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
         headings = [
-            it.lower().replace(" ", "-").strip("?") for it in re.findall(r"(?m)^#+ (.*)", text)
+            re.sub(r"[?,]", "", it).lower().replace(" ", "-")
+            for it in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings
 

@@ -53,6 +53,7 @@ def test_a_crash_that_comes_back_after_the_tests_before_it_is_not_flaky(suite, o
     run = suite.write({"test_a.py": ASYNCHRONOUS}).run("--retries", 1, *options)
     assert (run.code, run.outcomes["test_victim"]) == (1, "crashed")
     assert "It passes alone" in run.out
+    assert "Aborted" in pasted(suite, run, "under gdb: ").text
     assert suite.run("--lf", *options).outcomes["test_victim"] == "crashed"
 
 

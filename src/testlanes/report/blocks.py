@@ -50,7 +50,8 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
 
 def command_for_test(test: CaseResult, command: str, shell: ShellName) -> str:
     """`command` is that of its process."""
-    name = test.nodeid.partition("::")[2]
+    # A victim needs the tests before it.
+    name = "" if test.passes_alone else test.nodeid.partition("::")[2]
     # In saved results it may be any text.
     with contextlib.suppress(ValueError):
         return SHELLS[shell].narrowed(command, name) if name else command
