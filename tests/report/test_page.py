@@ -4,12 +4,15 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.keys import Keys
 
 import browsers
 from made_up_runs import case, file_of, large_run, log_of, mixed_run, process, run_of
 from testlanes.model.results import (
+    Artifact,
     Fault,
+    Known,
     LaneResult,
     LeftOut,
     Outcome,
@@ -158,6 +161,7 @@ def test_a_phone_has_whole_words_and_targets_for_a_finger(page):
         step()
         assert page.evaluate(BROKEN_WORDS) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert max(page.each("#links a", "node.getBoundingClientRect().right")) <= 390
         size = "[node.textContent, Math.min(node.offsetWidth, node.offsetHeight)]"
         targets = page.each("a, button, input, select, summary, canvas", size)
         assert [text for text, least in targets if 0 < least < 44] == []
@@ -237,6 +241,31 @@ def test_search_takes_words_from_names_and_messages(page):
     assert page.rows() == ["test_import.py"]
     page.search("metal test_ok")
     assert page.rows() == ["test_ok.py::test_mac"]
+    page.search("address in use")
+    assert page.rows() == ["test_flaky.py::test_port"]
+    page.search("test_crash")
+    assert page.rows() == ["test_crash.py"]
+    page.click("#links a", "Timeline")
+    assert page.rows() == ["test_crash.py"] and page.each("input", "node.value") == ["test_crash"]
+
+
+def test_stacks_by_process_artifacts_and_known_failures(page):
+    stacks = "=== pytest (pid 1) ===\nin join\n\n=== worker (pid 2) ===\nin spin"
+    kept = process(artifacts="a.artifacts", artifact_files=(Artifact(name="cuda.core", size=9),))
+    known = Known(reason="no fp8", expect="fail", happened=Outcome.CRASHED)
+    tests = [
+        case("test_hangs", Outcome.TIMEOUT, detail=stacks),
+        case("test_fp8", Outcome.XFAILED, known=known),
+    ]
+    page.open(run_of(file_of("test_a.py", Status.TIMEOUT, tests, [kept])))
+    assert page.text("#known b") == "no fp8"
+    page.click("#failures .row")
+    assert page.texts("dialog pre")[:3] == ["in join", "in spin", "cuda.core (9 bytes)"]
+    assert "worker (pid 2)" in page.text("dialog")
+    drag = ActionChains(page.driver, duration=0).click_and_hold(page.each("dialog pre", "node")[0])
+    drag.w3c_actions.pointer_action.move_to_location(5, 400)
+    drag.release().perform()
+    assert len(page.texts("dialog[open]")) == 1
 
 
 def test_columns_sort_both_ways(page):
