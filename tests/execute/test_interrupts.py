@@ -79,7 +79,7 @@ def test_a_killed_runner_leaves_nothing(suite, start):
     wait_until(lambda: not suite.processes() and not os.listdir(suite.temp))
     assert not suite.has("out.json")
     report = suite.run("report")
-    assert report.code == 1 and "unfinished" in report.err
+    assert report.code == 1 and "killed before its end" in report.out
 
 
 def test_a_runner_killed_during_a_preload_leaves_no_template(suite):

@@ -41,9 +41,9 @@ def before_lock(monkeypatch):
 def test_a_run_folder_is_safe_before_it_is_locked(tmp_path, before_lock):
     rivals = before_lock(
         lambda: any(tmp_path.glob(".run-tests/runs/*/lock")),
-        lambda: RunFolder.create(str(tmp_path), 30),
+        lambda: RunFolder.create(str(tmp_path)).prune_others(30),
     )
-    folder = RunFolder.create(str(tmp_path), 30)
+    folder = RunFolder.create(str(tmp_path))
     rivals[0].join()
     assert folder.logs.is_dir() and len(list(folder.path.parent.iterdir())) == 2
 

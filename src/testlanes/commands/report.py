@@ -22,7 +22,11 @@ from testlanes.store.saved import read_results, shard_in
 
 
 def report(
-    invocation: Invocation, paths: Sequence[str], partial: bool, baseline: str, as_known: bool
+    invocation: Invocation,
+    paths: Sequence[str],
+    partial: bool,
+    baseline: str = "",
+    as_known: bool = False,
 ) -> int:
     # The config is not read: a job that only merges needs no checkout.
     settings = flag_settings(invocation)

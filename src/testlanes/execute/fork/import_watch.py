@@ -104,9 +104,10 @@ class ImportWatch:
                 yield f"installed a handler for {name}"
         if system.own.has_timer():
             yield "set a timer"
-        for module, answer in self._pids:
-            # The list's tuple, this loop and the call each hold one reference.
-            if sys.getrefcount(answer) > 3:
+        # How many references the counting itself adds differs from Python 3.14 on.
+        unkept, *counts = (sys.getrefcount(pid) for _, pid in [("", _Pid()), *self._pids])
+        for (module, _pid), count in zip(self._pids, counts, strict=True):
+            if count > unkept:
                 yield f"kept its process id, in {module}"
         for module, _drawn in self._random_bytes:
             yield f"drew random bytes, in {module}"

@@ -67,7 +67,6 @@ class Lead:
         self._options: dict[str, object] = {}
         self._inputs: dict[str, bytes] = {}
         self._output = os.path.join(host.scratch, f"{name}.output")
-        self.part = os.path.join(host.parts, name)
         self.requirements = suite.lead
         self.roles = {role.name: role for role in suite.roles}
         self.configures_nodes = False
@@ -77,6 +76,13 @@ class Lead:
     @property
     def is_alive(self) -> bool:
         return self._has_started and self._connection is not None and self._connection.is_alive
+
+    @property
+    def part(self) -> str:
+        """Its folder depends on whether it started before the run had one of its own."""
+        if self._connection:
+            return self._connection.setup.request.part
+        return os.path.join(self._host.parts, self._name)
 
     def launch(self, workers: int) -> None:
         """It starts in the background."""
