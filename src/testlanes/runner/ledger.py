@@ -80,7 +80,7 @@ class Ledger:
         self._shared_fault_tests: set[str] = set()
         self._shared_fault: Fault | None = None
         self._fault_was_cleared = False
-        # A retry of the whole file had no fault and no failure.
+        # A retry of the whole file had no fault and no failure, not even a known one.
         self._has_ended_well = False
         self._attempt_of_request: dict[int, int] = {}
         self.attempts: list[Attempt] = []
@@ -320,7 +320,9 @@ class Ledger:
         passed_by_exit_code = new.first is not None and new.first.bare_status is Status.PASSED
         if not new.fault and ran_all_again and (ran_something or passed_by_exit_code):
             self._fault_was_cleared |= old.fault is not None
-            self._has_ended_well = not any(test.outcome.is_failure for test in new.tests.values())
+            self._has_ended_well = not any(
+                test.outcome.is_failure or test.is_known_failure for test in new.tests.values()
+            )
             old.fault, old.gave_up_because = None, ""
             old.first, old.selected = new.first, new.selected
         elif not old.selected and new.selected:

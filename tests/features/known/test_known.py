@@ -101,7 +101,8 @@ NOT_EXCUSED = {
 }
 
 
-def test_an_entry_excuses_its_own_test_and_nothing_else(suite):
+@pytest.mark.parametrize("retries", [0, 1])
+def test_an_entry_excuses_its_own_test_and_nothing_else(suite, retries):
     head = "import atexit, os, pytest\n"
     files = {
         f"test_{n}.py": head + textwrap.dedent(it) for n, it in enumerate(NOT_EXCUSED.values())
@@ -110,9 +111,11 @@ def test_an_entry_excuses_its_own_test_and_nothing_else(suite):
     suite.configure(config).write(
         files | {"test_sound.py": "def test_it(): raise OSError('known error')"}
     )
-    statuses = suite.run("--devices=0,1").statuses
+    statuses = suite.run("--devices=0,1", f"--retries={retries}").statuses
     green = [
-        name for name, file in zip(NOT_EXCUSED, files, strict=True) if statuses[file] == "passed"
+        name
+        for name, file in zip(NOT_EXCUSED, files, strict=True)
+        if statuses[file] in ("passed", "flaky")
     ]
     assert (green, statuses["test_sound.py"]) == ([], "passed")
 
