@@ -178,14 +178,28 @@ def test_unused_snapshots_are_judged_once_as_pytest_does(suite, ours, theirs):
     (suite.write({"test_b.py": SNAPSHOTS}).root / "test_gone.py").unlink()
     before = snapshots()
     plain, run = suite.pytest(*theirs), suite.run(*ours)
-    assert run.code == plain.code and set(run.statuses.values()) <= {"passed", "empty"}
-    assert re.findall(r"\d+ snapshots? \w+", run.out) == re.findall(
+    # A run's only process judges its snapshots itself.
+    statuses = {"error"} if "--include-files=test_a.py" in ours else {"passed", "empty"}
+    assert run.code == plain.code and set(run.statuses.values()) <= statuses
+    assert re.findall(r"\d+ snapshots? \w+", run.results["plugin_summary"]) == re.findall(
         r"\d+ snapshots? \w+", plain.out
     )
     suite.pytest("--snapshot-update", *theirs)
     expected = snapshots()
     assert suite.write(before).run(*ours, "--", "--snapshot-update").code == 0
     assert snapshots() == expected
+
+
+def test_a_retry_does_not_hide_an_unused_snapshot_of_the_only_file(suite):
+    stale = SNAPSHOTS + "    def test_old(snapshot): assert snapshot == 3\n"
+    suite.use_installed_plugins("syrupy").write({"test_a.py": stale}).pytest("--snapshot-update")
+    once = """
+    import os
+    def test_once():
+        if not os.path.exists("seen"): os.mkdir("seen"); assert 0
+    """
+    run = suite.write({"test_a.py": SNAPSHOTS + once}).run("test_a.py", "--retries=1")
+    assert run.code == 1 and "1 snapshot unused" in run.results["plugin_summary"]
 
 
 def test_django_has_a_database_for_each_slot(suite):

@@ -1,6 +1,7 @@
 """`report --as-known`: a run's failures as entries for the config. No I/O."""
 
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -21,7 +22,7 @@ def as_entries(run: RunResult, config: Config) -> str:
     causes = Causes()
     for lane, test, is_steady in _failures(run):
         cause = causes.add(test.nodeid, test)
-        reason = f"{cause.word}: {cause.headline}"[:_LONGEST_REASON].rstrip(": ")
+        reason = textwrap.shorten(f"{cause.word}: {cause.headline}", _LONGEST_REASON).rstrip(": ")
         groups[reason, "fail" if is_steady else "flaky", lane][test.nodeid] = None
     lines = []
     for (reason, expect, lane), nodeids in groups.items():

@@ -36,14 +36,17 @@ def plan_without_conftests(
 
 def can_be_whole(plan: Plan, slots: int) -> bool:
     def is_plain(job: Job) -> bool:
-        return job.settings.lead != "always" and not job.settings.wrapper
+        # A lead that takes over has not heard what a plugin gathered in the processes before it.
+        may_end_green_later = job.settings.retries or job.known
+        needs_its_lead = may_end_green_later and job.suite.lead.needs_workers
+        return not (needs_its_lead or job.settings.lead == "always" or job.settings.wrapper)
 
     settings, lanes = plan.settings, {job.lane for job in plan.jobs}
     if len(lanes) != 1 or settings.cluster or settings.repeat > 1:
         return False
     # Files that differ in a setting do not share a process.
     are_alike = all(job.settings is plan.jobs[0].settings for job in plan.jobs)
-    return are_alike and is_plain(plan.jobs[0]) and is_one_process(plan.jobs, slots)
+    return are_alike and all(map(is_plain, plan.jobs)) and is_one_process(plan.jobs, slots)
 
 
 def summary_of(tally: Tally) -> str | None:
