@@ -1,6 +1,7 @@
 """The main job, and each feature that leans on the operating system."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -227,6 +228,7 @@ def test_the_command_of_a_failure_pastes_into_powershell(suite):
     out = suite.write({"a b/test_a.py": source}).run().out
     command = out.partition("under gdb: ")[2].partition("\n")[0]
     # It is PowerShell's Linux build, which reads a line as the one for Windows does.
+    command = re.sub(r"\S+\\python\.exe", "python", command)
     env = {
         "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
         "SUITE_ROOT": str(suite.root),
