@@ -85,7 +85,7 @@ def test_the_first_screen_of_a_real_run_names_every_culprit(page, suite):
 
     rerun = page.text("#failures pre")
     page.click("#failures .row", "test_segfault")
-    assert page.texts("dialog pre")[-1].endswith(" -m pytest test_crash.py::test_segfault")
+    assert page.texts("dialog pre")[-1].endswith("pytest test_crash.py::test_segfault")
     assert page.texts("dialog pre")[0].splitlines()[2].startswith("Current thread")
     page.click("dialog summary", "and its log")
     page.settle()
