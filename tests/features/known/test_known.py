@@ -50,7 +50,9 @@ LISTED = (
 @pytest.mark.parametrize("options", [("-x",), ("--isolate=slot", "--retries=1")], ids=str)
 def test_known_failures_are_green_run_once_and_count_apart(suite, options):
     suite.configure(LISTED).write({"test_a.py": TESTS, "test_b.py": PASSING})
-    run = suite.run(*options, "--junit-xml=junit.xml", "--html=page.html", "--", "-rxs")
+    # Older pytest shows the tracebacks of xfails unasked.
+    shown = ["-rxs", *["--xfail-tb"] * (pytest.version_tuple >= (8, 3))]
+    run = suite.run(*options, "--junit-xml=junit.xml", "--html=page.html", "--", *shown)
     xfailed = {name for name, outcome in run.outcomes.items() if outcome == "xfailed"}
     assert run.code == 0 and run.outcomes["test_skip"] == "skipped"
     assert xfailed == {f"test_{it}" for it in ("crash", "failure", "hang", "teardown", "own_xfail")}
@@ -61,7 +63,8 @@ def test_known_failures_are_green_run_once_and_count_apart(suite, options):
     assert {name for name in ran if ran.count(name) > 1} == {
         "test_before"
     } and "test_skip" not in ran
-    assert run.results["plugin_summary"].count("known failure: new chip") == 4
+    assert run.results["plugin_summary"].count(" - known failure: new chip") == 4
+    assert "\nknown failure: new chip (crashed: killed by SIGABRT" in run.results["plugin_summary"]
     assert suite.read("junit.xml").count('name="known" value="new chip"') == 4
     assert "5 known to fail" in suite.read("page.html")
 

@@ -114,7 +114,9 @@ def _made_up(test: FinalTest, first: pytest.TestReport | None) -> list[pytest.Te
         return [report("setup", "failed", test.text), report("teardown")]
     if test.is_red:
         call = report("call", "failed", test.text)
-    elif test.outcome in ("skipped", "xfailed"):
+    elif test.outcome == "xfailed":
+        call = report("call", "skipped", test.text)
+    elif test.outcome == "skipped":
         call = report("call", "skipped", (path, 1, f"Skipped: {test.text}"))
     else:
         call = report("call")
