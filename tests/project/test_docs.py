@@ -137,9 +137,13 @@ def test_the_map_of_the_source_leads_to_real_files():
 
 
 def test_the_schema_is_current():
+    def comparable(pairs):
+        # How a docstring is indented depends on the versions of Python and msgspec, and
+        # msgspec 0.19 leaves out a default of {}.
+        return {k: v for k, v in pairs if k != "description" and (k, v) != ("default", {})}
+
     def types(text):
-        # How a docstring is indented depends on the versions of Python and msgspec.
-        return json.loads(text, object_hook=lambda it: it | {"description": None})
+        return json.loads(text, object_pairs_hook=comparable)
 
     printed = subprocess.check_output([sys.executable, REPOSITORY / "tools/schema.py"])
     assert types(printed) == types((REPOSITORY / "docs/results.schema.json").read_text())
