@@ -96,6 +96,12 @@ def test_a_preload_is_credited_only_with_its_own_time_and_auto_is_never_promised
     assert "--preload numpy,engine would" in hint and "auto" not in hint
 
 
+def test_no_part_of_the_standard_library_is_recommended_as_a_preload():
+    findings = Findings(import_seconds=[{"engine": 3, "json": 0.1, "xml.dom": 0.1}] * 20)
+    (hint, _) = hints_of([(3.2, [0.1])] * 20, Settings(jobs=2), findings)
+    assert "--preload engine would" in hint
+
+
 @pytest.mark.parametrize(
     "obstacle",
     [

@@ -85,8 +85,8 @@ def _preload(timing: Timing) -> Iterator[str]:
     counts = Counter(name for costs in processes for name in costs)
     # Each process has to shut a preloaded module down, also one that has no use for it.
     names = [it for it, _ in totals.most_common() if 2 * counts[it] > len(processes)]
-    names = [it for it in names if it not in tried and it not in sys.stdlib_module_names]
-    names = names[:_MODULES_NAMED]
+    names = [it for it in names if it.partition(".")[0] not in sys.stdlib_module_names]
+    names = [it for it in names if it not in tried][:_MODULES_NAMED]
     once = sum(totals[name] / counts[name] for name in names)
     # No slot starts before the template has imported them.
     saving = timing.saved_by(sum(totals[name] for name in names)) - once
