@@ -187,7 +187,11 @@ def click(rounds: int) -> None:
 
 
 def networkx(rounds: int) -> None:
-    targets = {"--split --preload networkx,numpy,scipy": 1.0}
+    targets = {
+        "--split --isolate slot": 1.0,
+        # networkx goes through all variables at import, so a worker's id would force a spawn.
+        "--split --preload networkx,numpy,scipy --no-worker-id": math.inf,
+    }
     against_xdist("networkx", release("networkx"), targets, min(rounds, 3))
 
 

@@ -42,6 +42,15 @@ def test_a_preload_that_reads_the_identity_is_not_forked(suite):
     assert (run.code, run.launchers) == (0, {"spawn"})
 
 
+def test_a_preload_that_walks_the_variables_is_forked_once_its_note_is_followed(suite):
+    engine = "import os\nMINE = {k: v for k, v in os.environ.items() if k.startswith('ENGINE_')}"
+    suite.write({"engine.py": engine, "test_a.py": "import engine\ndef test_it(): pass"})
+    run = suite.run("-j2", "--preload=engine")
+    assert run.launchers == {"spawn"} and "--no-worker-id" in run.out
+    followed = suite.run("-j2", "--preload=engine", "--no-worker-id")
+    assert (followed.code, followed.launchers) == (0, {"fork"})
+
+
 IN_A_GROUP = """
     import os, pytest, events
     {}

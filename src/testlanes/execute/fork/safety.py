@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from testlanes import variables
-from testlanes.child.protocol import Inheritance, Request
+from testlanes.child.protocol import WORKER_VARIABLE, Inheritance, Request
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
 
@@ -46,7 +46,8 @@ def own_values_come_late(
         is_early = variables.is_read_at_start(name) or _may_use(preloads, name, settings)
         is_early = is_early or _python_code_may_use(plugins, name)
         if is_early and template_env.get(name) != value:
-            return f"{name} differs by process, and must be set before the template's imports"
+            why = f"{name} differs by process, and must be set before the template's imports"
+            return f"{why} (--no-worker-id unsets it)" if name == WORKER_VARIABLE else why
     return ""
 
 
