@@ -26,6 +26,8 @@ PASSING = "def test_ok(): pass\n"
 FAILING = "def test_bad(): assert False\n"
 # Only a test that has already gone wrong waits this long.
 PATIENCE = 180
+# How a printed command calls pytest. Python 3.10 has no -P, and so is given the script.
+PRINTED_PYTEST = " -P -m pytest" if sys.version_info >= (3, 11) else "/bin/pytest"
 
 _NOT_INHERITED = (
     *variables.OWN,

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import FAILING, PASSING, REPOSITORY
+from harness import FAILING, PASSING, PRINTED_PYTEST, REPOSITORY
 
 pytestmark = pytest.mark.e2e
 
@@ -75,7 +75,7 @@ def test_a_crash_replaces_the_process_and_nothing_runs_twice(suite, jobs):
     assert list(run.statuses.values()) == ["passed", "crashed", "passed"]
     if jobs == 1:
         assert suite.lines("imports") == ["test_a", "test_b", "test_c", "test_b", "test_c"]
-        assert "pytest test_a.py test_b.py::test_crash\n" in run.out
+        assert f"{PRINTED_PYTEST} test_a.py test_b.py::test_crash\n" in run.out
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -8,6 +8,7 @@ from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.keys import Keys
 
 import browsers
+from harness import PRINTED_PYTEST
 from made_up_runs import case, file_of, large_run, log_of, mixed_run, process, run_of
 from testlanes.model.results import (
     Artifact,
@@ -85,7 +86,7 @@ def test_the_first_screen_of_a_real_run_names_every_culprit(page, suite):
 
     rerun = page.text("#failures pre")
     page.click("#failures .row", "test_segfault")
-    assert page.texts("dialog pre")[-1].endswith("pytest test_crash.py::test_segfault")
+    assert page.texts("dialog pre")[-1].endswith(f"{PRINTED_PYTEST} test_crash.py::test_segfault")
     assert page.texts("dialog pre")[0].splitlines()[2].startswith("Current thread")
     page.click("dialog summary", "and its log")
     page.settle()
