@@ -17,7 +17,7 @@ import warm_server
 
 _OF_A_TEMPLATE = (
     *("commands.child", "commands.in_pytest", "execute.fork.server", "child.lister"),
-    *("features.lead.in_pytest.requirements", "features.plugins.in_pytest.roles"),
+    *("features.lead.in_pytest.requirements", "child.file_guard"),
 )
 _OF_A_RUNNER = (
     *("cli.main", "commands.run", "commands.list", "commands.check", "commands.report"),

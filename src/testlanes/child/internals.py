@@ -37,6 +37,7 @@ TimeoutSettings = Any
 
 # A patch that only buys speed is off outside these versions, since it may no longer be harmless.
 _OLDEST_TESTED, _NEWEST_TESTED = (8, 0), (9, 2)
+ASSERTION_REWRITER = "_pytest.assertion.rewrite"
 _RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
 _builtin_fixtures: dict[object, list[str]] = {}
 _replaced_functions: dict[Hook, Callable[..., object]] = {}
@@ -131,8 +132,8 @@ def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> 
         yield
 
 
-def is_only_implemented_by_pytest(config: pytest.Config, hook: str) -> bool:
-    return all(map(_is_pytests_or_ours, _implementations(config, hook)))
+def is_only_implemented_by_pytest(config: pytest.Config, *hooks: str) -> bool:
+    return not any(hooks_of_others(config, name) for name in hooks)
 
 
 def _implementations(config: pytest.Config, hook: str) -> list[pluggy.HookImpl]:
@@ -186,14 +187,6 @@ def module_of(hook: Hook) -> dict[str, Any]:
     return getattr(inspect.unwrap(original_function(hook)), "__globals__", {})
 
 
-def fixture_functions(plugin: object) -> list[Any]:
-    holder = plugin if isinstance(plugin, types.ModuleType) else type(plugin)
-    # Asking anything else could wake a lazy object.
-    modules = ("builtins", _pytest.fixtures.__name__)
-    plain = [it for it in vars(holder).values() if type(it).__module__ in modules]
-    return [it for it in plain if _pytest.fixtures.getfixturemarker(it)]
-
-
 def package_of(module: dict[str, Any]) -> str:
     return str(module.get("__name__")).partition(".")[0]
 
@@ -236,12 +229,26 @@ def run_within(hook: Hook, context: Callable[[], contextlib.AbstractContextManag
     replace_hook(hook, wrap if hook.wrapper or hook.hookwrapper else call)
 
 
-def mute(hooks: Iterable[Hook]) -> None:
-    def pass_through(*_: object) -> Generator[None, object, object]:
+def mute(hooks: Iterable[Hook], only_if: Callable[[], bool] = lambda: True) -> None:
+    """`only_if` is asked at each call."""
+
+    def pass_through() -> Generator[None, object, object]:
         return (yield)
 
+    def call(hook: Hook, function: Callable[..., object], *arguments: object) -> object:
+        if not only_if():
+            return function(*arguments)
+        return pass_through() if hook.wrapper or hook.hookwrapper else None
+
     for hook in hooks:
-        replace_hook(hook, pass_through if hook.wrapper or hook.hookwrapper else lambda *_: None)
+        replace_hook(hook, functools.partial(call, hook, hook.function))
+
+
+def before_configure_of(config: pytest.Config, builtin: str, call: Callable[[], None]) -> None:
+    """Calls back just before one of pytest's own plugins reads its options."""
+    for hook in _implementations(config, "pytest_configure"):
+        if hook.plugin_name == builtin:
+            replace_hook(hook, functools.partial(_call_after, call, hook.function))
 
 
 def faulthandler_hooks(config: pytest.Config) -> list[Hook]:

@@ -102,7 +102,7 @@ class Lister:
             internals.end_session(session)
         self._options["random_seed"] = getattr(config.option, "randomly_seed", None)
         self._options["sys_path"] = suite.import_path(config, self._files)
-        self._options |= self._describe(self._files)
+        self._options |= suite.limits(config) | self._describe(self._files)
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
         self._options["variables_set"] = [(name, os.environ.get(name)) for name in sorted(changed)]
         self._journal.write(
@@ -167,9 +167,8 @@ def _can_enter(folder: str | Path) -> bool:
 
 def _collects_by_name_alone(config: pytest.Config) -> bool:
     options = vars(config.option)
-    return not (options.get("doctestmodules") or options.get("doctestglob")) and all(
-        internals.is_only_implemented_by_pytest(config, hook) for hook in _COLLECTOR_HOOKS
-    )
+    has_doctests = options.get("doctestmodules") or options.get("doctestglob")
+    return not has_doctests and internals.is_only_implemented_by_pytest(config, *_COLLECTOR_HOOKS)
 
 
 def _kind(collector: pytest.File) -> str:

@@ -1,20 +1,27 @@
 """Sets pytest's options for one process, and makes private what processes would fight over."""
 
+import functools
+import json
 import os
 import shutil
 import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from testlanes.child import demands, internals
+from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
+    JUNIT_SET_BY_A_HOOK,
     LOG_FILE_SUFFIX,
+    LOG_TARGET_SUFFIX,
     CoverageTask,
     ListTask,
     Request,
+    Step,
     TestTask,
 )
 
@@ -43,9 +50,26 @@ def suite_timeout(config: pytest.Config) -> float | None:
         raise pytest.UsageError(f"the suite's timeout, {value!r}, is not a number") from None
 
 
+def absolute_path(path: object) -> str:
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(str(path)))) if path else ""
+
+
+def junit_options(config: pytest.Config) -> dict[str, object]:
+    """Returns those fields of the suite's options."""
+    return {
+        "junit_path": absolute_path(getattr(config.option, "xmlpath", None)),
+        "junit_prefix": getattr(config.option, "junitprefix", None) or "",
+        "junit_suite": ini(config, "junit_suite_name") or "pytest",
+    }
+
+
 class OptionSetter:
-    def __init__(self, request: Request, early_config: pytest.Config) -> None:
-        self._request = request
+    """Paths are taken away only as pytest is about to use them, since any hook may set them."""
+
+    def __init__(
+        self, request: Request, journal: JournalWriter, early_config: pytest.Config
+    ) -> None:
+        self._request, self._journal = request, journal
         early = self._early = internals.early_options(early_config)
         _turn_off_xdist(early)
         match request.task:
@@ -59,24 +83,51 @@ class OptionSetter:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        request, task, option = self._request, self._request.task, config.option
+        task, option = self._request.task, config.option
         _turn_off_xdist(option)
         prepares_run = isinstance(task, ListTask) and task.prepare_run
         if prepares_run and option.basetemp:
             # pytest empties it when a run starts; here each process gets a folder inside.
             shutil.rmtree(option.basetemp, ignore_errors=True)
-        option.basetemp = os.path.join(request.folder, "pytest")
         option.cacheclear = prepares_run and getattr(option, "cacheclear", False)
-        option.xmlpath = None
-        if option_or_ini(config, "log_file"):
-            option.log_file = request.part + LOG_FILE_SUFFIX
+        self._typed_junit, self._typed_basetemp = junit_options(config), option.basetemp
+        takers = {
+            "tmpdir": self._take_basetemp,
+            "junitxml": self._take_junit_path,
+            "logging": self._take_log_file,
+            "xdist": lambda config: _turn_off_xdist(config.option),
+        }
+        for plugin, take in takers.items():
+            internals.before_configure_of(config, plugin, functools.partial(take, config))
         if isinstance(task, TestTask):
             self._set_test_options(config, task)
         return (yield)
 
+    def _take_basetemp(self, config: pytest.Config) -> None:
+        request, option = self._request, config.option
+        own = request.task.basetemp if isinstance(request.task, TestTask) else ""
+        if own and option.basetemp and option.basetemp != self._typed_basetemp:
+            # pytest would empty the folder that a hook has named, in each process.
+            os.makedirs(option.basetemp, exist_ok=True)
+            own = os.path.join(option.basetemp, os.path.basename(request.part))
+        option.basetemp = own or os.path.join(request.folder, "pytest")
+
+    def _take_junit_path(self, config: pytest.Config) -> None:
+        if (as_left := junit_options(config)) != self._typed_junit:
+            self._journal.write(Step.OBSERVED, topic=JUNIT_SET_BY_A_HOOK, fact=as_left)
+        config.option.xmlpath = None
+
+    def _take_log_file(self, config: pytest.Config) -> None:
+        if path := option_or_ini(config, "log_file"):
+            part, mode = self._request.part, option_or_ini(config, "log_file_mode") or "w"
+            # From the current folder, since a cluster's worker has the suite elsewhere.
+            here, path = config.invocation_params.dir, Path(os.path.abspath(path))
+            target = path.relative_to(here) if path.is_relative_to(here) else path
+            Path(part + LOG_TARGET_SUFFIX).write_text(json.dumps([str(target), mode]))
+            config.option.log_file = part + LOG_FILE_SUFFIX
+
     def _set_test_options(self, config: pytest.Config, task: TestTask) -> None:
         option, assignment = config.option, task.assignment
-        option.basetemp = task.basetemp or option.basetemp
         option.markexpr = task.marker
         option.keyword = task.keyword
         option.maxfail = assignment.maxfail if assignment else 0

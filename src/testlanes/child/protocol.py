@@ -35,7 +35,11 @@ RANK_PREFIX, IDENTITY, WORDS, TERMINATED, UNFINISHED = (
     "unfinished",
 )
 CAPTURES = ("stdout", "stderr")
-COVERAGE_SUFFIX, LOG_FILE_SUFFIX = ".coverage", ".log-file"
+COVERAGE_SUFFIX = ".coverage"
+# A process's part of pytest's `log_file`, and the name of the file that it belongs in.
+LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX = ".log-file", ".log-target"
+# The start of the names of copies of the files that hooks have replaced.
+COPY_PREFIX = "copy."
 # For a lead: a unit's reports, and a process's `workeroutput`.
 REPORTS_SUFFIX, OUTPUT_SUFFIX = ".reports", ".output"
 # For `--changed`: what a process has used.
@@ -58,6 +62,10 @@ STICKY = "sticky"
 LOADED = "loaded"
 # And of the `-m` expression by which pytest has selected there.
 MARKER_IN_USE = "marker in use"
+# And of the JUnit options, if a hook has changed the report's path.
+JUNIT_SET_BY_A_HOOK = "junit set by a hook"
+# A listing gives up on hooks that fail for more files than this.
+MAX_FILES_FAILING_A_HOOK = 20
 RoleKind = Literal["lead", "standalone", "worker"]
 Expect = Literal["fail", "flaky", "skip"]
 Failure = Literal["failed", "error", "crashed", "timeout"]
@@ -233,6 +241,8 @@ class TestTask(Task):
 @dataclass(frozen=True, kw_only=True)
 class ListTask(Task):
     skipped_conftests: Sequence[str] = ()
+    # The files that have ended an earlier listing while a plugin's hook looked at them.
+    skipped_files: Sequence[str] = ()
     # The run is to have one process, which alone imports them.
     skips_conftests: bool = False
     # Do what pytest does once a run, such as clearing the cache.
@@ -247,6 +257,9 @@ class ListTask(Task):
     # The config's `plugin-roles`, with each conftest's path made absolute.
     chosen_roles: Sequence[tuple[str, RoleKind]] = ()
     no_worker_id: bool = False
+    # From `--lead always`.
+    repeats_every_conftest: bool = False
+    # The plugins that have failed in an earlier listing, on hearing that it was a worker.
     failed_as_workers: Sequence[str] = ()
 
 
@@ -260,36 +273,26 @@ class CoverageTask(Task):
 
 @dataclass(frozen=True, kw_only=True)
 class Role:
-    """What the listing has decided for one plugin or conftest.
+    """How one plugin or conftest is run, as the listing has decided.
 
-    `lead`: a lead serves it. `standalone`: it is never told of other processes. `worker`: it has
-    nothing to do for the run as a whole.
+    `lead`: as under xdist. `standalone`: each process is a plain pytest session to it. `worker`:
+    it has nothing to do for the run as a whole.
     """
 
     # An installed plugin's package, another's module, or a conftest's path from the rootdir.
     name: str
     kind: RoleKind
     reason: str
+    # It is a part of the suite, and no installed package.
     is_own: bool = False
-    is_chosen: bool = False
-    # The tests count on what it does in the lead. It says or writes something of the whole run.
+    # It is not written for xdist, but runs once more in the lead, on the reports of all tests.
+    is_repeated: bool = False
+    # Tests and the listing count on what it does in the lead as pytest starts there.
     sets_up: bool = False
-    sums_up: bool = False
-    # It may fail the run.
-    judges: bool = False
-    # It tells a worker from a controller: anywhere, at its import, and when the session starts.
-    asks: bool = False
-    asks_at_import: bool = False
-    asks_at_session_start: bool = False
-    # As a worker it needs a lead: to fill `workerinput`, or to read `workeroutput`.
-    takes_input: bool = False
-    gives_output: bool = False
-    # In the lead it may set a variable or an option for the workers, so they wait for its start.
-    is_awaited: bool = False
 
     @property
     def calls_for_a_lead(self) -> bool:
-        return self.kind == "lead" and (self.sets_up or self.sums_up)
+        return self.kind == "lead" or self.is_repeated
 
 
 @dataclass(frozen=True)
@@ -302,8 +305,8 @@ class Node:
     is_worker: bool = True
     # It keeps its reports for a lead.
     is_led: bool = False
-    # It is to be the run's only process. A lead then starts only if it turns out not to be.
-    is_whole_run: bool = False
+    # The run needs only one process, and has no lead. The process reports its plugins' summaries.
+    is_alone: bool = False
     # A lead has started, and has given it this pickled `workerinput` and these variables.
     is_configured: bool = False
     input: bytes = b""

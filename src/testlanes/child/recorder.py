@@ -28,6 +28,7 @@ class Recorder:
         self._stop_file = os.path.join(folder, STOP)
         self._stop_file_exists = os.access
         self._item: pytest.Item | None = None
+        self._reports_of_item: list[pytest.TestReport] = []
         self._limit = 0.0
         self._call_only = False
         self._called: set[str] = set()
@@ -46,7 +47,7 @@ class Recorder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         journal, key = self._journal, item.stash.get(KEY, item.nodeid)
-        self._item = item
+        self._item, self._reports_of_item = item, []
         self._limit, self._call_only = internals.timeout_of(item)
         began = journal.clock()
         journal.write(Step.STARTED, key=key, limit=self._limit_outside_call())
@@ -118,15 +119,29 @@ class Recorder:
         if self._call_only:
             self._journal.write(Step.LIMIT, limit=self._limit_outside_call())
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item is self._item:
+            # Subtests may make thousands, and the latest few have every name that counts.
+            self._reports_of_item = [*self._reports_of_item[-2:], report]
+        return report
+
+    def item_of(self, report: pytest.TestReport) -> pytest.Item | None:
+        """Returns the running test if the report is its own, whatever a hook has renamed it to."""
+        item = self._item
+        names = [made.nodeid for made in self._reports_of_item]
+        return item if item and report.nodeid in (item.nodeid, *names) else None
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._journal.in_forked_copy:
             # A test forked, and the copy came back here: it must not run the other tests too.
             self._journal.exit(int(report.failed))
-        item = self._item
+        item = self.item_of(report)
         key = item.stash.get(KEY, item.nodeid) if item else report.nodeid
-        if item and item.nodeid != report.nodeid:
-            key = report.nodeid
         is_subtest = internals.is_subtest(report)
         if self._has_torn_shared_down and report.when == "setup" and report.passed:
             # It was a fixture's earlier parameter. What comes now is the test's own.
@@ -141,7 +156,7 @@ class Recorder:
             self._record(key, outcome, report)
         if outcome == "rerun":
             self._journal.write(Step.LIMIT, limit=self._limit_outside_call())
-        if report.when == "teardown" and (item is None or item.nodeid != report.nodeid):
+        if report.when == "teardown" and item is None:
             # A plugin that runs tests its own way, and only reports them.
             self._finish(key, report.duration, report.user_properties)
 

@@ -58,7 +58,7 @@ class _Bootstrap:
         if request.args != request.opening_args:
             internals.replace_arguments(early_config, args, request)
         _share_faulthandler(early_config, work.fault_handler)
-        plugins: list[object] = [BugReporter(journal), OptionSetter(request, early_config)]
+        plugins: list[object] = [BugReporter(journal), OptionSetter(request, journal, early_config)]
         plugins += self._plugins_for(work, early_config)
         for plugin in plugins:
             early_config.pluginmanager.register(plugin, f"run-tests-{type(plugin).__name__}")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.options import ini, option_or_ini, suite_timeout
+from testlanes.child.options import absolute_path, ini, junit_options, option_or_ini, suite_timeout
 from testlanes.system import paths
 
 UNSUPPORTED = {
@@ -47,11 +47,7 @@ def marker_names(config: pytest.Config) -> list[str]:
 def options(config: pytest.Config) -> dict[str, object]:
     option = config.option
 
-    def absolute(path: object) -> str:
-        return os.path.abspath(os.path.expanduser(os.path.expandvars(str(path)))) if path else ""
-
     cache_dir = os.path.expanduser(os.path.expandvars(ini(config, "cache_dir") or ""))
-    max_warnings = option_or_ini(config, "max_warnings")
     tmp_policy = ini(config, "tmp_path_retention_policy")
     strict = getattr(option, "strict_markers", None) or ini(config, "strict_markers")
     return {
@@ -59,33 +55,38 @@ def options(config: pytest.Config) -> dict[str, object]:
         "positionals": option.file_or_dir,
         "marker": option.markexpr,
         "keyword": option.keyword,
-        "maxfail": option.maxfail or 0,
         "timeout": suite_timeout(config),
         "testpaths": config.getini("testpaths"),
         # Plugins have not added theirs yet.
         "declared_markers": marker_names(config),
-        "junit_path": absolute(getattr(option, "xmlpath", None)),
-        "junit_prefix": getattr(option, "junitprefix", None) or "",
-        "junit_suite": ini(config, "junit_suite_name") or "pytest",
+        **junit_options(config),
+        **limits(config),
         "junit_logs_passes": ini(config, "junit_logging") not in (None, "no")
         and ini(config, "junit_log_passing_tests"),
-        "log_file": absolute(option_or_ini(config, "log_file")),
-        "log_file_appends": option_or_ini(config, "log_file_mode") == "a",
-        "basetemp": absolute(option.basetemp),
+        "log_file": absolute_path(option_or_ini(config, "log_file")),
+        "basetemp": absolute_path(option.basetemp),
         "cache_dir": cache_dir and str(config.rootpath / cache_dir),
         "coverage": bool(getattr(option, "cov_source", None) and not option.no_cov),
         "coverage_options": repr({k: v for k, v in vars(option).items() if k.startswith("cov_")}),
         "selectors": sorted(_selectors(config)),
         "ini_file": str(config.inipath or ""),
         "xdist": bool(getattr(option, "numprocesses", None)),
-        "max_warnings": None if max_warnings is None else int(max_warnings),
         "strict_markers": bool(ini(config, "strict") if strict is None else strict),
-        "hide_warnings": getattr(option, "disable_warnings", False),
         "tmp_runs_kept": 0
         if tmp_policy == "none"
         else int(ini(config, "tmp_path_retention_count") or 0),
         "tmp_keeps_only_failed": tmp_policy == "failed",
         "unsupported": [flag for name, flag in UNSUPPORTED.items() if vars(option).get(name)],
+    }
+
+
+def limits(config: pytest.Config) -> dict[str, object]:
+    """Returns the options that the runner applies to the whole run, and that a hook may set."""
+    max_warnings = option_or_ini(config, "max_warnings")
+    return {
+        "maxfail": config.option.maxfail or 0,
+        "max_warnings": None if max_warnings is None else int(max_warnings),
+        "hide_warnings": getattr(config.option, "disable_warnings", False),
     }
 
 

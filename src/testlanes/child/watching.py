@@ -9,6 +9,8 @@ Undo = Callable[[], None]
 
 _handlers: dict[str, list[Callable[..., None]]] = {}
 _readers: list[Callable[[str | None], None]] = []
+# The names that the latest walk through the environment has given out.
+_walked: list[object] = []
 _Environment: Any = type(os.environ)
 
 
@@ -42,6 +44,11 @@ def watch_environment(on_read: Callable[[str | None], None]) -> Undo:
     return undo
 
 
+def is_from_a_walk(name: str) -> bool:
+    """Tells a read that copies the environment from one that looks for this very variable."""
+    return any(name is given for given in _walked)
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _handlers:
         for handler in _handlers[event]:
@@ -58,4 +65,5 @@ class _WatchedEnvironment(_Environment):  # type: ignore[misc]
     def __iter__(self) -> Any:
         for on_read in _readers:
             on_read(None)
-        return super().__iter__()
+        _walked[:] = super().__iter__()
+        return iter(_walked[:])

@@ -1,6 +1,7 @@
 """What runs inside a Dask worker: a host for each run, and a unit for each task."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from testlanes import variables
+from testlanes.child.protocol import COPY_PREFIX
 from testlanes.cluster import snapshot
 from testlanes.config import values
 from testlanes.execute.artifacts import files_in
@@ -99,7 +101,8 @@ class _Visit:
             if isinstance(local, Opening):
                 local = replace(local, jobs=tuple(map(self._relocated, local.jobs)))
             done = self.slots.run(local)
-            logs, parts = (_take_files(it, done.names) for it in (self.host.logs, self.host.parts))
+            logs = _take_files(self.host.logs, done.names)
+            parts = _take_files(self.host.parts, (*done.names, COPY_PREFIX.rstrip(".")))
             if self._is_over.is_set():
                 raise RunIsGone
             return Delivery(done, self.take_events(work), logs, parts, self.host.control.log.take())
@@ -225,6 +228,8 @@ def _take_files(folder: str, names: tuple[str, ...]) -> dict[str, bytes]:
     for name in set(names):
         for found in Path(folder).glob(f"{name}.*"):
             for path in files_in(found) if found.is_dir() else [found]:
-                contents[path.relative_to(folder).as_posix()] = path.read_bytes()
-                path.unlink()
+                # Copies of replaced files go with whichever unit ends first.
+                with contextlib.suppress(FileNotFoundError):
+                    contents[path.relative_to(folder).as_posix()] = path.read_bytes()
+                    path.unlink()
     return contents

@@ -16,18 +16,16 @@ from testlanes.child.focus import Focus
 from testlanes.child.marker_in_use import MarkerWitness
 from testlanes.child.one_file import OneFile
 from testlanes.child.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
-from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Role, TestTask
+from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Node, Role, TestTask
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.session import Work
 from testlanes.child.sticky import StickyErrors
 from testlanes.features.lead.in_pytest import xdist_names
 from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
-from testlanes.features.plugins.in_pytest.adjustments import (
-    Adjustments,
-    DependencyRecorder,
-    ReportSuppressor,
-)
+from testlanes.features.plugins.in_pytest.adjustments import Adjustments, DependencyRecorder
+from testlanes.features.plugins.in_pytest.blame import HookBlame
+from testlanes.features.plugins.in_pytest.hook_table import HookTable, Place
 from testlanes.features.plugins.in_pytest.inventory import roles_from
 from testlanes.features.plugins.in_pytest.overwrites import OverwriteWatch
 from testlanes.features.resume.in_pytest import LoadedCode
@@ -47,11 +45,13 @@ def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
         yield from _for_a_listing(work, task, config)
         return
     role_of = roles_from(request.node.roles if request.node else (), _UNLISTED)
-    yield Adjustments(request, role_of)
+    yield Adjustments(request)
     if request.node and request.node.is_worker:
         yield Worker(request.node, request, role_of, config)
     if task.only_looks:
-        yield ReportSuppressor(role_of)
+        yield HookTable(Place.LISTING, role_of, config)
+    elif isinstance(task, TestTask) and task.stream and request.node and request.node.is_led:
+        yield HookTable(Place.STREAMED, role_of, config)
     if isinstance(task, TestTask):
         yield from _for_tests(work, task, config)
     elif isinstance(task, CoverageTask):
@@ -64,21 +64,25 @@ def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
 
 
 def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterator[object]:
+    from testlanes.child.file_guard import FileGuard
     from testlanes.child.lister import Lister
     from testlanes.features.lead.in_pytest.requirements import Requirements
-    from testlanes.features.plugins.in_pytest.roles import RoleFinder
 
     request, journal, folder = work.request, work.journal, work.request.folder
     assert request.node is not None
-    finder = RoleFinder(task, config)
     skipped = [EVERY_CONFTEST] if task.skips_conftests else task.skipped_conftests
     guard = ConftestGuard(config, skipped, journal)
     options: dict[str, object] = {}
-    yield Adjustments(request, finder.role_of, lambda: task.skips_conftests and bool(guard.seen))
-    yield (worker := Worker(request.node, request, finder.role_of, config))
-    yield from (ReportSuppressor(finder.role_of), guard)
-    yield (wanted := Requirements(task, folder, finder, journal, config, options, worker.join))
+
+    def join(node: Node) -> None:
+        worker.join(node)
+
+    wanted = Requirements(task, folder, journal, config, options, join)
+    worker = Worker(request.node, request, wanted.finder.role_in_the_listing, config)
+    yield Adjustments(request, lambda: task.skips_conftests and bool(guard.seen))
+    yield from (worker, HookTable(Place.LISTING, wanted.role_of, config), guard, wanted)
     yield Lister(task, folder, journal, guard, options, wanted.describe)
+    yield FileGuard(task, journal)
 
 
 def _for_a_lead(work: Work, config: pytest.Config) -> Iterator[object]:
@@ -89,6 +93,7 @@ def _for_a_lead(work: Work, config: pytest.Config) -> Iterator[object]:
     assert isinstance(task, LeadTask)
     if task.skips_conftests:
         yield ConftestGuard(config, [EVERY_CONFTEST], work.journal)
+    yield HookBlame(work.journal)
     yield Lead(task, work.request.folder, work.journal, config)
 
 
@@ -125,17 +130,18 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
     if request.may_retry:
         yield SessionJudges(journal)
     if not task.only_looks:
-        yield OverwriteWatch(task, request.folder, journal, config)
+        yield OverwriteWatch(task, request, journal, config)
+        yield HookBlame(journal)
         yield StickyErrors(task, journal)
         yield LoadedCode(journal)
         yield (children := Children(request, journal))
         yield Hangs(request.folder, journal, children, work.fault_handler.trap)
     if request.node and request.node.is_led:
-        yield Forwarder(request.node, journal, lambda: recorder.assignment.reports)
-    if request.node and request.node.is_whole_run:
-        from testlanes.features.lead.in_pytest.whole_run import WholeRun
+        yield Forwarder(request.node, journal, recorder)
+    if request.node and request.node.is_alone:
+        from testlanes.features.lead.in_pytest.own_summary import OwnSummary
 
-        yield WholeRun(task, request, journal, config)
+        yield OwnSummary(task, request, journal, config)
     if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
         yield DependencyRecorder(journal)
     if rank and rank.size > 1:

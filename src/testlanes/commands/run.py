@@ -16,9 +16,17 @@ from testlanes.execute.backend import Backend, LocalBackend
 from testlanes.execute.commands import find_program
 from testlanes.execute.host import Host
 from testlanes.features.changed.recording import note_reports, record_inputs
+from testlanes.features.lead.alone import needs_no_lead, plan_without_conftests
 from testlanes.features.lead.nodes import WithNodes
-from testlanes.features.lead.whole_run import can_be_whole, plan_without_conftests, with_conftests
-from testlanes.features.plugins.notes import killed_services, lost_files, role_cautions, role_notes
+from testlanes.features.plugins import HOOK_FAILED
+from testlanes.features.plugins.copies import Copies
+from testlanes.features.plugins.lost_files import save_lost_files
+from testlanes.features.plugins.notes import (
+    failed_hooks,
+    killed_services,
+    role_cautions,
+    role_notes,
+)
 from testlanes.features.plugins.one_process import plugin_problems, require_sound_plugins
 from testlanes.features.resume.carrying import Carried, plan_resuming
 from testlanes.features.resume.recording import Recording
@@ -57,7 +65,7 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
     all_rounds = repeated(plan)
     owed = carried.owed(all_rounds)
     place, slots = _backend_for(workspace, owed)
-    leads.assign(all_rounds.jobs, is_one_process=can_be_whole(plan, slots) and not carried.earlier)
+    leads.assign(all_rounds.jobs, needs_none=needs_no_lead(plan, slots) and not carried.earlier)
     plan = _with_notes_on_plugins(project, workspace, plan, slots)
     carried.notes += _what_plugins_miss(plan) if carried.tally.files else []
     backend = WithNodes(place, host, leads, bool(plan.settings.cluster))
@@ -88,8 +96,13 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
         control, keep = host.control, recording.keep
         tally = Dispatcher(owed, backend, emit, control, began, carried.tally, keep).run()
         tally = folded(all_rounds, tally)
+        tests_ended_at = time.time()
+        leads.finish(plan, tally)
+        plan = leads.with_junit_of_hooks(plan, tally)
+        lost = save_lost_files(plan, tally, Copies(host.parts), folder.replaced, tests_ended_at)
         try:
-            result = recording.whole(_result(project, workspace, plan, tally))
+            destinations = Destinations.of(plan.settings, plan.suites)
+            result = recording.whole(_result(project, workspace, plan, tally, tuple(lost)))
         except UsageError:
             learner.close()
             recording.close(is_refused=True)
@@ -134,7 +147,7 @@ def _planned(workspace: Workspace, scopes: list[Scope], resumes: bool) -> tuple[
 
 
 def _what_plugins_miss(plan: Plan) -> list[str]:
-    roles = [role for suite in plan.suites for role in suite.roles if role.sums_up or role.judges]
+    roles = [role for suite in plan.suites for role in suite.roles if role.calls_for_a_lead]
     names = ", ".join(dict.fromkeys(role.name for role in roles))
     note = (
         f"{names}: the tests that were carried over reach these only as reports. What their "
@@ -161,8 +174,7 @@ def _checked(project: Project, workspace: Workspace, plan: Plan) -> Plan:
 
 def _with_notes_on_plugins(project: Project, workspace: Workspace, plan: Plan, slots: int) -> Plan:
     of_plugins = dict.fromkeys([*require_sound_plugins(plan, slots), *role_cautions(plan)])
-    is_verbose = project.sources.invocation.verbosity > 0
-    roles = role_notes(plan, is_verbose, is_one_session=workspace.leads.is_whole_run)
+    roles = role_notes(plan) if project.sources.invocation.verbosity > 0 else ()
     return replace(
         plan,
         cautions=(*plan.cautions, *workspace.host.pool.cautions, *of_plugins),
@@ -170,9 +182,10 @@ def _with_notes_on_plugins(project: Project, workspace: Workspace, plan: Plan, s
     )
 
 
-def _result(project: Project, workspace: Workspace, plan: Plan, tally: Tally) -> RunResult:
-    host, leads, tests_ended_at = workspace.host, workspace.leads, time.time()
-    leads.finish(plan, tally, lambda: with_conftests(workspace.lister, plan, tally))
+def _result(
+    project: Project, workspace: Workspace, plan: Plan, tally: Tally, lost: tuple[str, ...]
+) -> RunResult:
+    host, leads = workspace.host, workspace.leads
     lanes = plan.lanes
     if plan.shard:
         from testlanes.runner.collect_only import checked_for_emptiness
@@ -181,13 +194,19 @@ def _result(project: Project, workspace: Workspace, plan: Plan, tally: Tally) ->
     problems = [*leads.problems, *plugin_problems(plan, tally)]
     listings = workspace.lister.listings
     result = assemble(project, host, listings, replace(plan, lanes=lanes), tally, problems)
-    hints = *lost_files(plan, tally, tests_ended_at), *killed_services(result.files), *result.hints
+    in_leads = [fact for lead in leads.all for fact in lead.observed[HOOK_FAILED]]
+    hints = (
+        *failed_hooks(plan, tally, in_leads),
+        *lost,
+        *killed_services(result.files),
+        *result.hints,
+    )
     hints = *hints, *child_stacks_hints(plan, result)
     if project.config.known:
         from testlanes.features.known.staleness import warnings_after
 
         hints = *warnings_after(project, plan, tally), *hints
-    return with_exit_code(replace(result, hints=hints, plugin_summary=leads.summary))
+    return with_exit_code(replace(result, hints=hints, plugin_summary=leads.summary(tally)))
 
 
 def _backend_for(workspace: Workspace, plan: Plan) -> tuple[Backend, int]:

@@ -8,10 +8,12 @@ from dataclasses import replace
 from testlanes.child.protocol import COVERAGE_SUFFIX, JOURNAL_UNWRITABLE
 from testlanes.execute.host import Host, Started
 from testlanes.execute.journal import Journal
+from testlanes.execute.listing import PYTEST_USAGE_ERROR, unknown_options
 from testlanes.execute.verdict import Ending, Verdict
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import RunnerError, UsageError, suggest
 from testlanes.model.events import Notice
+from testlanes.model.plan import Job
 from testlanes.model.results import Attempt, CaseResult
 from testlanes.system import system
 
@@ -20,6 +22,13 @@ def require_known_node_ids(journal: Journal) -> None:
     if journal.not_found:
         node_id, known = journal.not_found
         raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
+
+
+def require_known_options(job: Job, journal: Journal, ending: Ending) -> None:
+    """A listing without conftests cannot tell whether one of them adds an option."""
+    is_refused = journal.exit_code == PYTEST_USAGE_ERROR and not journal.collection
+    if job.suite.lacks_conftests and is_refused and (error := unknown_options(ending.log_tail)):
+        raise error
 
 
 def conclude(

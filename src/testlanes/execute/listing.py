@@ -14,6 +14,8 @@ import msgspec
 from testlanes.child.protocol import (
     EVERY_CONFTEST,
     JOURNAL_UNWRITABLE,
+    JUNIT_SET_BY_A_HOOK,
+    MAX_FILES_FAILING_A_HOOK,
     ListTask,
     Node,
     Task,
@@ -35,15 +37,24 @@ _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
 
 def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]) -> Listing:
-    """A conftest that fails, crashes or hangs is left out, and its folder listed by file name."""
+    """Lists again without a conftest that crashes or hangs, or a file that has a hook do so.
+
+    The folder of such a conftest is listed by file name.
+    """
     broken: dict[str, str] = {}
+    fatal_files: list[str] = []
     was_exited = False
     while True:
-        journal, ending = ask(replace(task, skipped_conftests=[*broken]))
+        journal, ending = ask(replace(task, skipped_conftests=[*broken], skipped_files=fatal_files))
         broken |= journal.failed_conftests
         if journal.answer is not None:
+            for junit in journal.observed[JUNIT_SET_BY_A_HOOK]:
+                journal.answer["options"] |= junit
             listing = _listing(journal.answer, broken, task.skips_conftests)
             return replace(listing, was_exited=was_exited)
+        if journal.collecting and len(fatal_files) < MAX_FILES_FAILING_A_HOOK:
+            fatal_files.append(journal.collecting)
+            continue
         is_usage_error = journal.exit_code == PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = complaint_in(ending.log_tail)
@@ -105,6 +116,12 @@ def _require_room(folder: str, ending: Ending) -> None:
         raise OSError(error.errno, error.strerror, temp_folder) from None
     if ending.returncode == JOURNAL_UNWRITABLE:
         raise OSError(errno.EIO, "pytest's process could not write its journal", temp_folder)
+
+
+def unknown_options(log: str) -> UsageError | None:
+    if "unrecognized arguments:" in log:
+        return UsageError(complaint_in(log), "Check the arguments after --.")
+    return None
 
 
 def complaint_in(log: str) -> str:

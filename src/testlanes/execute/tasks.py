@@ -24,9 +24,7 @@ def node_of(work: Work) -> Node | None:
     node = work.node if work.job.collect_only is None else Node()
     if node is None:
         return None
-    would_fail = suite.fails_as_worker and not node.is_configured
-    is_untold = would_fail or work.job.settings.no_worker_id
-    return replace(node, tells_the_suite=not is_untold, roles=suite.roles)
+    return replace(node, tells_the_suite=not work.job.settings.no_worker_id, roles=suite.roles)
 
 
 def assignment_of(unit: Unit, host: Host) -> Assignment:

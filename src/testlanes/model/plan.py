@@ -22,6 +22,8 @@ class LeadRequirements:
     flags: tuple[str, ...] = ()
     # One of them asks whether a process is a worker, so each must be one, with one job too.
     needs_workers: bool = False
+    # One of them gathers the results of a run, which only a lead has if a process dies.
+    gathers: bool = False
     # Those of the plugins whose work in a controller the tests count on.
     sets_up: tuple[str, ...] = ()
     # One of them may set something in the lead that reaches the workers.
@@ -86,7 +88,6 @@ class SuiteOptions:
     junit_suite: str = "pytest"
     junit_logs_passes: bool = False
     log_file: str = ""
-    log_file_appends: bool = False
     basetemp: str = ""
     cache_dir: str = ""
     coverage: bool = False
@@ -109,8 +110,6 @@ class SuiteOptions:
     tmp_keeps_only_failed: bool = False
     lead: LeadRequirements = LeadRequirements()
     one_process_plugins: OneProcessPlugins = OneProcessPlugins()
-    # Its conftests could be listed only as plain pytest's, not as a worker's without a lead.
-    fails_as_worker: bool = False
     # It has conftests, which were left to the run's only process. All this is without them.
     lacks_conftests: bool = False
     # The words among its arguments that pytest takes for paths or modules.

@@ -50,10 +50,9 @@ class Lister:
             self.listing(arguments, settings)
         return self.project
 
-    def load_conftests(self, has_run: bool = False) -> None:
+    def load_conftests(self) -> None:
         """From now on. What was listed without them is forgotten."""
         self.skips_conftests = False
-        self._runs_tests &= not has_run
         self._listings.clear()
         self._options.clear()
 
@@ -107,10 +106,11 @@ class Lister:
             prepare_run=self._runs_tests and marker is None,
             marker=marker,
             options_only=options_only,
-            may_want_lead=options_only or may_start_lead,
+            may_want_lead=may_start_lead,
             variables=TemplateKey.of(arguments, settings).env,
             chosen_roles=self._chosen_roles(settings),
             no_worker_id=settings.no_worker_id,
+            repeats_every_conftest=settings.lead == "always",
         )
         try:
             listing = self._list_files(arguments, settings, task)

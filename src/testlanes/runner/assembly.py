@@ -66,7 +66,7 @@ def assemble(
     problems += dict.fromkeys(_wrong_prescans(plan, tally))
     problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
     try:
-        _merge_log_files(host, plan)
+        merge_log_files(host)
         if not is_refused(problems):
             _merge_pytest_caches(plan, tally)
     except OSError as error:
@@ -220,12 +220,6 @@ def _merge_pytest_caches(plan: Plan, tally: Tally) -> None:
             by_cache[job.suite.cache_dir].append((job.file_id(plan.root), tally.files[job.id]))
     for cache_dir, files in by_cache.items():
         merge_pytest_cache(cache_dir, files)
-
-
-def _merge_log_files(host: Host, plan: Plan) -> None:
-    for path, suite in {suite.log_file: suite for suite in plan.suites if suite.log_file}.items():
-        jobs = [job for job in plan.jobs if job.suite.log_file == path]
-        merge_log_files(host, suite, jobs)
 
 
 def _options(project: Project, tally: Tally) -> Options:

@@ -1,7 +1,6 @@
 """Merges, once, what each process kept private: coverage, the log file and pytest's cache."""
 
 import contextlib
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
     INPUTS_SUFFIX,
     LOG_FILE_SUFFIX,
+    LOG_TARGET_SUFFIX,
     OUTPUT_SUFFIX,
     REPORTS_SUFFIX,
     CoverageTask,
@@ -20,12 +20,16 @@ from testlanes.child.protocol import (
 )
 from testlanes.execute.host import Host
 from testlanes.execute.listing import ask_pytest, complaint_in
-from testlanes.execute.work import part_prefix
 from testlanes.model.errors import ExitCode
-from testlanes.model.plan import Job, SuiteOptions
+from testlanes.model.plan import Job
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
 from testlanes.store.files import load_state, save_state, write_atomically
 
+# A test file's own name may have ".coverage" in it.
+_NO_COVERAGE_DATA = (
+    *(LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, INPUTS_SUFFIX),
+    "-journal",
+)
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
 
@@ -43,9 +47,7 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
         str(path)
         for folder in dict.fromkeys([host.early_parts, host.parts])
         for path in sorted(Path(folder).glob(f"*{COVERAGE_SUFFIX}*"))
-        if not path.name.endswith(
-            (LOG_FILE_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, INPUTS_SUFFIX, "-journal")
-        )
+        if not path.name.endswith(_NO_COVERAGE_DATA)
     ]
     task = CoverageTask(
         data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard
@@ -69,16 +71,21 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
     return Coverage(answer["report"].strip(), problem, answer["lost"], answer["is_empty"], gate)
 
 
-def merge_log_files(host: Host, suite: SuiteOptions, jobs: Sequence[Job]) -> None:
-    """`jobs` are those that log to this suite's file."""
-    prefixes = {part_prefix(job) for job in jobs}
-    Path(suite.log_file).parent.mkdir(parents=True, exist_ok=True)
-    with open(suite.log_file, "ab" if suite.log_file_appends else "wb") as merged:
-        for path in sorted(Path(host.parts).glob(f"*{LOG_FILE_SUFFIX}")):
-            # Between the prefix and the suffix is the attempt's number, and perhaps a rank's.
-            if re.sub(r"\d+(\.rank\d+)?$", "", path.name.removesuffix(LOG_FILE_SUFFIX)) in prefixes:
-                with path.open("rb") as part:
-                    shutil.copyfileobj(part, merged)
+def merge_log_files(host: Host) -> None:
+    """Joins the processes' parts of pytest's `log_file`, each in the file that it had named."""
+    folders = dict.fromkeys([host.early_parts, host.parts])
+    notes = [it for folder in folders for it in sorted(Path(folder).glob(f"*{LOG_TARGET_SUFFIX}"))]
+    begun: set[Path] = set()
+    for note in notes:
+        named, part = load_state(note, tuple[str, str]), note.with_suffix(LOG_FILE_SUFFIX)
+        if not (named and part.exists()):
+            continue
+        target = Path(host.cwd, named[0])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        mode = "ab" if target in begun or named[1] == "a" else "wb"
+        begun.add(target)
+        with part.open("rb") as lines, target.open(mode) as merged:
+            shutil.copyfileobj(lines, merged)
 
 
 def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) -> None:

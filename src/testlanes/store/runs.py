@@ -29,6 +29,11 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def replaced(self) -> Path:
+        """It has the earlier contents of the files that hooks have replaced."""
+        return self.path / "replaced"
+
+    @property
     def debug_log(self) -> Path:
         return self.path / "debug.log"
 

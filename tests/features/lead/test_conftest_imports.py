@@ -52,13 +52,40 @@ def test_a_whole_session_shows_a_failure_once_and_keeps_it_in_its_log(suite):
     assert len(suite.lines("imports")) == 1 and "bisect" not in run.out
 
 
-def test_a_lead_takes_over_if_the_only_process_dies(suite):
+def test_one_file_has_a_lead_from_the_start_if_a_plugin_writes_a_report(suite):
     suite.use_installed_plugins("pytest_jsonreport", "metadata")
     crashes = PASSING + "def test_crash(): __import__('os').abort()\ndef test_last(): pass\n"
     suite.write({"conftest.py": COUNTED + SUMS_UP, "test_a.py": crashes})
     run = suite.run("test_a.py", "--", "--json-report")
     assert "summed up: {'passed': 2, 'failed': 1}" in run.results["plugin_summary"]
     assert json.loads(suite.read(".report.json"))["summary"]["total"] == 3
+
+
+GATHERS = """
+import json, pathlib
+seen = []
+def pytest_runtest_call(item): seen.append(item.name)
+def pytest_testnodedown(node): seen.extend(getattr(node, "workeroutput", {}).get("seen", []))
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"): session.config.workeroutput["seen"] = seen
+    else: pathlib.Path("seen.json").write_text(json.dumps(seen))
+"""
+RESTARTS = "def test_a(): pass\ndef test_b(): raise OSError('device lost')\ndef test_c(): pass"
+
+
+def test_what_one_file_gathers_through_workeroutput_outlasts_a_restart(suite):
+    suite.write({"conftest.py": GATHERS, "test_a.py": RESTARTS})
+    assert suite.run("test_a.py", "--restart-on=device lost").code == 1
+    assert json.loads(suite.read("seen.json")) == ["test_a", "test_b", "test_c"]
+
+
+def test_after_a_restart_without_a_lead_each_process_sums_itself_up(suite):
+    suite.write({"conftest.py": COUNTED + SUMS_UP, "test_a.py": RESTARTS})
+    run = suite.run("test_a.py", "--restart-on=device lost")
+    assert run.out.count("summed up: ") == len(suite.lines("imports")) == 2
+    assert "pass --lead always" in run.out
+    run = suite.run("test_a.py", "--restart-on=device lost", "--lead=always")
+    assert run.results["plugin_summary"] == "summed up: {'passed': 2, 'failed': 1}"
 
 
 def test_a_crash_alone_calls_for_no_further_import(suite):
@@ -71,7 +98,7 @@ def test_what_only_a_conftest_knows_is_still_judged(suite):
     assert suite.run("test_a.py", "-m", "not gpu").code == 0
     assert suite.run("test_a.py", "-m", "gpo").code == 2
     run = suite.run("test_a.py", "--", "--bord=sim")
-    assert run.code == 2 and "unrecognized arguments: --bord=sim" in run.err
+    assert run.code == 2 and "unrecognized arguments: --bord=sim" in run.text
 
 
 def test_one_process_keeps_a_leak_check_that_a_lead_would_pass(suite):

@@ -13,6 +13,7 @@ TWO_FILES = {"test_a.py": PASSING, "test_b.py": FAILING}
 LISTENER = """
     import json, events
     heard = []
+    def pytest_testnodedown(): pass
     def pytest_runtest_logreport(report):
         if report.when == "call" or not report.passed:
             heard.append([report.nodeid, report.outcome])
@@ -231,7 +232,7 @@ def test_a_lead_leaves_alone_what_a_conftest_does_for_each_process(suite):
 def test_a_lead_that_fails_is_named_and_loses_no_result(suite, hook, fault, said):
     conftest = f"""
         import os, time
-        def pytest_terminal_summary(config): hasattr(config, "workerinput")
+        def pytest_testnodeready(): pass
         def pytest_{hook}():
             if "PYTEST_XDIST_WORKER" not in os.environ: {fault}
     """
@@ -247,6 +248,7 @@ def test_a_lead_that_fails_is_named_and_loses_no_result(suite, hook, fault, said
 )
 def test_a_lead_can_turn_a_run_red_and_never_green(suite, files, status):
     conftest = f"""
+        def pytest_testnodedown(): pass
         def pytest_sessionfinish(session):
             if not hasattr(session.config, "workerinput") and session.testscollected:
                 session.exitstatus = {status}
@@ -262,9 +264,7 @@ def test_an_interrupted_run_still_tells_its_lead(suite):
     suite.wait_for("in")
     process.send_signal(signal.SIGINT)
     assert suite.finish(process).code == 130
-    # The run's only process has ended a session too, but knows of no result for its last test.
-    told = json.loads(suite.lines("heard")[-1])
-    assert told == [["test_a.py::test_ok", "passed"], ["test_a.py::test_waits", "failed"]]
+    assert heard(suite) == [("test_a.py::test_ok", "passed"), ("test_a.py::test_waits", "failed")]
 
 
 def test_a_suite_that_needs_no_lead_has_none(suite):

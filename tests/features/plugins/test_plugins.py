@@ -178,9 +178,7 @@ def test_unused_snapshots_are_judged_once_as_pytest_does(suite, ours, theirs):
     (suite.write({"test_b.py": SNAPSHOTS}).root / "test_gone.py").unlink()
     before = snapshots()
     plain, run = suite.pytest(*theirs), suite.run(*ours)
-    # A run's only process judges its snapshots itself.
-    statuses = {"error"} if "--include-files=test_a.py" in ours else {"passed", "empty"}
-    assert run.code == plain.code and set(run.statuses.values()) <= statuses
+    assert run.code == plain.code and set(run.statuses.values()) <= {"passed", "empty"}
     assert re.findall(r"\d+ snapshots? \w+", run.results["plugin_summary"]) == re.findall(
         r"\d+ snapshots? \w+", plain.out
     )

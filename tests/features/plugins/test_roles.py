@@ -44,25 +44,26 @@ SPELLINGS = {
         "STATE[0]",
         SETS,
     ),
-    "with unrelated one-time work": (
-        "import registry\ndef pytest_configure(config): hasattr(config, 'workerinput')",
-        "__import__('registry').found.append(1)",
+    "a comment": ("STATE = [0]  # not in workeroutput", "STATE[0] = 1", "STATE[0]", SETS),
+    "a wider guard": (
+        "STATE = [0]",
+        "STATE[0] = 1",
+        "STATE[0] or not session.testscollected",
+        SETS,
+    ),
+    "a program": (
+        "import os, subprocess",
+        "os.environ['LEAK'] = '1'",
         "True",
-        "assert not registry.count()",
+        "subprocess.check_call(['sh', '-c', 'test -z $LEAK'])",
     ),
-    "in a cleanup": (
-        "import registry\ndef pytest_configure(config):\n  def check(): assert not registry.count()\n"
-        "  if not hasattr(config, 'workerinput'): config.add_cleanup(check)",
-        "__import__('registry').found.append(1)",
-        "False",
-        "pass",
-    ),
-    "with one-time work": (
-        "STATE = [0]\ndef pytest_configure(config): hasattr(config, 'workerinput')",
+    "after a copy of the variables": (
+        "import os\nSTATE = [0]\ndef pytest_configure(): dict(os.environ), os.environ.copy()",
         "STATE[0] = 1",
         "STATE[0]",
         SETS,
     ),
+    "beside a library that asks": ("import asks\nSTATE = [0]", "STATE[0] = 1", "STATE[0]", SETS),
 }
 REGISTRY = """
     found = []
@@ -88,15 +89,58 @@ def test_a_check_for_leaks_is_red_however_it_is_spelled(suite, options):
     for number, spelling in enumerate(SPELLINGS.values()):
         files = {"conftest.py": check(spelling), f"test_{number}.py": LEAKS}
         suite.write({f"d{number}/{name}": text for name, text in files.items()})
-    run = suite.write({"registry.py": REGISTRY}).run(*options)
+    asks = "import os\nWORKER = os.environ.get('PYTEST_XDIST_WORKER')"
+    run = suite.write({"registry.py": REGISTRY, "asks.py": asks}).run(*options)
     statuses = dict(
         zip(SPELLINGS, (run.statuses[f"d{n}/test_{n}.py"] for n in range(99)), strict=False)
     )
-    assert "passed" not in statuses.values() and "d0/conftest.py may fail" in run.out
+    assert "passed" not in statuses.values()
+
+
+def test_a_check_in_a_cleanup_is_red(suite):
+    conftest = """
+        import leaks
+        def pytest_configure(config):
+            def check():
+                if leaks.found and not hasattr(config, "workerinput"): raise SystemExit(1)
+            config.add_cleanup(check)
+    """
+    source = "import leaks\ndef test_it(): leaks.found.append(1)"
+    suite.write({"conftest.py": conftest, "leaks.py": "found = []", "test_a.py": source})
+    assert suite.write({"test_b.py": PASSING}).run("-j2").code == suite.pytest().code == 1
+
+
+ROLES = {
+    "def pytest_configure(config): hasattr(config, 'workerinput')": "lead",
+    "def pytest_configure(config): getattr(config, 'worker' + 'output', None)": "lead",
+    "import os; os.getenv('PYTEST_XDIST_WORKER_COUNT')": "lead",
+    "from helper import is_worker\ndef pytest_configure(config): is_worker(config)": "lead",
+    "from helper import pytest_configure": "lead",
+    "from at_import import WORKER": "lead",
+    "def pytest_testnodedown(): pass": "lead",
+    "def pytest_configure(config): 'hasattr(config, \"workerinput\")'": "worker",
+    "def pytest_runtest_setup(item): hasattr(item.config, 'workerinput')": "worker",
+    "import helper\ndef pytest_sessionfinish(session): helper.is_worker(session.config)": "standalone",
+    "def pytest_unconfigure(): pass": "standalone",
+}
+
+
+def test_a_role_follows_what_a_conftest_does_and_not_its_text(suite):
+    helper = """
+        def is_worker(config): return hasattr(config, "workerinput")
+        def pytest_configure(config): is_worker(config)
+    """
+    at_import = "import os\nWORKER = 'PYTEST_XDIST_WORKER' in os.environ"
+    suite.write({"helper.py": helper, "at_import.py": at_import})
+    for number, conftest in enumerate(ROLES):
+        suite.write({f"d{number}/conftest.py": conftest, f"d{number}/test_{number}.py": PASSING})
+    run = suite.run("-v", "-j2")
+    found = [roles(run)[f"d{number}/conftest.py"] for number in range(len(ROLES))]
+    assert run.code == 0 and dict(zip(ROLES, found, strict=True)) == ROLES
 
 
 @pytest.mark.parametrize("place", ["plain", "ros-packages", "installed", "pytest_plugins"])
-def test_and_wherever_it_lies(suite, place):
+def test_a_check_for_leaks_is_red_wherever_it_lies(suite, place):
     suite.write({f"{place}/leaks.py": check(SPELLINGS["literal"]), "test_b.py": PASSING})
     suite.env["PYTHONPATH"] = str(suite.root / place)
     if place == "installed":
@@ -115,7 +159,8 @@ def test_and_wherever_it_lies(suite, place):
 def test_verbose_shows_each_role_and_the_config_overrides_it(suite):
     suite.write({"conftest.py": SUMMARY, "sub/conftest.py": "", "sub/test_a.py": PASSING})
     run = suite.use_installed_plugins().run("-v")
-    assert "role of conftest.py: lead, since it has pytest_terminal_summary" in run.out
+    assert "role of conftest.py: standalone, since it has pytest_terminal_summary" in run.out
+    assert "It also runs in the lead" in run.out
     assert (roles(run)["sub/conftest.py"], roles(run)["pytest_cov"]) == ("worker", "standalone")
     assert "summed up" in run.out and not roles(suite.run())
 
@@ -136,8 +181,8 @@ def test_a_chosen_lead_judges_the_whole_run(suite):
     source = "def test_it(): open(__name__ + '.done', 'w').close()"
     suite.write({"conftest.py": conftest, "test_a.py": source, "test_b.py": source})
     run = suite.run()
-    assert run.code == 1 and "Confirm or change that in `plugin-roles`" in run.out
-    run = suite.configure("plugin-roles = { 'conftest.py' = 'lead' }").run()
+    assert run.code == 1
+    run = suite.configure(re.search("plugin-roles = .*", run.out)[0]).run()
     assert run.code == 0 and "plugin-roles" not in run.out
 
 
@@ -150,15 +195,31 @@ def test_one_time_work_that_checks_its_own_end_stays_with_the_lead(suite):
             if not hasattr(config, "workerinput"): assert config.server.wait() == 0
     """
     run = suite.write({"conftest.py": conftest, "test_a.py": PASSING, "test_b.py": PASSING}).run()
-    assert run.code == 0 and "its role is lead, since it does one-time work" in run.out
+    assert run.code == 0 and "role" not in run.out
 
 
-def test_a_summary_that_stays_in_the_logs_gets_a_note(suite):
-    conftest = "import pytest\nT = []\n@pytest.fixture\ndef t(): T.append(1)\n" + SUMMARY.replace(
-        "'summed up'", "str(T)"
-    )
-    run = suite.write({"conftest.py": conftest, "test_a.py": PASSING}).run()
-    assert run.code == 0 and "conftest.py sums up each process by itself" in run.out
+def test_a_summary_that_fails_without_its_tests_gets_the_line_that_keeps_it_out_of_the_lead(suite):
+    conftest = """
+        times = []
+        def pytest_runtest_call(): times.append(1)
+        def pytest_terminal_summary(terminalreporter): terminalreporter.write_line(str(max(times)))
+    """
+    run = suite.write({"conftest.py": conftest, "test_a.py": PASSING, "test_b.py": PASSING}).run()
+    assert run.code == 1 and "pytest_terminal_summary of conftest.py failed in the lead" in run.out
+    assert suite.configure(re.search("plugin-roles = .*", run.out)[0]).run().code == 0
+
+
+@pytest.mark.parametrize("hook", ["collection_modifyitems", "sessionfinish"])
+def test_a_check_for_stale_entries_is_told_the_way_out(suite, hook):
+    conftest = f"""
+        import pytest
+        def pytest_{hook}(session):
+            stale = {{"test_a.py::test_ok", "test_b.py::test_ok"}} - {{it.nodeid for it in session.items}}
+            if stale: raise pytest.UsageError(f"stale: {{stale}}")
+    """
+    run = suite.write({"conftest.py": conftest, "test_a.py": PASSING, "test_b.py": PASSING}).run()
+    assert run.code == 1 and f"pytest_{hook} of conftest.py failed in a process" in run.out
+    assert suite.run(*re.search(r"run with (-j 1 --isolate slot)", run.out)[1].split()).code == 0
 
 
 def test_a_summary_that_asserts_keeps_its_files_together_under_changed(suite):

@@ -52,6 +52,41 @@ def test_a_file_that_a_later_process_undoes_is_named(suite, conftest, said, jobs
     assert run.code == 0 and re.search(said, run.out) and "--isolate slot" in run.out
 
 
+@pytest.mark.parametrize("jobs", ["-j1", "-j2"])
+def test_each_version_of_a_replaced_file_is_kept(suite, jobs):
+    conftest = "def pytest_sessionfinish(session): pathlib.Path('out/r.txt').write_text(session.items[0].nodeid)"
+    run = suite.write(
+        FILES | {"conftest.py": HEAD + conftest, "out/r.txt": "of an earlier run"}
+    ).run(jobs)
+    folder = suite.root / re.search(r"earlier contents are in (\S+)\. ", run.out)[1]
+    versions = [path.read_text() for path in folder.glob("out/r.txt.*")] + [suite.read("out/r.txt")]
+    if jobs == "-j1":
+        assert sorted(versions) == [f"{name}::test_ok" for name in FILES]
+    assert len(set(versions)) == len(versions) > 1 and "of an earlier run" not in versions
+
+
+def test_what_is_past_the_limit_of_copies_is_counted(suite):
+    conftest = """
+def pytest_sessionfinish():
+    with open("big", "w") as file: file.write(str(os.getpid())), file.truncate(60 * 2**20)
+"""
+    run = suite.write(FILES | {"conftest.py": HEAD + conftest}).run()
+    assert "but for 2 versions past the limit of 100M" in run.out
+
+
+@pytest.mark.parametrize(("hook", "is_whole"), [("logreport(report)", True), ("call(item)", False)])
+def test_a_file_that_the_lead_writes_last_gets_a_note_only_if_that_has_less(suite, hook, is_whole):
+    conftest = f"""
+seen = set()
+def pytest_runtest_{hook}: seen.add({hook[:-1].partition("(")[2]}.nodeid)
+def pytest_terminal_summary(): pathlib.Path("seen").write_text(json.dumps(sorted(seen)))
+"""
+    run = suite.write(FILES | {"conftest.py": HEAD + conftest}).run("-j2")
+    kept = list(suite.root.glob(".run-tests/latest/replaced/seen.*"))
+    assert run.code == 0 and ("another process" not in run.out) == is_whole
+    assert suite.read("seen").count("test_ok") == 4 if is_whole else kept
+
+
 def test_one_process_is_a_way_out(suite):
     suite.write(FILES | {"conftest.py": HEAD + LOSSES["worker's log"][0]})
     assert "another process" not in suite.run("-j1", "--isolate=slot").out

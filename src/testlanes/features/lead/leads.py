@@ -4,16 +4,16 @@ import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from testlanes.child.protocol import REPORTS_SUFFIX
+from testlanes.child.protocol import JUNIT_SET_BY_A_HOOK, REPORTS_SUFFIX
 from testlanes.execute.connection import Connection
 from testlanes.execute.host import Host
+from testlanes.features.lead.alone import summary_of
 from testlanes.features.lead.messages import FinalFile, FinalResults, FinalTest
 from testlanes.features.lead.process import Lead, connect
-from testlanes.features.lead.whole_run import summary_of
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, LeadRequirements, Plan, SuiteOptions
@@ -32,9 +32,8 @@ class Leads:
         self._host = host
         self.all: list[Lead] = []
         self.by_job: dict[int, Lead] = {}
-        # The run's only process does without one.
-        self.is_whole_run = False
-        self._summary_of_whole_run = ""
+        # The run's only process does without one, and reports its plugins' summaries itself.
+        self.is_alone = False
         # A process that imports the conftests beside the listing, with its paths and settings.
         self._anticipated: tuple[object, Connection] | None = None
 
@@ -42,10 +41,11 @@ class Leads:
     def problems(self) -> list[Problem]:
         return [lead.problem for lead in self.all if lead.problem]
 
-    @property
-    def summary(self) -> str:
-        of_leads = "\n\n".join(lead.summary for lead in self.all if lead.summary)
-        return self._summary_of_whole_run or of_leads
+    def summary(self, tally: Tally) -> str:
+        """Returns what plugins have printed at the end of the run."""
+        if self.is_alone:
+            return summary_of(tally)
+        return "\n\n".join(lead.summary for lead in self.all if lead.summary)
 
     @property
     def parts_by_job(self) -> dict[int, str]:
@@ -70,12 +70,12 @@ class Leads:
         self.all.append(Lead(self._host, name, arguments, settings, suite, connection))
         return self.all[-1]
 
-    def assign(self, jobs: Sequence[Job], is_one_process: bool = False) -> None:
-        if is_one_process and not self.all:
+    def assign(self, jobs: Sequence[Job], needs_none: bool) -> None:
+        if needs_none and not self.all:
             job = jobs[0]
             wants_one = job.settings.lead == "auto" and job.suite.lead.is_wanted
-            self.is_whole_run = wants_one or job.suite.lacks_conftests
-            if self.is_whole_run:
+            self.is_alone = wants_one or job.suite.lacks_conftests
+            if self.is_alone:
                 return
 
         def demand(job: Job) -> tuple[int, int]:
@@ -110,10 +110,8 @@ class Leads:
             with contextlib.suppress(Stopped):
                 (lead.start if is_awaited else lead.launch)(max(slots, 1))
 
-    def finish(self, plan: Plan, tally: Tally, with_conftests: Callable[[], Plan]) -> None:
+    def finish(self, plan: Plan, tally: Tally) -> None:
         control = self._host.control
-        if self.is_whole_run:
-            plan = self._take_over(plan, tally, with_conftests)
         for lead in self.all:
             if control.signals[1:]:
                 return
@@ -123,6 +121,22 @@ class Leads:
             with contextlib.suppress(Stopped):
                 lead.finish(_final_results(self._host, plan, jobs, tally), max(tally.slots, 1))
 
+    def with_junit_of_hooks(self, plan: Plan, tally: Tally) -> Plan:
+        """Returns the plan with the JUnit options that hooks have set where the listing could not.
+
+        That is in a lead, which is no worker, or in a process whose conftests were not listed.
+        """
+        by_suite: dict[SuiteOptions, SuiteOptions] = {}
+        for job in {id(job.suite): job for job in reversed(plan.jobs)}.values():
+            if lead := self.by_job.get(job.id):
+                facts = lead.observed[JUNIT_SET_BY_A_HOOK]
+            else:
+                facts = (
+                    tally.findings[job.id].observed(JUNIT_SET_BY_A_HOOK) if self.is_alone else []
+                )
+            by_suite[job.suite] = replace(job.suite, **facts[0]) if facts else job.suite
+        return replace(plan, suites=tuple(by_suite.get(suite, suite) for suite in plan.suites))
+
     def close(self) -> None:
         """One that has started, for a run that then did not, still ends its session."""
         self._drop_anticipated()
@@ -130,24 +144,6 @@ class Leads:
             if lead.is_alive and not self._host.control.signals[1:]:
                 lead.finish(FinalResults(is_complete=False), workers=1)
             lead.close()
-
-    def _take_over(self, plan: Plan, tally: Tally, with_conftests: Callable[[], Plan]) -> Plan:
-        """A lead starts after all, unless one process has had the whole run."""
-        summary = summary_of(tally)
-        self._summary_of_whole_run = summary or ""
-        # Without a test, its conftests may have refused an argument.
-        has_tests = any(file.tests for file in tally.files.values())
-        is_red = any(file.status.is_red for file in tally.files.values())
-        if summary is not None and (has_tests or not is_red):
-            return plan
-        if plan.jobs[0].suite.lacks_conftests and not self._host.control.signals:
-            self._host.control.level = StopLevel.RUN
-            with contextlib.suppress(Stopped):
-                plan = with_conftests()
-        suite = plan.jobs[0].suite
-        if summary is None and (suite.lead.flags or any(role.sums_up for role in suite.roles)):
-            self.assign(plan.jobs)
-        return plan
 
     def _drop_anticipated(self) -> None:
         if self._anticipated:

@@ -5,7 +5,7 @@ If the suite counts on such work, the listing waits for a lead to do it, and goe
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -14,10 +14,10 @@ from testlanes.child.questions import open_questions
 from testlanes.execute.evidence import Evidence, text_of
 from testlanes.execute.host import Host
 from testlanes.execute.journal import Journal
-from testlanes.execute.listing import PYTEST_USAGE_ERROR, ask_pytest, list_files
+from testlanes.execute.listing import ask_pytest, list_files
 from testlanes.execute.verdict import Ending
 from testlanes.features.lead.leads import Leads
-from testlanes.features.lead.messages import LISTING_FAILED, NodeDown
+from testlanes.features.lead.messages import ASKERS, NodeDown
 from testlanes.features.lead.process import Lead
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
@@ -34,60 +34,67 @@ _DOES_ONE_TIME_WORK = re.compile(
 def list_as_worker(
     host: Host, leads: Leads, paths: Sequence[str], settings: Settings, task: ListTask
 ) -> Listing:
-    return _Attempts(host, leads, paths, settings, task).listing()
+    return _WorkersListing(host, leads, paths, settings, task).listing()
 
 
-class _Attempts:
-    """Who fails on hearing that this is a worker is not told so in the next attempt."""
+@dataclass(frozen=True, kw_only=True)
+class _Askers:
+    """What a listing has observed of the plugins that looked for a worker in it."""
 
+    options: SuiteOptions = field(default_factory=SuiteOptions)
+    askers: frozenset[str] = frozenset()
+    # Those for which the listing stood still until a lead had started.
+    served: frozenset[str] = frozenset()
+    # The plugins whose import or start has raised.
+    failed: frozenset[str] = frozenset()
+
+
+class _WorkersListing:
     def __init__(
         self, host: Host, leads: Leads, paths: Sequence[str], settings: Settings, task: ListTask
     ) -> None:
         self._host, self._leads, self._paths, self._settings = host, leads, paths, settings
         self._task = task
+        self._may_start_a_lead = task.may_want_lead and not task.options_only
         self._node = Node(run_id=host.run_id, tells_the_suite=not settings.no_worker_id)
-        self._failed_as_workers: list[str] = []
-        self._suite_fails_as_worker = False
         self._lead: Lead | None = None
-        # This listing has started it, when it knew only the first conftests.
-        self._is_lead_provisional = False
+        # Another lane's lead is used as it is.
+        self._owns_the_lead = False
+        # The plugins that a lead has started for, and those that fail as its workers all the same.
+        self._served: set[str] = set()
+        self._failed_as_workers: set[str] = set()
 
     def listing(self) -> Listing:
         listing = list_files(self._task, self._ask)
         if self._lead:
             self._lead.node_down(NodeDown(Node(run_id=self._host.run_id), "", has_started=False))
-        options = replace(listing.options, fails_as_worker=self._suite_fails_as_worker)
-        return replace(listing, options=options)
-
-    @property
-    def _may_start_a_lead(self) -> bool:
-        task = self._task
-        return task.may_want_lead and not (task.options_only or self._suite_fails_as_worker)
+            if self._owns_the_lead:
+                self._lead.widen(listing.options, is_provisional=False)
+        return listing
 
     def _ask(self, task: ListTask) -> tuple[Journal, Ending]:
-        while True:
-            task = replace(
-                task,
-                failed_as_workers=self._failed_as_workers,
-                may_want_lead=task.may_want_lead
-                and not (self._suite_fails_as_worker or self._lead),
-                prepare_run=task.prepare_run and not self._lead,
-            )
-            journal, ending = ask_pytest(
-                self._host, self._paths, self._settings, task, self._node, self._follow
-            )
-            if not self._learn_from(journal):
-                return journal, ending
+        journal, ending = self._ask_once(task)
+        # Each round serves a plugin or makes one standalone, so there are at most two for each.
+        while self._mend_for_askers(journal):
+            journal, ending = self._ask_once(task)
+        return journal, ending
+
+    def _ask_once(self, task: ListTask) -> tuple[Journal, Ending]:
+        task = replace(
+            task,
+            failed_as_workers=sorted(self._failed_as_workers),
+            prepare_run=task.prepare_run and not self._lead,
+        )
+        return ask_pytest(self._host, self._paths, self._settings, task, self._node, self._follow)
 
     def _follow(self, evidence: Evidence) -> None:
-        if not self._may_start_a_lead or self._lead:
+        if not self._may_start_a_lead:
             return
         conftest, settings = evidence.journal.conftest_loading, self._settings
         is_overruled = settings.no_worker_id or "standalone" in settings.plugin_roles.values()
         if conftest and not is_overruled and _DOES_ONE_TIME_WORK.search(text_of(conftest)):
             self._leads.anticipate(self._paths, settings)
         for asked in open_questions(evidence.folder):
-            self._is_lead_provisional = not self._leads.all
             self._join_lead(msgspec.convert(asked.question, SuiteOptions))
             # The lead has had its own time.
             evidence.journal.restarts_of_clock += 1
@@ -95,31 +102,31 @@ class _Attempts:
 
     def _join_lead(self, suite: SuiteOptions) -> None:
         host, settings = self._host, self._settings
-        self._lead = self._leads.serving(self._paths, settings, suite)
+        if not self._owns_the_lead:
+            others = list(self._leads.all)
+            self._lead = self._leads.serving(self._paths, settings, suite)
+            self._owns_the_lead = self._lead not in others
+        assert self._lead is not None
+        if self._owns_the_lead:
+            self._lead.widen(suite, is_provisional=True)
         workers = settings.jobs or len(host.find_pool(settings).ids) * settings.processes_per_device
         self._lead.start(max(workers, 1))
         self._node = self._lead.node_up(replace(self._node, count=max(workers, 1)))
 
-    def _learn_from(self, journal: Journal) -> bool:
-        """Returns whether another attempt may do better."""
-        found = journal.answer or next(iter(journal.observed[LISTING_FAILED]), {})
-        suite = msgspec.convert(found.get("options", {}), SuiteOptions)
-        culprit, node = found.get("culprit"), self._node
-        lacks_its_lead = culprit in suite.lead.sets_up and not node.is_configured
-        if culprit and not lacks_its_lead and culprit not in self._failed_as_workers:
-            self._failed_as_workers.append(culprit)
+    def _mend_for_askers(self, journal: Journal) -> bool:
+        """Returns whether to list again, since a plugin lacked its lead or fails as a worker."""
+        found = msgspec.convert(next(iter(journal.observed[ASKERS]), {}), _Askers)
+        self._served |= found.served
+        has_failed = journal.answer is None or bool(journal.failed_conftests)
+        suspects = (found.askers & found.failed) - self._failed_as_workers
+        # An ask at a conftest's import comes before pytest knows the options that a lead needs.
+        unserved = (found.askers.intersection(found.options.lead.sets_up) | suspects) - self._served
+        if unserved and self._may_start_a_lead and self._node.tells_the_suite:
+            self._served |= unserved
+            self._join_lead(found.options)
             return True
-        done = self._lead.requirements.sets_up if self._lead else ()
-        lacks_work = self._may_start_a_lead and not {*suite.lead.sets_up} <= {*done}
-        if self._lead and self._is_lead_provisional and journal.answer:
-            self._lead.widen(suite)
-        if lacks_work:
-            self._join_lead(suite)
-            return True
-        has_failed = journal.answer is None or journal.failed_conftests
-        # A plugin may refuse the mere variable.
-        is_suspect = suite.lead.sets_up or journal.exit_code == PYTEST_USAGE_ERROR
-        if has_failed and is_suspect and node.tells_the_suite and not node.is_configured:
-            self._node, self._suite_fails_as_worker = replace(node, tells_the_suite=False), True
-            return True
-        return False
+        if has_failed and not suspects and not self._lead:
+            # Any code may have failed for want of the one-time work that these have left out.
+            suspects = found.askers - self._failed_as_workers
+        self._failed_as_workers |= suspects
+        return bool(suspects) and self._node.tells_the_suite

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from testlanes.child.protocol import Node, Role, Task
 
-# The topic under which a listing that has failed journals what it knows.
-LISTING_FAILED = "listing failed"
+# The topic under which a listing journals the plugins that have looked for a worker.
+ASKERS = "askers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +15,6 @@ class LeadTask(Task):
 
     run_id: str
     skips_conftests: bool
-    # Every conftest takes part that is not standalone.
-    is_forced: bool
 
     @property
     def only_looks(self) -> bool:
@@ -33,6 +31,8 @@ class Briefing:
 
     workers: int
     roles: Sequence[Role]
+    # The listing is still under way, so a plugin may yet turn out to have the role `lead`.
+    is_provisional: bool
     # Those that pytest would meet only on its way.
     conftests: Sequence[str]
     tmp_root: str

@@ -44,7 +44,7 @@ class WithNodes:
 
     def start(self, work: Work) -> None:
         lead = self._leads.by_job.get(work.job.id)
-        if (lead or self._leads.is_whole_run) and isinstance(work, Unit):
+        if lead and isinstance(work, Unit):
             work = replace(work, is_led=True)
         if isinstance(work, Closing) or (isinstance(work, Unit) and work.is_shared):
             self._backend.start(work)
@@ -67,9 +67,8 @@ class WithNodes:
         self._errands.shutdown()
 
     def _node(self, work: Work, lead: Lead | None) -> Node:
-        if self._leads.is_whole_run:
-            run_id = self._host.run_id
-            return Node(run_id=run_id, is_worker=False, is_led=True, is_whole_run=True)
+        if self._leads.is_alone:
+            return Node(run_id=self._host.run_id, is_worker=False, is_alone=True)
         place = work.placement
         number = self._first_numbers[place.worker] + place.slot
         # More workers may join a cluster.

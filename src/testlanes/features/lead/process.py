@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,10 +33,7 @@ def connect(
     host: Host, name: str, paths: Sequence[str], settings: Settings, loads_conftests: bool
 ) -> Connection:
     """Starts a lead's process, which gets as far as the first conftests by itself."""
-    is_forced = settings.lead == "always"
-    task = LeadTask(
-        run_id=host.run_id, skips_conftests=not (loads_conftests or is_forced), is_forced=is_forced
-    )
+    task = LeadTask(run_id=host.run_id, skips_conftests=not loads_conftests)
     # Its own servers end with it, at the end of the run.
     lease = Lease(replace(settings, keep_alive=()))
     return Connection(host, host.started(name, paths, lease, task))
@@ -58,7 +56,7 @@ class Lead:
         self._connection = connection
         # As it was told. It has not been yet while this is 0.
         self._workers = 0
-        self._has_started = False
+        self._has_started = self._is_provisional = False
         # Its own, so that it outlives a stop of the tests, and can report them.
         self._control = Control(log=host.control.log)
         self._stopped_at: float | None = None
@@ -72,6 +70,8 @@ class Lead:
         self.configures_nodes = False
         self.problem: Problem | None = None
         self.summary = ""
+        # What it has journaled, by topic.
+        self.observed: dict[str, list[Any]] = defaultdict(list)
 
     @property
     def is_alive(self) -> bool:
@@ -101,12 +101,13 @@ class Lead:
             answer = self._await("as it started", self._settings.startup_limit())
             self.configures_nodes = answer.get("configures_nodes", False)
 
-    def widen(self, suite: SuiteOptions) -> None:
-        """The listing that started it has come to its end."""
+    def widen(self, suite: SuiteOptions, is_provisional: bool) -> None:
+        """Takes what the listing that it has started for has found since."""
         before = self._briefing()
         self._suite, self.requirements = suite, suite.lead
+        self._is_provisional = is_provisional
         self.roles |= {role.name: role for role in suite.roles}
-        if (briefing := self._briefing()) != before:
+        if self._has_started and (briefing := self._briefing()) != before:
             answer = self._ask(briefing, "as it started", self._settings.startup_limit())
             self.configures_nodes = answer.get("configures_nodes", False)
 
@@ -158,6 +159,7 @@ class Lead:
             workers=self._workers,
             conftests=self.requirements.conftests,
             roles=list(self.roles.values()),
+            is_provisional=self._is_provisional,
             tmp_root=self._suite.basetemp or self._host.tmp_paths.root(self._suite),
             random_seed=self._suite.random_seed,
         )
@@ -193,7 +195,10 @@ class Lead:
             on_tick=self._follow_the_run,
             control=self._control,
         )
-        return self._connection.supervise(watch)
+        ending = self._connection.supervise(watch)
+        for topic, facts in self._connection.setup.evidence.journal.observed.items():
+            self.observed[topic] += facts
+        return ending
 
     def _follow_the_run(self) -> None:
         """When the run is stopped, it has `grace` to answer."""

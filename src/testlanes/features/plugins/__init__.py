@@ -2,3 +2,4 @@
 
 # The topics under which test processes journal what they observe.
 BENCHMARKED, DEPENDENCY_MISSED, REPLACED = "benchmarked", "dependency missed", "replaced"
+HOOK_FAILED = "hook failed"

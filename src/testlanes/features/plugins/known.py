@@ -1,6 +1,6 @@
 """The plugins that run-tests knows, by their packages. Each has a row in docs/plugins.md.
 
-Any other gets its role from its hooks, in `in_pytest/roles.py`. Options go by their `dest`.
+`in_pytest/roles.py` gives any other its role. Options go by their `dest`.
 """
 
 from collections.abc import Mapping
@@ -51,6 +51,8 @@ class Known:
     is_awaited: bool = False
     # A module, and a name that it has in those versions which can merge what workers have found.
     merges_with: tuple[str, str] | None = None
+    # The start of the names of the hooks by which a conftest adds to its report.
+    hook_prefix: str = ""
     refused: tuple[Refused, ...] = ()
     clears: Clears | None = None
     # The options of a process that runs no test, and of a worker that has a lead.
@@ -104,9 +106,9 @@ KNOWN = {
             ),
         ),
     ),
-    "pytest_html": Known("lead", _REPORTS, when=("htmlpath",)),
+    "pytest_html": Known("lead", _REPORTS, when=("htmlpath",), hook_prefix="pytest_html_"),
     "pytest_instafail": Known("standalone", "run-tests prints each failure at once itself"),
-    "pytest_jsonreport": Known("lead", _REPORTS, when=("json_report",)),
+    "pytest_jsonreport": Known("lead", _REPORTS, when=("json_report",), hook_prefix="pytest_json_"),
     "pytest_md_report": Known("lead", _REPORTS, when=("md_report",), asks=False),
     "pytest_memray": Known("lead", "it prints one report", when=("memray",), is_awaited=True),
     "pytest_messenger": Known("lead", "it sends one message", when=("slack_hook", "ding_secret")),

@@ -1,42 +1,27 @@
-"""A run's notes on plugins: their roles, files that they overwrite, and killed services."""
+"""A run's notes on plugins: their roles, hooks that fail a session, and killed services."""
 
-import contextlib
+import json
 import os
 import re
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from testlanes.child.protocol import RoleKind
 from testlanes.execute.reaper import A_FORK
-from testlanes.features.plugins import REPLACED
+from testlanes.features.plugins import HOOK_FAILED
 from testlanes.model.errors import suggest
 from testlanes.model.plan import Plan
 from testlanes.model.results import FileResult
-from testlanes.model.wording import counted
 from testlanes.runner.state import Tally
 from testlanes.system import paths
 
-_CONFIRM = "Confirm or change that in `plugin-roles`."
 _NAMED, _WORDS_OF_A_PATTERN = 3, 4
 
 
-def role_notes(plan: Plan, is_verbose: bool, is_one_session: bool) -> Iterator[str]:
+def role_notes(plan: Plan) -> Iterator[str]:
     for role in dict.fromkeys(role for suite in plan.suites for role in suite.roles):
-        is_a_guess = role.is_own and not (role.is_chosen or is_one_session)
-        if is_a_guess and role.judges and plan.found > 1:
-            place = "each process's tests" if role.kind == "standalone" else "the tests' reports"
-            yield (
-                f"{role.name} may fail a session, and sees only {place}: its role is "
-                f"{role.kind}, since {role.reason}. {_CONFIRM}"
-            )
-        elif is_a_guess and role.sums_up and role.kind == "standalone":
-            yield (
-                f"{role.name} sums up each process by itself, and prints to that one's log: its "
-                f"role is standalone, since {role.reason}. {_CONFIRM}"
-            )
-        elif is_verbose:
-            yield f"role of {role.name}: {role.kind}, since {role.reason}"
+        again = ". It also runs in the lead" if role.is_repeated else ""
+        yield f"role of {role.name}: {role.kind}, since {role.reason}{again}"
 
 
 def role_cautions(plan: Plan) -> Iterator[str]:
@@ -49,26 +34,38 @@ def role_cautions(plan: Plan) -> Iterator[str]:
             yield f"{problem} {suggest(shown, names)}".strip()
 
 
-def lost_files(plan: Plan, tally: Tally, tests_ended_at: float) -> Iterator[str]:
-    by_path: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for fact in (it for found in tally.findings.values() for it in found.observed(REPLACED)):
-        by_path[fact["path"]].append(fact)
-    by_code: dict[tuple[str, int, str, str], list[str]] = defaultdict(list)
-    for path, facts in by_path.items():
-        losers = [it for it in facts if it["lost"] not in (None, it["left"])]
-        # Two that ran at the same time may both have found nothing there.
-        losers += facts[:1] if len({it["left"] for it in facts} - {None}) > 1 else []
-        if losers and not _is_written_since(path, tests_ended_at):
-            file, line, function = losers[0]["code"]
-            by_code[file, line, function, losers[0]["verb"]].append(_shown(path, plan))
-    for (file, line, function, verb), lost in list(by_code.items())[:_NAMED]:
-        more = f" and {counted(len(lost) - 1, 'other file')}" if lost[1:] else ""
-        yield (
-            f"{function} ({_shown(file, plan)}:{line}) {verb} {lost[0]}{more}, which another "
-            "process of this run had written. It runs in every process. Have it append, or put "
-            'os.getpid() in the name; or give it the role "lead" in `plugin-roles`, if it needs '
-            "only the tests' reports; or run with -j 1 --isolate slot."
+def failed_hooks(plan: Plan, tally: Tally, in_leads: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Yields the way out for each hook that may have failed only for being run as it was."""
+    roles = {role.name: role for suite in plan.suites for role in suite.roles}
+    for name, hook in dict.fromkeys(map(tuple, in_leads)):
+        if name in roles and roles[name].is_repeated:
+            yield (
+                f"{hook} of {name} failed in the lead, which has the tests' reports but has run no "
+                f"test. To keep it out of the lead, set: {_line(plan, name, 'standalone')}"
+            )
+    if sum(len(file.attempts) for file in tally.files.values()) < 2:
+        return
+    facts = [fact for found in tally.findings.values() for fact in found.observed(HOOK_FAILED)]
+    for name, hook in list(dict.fromkeys(map(tuple, facts)))[:_NAMED]:
+        note = (
+            f"{hook} of {name} failed in a process that has only a part of the tests. If it checks "
+            "the suite as a whole, run with -j 1 --isolate slot"
         )
+        if hook.startswith("pytest_collection") or name not in roles:
+            yield f"{note}, or have it check only the files that were collected."
+        elif roles[name].kind == "lead":
+            yield f'{note}, or have it return early if hasattr(config, "workerinput").'
+        else:
+            yield f"{note}; or, if it skips xdist's workers, set: {_line(plan, name, 'lead')}"
+
+
+def _line(plan: Plan, name: str, kind: RoleKind) -> str:
+    """Returns the line of config that gives a plugin this role."""
+    if name.endswith(".py"):
+        name = paths.relative(os.path.join(plan.suites[0].rootdir, name), plan.root)
+    chosen = {**plan.settings.plugin_roles, name: kind}
+    entries = (f'{json.dumps(key, ensure_ascii=False)} = "{it}"' for key, it in chosen.items())
+    return f"plugin-roles = {{ {', '.join(entries)} }}"
 
 
 def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
@@ -103,15 +100,3 @@ def _pattern_for(command: str) -> str:
         return re.sub(r"\d+", r"\\d+", re.escape(word).replace(r"\-", "-"))
 
     return " ".join(map(of_word, command.split(" ")[:_WORDS_OF_A_PATTERN]))
-
-
-def _is_written_since(path: str, moment: float) -> bool:
-    """As by a lead, whose report then has all that the workers' had."""
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_mtime >= moment
-    return False
-
-
-def _shown(path: str, plan: Plan) -> str:
-    is_inside = path.startswith(plan.root + os.sep)
-    return paths.relative(path, plan.root) if is_inside else path

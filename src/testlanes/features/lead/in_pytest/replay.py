@@ -41,7 +41,7 @@ class Replay:
             nodeid, location = test.nodeid + test.suffix, reports[0].location
             hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
             for report in reports:
-                self._label(report, nodeid)
+                self._label(report, report.nodeid + test.suffix)
                 hook.pytest_runtest_logreport(report=report)
             hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
             self._session.testscollected += 1
@@ -134,6 +134,6 @@ def _load(path: str) -> Reports:
     reports: Reports = defaultdict(list)
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), open(path, "rb") as file:
         while True:
-            data = pickle.load(file)
-            reports[data["nodeid"]].append(data)
+            nodeid, data = pickle.load(file)
+            reports[nodeid].append(data)
     return reports

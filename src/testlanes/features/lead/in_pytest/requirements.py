@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Collection, Generator, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,123 +15,176 @@ from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import ListTask, Node, Role, Step
 from testlanes.child.questions import ask
-from testlanes.features.lead.messages import LISTING_FAILED
-from testlanes.features.plugins.in_pytest.inventory import START_HOOKS, Plugin, conftest_name
+from testlanes.features.lead.messages import ASKERS
+from testlanes.features.plugins.in_pytest.inventory import (
+    CONTROLLER_HOOKS,
+    END_HOOKS,
+    Plugin,
+    plugins_of,
+)
+from testlanes.features.plugins.in_pytest.observation import Asking, StartObserver, has_raised
+from testlanes.features.plugins.in_pytest.options import describe_rows
 from testlanes.features.plugins.in_pytest.roles import RoleFinder
-from testlanes.features.plugins.in_pytest.texts import source_of
 from testlanes.system import system
 
 __tracebackhide__ = True
 
 _SUMMARY_OPTIONS = {"-r": "-r", "--report-chars": "-r", "--durations": "--durations"}
 
+_Roles = list[tuple[Plugin, Role]]
+
 
 class Requirements:
-    """`options` are those that the listing has so far. `join` makes it the worker of a lead."""
+    """When a conftest looks for a worker, the listing stands still until a lead has started.
+
+    `options` are those that the listing has so far. `join` makes it that lead's worker.
+    """
 
     def __init__(
         self,
         task: ListTask,
         folder: str,
-        roles: RoleFinder,
         journal: JournalWriter,
         config: pytest.Config,
         options: dict[str, object],
         join: Callable[[Node], None],
     ) -> None:
+        self._task, self._folder, self._journal, self._config = task, folder, journal, config
         self._options, self._join = options, join
-        self._journal = journal
-        self._task, self._folder, self._roles, self._config = task, folder, roles, config
-        # By name.
-        self._conftests: dict[str, str] = {}
+        self._observer = StartObserver(config, self._on_question)
+        self.finder = RoleFinder(task, config, self._observer)
+        # All that were met, by name, since one without a hook has a role too.
+        self._conftests: dict[str, Plugin] = {}
         self._holds = ""
-        # The plugin that has raised as it started, and that asks whether this is a worker.
-        self._culprit = ""
-        self._has_answered = False
+        self._has_parsed_options = False
+        # The plugins that have had their answer, and those of them that a lead had served first.
+        self._answered: set[str] = set()
+        self._served: set[str] = set()
+        self._failed_conftests: set[str] = set()
+        self._error: BaseException | None = None
+        self._final_roles: _Roles = []
         internals.around_conftest_imports(config, self._import_conftest)
 
     # The last, so that a lead's work comes after all that the run clears.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_cmdline_main(self) -> Generator[None, object, object]:
-        everyone = [(plugin, self._roles.role_of(plugin)) for plugin in self._roles.plugins()]
-        lacks_lead = self._task.may_want_lead and not self._wait_for_a_lead(everyone)
-        for plugin, role in everyone:
-            starts, is_led = plugin.hooks_named(*START_HOOKS), role.kind == "lead"
-            if is_led and role.is_own and role.sets_up and lacks_lead:
-                # They may count on a lead's work. The runner lists again once it has one.
-                internals.mute(starts)
-                continue
-            for hook in starts if is_led and role.asks else ():
-                internals.run_within(hook, functools.partial(self._blaming, plugin.name))
-            if plugin.is_own:
-                self._watch_configure(plugin)
+        self._answered |= {plugin.name for plugin in self._askers()}
+        self._has_parsed_options = True
+        for plugin in (it for it in plugins_of(self._config) if it.is_own):
+            self._watch_configure(plugin)
         try:
             return (yield)
         finally:
-            # A listing that has failed may have done so for want of a lead.
-            if not self._has_answered:
-                fact = {"options": self.describe(()), "culprit": self._culprit}
-                self._journal.write(Step.OBSERVED, topic=LISTING_FAILED, fact=fact)
+            self._report_askers()
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._error = excinfo.value
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._error = excinfo.value
 
     def describe(self, files: Collection[str]) -> dict[str, object]:
-        """Fields of the suite's options."""
-        self._has_answered = True
-        return self._roles.describe(files) | {"lead": self._requirements()}
+        """Returns fields of the suite's options, once the listing has found these files."""
+        self._final_roles = self._roles(files)
+        return self._described(self._final_roles, len(files))
 
-    def _wait_for_a_lead(self, everyone: list[tuple[Plugin, Role]]) -> bool:
-        """Returns whether it has one now. It spares the conftests a second listing's import."""
-        setting_up = [role for _, role in everyone if role.calls_for_a_lead and role.sets_up]
-        has_missed_it = any(role.asks_at_import or it.has_failed for it, role in everyone)
-        # pytest would clear the cache of what the lead has put there.
-        is_too_soon = self._task.options_only or self._config.option.cacheclear
-        if not setting_up or has_missed_it or is_too_soon:
+    def role_of(self, plugin: Plugin) -> Role:
+        """Returns its final role, or in a listing that has failed the one that it had by then."""
+        final = (role for _, role in self._final_roles if role.name == plugin.name)
+        return next(final, None) or self.finder.role_of(plugin)
+
+    def _plugins(self) -> list[Plugin]:
+        loaded = {plugin.name: plugin for plugin in plugins_of(self._config)}
+        return list((self._conftests | loaded).values())
+
+    def _roles(self, files: Collection[str] = ()) -> _Roles:
+        return [(plugin, self.finder.role_of(plugin, files)) for plugin in self._plugins()]
+
+    def _askers(self) -> list[Plugin]:
+        unknown = [plugin for plugin in self._plugins() if not plugin.row]
+        return [plugin for plugin in unknown if self._observer.asking(plugin) is not Asking.NO]
+
+    def _on_question(self) -> None:
+        new = [plugin for plugin in self._askers() if plugin.name not in self._answered]
+        self._answered |= {plugin.name for plugin in new}
+        if self._can_wait_for_a_lead() and any(self.finder.role_of(it).sets_up for it in new):
+            # A module that a conftest imports may ask before that conftest has shown its hooks.
+            new = [it for it in new if self._observer.asking(it) is Asking.YES or it.hooks]
+            if new and (node := ask(self._folder, self._options | self._described(self._roles()))):
+                self._join(node)
+                self._served |= {plugin.name for plugin in new}
+
+    def _can_wait_for_a_lead(self) -> bool:
+        if not (self._task.may_want_lead and self._has_parsed_options):
             return False
-        known = self._roles.describe(()) | {"lead": self._requirements()}
-        node = ask(self._folder, self._options | known)
-        if node:
-            self._join(node)
-        return bool(node)
+        # pytest would clear its cache of what the lead has put there.
+        is_about_to_clear = self._config.option.cacheclear and not hasattr(self._config, "cache")
+        return not (self._task.options_only or is_about_to_clear)
 
-    def _requirements(self) -> dict[str, object]:
-        """The fields of a `LeadRequirements`."""
-        everyone = [(plugin, self._roles.role_of(plugin)) for plugin in self._roles.plugins()]
-        wanting = [(plugin, role) for plugin, role in everyone if role.calls_for_a_lead]
+    def _report_askers(self) -> None:
+        """Tells the runner who has asked, so that it can judge whether to list again."""
+        askers, error = self._askers(), sys.exc_info()[1] or self._error
+        if askers:
+            failed = [plugin.name for plugin in askers if error and has_raised(plugin, error)]
+            fact = {
+                "options": self._options | self._described(self._final_roles or self._roles()),
+                "askers": [plugin.name for plugin in askers],
+                "served": list(self._served),
+                "failed": [*failed, *self._failed_conftests],
+            }
+            self._journal.write(Step.OBSERVED, topic=ASKERS, fact=fact)
+
+    def _described(self, roles: _Roles, files: int = 0) -> dict[str, object]:
+        plugins = [plugin for plugin, _ in roles]
+        return {
+            "roles": [asdict(role) for _, role in roles],
+            "idle_role_keys": self.finder.idle_keys(plugins),
+            "lead": self._requirements([pair for pair in roles if pair[1].calls_for_a_lead]),
+            **describe_rows(self._config, [it.row for it in plugins if it.row], files),
+        }
+
+    def _requirements(self, wanting: _Roles) -> dict[str, object]:
+        """Returns the fields of a `LeadRequirements`."""
+        leading = [plugin for plugin, role in wanting if role.kind == "lead"]
         setting_up = [plugin for plugin, role in wanting if role.sets_up]
         changed = [
             (flag, str(value).replace(self._folder, ""))
             for _, flag, value in internals.changed_options(self._config)
         ]
         core = [(_SUMMARY_OPTIONS[flag], it) for flag, it in changed if flag in _SUMMARY_OPTIONS]
-        options = {role: _mentioned(changed, [it]) for it, role in wanting if not role.is_own}
-        names = [role.name for _, role in wanting]
+        installed = [(it, _mentioned(changed, [it])) for it, _ in wanting if not it.is_own]
+        conftests = [it for it, _ in wanting if it.name in self._conftests]
+        judges = [it.name for it, _ in wanting if it.is_own and it.hooks_named(*END_HOOKS)]
         return {
-            "plugins": names,
+            "plugins": [plugin.name for plugin, _ in wanting],
             "flags": [flag for flag, _ in core],
-            "needs_workers": any(role.asks for _, role in wanting),
+            "needs_workers": any(not it.row or it.row.asks for it in leading),
+            "gathers": any(not it.is_own or it.hooks_named(*CONTROLLER_HOOKS) for it in leading),
             "sets_up": [plugin.name for plugin in setting_up],
-            "is_awaited": any(role.sets_up or role.is_awaited for _, role in wanting),
-            "conftests": [path for name, path in self._conftests.items() if name in names],
-            "judge": next((role.name for _, role in wanting if role.judges), ""),
+            "is_awaited": bool(setting_up)
+            or any(not it.row or it.row.is_awaited for it in leading),
+            "conftests": [file for it in conftests for file in self._conftests[it.name].files],
+            "judge": next(iter(judges), ""),
             "holds": self._holds,
             "setup_values": _mentioned([*changed, *self._task.variables], setting_up),
-            "report_values": [*core, *(pair for pairs in options.values() for pair in pairs)],
+            "report_values": [*core, *(pair for _, pairs in installed for pair in pairs)],
             "outputs": [
-                (role.name, paths)
-                for role, pairs in options.items()
+                (plugin.name, paths)
+                for plugin, pairs in installed
                 if (paths := " ".join(value for _, value in pairs if Path(value).suffix))
-                or (pairs and role.asks and not role.gives_output)
+                or (pairs and plugin.row and plugin.row.asks and not plugin.row.gives_output)
             ],
         }
 
     def _import_conftest(self, path: Path, load: Callable[[], types.ModuleType]) -> Any:
-        name = conftest_name(self._config, path)
-        if name in self._conftests or self._task.skips_conftests:
+        conftest = Plugin.of_conftest(self._config, path)
+        if conftest.name in self._conftests or self._task.skips_conftests:
             return load()
-        self._conftests[name] = str(path)
-        with self._watching_open_resources(name):
+        self._conftests[conftest.name] = conftest
+        with self._watching_open_resources(conftest.name):
             module = load()
-        has_failed = not hasattr(module, "__file__")
-        self._roles.conftests.append(Plugin(name, True, {str(path)}, has_failed=has_failed))
+        if not hasattr(module, "__file__"):
+            self._failed_conftests.add(conftest.name)
         return module
 
     def _watch_configure(self, plugin: Plugin) -> None:
@@ -146,14 +201,12 @@ class Requirements:
         if system.own.scarce_resources() - before:
             self._holds = name
 
-    @contextlib.contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
-        before, self._culprit = self._culprit, name
-        yield
-        self._culprit = before
-
 
 def _mentioned(pairs: list[tuple[str, str]], plugins: Collection[Plugin]) -> list[tuple[str, str]]:
-    """The options or variables, with their values, that one of the plugins has a use for."""
-    text = "".join(source_of(file) for plugin in plugins for file in plugin.files)
+    """Returns the options or variables, with their values, that one of the plugins spells.
+
+    Lanes that differ in none of these share a lead.
+    """
+    files = [Path(file) for plugin in plugins for file in plugin.files]
+    text = "".join(file.read_text("utf-8", errors="replace") for file in files if file.is_file())
     return [pair for pair in pairs if f"'{pair[0]}'" in text or f'"{pair[0]}"' in text]

@@ -1,6 +1,7 @@
 """A session that collects nothing, and is to plugins what xdist's controller is."""
 
 import contextlib
+import functools
 import os
 import pickle
 import platform
@@ -17,6 +18,13 @@ from testlanes.child.journal import JournalWriter, Mailbox
 from testlanes.child.protocol import WORKER_VARIABLE, Node, Role, Step, plain
 from testlanes.features.lead.in_pytest.replay import Replay
 from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
+from testlanes.features.plugins.in_pytest.hook_table import (
+    START,
+    HookTable,
+    Place,
+    is_left_out,
+    waits_for_the_results,
+)
 from testlanes.features.plugins.in_pytest.inventory import (
     START_HOOKS,
     Plugin,
@@ -26,15 +34,8 @@ from testlanes.features.plugins.in_pytest.inventory import (
 
 __tracebackhide__ = True
 
-_NODE_HOOKS = ("pytest_configure_node", "pytest_testnodedown")
-_SESSION_HOOKS = (
-    *("pytest_sessionstart", "pytest_runtest_logreport", "pytest_sessionfinish"),
-    *("pytest_terminal_summary", *_NODE_HOOKS),
-)
 _NOT_FOR_WORKERS = ("dist", "numprocesses", "markexpr", "keyword")
-_UNLISTED = Role(
-    name="", kind="lead", reason="only a controller loads it", asks_at_session_start=True
-)
+_UNLISTED = Role(name="", kind="lead", reason="only a controller loads it", sets_up=True)
 
 
 class _NodeView:
@@ -69,7 +70,9 @@ class Lead:
         self._nodes: dict[str, _NodeView] = {}
         self._sessions = 0
         self._has_replayed = False
-        self._waiting: list[internals.Hook] = []
+        self._table = HookTable(Place.LEAD, lambda plugin: self._role_of(plugin), config)
+        # The plugins' `pytest_sessionstart` hooks that have not run yet.
+        self._waiting: dict[internals.Hook, Plugin] = {}
         os.environ.pop(WORKER_VARIABLE, None)
         self._first_environment = dict(os.environ)
         self._unset_options: list[str] = []
@@ -80,9 +83,11 @@ class Lead:
         option = config.option
         option.maxfail, option.max_warnings = 0, sys.maxsize
         option.randomly_seed = self._briefing.random_seed or getattr(option, "randomly_seed", None)
-        for plugin in filter(self._is_standalone, plugins_of(config)):
-            for hook in plugin.hooks_named(*START_HOOKS):
-                internals.run_within(hook, self._as_if_alone)
+        for plugin in plugins_of(config):
+            is_decided = plugin.row or not self._briefing.is_provisional
+            if is_decided and self._role_of(plugin).kind == "standalone":
+                for hook in plugin.hooks_named(*START_HOOKS):
+                    internals.run_within(hook, self._as_if_alone)
         return (yield)
 
     @pytest.hookimpl(specname="pytest_cmdline_main", wrapper=True, trylast=True)
@@ -103,7 +108,14 @@ class Lead:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, object, object]:
         internals.adopt_basetemp(session.config, Path(self._briefing.tmp_root))
-        self._hold_back(plugins_of(session.config))
+        for name in ("pytest_collection", "pytest_runtestloop"):
+            internals.mute(internals.hooks_of_others(self._config, name, wrappers=False))
+        self._table.hold_new_hooks()
+        plugins = plugins_of(self._config)
+        self._waiting = {hook: plugin for plugin in plugins for hook in plugin.hooks_named(START)}
+        for hook in self._waiting:
+            internals.mute([hook], only_if=functools.partial(self._waiting.__contains__, hook))
+        self._release_starts(has_results=False)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -115,7 +127,7 @@ class Lead:
         config = session.config
         views = [_NodeView(config, Node(f"gw{number}")) for number in range(self._briefing.workers)]
         config.hook.pytest_xdist_setupnodes(config=config, specs=[it.gateway.spec for it in views])
-        self._answer(configures_nodes=self._has_live("pytest_configure_node"))
+        self._answer(configures_nodes=self._configures_nodes())
         while True:
             *downs, last = self._mailbox.receive()
             for down in downs:
@@ -125,8 +137,9 @@ class Lead:
                 return True
             if isinstance(last, Briefing):
                 self._take(last)
-                self._mute_the_others()
-                self._answer(configures_nodes=self._has_live("pytest_configure_node"))
+                self._table.hold_new_hooks()
+                internals.start_session_for(session, self._release_starts(has_results=False))
+                self._answer(configures_nodes=self._configures_nodes())
                 continue
             node = self._node_up(last)
             self._answer(input=pickle.dumps(plain(node.workerinput)).hex())
@@ -151,11 +164,6 @@ class Lead:
         self._role_of = roles_from(briefing.roles, _UNLISTED)
         self._load(briefing.conftests)
 
-    def _mute_the_others(self) -> None:
-        for plugin in plugins_of(self._config):
-            if plugin.is_own and not self._takes_part(self._role_of(plugin)):
-                internals.mute(plugin.hooks_named(*_SESSION_HOOKS))
-
     def _answer(self, **fields: object) -> None:
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
         variables = {name: os.environ.get(name) for name in changed}
@@ -165,12 +173,12 @@ class Lead:
         self._journal.write(Step.ANSWERED, variables=variables, options=options, **fields)
         self._mailbox.pause(Step.UNIT_ENDED)
 
-    def _has_live(self, hook: str) -> bool:
-        plugins = plugins_of(self._config)
-        return any(hook in it.hooks and not self._is_standalone(it) for it in plugins)
+    def _configures_nodes(self) -> bool:
+        hook = "pytest_configure_node"
+        return any(hook in it.hooks and self._runs(it, hook) for it in plugins_of(self._config))
 
-    def _is_standalone(self, plugin: Plugin) -> bool:
-        return self._role_of(plugin).kind == "standalone"
+    def _runs(self, plugin: Plugin, hook: str) -> bool:
+        return not is_left_out(Place.LEAD, plugin, self._role_of(plugin), hook)
 
     @contextlib.contextmanager
     def _as_if_alone(self) -> Iterator[None]:
@@ -183,32 +191,17 @@ class Lead:
         for path in conftests:
             internals.load_conftests_of(self._config, Path(path))
 
-    def _hold_back(self, plugins: list[Plugin]) -> None:
-        """A lead must not hold what tests need, nor undo what plugins have done in a process."""
-        for name in ("pytest_collection", "pytest_runtestloop"):
-            internals.mute(internals.hooks_of_others(self._config, name, wrappers=False))
-        starts: list[internals.Hook] = []
-        for plugin in plugins:
-            role = self._role_of(plugin)
-            if not plugin.is_own:
-                kept = {"pytest_unconfigure", "pytest_sessionstart"}
-                muted = plugin.hooks.keys() - kept if role.kind == "standalone" else ()
-                internals.mute(plugin.hooks_named(*muted))
-            elif not self._takes_part(role):
-                internals.mute(plugin.hooks_named(*_SESSION_HOOKS))
-            elif not (role.asks_at_session_start or plugin.hooks_named(*_NODE_HOOKS)):
-                # It may bind a port or open a device, so it starts once the tests have ended.
-                starts += plugin.hooks_named("pytest_sessionstart")
-        if starts:
+    def _release_starts(self, has_results: bool) -> list[internals.Hook]:
+        """Returns the `pytest_sessionstart` hooks that were waiting, and may now run."""
+        starts = {hook: it for hook, it in self._waiting.items() if self._runs(it, START)}
+        late = [hook for hook, it in starts.items() if waits_for_the_results(it, self._role_of(it))]
+        if late:
             # These want to see what the others have done, as pytest-html does their metadata.
-            installed = [plugin.hooks for plugin in plugins if not plugin.is_own]
-            others = [hook for hooks in installed for hook in hooks.get("pytest_sessionstart", ())]
-            starts += [hook for hook in others if hook.trylast]
-        self._waiting = starts
-        internals.mute(starts)
-
-    def _takes_part(self, role: Role) -> bool:
-        return role.kind == "lead" or (self._task.is_forced and role.kind == "worker")
+            late += [hook for hook, plugin in starts.items() if hook.trylast and not plugin.is_own]
+        due = [hook for hook in starts if has_results or hook not in late]
+        for hook in due:
+            del self._waiting[hook]
+        return due
 
     def _node_up(self, node: Node) -> _NodeView:
         view = self._nodes[node.id] = _NodeView(self._config, node)
@@ -233,10 +226,8 @@ class Lead:
         config = self._config
         # pytest starts no session for a conftest that it meets on its way, and neither do we.
         self._load(final_results.conftests)
-        self._mute_the_others()
-        for hook in self._waiting:
-            internals.replace_hook(hook, internals.original_function(hook))
-        internals.start_session_for(session, self._waiting)
+        self._table.hold_new_hooks()
+        internals.start_session_for(session, self._release_starts(has_results=True))
         replay = Replay(session, self._task.run_id, lambda name: _NodeView(config, Node(name)))
         replay.learn_from(final_results.files)
         for file in final_results.files:

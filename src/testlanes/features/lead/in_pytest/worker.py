@@ -12,8 +12,9 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, Role, plain
-from testlanes.features.plugins.in_pytest.inventory import Plugin, RoleOf, conftest_name, plugins_of
+from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, plain
+from testlanes.child.recorder import Recorder
+from testlanes.features.plugins.in_pytest.inventory import Plugin, RoleOf, plugins_of
 from testlanes.system.interface import BINARY
 
 __tracebackhide__ = True
@@ -44,7 +45,8 @@ class Worker:
         self._is_told = False
         self._tell(node.tells_the_suite)
         if request.runs_tests:
-            internals.around_conftest_imports(config, self._import_conftest)
+            vars(config)["add_cleanup"] = self._add_cleanup
+        internals.around_conftest_imports(config, self._import_conftest)
 
     def join(self, node: Node) -> None:
         """For a listing, whose lead has started only now."""
@@ -90,19 +92,21 @@ class Worker:
             if not new:
                 continue
             self._seen |= new
-            is_told = self._is_for(self._role_of(plugin))
+            is_told = self._is_for(plugin)
             for hook in new if is_told != self._node.tells_the_suite else ():
                 self._hold(hooks[hook], hook, is_told)
         return (yield)
 
-    def _is_for(self, role: Role) -> bool:
-        """Whether that plugin is to hear that this is a worker."""
-        node = self._node
-        if role.kind == "standalone" or role.is_own:
+    def _is_for(self, plugin: Plugin) -> bool:
+        """Returns whether that plugin is to hear that this is a worker."""
+        node, role, row = self._node, self._role_of(plugin), plugin.row
+        if role.kind == "standalone" or plugin.is_own:
             return role.kind != "standalone" and node.tells_the_suite
+        takes_input = row.takes_input if row else role.sets_up
+        gives_output = row.gives_output if row else "pytest_testnodedown" in plugin.hooks
         # What a lead gives may be a port on its own machine.
-        lacks_input = role.takes_input and (node.is_remote or not node.is_configured)
-        lacks_reader = role.gives_output and not (node.is_led or self._request.task.only_looks)
+        lacks_input = takes_input and (node.is_remote or not node.is_configured)
+        lacks_reader = gives_output and not (node.is_led or self._request.task.only_looks)
         # Whatever is at work in a lead counts on its other half here.
         has_other_half = role.kind == "lead" or node.is_led
         return not (lacks_input or lacks_reader) and (has_other_half or node.tells_the_suite)
@@ -132,9 +136,18 @@ class Worker:
             self._config.pluginmanager.add_hookcall_monitoring(before, after)
 
     def _import_conftest(self, path: Path, load: Callable[[], Any]) -> Any:
-        role = self._role_of(Plugin(conftest_name(self._config, path), is_own=True))
-        with self._telling(self._is_for(role)):
+        with self._telling(self._is_for(Plugin.of_conftest(self._config, path))):
             return load()
+
+    def _add_cleanup(self, cleanup: Callable[[], None]) -> None:
+        """A cleanup hears what the hook that has added it heard."""
+        is_told = self._is_told
+
+        def call() -> None:
+            with self._telling(is_told):
+                cleanup()
+
+        type(self._config).add_cleanup(self._config, call)
 
     @contextlib.contextmanager
     def _telling(self, is_told: bool) -> Iterator[None]:
@@ -161,8 +174,8 @@ class Worker:
 class Forwarder:
     """Keeps each unit's reports, for the lead to replay those that turn out to be final."""
 
-    def __init__(self, node: Node, journal: JournalWriter, path: Callable[[], str]) -> None:
-        self._node, self._journal, self._path = node, journal, path
+    def __init__(self, node: Node, journal: JournalWriter, recorder: Recorder) -> None:
+        self._node, self._journal, self._recorder = node, journal, recorder
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
@@ -171,8 +184,10 @@ class Forwarder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        if data and self._path() and not self._journal.in_forked_copy:
-            _append(self._path(), data | {"worker_id": self._node.id})
+        path, item = self._recorder.assignment.reports, self._recorder.item_of(report)
+        if data and path and not self._journal.in_forked_copy:
+            test = item.nodeid if item else report.nodeid
+            _append(path, (test, data | {"worker_id": self._node.id}))
 
 
 def _append(path: str, value: object) -> None:

@@ -11,8 +11,8 @@ from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import ListTask, Request, Step, TestTask
 from testlanes.features.plugins import BENCHMARKED, DEPENDENCY_MISSED
-from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, RoleOf, plugins_of
-from testlanes.features.plugins.known import KNOWN, Clears
+from testlanes.features.plugins.in_pytest.inventory import plugins_of
+from testlanes.features.plugins.known import Clears
 
 __tracebackhide__ = True
 
@@ -20,18 +20,15 @@ __tracebackhide__ = True
 class Adjustments:
     """Sets the options that the table of known plugins gives for this kind of process."""
 
-    def __init__(
-        self, request: Request, role_of: RoleOf, lacks_conftests: Callable[[], bool] = bool
-    ) -> None:
-        self._task, self._role_of, self._lacks_conftests = request.task, role_of, lacks_conftests
+    def __init__(self, request: Request, lacks_conftests: Callable[[], bool] = bool) -> None:
+        self._task, self._lacks_conftests = request.task, lacks_conftests
         self._runs_tests = request.runs_tests and not request.task.only_looks
-        node = request.node
-        self._is_whole_run = bool(node and node.is_whole_run)
-        self._is_led = bool(node and node.is_led) and self._runs_tests and not self._is_whole_run
+        self._is_alone = bool(request.node and request.node.is_alone)
+        self._is_led = bool(request.node and request.node.is_led) and self._runs_tests
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        rows = [KNOWN[it.name] for it in plugins_of(config) if it.name in KNOWN]
+        rows = [plugin.row for plugin in plugins_of(config) if plugin.row]
         for row in rows:
             vars(config.option).update({} if self._runs_tests else row.outside_tests)
             vars(config.option).update(row.when_led if self._is_led else {})
@@ -39,23 +36,18 @@ class Adjustments:
             if _keep_from_clearing(config, clears) and self._clears_for_the_run():
                 _clear(config, clears)
         if self._is_led and isinstance(self._task, TestTask) and self._task.stream:
-            self._leave_summaries_to_the_lead(config)
+            # The lead prints these summaries.
+            config.option.durations, config.option.reportchars = None, "N"
         return (yield)
 
     def _clears_by_itself(self) -> bool:
-        """The first process of a whole run does as under plain pytest."""
+        """The first process of a run that needs only one does as under plain pytest."""
         assignment = self._task.assignment if isinstance(self._task, TestTask) else None
-        return self._is_whole_run and assignment is not None and assignment.only is None
+        return self._is_alone and assignment is not None and assignment.only is None
 
     def _clears_for_the_run(self) -> bool:
         task = self._task
         return isinstance(task, ListTask) and task.prepare_run and not self._lacks_conftests()
-
-    def _leave_summaries_to_the_lead(self, config: pytest.Config) -> None:
-        config.option.durations, config.option.reportchars = None, "N"
-        for plugin in plugins_of(config):
-            if self._role_of(plugin).kind != "standalone":
-                internals.mute(plugin.hooks_named("pytest_terminal_summary"))
 
 
 def _keep_from_clearing(config: pytest.Config, clears: Clears) -> bool:
@@ -78,25 +70,6 @@ def _clear(config: pytest.Config, clears: Clears) -> None:
     )
     if not is_overridden and (folder := vars(config.option).get(clears.folder)):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-class ReportSuppressor:
-    """Keeps a session that runs no test from writing or deleting the suite's reports."""
-
-    def __init__(self, role_of: RoleOf) -> None:
-        self._role_of = role_of
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        for plugin in plugins_of(session.config):
-            role, muted = self._role_of(plugin), {"pytest_terminal_summary"}
-            if not plugin.is_own:
-                muted.update(END_HOOKS if role.sums_up else ["pytest_sessionfinish"])
-            # With a start, its finish may have to give a lock or a device back.
-            elif "pytest_sessionstart" not in plugin.hooks:
-                muted.update(["pytest_sessionfinish"] * (role.sums_up or role.kind == "standalone"))
-            internals.mute(plugin.hooks_named(*muted))
-        return (yield)
 
 
 class DependencyRecorder:

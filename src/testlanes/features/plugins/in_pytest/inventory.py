@@ -8,11 +8,18 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.protocol import Role
-from testlanes.features.plugins.known import KNOWN
+from testlanes.features.plugins.known import KNOWN, Known
 from testlanes.system import paths
 
 START_HOOKS = ("pytest_cmdline_main", "pytest_configure", "pytest_sessionstart")
 END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
+# Those of xdist's hooks for a controller that a lead calls.
+CONTROLLER_HOOKS = (
+    "pytest_xdist_setupnodes",
+    "pytest_configure_node",
+    "pytest_testnodeready",
+    "pytest_testnodedown",
+)
 
 
 @dataclass
@@ -23,8 +30,16 @@ class Plugin:
     is_own: bool
     files: set[str] = field(default_factory=set)
     hooks: dict[str, list[internals.Hook]] = field(default_factory=dict)
-    # A conftest that could not be loaded, and so has no hooks to show.
-    has_failed: bool = False
+
+    @classmethod
+    def of_conftest(cls, config: pytest.Config, path: Path) -> "Plugin":
+        """A conftest that is not loaded yet, and so shows no hooks."""
+        return cls(conftest_name(config, path), is_own=True, files={str(path)})
+
+    @property
+    def row(self) -> Known | None:
+        """Its row in the table of known plugins."""
+        return None if self.is_own else KNOWN.get(self.name)
 
     def hooks_named(self, *names: str) -> list[internals.Hook]:
         return [hook for name in names for hook in self.hooks.get(name, ())]

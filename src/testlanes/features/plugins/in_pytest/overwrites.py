@@ -1,42 +1,45 @@
 """Observes the files that hooks and session fixtures replace or delete.
 
-They were written for one session. With many, each may undo the work of the one before.
+They were written for one session. With many, each may undo the work of the one before, so a copy
+of each version is kept.
 """
 
 import contextlib
 import functools
 import itertools
 import os
-import stat
 import sys
 import threading
 import time
 import traceback
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import BY_PRODUCTS, Step, TestTask
+from testlanes.child.protocol import BY_PRODUCTS, Request, Step, TestTask
 from testlanes.child.watching import watch_audit_events
 from testlanes.features.plugins import REPLACED
+from testlanes.features.plugins.copies import Copies
 
 __tracebackhide__ = True
 
 _CALLERS_OF_HOOKS = ("_pytest", "pluggy", "testlanes")
-_FILES_KEPT, _FILES_SEARCHED, _BYTES_COMPARED = 200, 10_000, 2**20
+# A hook may have pytest's logging plugin open a file for it, by `set_log_path`.
+_HELPERS = (__name__, watch_audit_events.__module__, "_pytest.logging")
+_FILES_KEPT, _FILES_SEARCHED = 200, 10_000
 
 
 class OverwriteWatch:
     def __init__(
-        self, task: TestTask, folder: str, journal: JournalWriter, config: pytest.Config
+        self, task: TestTask, request: Request, journal: JournalWriter, config: pytest.Config
     ) -> None:
         self._journal = journal
         # What has changed between these two was written by another process of the run.
         self._run_began, self._began = task.tests_began_at, time.time()
-        self._private = tuple(filter(None, [os.path.dirname(folder), task.basetemp]))
+        self._private = tuple(filter(None, [os.path.dirname(request.folder), task.basetemp]))
+        self._copies = Copies(os.path.dirname(request.part))
         # A test, its module's import or a narrower fixture is running. What they do is no news.
         self._is_in_a_test = False
         self._current_thread, self._own_thread = threading.get_ident, threading.get_ident()
@@ -105,7 +108,6 @@ class OverwriteWatch:
         files = (os.path.join(it, name) for it, _, names in os.walk(top) for name in names)
         for path in filter(self._is_from_before, itertools.islice(files, _FILES_SEARCHED)):
             self._note(path, "deleted")
-            return
 
     def _note(self, name: Any, verb: str) -> None:
         path = os.path.abspath(os.fsdecode(name))
@@ -113,13 +115,11 @@ class OverwriteWatch:
         if is_ours or path in self._read or path in self._replaced:
             return
         if len(self._replaced) < _FILES_KEPT and (code := _hook_or_fixture()):
-            is_from_before = self._is_from_before(path)
-            self._replaced[path] = {
-                "path": path,
-                "verb": verb,
-                "code": code,
-                "lost": _checksum(path) if is_from_before else None,
-            }
+            lost = self._copies.keep(path) if self._is_from_before(path) else None
+            fact = self._replaced[path] = {"path": path, "verb": verb, "code": code, "lost": lost}
+            if lost:
+                # At once, in case the process dies. `_report` adds what it has left there.
+                self._journal.write(Step.OBSERVED, topic=REPLACED, fact=fact)
 
     def _is_from_before(self, path: str) -> bool:
         with contextlib.suppress(OSError):
@@ -130,9 +130,9 @@ class OverwriteWatch:
     def _report(self) -> None:
         self._stop()
         for path, fact in self._replaced.items():
-            self._journal.write(
-                Step.OBSERVED, topic=REPLACED, fact=fact | {"left": _checksum(path)}
-            )
+            # A process that runs beside this one, or the lead, may yet replace it.
+            left = self._copies.keep(path)
+            self._journal.write(Step.OBSERVED, topic=REPLACED, fact=fact | {"left": left})
 
 
 def _hook_or_fixture() -> tuple[str, int, str] | None:
@@ -141,21 +141,9 @@ def _hook_or_fixture() -> tuple[str, int, str] | None:
     for frame, line in traceback.walk_stack(None):
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        if (
-            module in (__name__, watch_audit_events.__module__)
-            or package in sys.stdlib_module_names
-        ):
+        if module in _HELPERS or package in sys.stdlib_module_names:
             continue
         if package in _CALLERS_OF_HOOKS:
             break
         found = frame.f_code.co_filename, line, frame.f_code.co_name
     return found
-
-
-def _checksum(path: str) -> int | None:
-    """None for what is missing, empty, or no plain file."""
-    with contextlib.suppress(Exception):
-        if stat.S_ISREG((status := os.lstat(path)).st_mode) and status.st_size:
-            with open(path, "rb") as file:
-                return zlib.crc32(file.read(_BYTES_COMPARED), status.st_size % 2**32)
-    return None

@@ -1,19 +1,23 @@
-"""A run of one process is a whole pytest session, and needs no lead, unless that process dies.
+"""A run that needs only one process is a plain pytest session, and most often needs no lead.
 
 If the arguments name one file, not even the listing imports its conftests.
 """
 
 import os
+import re
 from collections.abc import Callable
-from dataclasses import replace
 
-from testlanes.features.lead import SUMMED_UP, SUMS_UP
+from testlanes.execute.evidence import text_of
+from testlanes.features.lead import SUMMED_UP
 from testlanes.features.plugins.one_process import is_one_process
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, Plan
 from testlanes.plan.lister import Lister
 from testlanes.plan.scope import Scope
 from testlanes.runner.state import Tally
+
+# A conftest with one of these words is listed after all, and then gets its role as any other.
+_MAY_GATHER_FROM_WORKERS = re.compile(r"\b(pytest_testnodedown|workeroutput)\b")
 
 
 def plan_without_conftests(
@@ -26,7 +30,10 @@ def plan_without_conftests(
     try:
         plan = make_plan()
         settings = plan.settings
-        if can_be_whole(plan, slots=settings.jobs or (2 if settings.devices else 1)):
+        conftests = [path for listing in lister.listings for path in listing.conftests]
+        may_gather = any(_MAY_GATHER_FROM_WORKERS.search(text_of(path)) for path in conftests)
+        slots = settings.jobs or (2 if settings.devices else 1)
+        if needs_no_lead(plan, slots) and not may_gather:
             return plan
     except UsageError:
         pass
@@ -34,12 +41,11 @@ def plan_without_conftests(
     return make_plan()
 
 
-def can_be_whole(plan: Plan, slots: int) -> bool:
+def needs_no_lead(plan: Plan, slots: int) -> bool:
+    """Returns whether one process is to have all the tests, and no plugin gathers over a crash."""
+
     def is_plain(job: Job) -> bool:
-        # A lead that takes over has not heard what a plugin gathered in the processes before it.
-        may_end_green_later = job.settings.retries or job.known
-        needs_its_lead = may_end_green_later and job.suite.lead.needs_workers
-        return not (needs_its_lead or job.settings.lead == "always" or job.settings.wrapper)
+        return not (job.suite.lead.gathers or job.settings.lead == "always" or job.settings.wrapper)
 
     settings, lanes = plan.settings, {job.lane for job in plan.jobs}
     if len(lanes) != 1 or settings.cluster or settings.repeat > 1:
@@ -49,25 +55,17 @@ def can_be_whole(plan: Plan, slots: int) -> bool:
     return are_alike and all(map(is_plain, plan.jobs)) and is_one_process(plan.jobs, slots)
 
 
-def summary_of(tally: Tally) -> str | None:
-    """What plugins have printed at its end. None if no one process has seen the whole run."""
+def summary_of(tally: Tally) -> str:
+    """Returns what plugins have printed at the end of each process."""
+    summaries = [text for it in tally.findings.values() for text in it.observed(SUMMED_UP) if text]
     attempts = [attempt for file in tally.files.values() for attempt in file.attempts]
-    ends = [it for it in attempts if it.exit_code is not None or it.signal]
-    summaries = [text for it in tally.findings.values() for text in it.observed(SUMMED_UP)]
-    # Its plugins have taken such a test for a pass.
-    is_overruled = any(it.fails_by_passing for file in tally.files.values() for it in file.tests)
-    return summaries[0] if len(ends) == len(summaries) == 1 and not is_overruled else None
-
-
-def with_conftests(lister: Lister, plan: Plan, tally: Tally) -> Plan:
-    """After all, if they may want a lead. It raises for an argument that none of them knows."""
-    (job,) = plan.jobs
-    answers = tally.findings[job.id].observed(SUMS_UP)
-    if answers and not any(answers) and not job.suite.lead.is_wanted:
-        return plan
-    lister.load_conftests(has_run=True)
-    suite = lister.listing(job.arguments, job.settings).options
-    return replace(plan, jobs=(replace(job, suite=suite),))
+    processes = sum(attempt.exit_code is not None or bool(attempt.signal) for attempt in attempts)
+    if summaries and processes > 1:
+        summaries.append(
+            f"The tests took {processes} processes, and each that ended has summed up only its "
+            "own. For one summary of all, pass --lead always."
+        )
+    return "\n\n".join(summaries)
 
 
 def _names_one_file(lister: Lister, scopes: list[Scope]) -> bool:

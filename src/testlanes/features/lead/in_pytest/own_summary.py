@@ -1,4 +1,4 @@
-"""The only process of a run is a whole pytest session. It says itself what a lead would."""
+"""In a run without a lead, a process reports what its plugins print at its end."""
 
 import os
 import sys
@@ -9,13 +9,12 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import KEPT_BYTES, Request, Step, TestTask, clip
-from testlanes.features.lead import SUMMED_UP, SUMS_UP
-from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, plugins_of
+from testlanes.features.lead import SUMMED_UP
 
 __tracebackhide__ = True
 
 
-class WholeRun:
+class OwnSummary:
     def __init__(
         self, task: TestTask, request: Request, journal: JournalWriter, config: pytest.Config
     ) -> None:
@@ -25,11 +24,6 @@ class WholeRun:
         # Positions in the log, where what plugins print begins and ends in turn.
         self._marks: list[int] = []
         config.add_cleanup(self._report)
-
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        own = [plugin for plugin in plugins_of(session.config) if plugin.is_own]
-        sums_up = any(plugin.hooks_named(*END_HOOKS) for plugin in own)
-        self._journal.write(Step.OBSERVED, topic=SUMS_UP, fact=sums_up)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
