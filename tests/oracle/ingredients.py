@@ -453,12 +453,37 @@ SMALLER_RUNS = {
             "conftest.py": """
             def pytest_sessionfinish(session):
                 if not hasattr(session.config, "workerinput") and os.getenv("LEAK_@") == "True":
-                    vars(session)["exit" + "status"] = 1
+                    session.exitstatus = 1
             """,
             "test_@_more.py": "def test_more(): pass",
         },
         provokes=(("-j2",), ("--lead=always",)),
         role="standalone",
+    ),
+    "leak check by a program": Ingredient(
+        "def test_it(): os.environ['LEAK_@'] = 'BROKEN'",
+        {
+            "conftest.py": """
+            def pytest_sessionfinish(session):
+                # Not through workeroutput.
+                if hasattr(session.config, "workerinput") or not session.testscollected: return
+                session.exitstatus |= bool(os.system('test "$LEAK_@" != True'))
+            """,
+            "test_@_more.py": "def test_more(): pass",
+        },
+        provokes=(("-j2",), ("--lead=always",)),
+    ),
+    "hook that renames reports": _test_that(
+        "1 / 0",
+        files={
+            "conftest.py": """
+            @pytest.hookimpl(wrapper=True)
+            def pytest_runtest_makereport():
+                report = yield
+                report.nodeid += " " * (report.when == "teardown")
+                return report
+            """
+        },
     ),
     "leak check by workeroutput": Ingredient(
         "def test_it(pytestconfig): pytestconfig.leaks_@ = BROKEN",
