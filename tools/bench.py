@@ -33,14 +33,13 @@ ENV = {
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"
 # Fills the bytecode caches of a suite that is too long to run once more.
 COMPILE = "pytest -q --collect-only"
-# What no target rests on.
-OTHERS = {
-    "pytest": "pytest -q",
-    # A file with no selected test exits 5, and click has one that fails alone.
-    "loop": "find {} -name 'test_*.py' | xargs -P2 -n1 pytest -q || true",
-}
+# What a home-made runner does. A file with no selected test exits 5, and click has one that fails
+# alone.
+LOOP = "xargs -P{} -n1 pytest -q < .files || true"
 XDIST_MODES = ["loadfile", "load", "worksteal"]
 TORCH, SHAPELY = "torch==2.13.0", "shapely==2.1.2"
+MUJOCO = "mujoco==4.2.0 absl-py etils importlib_resources"
+PYARROW = "pyarrow==27.0.0 hypothesis pytz"
 
 
 def seconds(command: str, folder: Path) -> float:
@@ -64,14 +63,13 @@ def race(
     warm_up: str = "",
     measure: Callable[[str, Path], float] = seconds,
 ) -> dict[str, float]:
-    """Medians, after one untimed run in each folder. What no target rests on runs once."""
+    """Returns the medians, after one untimed run in each folder."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for folder in {folder for _, folder in runs.values()}:
         seconds(warm_up or next(command for command, it in runs.values() if it == folder), folder)
-    for round_ in range(rounds):
+    for _ in range(rounds):
         for name, run in runs.items():
-            if name not in ("pytest", "loop") or not round_:
-                times[name].append(measure(*run))
+            times[name].append(measure(*run))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -98,27 +96,52 @@ def release(name: str) -> Path:
     return folder
 
 
-def against_xdist(
-    case: str, folder: Path, targets: dict[str, float], rounds: int, jobs: int = 2
+def against_others(
+    case: str,
+    folder: Path,
+    targets: dict[str, float],
+    rounds: int,
+    jobs: int = 2,
+    base: str = "xdist",
 ) -> None:
-    """`targets` has each set of our options. xdist gets its best mode for the case."""
+    """`targets` has each set of our options, with its ratio to `base`, the loop or xdist.
+
+    xdist gets its best mode for the case.
+    """
     runs = {options: (f"run-tests -j{jobs} {options}", folder) for options in targets}
     # With eight workers, loadfile leaves the long file to one, and takes as long as plain pytest.
-    modes = [mode for mode in XDIST_MODES if case != "lumpy" or mode != "loadfile"]
+    modes = [mode for mode in XDIST_MODES if case != "lumpy" or mode != "loadfile"] or ["load"]
     runs |= {mode: (f"pytest -q -n{jobs} --dist {mode}", folder) for mode in modes}
-    tests = "networkx" if case == "networkx" else "tests"
-    runs |= {name: (command.format(tests), folder) for name, command in OTHERS.items()}
-    times = race(runs, rounds, COMPILE if case in ("networkx", "lumpy") else "")
-    best = min(modes, key=times.__getitem__)
+    seconds("run-tests list > .files", folder)
+    runs["loop"] = LOOP.format(jobs), folder
+    times = race(runs, rounds, COMPILE if case in ("networkx", "lumpy", "pyarrow") else "")
+    others = {"loop": times["loop"], "xdist": min(times[mode] for mode in modes)}
     for options, target in targets.items():
-        ours = {"run-tests": times[options], f"xdist {best}": times[best]}
-        show(f"{case} {options}".strip(), ours, f"xdist {best}", target)
-    print("    " + ", ".join(f"{name} {times[name]:.2f} s" for name in runs if name not in targets))
+        show(f"{case} {options}".strip(), {"run-tests": times[options], **others}, base, target)
 
 
 def tiny(rounds: int) -> None:
-    targets = {"": 2.5, "--skip-shutdown": 1.2, "--isolate slot": 0.75}
-    against_xdist("tiny", corpus("tiny"), targets, rounds)
+    targets = {"": math.inf, "--skip-shutdown": math.inf, "--isolate slot": 0.5}
+    against_others("tiny", corpus("tiny"), targets, rounds, base="loop")
+
+
+def native_suite(name: str, requirements: str, ini: str, preload: str, rounds: int) -> None:
+    """The tests that an installed package brings."""
+    folder = installed_apart(requirements)
+    (folder / "pytest.ini").write_text(f"[pytest]\n{ini}\n")
+    targets = {"": math.inf, f"--preload {preload}": 0.5, "--isolate slot": 0.5}
+    with mock.patch.dict(ENV, PYTHONPATH=str(folder)):
+        against_others(name, folder, targets, min(rounds, 3), base="loop")
+
+
+def mujoco(rounds: int) -> None:
+    # Those need a display, or more packages.
+    ini = "testpaths = mujoco\naddopts = --ignore-glob=*render*_test.py --ignore=mujoco/sysid"
+    native_suite("mujoco", MUJOCO, ini, "mujoco,absl.testing.absltest", rounds)
+
+
+def pyarrow(rounds: int) -> None:
+    native_suite("pyarrow", PYARROW, "testpaths = pyarrow/tests", "pyarrow,hypothesis", rounds)
 
 
 def one(rounds: int) -> None:
@@ -155,7 +178,7 @@ def budget(rounds: int) -> None:
 
 
 def installed_apart(requirement: str) -> Path:
-    packages = WORK / requirement.replace("==", "-")
+    packages = WORK / requirement.split()[0].replace("==", "-")
     if not packages.exists():
         WORK.mkdir(parents=True, exist_ok=True)
         seconds(f"pip install --target {packages} {requirement}", WORK)
@@ -170,29 +193,28 @@ def heavy(rounds: int) -> None:
     }
     # Apart from the other cases: torch brings sympy, which networkx's conftest would import.
     with mock.patch.dict(ENV, PYTHONPATH=str(installed_apart(TORCH))):
-        against_xdist("heavy", corpus("heavy"), targets, rounds)
+        against_others("heavy", corpus("heavy"), targets, rounds)
 
 
 def rig(rounds: int) -> None:
-    against_xdist("rig", corpus("rig"), {"--isolate slot": 0.95}, rounds)
+    against_others("rig", corpus("rig"), {"--isolate slot": 0.95}, rounds)
 
 
 def lumpy(rounds: int) -> None:
     # No history: each round is a first run.
-    against_xdist("lumpy", corpus("lumpy"), {"--split && rm -r .run-tests": 0.95}, rounds, jobs=8)
+    against_others("lumpy", corpus("lumpy"), {"--split && rm -r .run-tests": 0.95}, rounds, jobs=8)
 
 
 def click(rounds: int) -> None:
-    against_xdist("click", release("click"), {"": 0.75}, rounds)
+    against_others("click", release("click"), {"": 0.75}, rounds)
 
 
 def networkx(rounds: int) -> None:
     targets = {
         "--split --isolate slot": 1.0,
-        # networkx goes through all variables at import, so a worker's id would force a spawn.
-        "--split --preload networkx,numpy,scipy --no-worker-id": math.inf,
+        "--split --preload networkx,numpy,scipy": math.inf,
     }
-    against_xdist("networkx", release("networkx"), targets, min(rounds, 3))
+    against_others("networkx", release("networkx"), targets, min(rounds, 3))
 
 
 def shapely(rounds: int) -> None:
@@ -366,7 +388,8 @@ def cluster(_: int) -> None:
 CASES = {
     it.__name__.rstrip("_"): it
     for it in (
-        *(help_, one, tiny, heavy, rig, lumpy, click, shapely, flat, sparse, skewed, isolated),
+        *(help_, one, tiny, heavy, rig, lumpy, click, mujoco, pyarrow, shapely),
+        *(flat, sparse, skewed, isolated),
         *(lanes, entries, known, budget, prescan, shards, lead, changed, cluster, networkx),
     )
 }
@@ -375,10 +398,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(CASES))
-    parser.add_argument("--quick", action="store_true", help="compare with xdist alone")
+    parser.add_argument("--quick", action="store_true", help="try only xdist's mode loadfile")
     given = parser.parse_args()
     if given.quick:
-        OTHERS.clear()
+        XDIST_MODES[:] = ["loadfile"]
     for name in set(given.cases) - set(CASES):
         parser.error(f"{name} is none of: {' '.join(CASES)}")
     for name in given.cases or CASES:

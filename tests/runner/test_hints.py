@@ -113,3 +113,17 @@ def test_no_part_of_the_standard_library_is_recommended_as_a_preload():
 def test_a_preload_that_could_not_be_forked_is_not_recommended(obstacle):
     files, findings = slow_import(3)
     assert "--preload" not in "".join(hints_of(files, Settings(jobs=2), findings, **obstacle))
+
+
+def test_no_hint_promises_a_run_shorter_than_its_longest_file():
+    files = [(3, [0.1])] * 20 + [(3, [60])]
+    findings = Findings(import_seconds=[{"engine": 3}] * 21)
+    assert not [it for it in hints_of(files, Settings(jobs=2), findings) if "--split" not in it]
+
+
+@pytest.mark.e2e
+def test_following_the_hint_for_a_keyword_spares_the_other_files(suite):
+    slow = "import time; time.sleep(1.1)\ndef test_other(): pass"
+    suite.write({"test_a.py": slow, "test_b.py": slow, "test_c.py": "def test_camera(): pass"})
+    option = re.search(r"(--include-files \S+) would save", suite.run("-k", "camera").out)[1]
+    assert suite.run("-k", "camera", *option.split()).statuses == {"test_c.py": "passed"}

@@ -140,6 +140,12 @@ def test_files_with_nothing_to_run_are_no_failure(suite):
         (["lsit"], "Did you mean 'list'?"),
         (["-q", "list"], "A command comes before its options"),
         (["--", "--no-such-option"], "unrecognized arguments: --no-such-option"),
+        (["--retires", "2"], "Did you mean --retries?"),
+        (["test_a.py", "--shw-capture=no"], "Did you mean --show-capture?"),
+        (["--tb", "shrot"], "invalid choice: 'shrot'"),
+        (["@missing.txt"], "cannot read the arguments in missing.txt"),
+        (["-n", "many"], "take a number"),
+        (["-f"], "it never ends"),
     ],
 )
 def test_a_typo_is_exit_2_and_nothing_runs(suite, options, said):
@@ -208,7 +214,7 @@ def test_a_broken_conftest_that_collects_other_files_is_never_green(suite):
 
 
 def test_a_hook_that_breaks_only_the_listing_is_never_green(suite):
-    plugin = "def pytest_collect_file(file_path): assert file_path.suffix != '.yaml', 'bad case'"
+    plugin = "def pytest_ignore_collect(collection_path): assert collection_path.suffix != '.yaml'"
     suite.write({"conftest.py": "pytest_plugins = ['cases']", "cases.py": plugin, "a.yaml": ""})
     run = suite.write({"test_a.py": PASSING}).run()
     assert (run.code, run.outcomes) == (1, {"test_ok": "passed"})

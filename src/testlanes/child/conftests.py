@@ -22,6 +22,7 @@ class ConftestGuard:
         self._broken = [Path(path) for path in skip]
         self._modules: dict[Path, types.ModuleType] = {}
         self.skipped: list[str] = []
+        self.dropped_options: list[str] = []
         internals.around_conftest_imports(config, self._load)
 
     @property
@@ -37,6 +38,7 @@ class ConftestGuard:
             values = [it for it in known.file_or_dir if not os.path.exists(it.partition("::")[0])]
             dropped = {*unknown, *([] if known.pyargs else values)} - set(paths)
             args[:] = [it for it in args if it not in dropped]
+            self.dropped_options = [it for it in unknown if it.startswith("-")]
 
     def _load(self, path: Path, load: Callable[[], types.ModuleType]) -> types.ModuleType:
         if path not in self._modules:

@@ -13,7 +13,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Step, TestTask, clip
+from testlanes.child.protocol import OPTIONS_REFUSED, Step, TestTask, clip
 from testlanes.child.reports import MESSAGE_CHARACTERS, message_of
 
 __tracebackhide__ = True
@@ -44,6 +44,7 @@ class Focus:
         # pytest loads a folder's conftest as it passes through.
         folders = [Path(os.path.abspath(conftest)).parent for conftest in task.other_conftests]
         self._way = {step for end in (*self._targets, *folders) for step in (end, *end.parents)}
+        self._has_unchecked_arguments = task.has_unchecked_arguments
         self._journal = journal
         self._note = note
         self._preloaded = {name.partition(".")[0] for name in preloaded}
@@ -55,9 +56,10 @@ class Focus:
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         config = session.config
         arguments = config.args[:]
-        config.args[:] = [
-            it for it in arguments if internals.argument_path(config, it) in self._way
-        ]
+        paths = {argument: internals.argument_path(config, argument) for argument in arguments}
+        config.args[:] = [it for it in arguments if paths[it] in self._way]
+        if self._has_unchecked_arguments:
+            self._require_existing(paths)
         try:
             with internals.scanning_only(self._way):
                 result = yield
@@ -69,6 +71,11 @@ class Focus:
         self._check_preloads()
         self._import_what_other_files_would()
         return result
+
+    def _require_existing(self, paths: dict[str, Path]) -> None:
+        for argument in (it for it, path in paths.items() if not path.exists()):
+            self._journal.write(Step.OBSERVED, topic=OPTIONS_REFUSED, fact={})
+            raise pytest.UsageError(f"file or directory not found: {argument}")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._names[file_of(item)].append(item.nodeid.partition("::")[2])

@@ -62,6 +62,21 @@ def changed_options(config: pytest.Config) -> Iterator[tuple[str, str, object]]:
                 yield group.name, max(option.names(), key=len), value
 
 
+def flags_of(config: pytest.Config) -> list[str]:
+    """Returns every flag that pytest, the plugins and the loaded conftests have."""
+    groups = (*config._parser._groups, config._parser._anonymous)
+    return [name for group in groups for option in group.options for name in option.names()]
+
+
+def paths_and_unknown_options(
+    config: pytest.Config, args: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    known, others = config._parser.parse_known_and_unknown_args(args)
+    # pytest 8 leaves the paths that follow an option among the others.
+    paths = [*known.file_or_dir, *(word for word in others if not word.startswith("-"))]
+    return paths, [word for word in others if word.startswith("-")]
+
+
 def replace_arguments(config: pytest.Config, args: list[str], request: Request) -> None:
     """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing."""
     opening, own = request.opening_args, request.args
@@ -542,15 +557,19 @@ def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], Non
         setattr(module, name, notifying(getattr(module, name)))
 
 
-def on_suite_property(config: pytest.Config, record: Callable[[str, object], None]) -> None:
-    """Stand in for the JUnit writer, where the `record_testsuite_property` fixture looks for it."""
+def stand_in_for_junit(
+    config: pytest.Config,
+    on_suite_property: Callable[[str, object], None],
+    on_attribute: Callable[[str, object], None],
+) -> None:
+    """Takes the calls of the fixtures `record_testsuite_property` and `record_xml_attribute`."""
 
     class Writer:
         family = "xunit1"
-        add_global_property = staticmethod(record)
+        add_global_property = staticmethod(on_suite_property)
 
         def node_reporter(self, _: object) -> object:
-            return types.SimpleNamespace(add_attribute=lambda name, value: None)
+            return types.SimpleNamespace(add_attribute=on_attribute)
 
     writer: Any = Writer()
     config.stash[_pytest.junitxml.xml_key] = writer

@@ -115,6 +115,8 @@ class Lister:
             skipped_conftests=self._guard.skipped,
             plugins=suite.plugin_files(config),
             unreadable=self._unreadable,
+            flags=internals.flags_of(config),
+            dropped_options=self._guard.dropped_options,
             marker_in_use=self._marker_probe.answer(session),
         )
         internals.end_session(session)

@@ -60,6 +60,7 @@ def junit_options(config: pytest.Config) -> dict[str, object]:
         "junit_path": absolute_path(getattr(config.option, "xmlpath", None)),
         "junit_prefix": getattr(config.option, "junitprefix", None) or "",
         "junit_suite": ini(config, "junit_suite_name") or "pytest",
+        "junit_family": ini(config, "junit_family") or "xunit2",
     }
 
 
@@ -73,8 +74,8 @@ class OptionSetter:
         early = self._early = internals.early_options(early_config)
         _turn_off_xdist(early)
         match request.task:
-            case TestTask(stream=stream):
-                if stream:
+            case TestTask(no_capture=no_capture):
+                if no_capture:
                     early.capture = "no"
                 if getattr(early, "cov_source", None):
                     os.environ["COVERAGE_FILE"] = request.part + COVERAGE_SUFFIX
@@ -131,7 +132,8 @@ class OptionSetter:
         option.markexpr = task.marker
         option.keyword = task.keyword
         option.maxfail = assignment.maxfail if assignment else 0
-        if task.stream:
+        option.verbose += task.verbosity
+        if task.no_capture:
             option.capture = "no"
         if task.random_seed is not None:
             option.randomly_seed = task.random_seed

@@ -64,6 +64,8 @@ LOADED = "loaded"
 MARKER_IN_USE = "marker in use"
 # And of the JUnit options, if a hook has changed the report's path.
 JUNIT_SET_BY_A_HOOK = "junit set by a hook"
+# And of a command line that pytest's parser has refused.
+OPTIONS_REFUSED = "options refused"
 # A listing gives up on hooks that fail for more files than this.
 MAX_FILES_FAILING_A_HOOK = 20
 RoleKind = Literal["lead", "standalone", "worker"]
@@ -92,6 +94,7 @@ class Step(str, Enum):
     SHARED_SETUP = "shared_setup"
     SHARED_TEARDOWN = "shared_teardown"
     SHARED_TEARDOWN_ENDED = "shared_teardown_ended"
+    JUNIT_ATTRIBUTE = "junit_attribute"
     ABORTED = "aborted"
     FINISHED = "finished"
     STOP_ASKED = "stop_asked"
@@ -204,13 +207,19 @@ class TestTask(Task):
     keyword: str = ""
     implicit_imports: Sequence[str] = ()
     other_conftests: Sequence[str] = ()
+    # The listing has left out words that only the conftests can tell from paths.
+    has_unchecked_arguments: bool = False
     # One of the targets is the last file in pytest's order.
     ends_the_suite: bool = False
     # Run nothing, and say which of these (marker, keyword) pairs take each test.
     collect_only: Sequence[tuple[str, str]] | None = None
     default_timeout: float = 0
     timeout_method: str | None = None
+    # The runner shows its output as it comes. With `no_capture` that is all that the tests print.
     stream: bool = False
+    no_capture: bool = False
+    # How many times `-v` was given.
+    verbosity: int = 0
     keep_passing_output: bool = False
     basetemp: str = ""
     random_seed: int | None = None
@@ -261,6 +270,13 @@ class ListTask(Task):
     repeats_every_conftest: bool = False
     # The plugins that have failed in an earlier listing, on hearing that it was a worker.
     failed_as_workers: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParseTask(Task):
+    """Say which of the last `typed` arguments are paths, and so no option's value."""
+
+    typed: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
+from testlanes.child.options import ini
 from testlanes.child.protocol import STOP, Assignment, Step, TestTask, as_text, clip
 from testlanes.child.reports import MESSAGE_CHARACTERS, line_of, message_of, outcome_of, output_of
 from testlanes.child.selector import KEY
@@ -29,7 +30,8 @@ class Recorder:
         self._stop_file_exists = os.access
         self._item: pytest.Item | None = None
         self._reports_of_item: list[pytest.TestReport] = []
-        self._limit = 0.0
+        self._limit = self._call_seconds = 0.0
+        self._has_legacy_junit = self._times_only_calls = False
         self._call_only = False
         self._called: set[str] = set()
         self._has_torn_shared_down = False
@@ -37,7 +39,9 @@ class Recorder:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         internals.on_timeout(session.config, self._timed_out)
-        internals.on_suite_property(session.config, self._suite_property)
+        internals.stand_in_for_junit(session.config, self._suite_property, self._junit_attribute)
+        self._has_legacy_junit = ini(session.config, "junit_family") in ("legacy", "xunit1")
+        self._times_only_calls = ini(session.config, "junit_duration_report") == "call"
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, nodeid: str) -> None:
         text = f"{warning_message.category.__name__}: {as_text(warning_message.message)}"
@@ -51,6 +55,12 @@ class Recorder:
         self._limit, self._call_only = internals.timeout_of(item)
         began = journal.clock()
         journal.write(Step.STARTED, key=key, limit=self._limit_outside_call())
+        self._call_seconds = 0.0
+        if self._has_legacy_junit:
+            file, line, _ = item.location
+            self._junit_attribute("file", file)
+            if line is not None:
+                self._junit_attribute("line", line)
         try:
             result = yield
         except BaseException as error:
@@ -99,7 +109,9 @@ class Recorder:
         is_costly = request.scope != "class"
         began = self._journal.clock()
         if is_costly:
-            self._journal.write(Step.SHARED_SETUP, scope=request.scope, seconds=None)
+            self._journal.write(
+                Step.SHARED_SETUP, scope=request.scope, seconds=None, name=request.fixturename
+            )
         try:
             return (yield)
         finally:
@@ -149,6 +161,7 @@ class Recorder:
         self._has_torn_shared_down = False
         if report.when == "call" and not is_subtest:
             self._called.add(key)
+            self._call_seconds += report.duration
         outcome = outcome_of(report)
         if report.sections and not is_subtest:
             self._journal.write(Step.PRINTED, key=key, output=output_of(report))
@@ -203,6 +216,7 @@ class Recorder:
             key=key,
             duration=round(duration, 6),
             called=key in self._called,
+            call_duration=round(self._call_seconds, 6) if self._times_only_calls else None,
             keep_output=self._keep_passing_output,
             properties=[(as_text(name), clip(as_text(value))) for name, value in properties],
         )
@@ -224,6 +238,11 @@ class Recorder:
 
     def _timed_out(self, item: pytest.Item, seconds: float) -> None:
         self._journal.write(Step.TIMED_OUT, key=item.stash.get(KEY, item.nodeid), limit=seconds)
+
+    def _junit_attribute(self, name: str, value: object) -> None:
+        if item := self._item:
+            key, name, value = item.stash.get(KEY, item.nodeid), as_text(name), clip(as_text(value))
+            self._journal.write(Step.JUNIT_ATTRIBUTE, key=key, name=name, value=value)
 
     def _suite_property(self, name: str, value: object) -> None:
         self._journal.write(Step.SUITE_PROPERTY, name=as_text(name), value=clip(as_text(value)))

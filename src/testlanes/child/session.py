@@ -13,7 +13,7 @@ from testlanes.child.conftests import ConftestGuard
 from testlanes.child.fault_handler import FaultHandler
 from testlanes.child.journal import JournalWriter
 from testlanes.child.options import OptionSetter
-from testlanes.child.protocol import CAPTURES, Rank, Request
+from testlanes.child.protocol import CAPTURES, OPTIONS_REFUSED, Rank, Request, Step
 
 __tracebackhide__ = True
 
@@ -45,6 +45,19 @@ class _Bootstrap:
     def __init__(self, get_work: GetWork, plugins_for: PluginsFor) -> None:
         self._get_work, self._plugins_for = get_work, plugins_for
         self.journal: JournalWriter | None = None
+        # The config and the arguments, once the first conftests have added their options.
+        self._parsed: tuple[pytest.Config, list[str]] | None = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_parse(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except pytest.UsageError:
+            if self.journal and self._parsed:
+                self.journal.write(
+                    Step.OBSERVED, topic=OPTIONS_REFUSED, fact=_refusal(*self._parsed)
+                )
+            raise
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
@@ -67,12 +80,21 @@ class _Bootstrap:
             result = yield
         for guard in (it for it in plugins if isinstance(it, ConftestGuard)):
             guard.drop_unknown_arguments(parser, args, request.args[: request.path_count])
+        self._parsed = early_config, args
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self) -> Generator[None, object, object]:
         with internals.remembering_builtin_fixtures():
             return (yield)
+
+
+def _refusal(config: pytest.Config, args: list[str]) -> dict[str, list[str]]:
+    unknown: list[str] = []
+    # It raises again if a known option has a wrong value.
+    with contextlib.suppress(pytest.UsageError):
+        _, unknown = internals.paths_and_unknown_options(config, args)
+    return {"unknown": unknown, "known": internals.flags_of(config)}
 
 
 def _share_faulthandler(config: pytest.Config, handler: FaultHandler) -> None:

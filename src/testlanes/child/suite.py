@@ -31,7 +31,15 @@ _GROUPS_NOT_SELECTING = re.compile("report|logg|^cov$|timeout|xdist|re-?run|rand
 # -m and -k count as the runner passes them on.
 _NOT_SELECTING = {
     *("-m", "-k", "-s", "--capture", "--exitfirst", "--maxfail", "--cache-clear", "--failed-first"),
-    *("--new-first", "--basetemp", "--rootdir", "--config-file", "--debug", "--assert"),
+    *(
+        "--new-first",
+        "--setup-show",
+        "--basetemp",
+        "--rootdir",
+        "--config-file",
+        "--debug",
+        "--assert",
+    ),
     *("--pythonwarnings", "--max-warnings", "--strict", "--strict-markers", "--strict-config"),
 }
 _INI_NOT_SELECTING = (
@@ -72,6 +80,8 @@ def options(config: pytest.Config) -> dict[str, object]:
         "ini_file": str(config.inipath or ""),
         "xdist": bool(getattr(option, "numprocesses", None)),
         "strict_markers": bool(ini(config, "strict") if strict is None else strict),
+        "shows_output": getattr(option, "capture", "") in ("no", "tee-sys")
+        or bool(getattr(option, "setupshow", False) or getattr(option, "log_cli_level", None)),
         "tmp_runs_kept": 0
         if tmp_policy == "none"
         else int(ini(config, "tmp_path_retention_count") or 0),

@@ -9,19 +9,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from testlanes.cli.options import GENERAL, GroupedOption
-from testlanes.model.errors import ExitCode, lookalike
+from testlanes.cli.pytest_line import Division, divide
+from testlanes.model.errors import ExitCode
 from testlanes.model.invocation import Invocation
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-_PYTEST_ARGS, _WORDS = "testlanes.pytest_args", "testlanes.words"
-_OUR_NAME_FOR = {
-    "-n": "-j",
-    "--numprocesses": "-j",
-    "--junitxml": "--junit-xml",
-    "--reruns": "--retries",
-}
+_DIVISION, _WORDS = "testlanes.division", "testlanes.words"
 
 
 class Command(click.Command):
@@ -38,18 +33,18 @@ class Command(click.Command):
             raise
 
     def _parse_own_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if self._takes_pytest_args and "--" in args:
-            args, ctx.meta[_PYTEST_ARGS] = args[: args.index("--")], args[args.index("--") + 1 :]
-        typed = args[:]
-        try:
+        if not self._takes_pytest_args or ctx.resilient_parsing:
             return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            if not self._takes_pytest_args:
-                raise
-            raise click.UsageError(self._misplaced(error, typed), ctx) from None
+        try:
+            division = ctx.meta[_DIVISION] = divide(args, _options_of(ctx))
+        except click.UsageError as error:
+            raise click.UsageError(error.message, ctx) from None
+        # The paths come first, so that an option which lacks its value does not take one.
+        return super().parse_args(ctx, [*division.paths, *division.ours])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), *["[-- PYTEST_ARGS]"] * self._takes_pytest_args]
+        pieces = super().collect_usage_pieces(ctx)
+        return [*pieces, "[PYTEST_OPTIONS]"] if self._takes_pytest_args else pieces
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = defaultdict(list)
@@ -62,19 +57,6 @@ class Command(click.Command):
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records, col_max=26)
-
-    def _misplaced(self, error: click.NoSuchOption, args: list[str]) -> str:
-        from testlanes.config.values import way_to_do
-
-        option = error.option_name
-        typed = next((it for it in args if it.startswith(option)), option)
-        message = f"run-tests has no option {option}."
-        if way := way_to_do(option):
-            return f"{message} Nor can it pass it to pytest after --: {way}."
-        alike = lookalike(option.lstrip("-"), (it.lstrip("-") for it in error.possibilities or ()))
-        if similar := _OUR_NAME_FOR.get(option) or (alike and f"--{alike}"):
-            message += f" Did you mean {similar}?"
-        return f"{message} An option for pytest goes after --, as in: run-tests -- {typed}"
 
 
 class DefaultGroup(click.Group):
@@ -119,6 +101,12 @@ def discard_stale_reports(ctx: click.Context) -> None:
             stale.discard(ctx.meta[_WORDS], is_run=ctx.command.name == "run")
 
 
+def _options_of(ctx: click.Context) -> dict[str, bool]:
+    """Returns whether each of the command's options takes a value, by its flag."""
+    options = [it for it in ctx.command.get_params(ctx) if isinstance(it, click.Option)]
+    return {flag: not (it.is_flag or it.count) for it in options for flag in it.opts}
+
+
 def invocation_of(ctx: click.Context) -> Invocation:
     given = ctx.params
     flags = {
@@ -129,11 +117,15 @@ def invocation_of(ctx: click.Context) -> Invocation:
     }
     if given.get("exitfirst"):
         flags["maxfail"] = "1"
+    division: Division = ctx.meta.get(_DIVISION, Division())
     return Invocation(
         flags=flags,
         words=ctx.meta[_WORDS],
         paths=given.get("paths", ()),
-        pytest_args=tuple(ctx.meta.get(_PYTEST_ARGS, ())),
+        pytest_args=tuple(division.pytest_args),
+        doubtful_args=division.doubtful if "paths" in given else {},
+        runs_no_test=division.runs_no_test,
+        own_options=tuple(_options_of(ctx)),
         lanes=given.get("lanes", ()),
         config=given.get("config"),
         shard=given.get("shard"),

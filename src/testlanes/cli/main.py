@@ -83,6 +83,7 @@ def _complain(message: str, hint: str, code: int) -> int:
     opt.SELECTION,
     opt.RUNNING,
     opt.RESUME,
+    opt.COLLECT_ONLY,
     opt.PDB,
     opt.DEVICE_MASK,
     opt.CLUSTER,
@@ -93,9 +94,10 @@ def _complain(message: str, hint: str, code: int) -> int:
 )
 @click.version_option(__version__, prog_name="run-tests", message="%(prog)s %(version)s")
 @_exits
-def run(invocation: Invocation, _: dict[str, Any]) -> int:
+def run(invocation: Invocation, given: dict[str, Any]) -> int:
     """Run a pytest suite with one process for each test file, so that no crash, hang or leak
-    reaches another. The word `run` may be left out.
+    reaches another. The word `run` may be left out. Any option that is not listed here goes to
+    pytest, and so does all after --.
 
     Exit code 0 means that everything selected ran and passed. 1: a failure. 2: wrong usage.
     3: the runner's own fault. 5: nothing was selected.
@@ -104,8 +106,16 @@ def run(invocation: Invocation, _: dict[str, Any]) -> int:
     from testlanes.plan.scope import scopes_of_run
 
     imports_are_done()
-    with opened(invocation, runs_tests=True) as workspace:
+    if invocation.runs_no_test:
+        from testlanes.commands.arguments import hand_over_to_pytest
+
+        return hand_over_to_pytest(invocation)
+    with opened(invocation, runs_tests=not given["collect_only"]) as workspace:
         scopes = scopes_of_run(workspace.lister)
+        if given["collect_only"]:
+            from testlanes.commands.list import show_selection
+
+            return show_selection(workspace, scopes, why=False, with_tests=True, as_json=False)
         from testlanes.commands.run import run
 
         return run(workspace, scopes)

@@ -216,13 +216,22 @@ REPORTS = [
     _setting(_OUTPUT, "--junit-xml", "FILE", "Write a JUnit report."),
     _setting(_OUTPUT, "--json", "FILE", "Write the results, for `report` and --durations-from."),
     _setting(_OUTPUT, "--html", "FILE", "Write a self-contained page."),
-    _option(_OUTPUT, "-v --verbose", "", "List every file; twice, every test.", count=True),
+    _option(
+        _OUTPUT,
+        "-v --verbose",
+        "",
+        "List every file; twice, every test. pytest gets it too.",
+        count=True,
+    ),
     _option(_OUTPUT, "-q --quiet", "", "Show only failures and totals.", count=True),
     COLOR,
 ]
 STREAM = _option(_OUTPUT, "-s stream", "", "Stream the tests' output.")
 PDB = _option(
     _FAILURES, "--pdb", "", "Debug: one process at a time, on the terminal, with no deadlines."
+)
+COLLECT_ONLY = _option(
+    _SELECT, "--co --collect-only collect_only", "", "Show the selected node ids, and run none."
 )
 RESUME = _setting(_RUN, "--resume", "", "Finish the last run, if it was cut short.")
 KEEP_RUNS = _setting(_OUTPUT, "--keep-runs", "N", "How many runs keep their logs. Default: 30.")

@@ -3,6 +3,7 @@
 What only some processes need is imported late: the others would pay for it at their shutdown.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 
@@ -16,7 +17,15 @@ from testlanes.child.focus import Focus
 from testlanes.child.marker_in_use import MarkerWitness
 from testlanes.child.one_file import OneFile
 from testlanes.child.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
-from testlanes.child.protocol import EVERY_CONFTEST, CoverageTask, ListTask, Node, Role, TestTask
+from testlanes.child.protocol import (
+    EVERY_CONFTEST,
+    CoverageTask,
+    ListTask,
+    Node,
+    ParseTask,
+    Role,
+    TestTask,
+)
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.session import Work
@@ -43,6 +52,9 @@ def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
         config.pluginmanager.register(xdist_names)
     if isinstance(task, ListTask):
         yield from _for_a_listing(work, task, config)
+        return
+    if isinstance(task, ParseTask):
+        yield from _for_parsing(work, task, config)
         return
     role_of = roles_from(request.node.roles if request.node else (), _UNLISTED)
     yield Adjustments(request)
@@ -83,6 +95,15 @@ def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterato
     yield from (worker, HookTable(Place.LISTING, wanted.role_of, config), guard, wanted)
     yield Lister(task, folder, journal, guard, options, wanted.describe)
     yield FileGuard(task, journal)
+
+
+def _for_parsing(work: Work, task: ParseTask, config: pytest.Config) -> Iterator[object]:
+    from testlanes.child.parsing import PathFinder
+
+    yield PathFinder(task, work.request.args, work.journal, config)
+    # As a worker, so that a conftest's import does no one-time work.
+    os.environ.update(Node().variables())
+    yield ConftestGuard(config, [], work.journal)
 
 
 def _for_a_lead(work: Work, config: pytest.Config) -> Iterator[object]:

@@ -1,6 +1,8 @@
 """`run-tests list`: the plan, without the run."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 
 from testlanes.commands.planning import plan_for
 from testlanes.commands.workspace import Workspace
@@ -8,11 +10,12 @@ from testlanes.execute.host import Host
 from testlanes.execute.journal import nodeid_of
 from testlanes.model.errors import CommandError, EmptySelection, ExitCode
 from testlanes.model.exit_code import emptiness_messages
-from testlanes.model.plan import Plan
+from testlanes.model.plan import Job, Plan
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope
 from testlanes.report.overviews import show_plan
 from testlanes.runner.collect_only import collect
+from testlanes.system import paths
 
 
 def show_selection(
@@ -32,6 +35,14 @@ def show_selection(
     return ExitCode.OK
 
 
+def _as_argument(job: Job, nodeid: str) -> str:
+    """Returns the node id with its file's path from here, or its module's name under --pyargs."""
+    _, separator, name = nodeid.partition("::")
+    if "--pyargs" in job.settings.pytest_args:
+        return paths.module_name(Path(os.path.abspath(job.target))) + separator + name
+    return paths.slashed(job.target) + separator + name
+
+
 def _show_tests(
     project: Project, host: Host, plan: Plan, why: bool, as_json: bool
 ) -> dict[str | None, str]:
@@ -39,7 +50,8 @@ def _show_tests(
     jobs = [replace(job, collect_only=()) for job in plan.jobs]
     tally = collect(project, host, jobs)
     tests = {job.id: list(map(nodeid_of, tally.findings[job.id].collected)) for job in jobs}
-    show_plan(plan, why, as_json, tests)
+    pasteable = {job.id: [_as_argument(job, it) for it in tests[job.id]] for job in jobs}
+    show_plan(plan, why, as_json, tests if as_json else pasteable)
     broken = [file for _, file in sorted(tally.files.items()) if file.status.is_red]
     faults = [
         f"{file.path}: {file.fault.message if file.fault else file.message}" for file in broken

@@ -235,10 +235,12 @@ def _require_a_terminal(wants_pdb: bool) -> None:
 
 def _require_supported_options(plan: Plan) -> None:
     for flag in (flag for suite in plan.suites for flag in suite.unsupported):
-        raise UsageError(
-            f"pytest's addopts or PYTEST_ADDOPTS has {flag}, which run-tests cannot honour",
-            "Remove it there. For one run, unset the variable, or pass: -- -o addopts=",
-        )
+        if not (plan.settings.pdb and flag in ("--pdb", "--trace")):
+            raise UsageError(
+                f"pytest's addopts, PYTEST_ADDOPTS or pytest-args has {flag}, which run-tests "
+                "cannot honour there",
+                "Move it to the command line. For one run, unset the variable, or pass -o addopts=",
+            )
     why = system.lacks.get("signal-timeouts")
     if why and any(job.settings.timeout_method == "signal" for job in plan.jobs):
         raise UsageError(why, "Set timeout-method to thread, or leave it out.")

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from testlanes.commands.arguments import settled
 from testlanes.config.sources import Sources
 from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
@@ -34,13 +35,16 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
     sources = Sources(invocation, os.environ, os.getcwd())
     host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process(), EXTENSIONS)
     leads, signals = Leads(host), host.control.signals
-    lister = Lister(sources, host, functools.partial(list_as_worker, host, leads), runs_tests)
     with (
         contextlib.closing(host),
         _catching_signals(host.control.interrupt),
         contextlib.closing(leads),
     ):
         try:
+            if (meant := settled(sources, host)) != invocation:
+                sources = Sources(meant, os.environ, sources.cwd)
+            list_files = functools.partial(list_as_worker, host, leads)
+            lister = Lister(sources, host, list_files, runs_tests)
             yield Workspace(host, lister, leads)
         except OutputError:
             raise

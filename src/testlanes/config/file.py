@@ -37,6 +37,7 @@ def load_config(explicit: str | None, cwd: Path) -> Config:
             raise UsageError(f"{path} has no [tool.run-tests] table", "Add one, or drop --config.")
         return _read(path, table)
     passed_over: list[str] = []
+    has_left_a_repository = False
     for folder in (cwd, *cwd.parents):
         passed_over += _settings_not_read(folder)
         found: dict[Path, Any] = {}
@@ -54,7 +55,9 @@ def load_config(explicit: str | None, cwd: Path) -> Config:
             )
         for path, table in found.items():
             config = _read(path, table)
-            return replace(config, cautions=(*passed_over, *config.cautions))
+            cautions = (*passed_over, *config.cautions)
+            return replace(config, cautions=cautions, is_above_the_repository=has_left_a_repository)
+        has_left_a_repository |= os.path.lexists(folder / ".git")
     return Config(cautions=tuple(passed_over))
 
 

@@ -104,7 +104,7 @@ class Sources:
             for key, value in self.typed.items():
                 origin = self._origins[key]
                 given[key] = KEYS[key].read(value, self.cwd, from_text=True)
-            origin = "after --"
+            origin = "the command line"
             arguments = [escape_other_braces(it) for it in self.invocation.pytest_args]
             given["pytest-args"] = values.pytest_args(arguments)
         except ValueError as error:

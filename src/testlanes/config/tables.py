@@ -34,6 +34,7 @@ class Config:
     # Equal for two checkouts whose settings are the same.
     digest: str = ""
     is_under_tool: bool = True
+    is_above_the_repository: bool = False
     # What is valid, but does not do what it seems to.
     cautions: tuple[str, ...] = ()
 

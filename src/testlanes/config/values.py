@@ -17,12 +17,12 @@ _MAX_SECONDS = 365 * 24 * 3600
 _OWNED_BY_THE_RUNNER = {
     r"-m.*": "give the expression to run-tests: --marker EXPR, or `marker` in the config",
     r"-k.*": "give the expression to run-tests: -k EXPR, or `k` in the config",
-    r"--pdb": "put it before the --: `run-tests --pdb`",
-    r"--trace": "put breakpoint() in the test, and use `run-tests --pdb`",
-    r"--(co|collect-?only)": "use `run-tests list --tests`, or `run-tests check --collect`",
-    r"--(sw|stepwise)(-skip|-reset)?": "use `run-tests -x --last-failed`",
-    r"--(lf|last-failed)": "put it before the --: `run-tests --last-failed`",
-    r"-h|-V|-f|--(help|version|fixtures|markers|setup-?only|setup-?plan|cache-show|looponfail)": (
+    r"--pdb": "pass it on the command line: `run-tests --pdb`",
+    r"--(co|collect-?only)": "use `run-tests --collect-only`, or `run-tests check --collect`",
+    r"--(sw|stepwise)(-skip|-reset)?": "pass it on the command line: `run-tests --sw`",
+    r"--(lf|last-failed)": "pass it on the command line: `run-tests --last-failed`",
+    r"-f|--looponfail": "it never ends. Call `run-tests --last-failed` from a file watcher",
+    r"-h|-V|--(help|version|fixtures|markers|setup-?only|setup-?plan|cache-show)": (
         "it runs no test, so call pytest itself"
     ),
 }
@@ -130,12 +130,12 @@ def environment(value: dict[str, str]) -> dict[str, str]:
 
 def pytest_args(value: Sequence[str]) -> tuple[str, ...]:
     for argument in value:
-        if way := way_to_do(argument):
+        if way := _way_to_do(argument):
             raise ValueError(f"run-tests cannot pass {argument} to pytest: {way}")
     return words()(value)
 
 
-def way_to_do(pytest_option: str) -> str:
+def _way_to_do(pytest_option: str) -> str:
     """What to do instead of a pytest option that the runner owns or cannot honour."""
     option = pytest_option.partition("=")[0]
     return next((way for it, way in _OWNED_BY_THE_RUNNER.items() if re.fullmatch(it, option)), "")

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from testlanes.child.protocol import COVERAGE_SUFFIX, JOURNAL_UNWRITABLE
+from testlanes.child.protocol import COVERAGE_SUFFIX, JOURNAL_UNWRITABLE, OPTIONS_REFUSED
 from testlanes.execute.host import Host, Started
 from testlanes.execute.journal import Journal
-from testlanes.execute.listing import PYTEST_USAGE_ERROR, unknown_options
+from testlanes.execute.listing import complaint_in
 from testlanes.execute.verdict import Ending, Verdict
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import RunnerError, UsageError, suggest
@@ -24,11 +24,10 @@ def require_known_node_ids(journal: Journal) -> None:
         raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
 
 
-def require_known_options(job: Job, journal: Journal, ending: Ending) -> None:
-    """A listing without conftests cannot tell whether one of them adds an option."""
-    is_refused = journal.exit_code == PYTEST_USAGE_ERROR and not journal.collection
-    if job.suite.lacks_conftests and is_refused and (error := unknown_options(ending.log_tail)):
-        raise error
+def require_sound_arguments(job: Job, journal: Journal, ending: Ending) -> None:
+    """A listing without conftests cannot judge their options, nor the words after those."""
+    if job.suite.lacks_conftests and journal.observed.get(OPTIONS_REFUSED):
+        raise UsageError(complaint_in(ending.log_tail), "Check pytest's options and paths.")
 
 
 def conclude(

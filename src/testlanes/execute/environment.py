@@ -90,6 +90,8 @@ class TemplateKey:
     auto_preload: tuple[str, ...] = ()
     # The path on which those are sought.
     sys_path: tuple[str, ...] = ()
+    # It has one worker's variables in `env`, and serves only that worker's slot.
+    is_of_one_slot: bool = False
 
     @classmethod
     def of(cls, paths: Sequence[str], settings: Settings) -> "TemplateKey":
@@ -104,6 +106,11 @@ class TemplateKey:
     @property
     def without_preloads(self) -> "TemplateKey":
         return replace(self, preload=(), auto_preload=(), sys_path=())
+
+    def of_one_slot(self, env: Mapping[str, str]) -> "TemplateKey":
+        return replace(
+            self, env=tuple(sorted((dict(self.env) | dict(env)).items())), is_of_one_slot=True
+        )
 
     def preloading(self, job: Job) -> "TemplateKey":
         named = tuple(module for module in job.settings.preload if module != AUTO_PRELOAD)

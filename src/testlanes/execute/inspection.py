@@ -70,6 +70,8 @@ class Inspector:
         if self.has_seen_a_crash or not self.setup.request.runs_tests:
             return ""
         why = self.why_no_native_stacks or "the signal did not reach Python's fault handler"
+        if self.settings.pdb:
+            why = "under --pdb, a process is not held for one. Run the test without --pdb"
         if self.settings.on_crash and "pid" in placeholders_in(*self.settings.on_crash):
             return f"No native stack, and no on-crash: {why}."
         return f"No native stack: {why}.\n\n{self.run(self.settings.on_crash, 0)}".strip()

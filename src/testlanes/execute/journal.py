@@ -12,6 +12,7 @@ from testlanes.model.wording import limit_text
 
 Phase = Literal["", "setup", "call", "teardown"]
 
+TIMED_OUT_IN_A_FIXTURE = "timed out in a session fixture"
 # Tracebacks and output past this many characters in a run stay in the logs alone.
 DETAIL_BUDGET = 64 * 2**20
 _REPORTS_KEPT = 20
@@ -38,6 +39,7 @@ class Trace:
     subtests: list[CaseResult] = field(default_factory=list)
     reruns: list[CaseResult] = field(default_factory=list)
     output: str = ""
+    junit_attributes: dict[str, str] = field(default_factory=dict)
     timed_out_after: float | None = None
     aborted: str = ""
     # A fixture that outlives a test is torn down in whichever test comes last.
@@ -110,6 +112,7 @@ class Journal:
         self.teardown_error: Fault | None = None
         self.shared_setup_seconds: dict[str, float] = defaultdict(float)
         self.in_shared_setup = False
+        self.session_fixture_in_setup = ""
         self.exit_code: int | None = None
         # More than failed tests may have decided that code.
         self.is_session_judged = False
@@ -150,6 +153,11 @@ class Journal:
         """The tests that took the blame for a package's or the session's fixture."""
         cut_off = [key for key, trace in self.open.items() if trace.spans_files]
         return self._blamed_across_files.union(cut_off)
+
+    def note_timeout(self) -> None:
+        """Observes if the process's first test has spent its time on a session fixture."""
+        if self.session_fixture_in_setup and not self.results:
+            self.observed[TIMED_OUT_IN_A_FIXTURE].append(self.session_fixture_in_setup)
 
     def next_unit(self) -> "Journal":
         return Journal(self._budget)
@@ -212,8 +220,9 @@ class Journal:
         message = f"the teardown of a package's or the session's fixture failed: {message}"
         self.teardown_error = Fault(status=Status.ERROR, message=message, detail=detail)
 
-    def _on_shared_setup(self, scope: str, seconds: float | None) -> None:
+    def _on_shared_setup(self, scope: str, seconds: float | None, name: str = "") -> None:
         self.in_shared_setup = seconds is None
+        self.session_fixture_in_setup = name if scope == "session" else ""
         self.shared_setup_seconds[scope] += seconds or 0
 
     def _on_stop_asked(self, how: str) -> None:
@@ -269,6 +278,7 @@ class Journal:
     def _on_timed_out(self, key: str, limit: float) -> None:
         trace = self._trace(key)
         trace.timed_out_after = limit
+        self.note_timeout()
         self._note_blame(trace)
 
     def _note_blame(self, trace: Trace) -> None:
@@ -286,11 +296,20 @@ class Journal:
         trace = self._trace(key)
         trace.in_shared_teardown = trace.spans_files = False
 
+    def _on_junit_attribute(self, key: str, name: str, value: str) -> None:
+        self._trace(key).junit_attributes[name] = value
+
     def _on_aborted(self, key: str, message: str) -> None:
         self._trace(key).aborted = message
 
     def _on_finished(
-        self, key: str, duration: float, called: bool, keep_output: bool, properties: list[Any]
+        self,
+        key: str,
+        duration: float,
+        called: bool,
+        keep_output: bool,
+        properties: list[Any],
+        call_duration: float | None = None,
     ) -> None:
         trace = self.open.pop(key, None) or Trace(key)
         self.restarts_of_clock += 1
@@ -311,6 +330,8 @@ class Journal:
             line=main.line if main else None,
             properties=tuple((name, value) for name, value in properties),
             earlier=tuple(trace.reruns),
+            junit_attributes=tuple(trace.junit_attributes.items()),
+            call_duration=call_duration,
             is_stand_in=outcome.is_failure and key in self.failed_in_shared_teardown,
         )
 

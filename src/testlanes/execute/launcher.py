@@ -19,6 +19,8 @@ from testlanes.model.settings import Settings
 from testlanes.system import system
 
 MAX_TEMPLATES = 8
+# Apart from those. Each holds its imports in memory.
+_MAX_TEMPLATES_OF_SLOTS = 64
 _STARTS_PER_TEMPLATE = 3
 _BARE_TEMPLATE_STARTS_WITHIN = 60
 
@@ -46,6 +48,8 @@ class Launcher:
         self._refusals: dict[TemplateKey | None, str] = {}
         # The automatic preloads that would force a spawn, and why.
         self._left_out: dict[TemplateKey, dict[str, str]] = {}
+        # Those whose imports read a worker's variables, so that each slot needs a template.
+        self._needed_by_slot: set[TemplateKey] = set()
         self._warms_up = False
         self.uses_keepers = "fork" not in system.lacks
 
@@ -100,18 +104,45 @@ class Launcher:
         suite: SuiteOptions,
         locks: Sequence[int],
     ) -> Process:
-        limit = settings.startup_limit()
-        while template := self._template(key):
+        limit, common = settings.startup_limit(), key
+        while template := self._template(key := self._key_for(request, common)):
             try:
                 if request.runs_tests and not self._prepare(
                     template, request, key, settings, suite
                 ):
                     continue
                 self._require_forkable(template, request, key, settings, suite)
+                if self._has_late_values(template, request, settings):
+                    self._divide_by_slot(key, template)
+                    continue
                 return template.launch(request, locks, limit)
             except TemplateLost as lost:
                 self._forget(key, template, lost)
         raise _CannotFork(self._refusals[key])
+
+    def _key_for(self, request: Request, common: TemplateKey) -> TemplateKey:
+        of_slot = safety.variables_of_slot(request)
+        return common.of_one_slot(of_slot) if of_slot and common in self._needed_by_slot else common
+
+    def _has_late_values(self, template: Template, request: Request, settings: Settings) -> bool:
+        """Returns whether its imports lacked the slot's variables. Raises if they lack others."""
+        plugins = template.plugins(settings.startup_limit())
+
+        def why(env: dict[str, str]) -> str:
+            return safety.own_values_come_late(request, settings, env, plugins, template.preloads)
+
+        if late := why(template.env | safety.variables_of_slot(request)):
+            raise _CannotFork(late)
+        if (late := why(template.env)) and not request.runs_tests:
+            raise _CannotFork(late)
+        return bool(late)
+
+    def _divide_by_slot(self, key: TemplateKey, template: Template) -> None:
+        with self._lock:
+            self._needed_by_slot.add(key)
+            if self._current.get(key) is template and not template.has_forked_tests:
+                del self._current[key]
+                template.retire()
 
     def _prepare(
         self,
@@ -147,7 +178,7 @@ class Launcher:
                     self._replace(key, template)
                     return False
                 chosen[module] = time.monotonic() - began
-            if key.auto_preload:
+            if key.auto_preload and not key.is_of_one_slot:
                 self._notify(_automatic_preloads(chosen, left_out))
         return True
 
@@ -184,10 +215,8 @@ class Launcher:
             if plain and plain in self._current and not self._current[plain].runs_tests:
                 # It has only listed files so far, so it can still take the preloads.
                 self._current[key] = self._current.pop(plain)
-            elif key and len(self._current) >= MAX_TEMPLATES:
-                self._refusals[key] = (
-                    f"more than {MAX_TEMPLATES} sets of paths, pytest-args and env are in use"
-                )
+            elif key and (why := self._why_no_more(key)):
+                self._refusals[key] = why
                 return None
             else:
                 self._current[key] = Template(
@@ -195,6 +224,15 @@ class Launcher:
                 )
                 self._all.append(self._current[key])
             return self._current[key]
+
+    def _why_no_more(self, key: TemplateKey) -> str:
+        of_slots = sum(bool(other and other.is_of_one_slot) for other in self._current)
+        if key.is_of_one_slot:
+            is_full = of_slots >= _MAX_TEMPLATES_OF_SLOTS
+            return f"{of_slots} slots each have a template already" if is_full else ""
+        if len(self._current) - of_slots >= MAX_TEMPLATES:
+            return f"more than {MAX_TEMPLATES} sets of paths, pytest-args and env are in use"
+        return ""
 
     def _forget(self, key: TemplateKey | None, template: Template, lost: TemplateLost) -> None:
         with self._lock:
@@ -230,8 +268,6 @@ class Launcher:
             raise _CannotFork(hazard)
         if hazard and request.runs_tests:
             self._notify(f"forking as asked, although {hazard}")
-        if late := safety.own_values_come_late(request, settings, template.env, plugins, preloads):
-            raise _CannotFork(late)
 
     def _retire(self, key: TemplateKey, template: Template, why: str = "") -> None:
         # Under the lock, so that no slot spawns while the template still holds a device.

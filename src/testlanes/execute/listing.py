@@ -16,6 +16,7 @@ from testlanes.child.protocol import (
     JOURNAL_UNWRITABLE,
     JUNIT_SET_BY_A_HOOK,
     MAX_FILES_FAILING_A_HOOK,
+    OPTIONS_REFUSED,
     ListTask,
     Node,
     Task,
@@ -27,7 +28,7 @@ from testlanes.execute.journal import Journal
 from testlanes.execute.verdict import Ending, Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.model.control import StopLevel, Stopped
-from testlanes.model.errors import UsageError, bug
+from testlanes.model.errors import UnknownOptions, UsageError, bug
 from testlanes.model.plan import FileKind, Listing, MarkerInUse, SuiteOptions
 from testlanes.model.settings import Settings
 
@@ -55,6 +56,9 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
         if journal.collecting and len(fatal_files) < MAX_FILES_FAILING_A_HOOK:
             fatal_files.append(journal.collecting)
             continue
+        for refusal in journal.observed[OPTIONS_REFUSED]:
+            if refusal["unknown"]:
+                raise UnknownOptions(refusal["unknown"], refusal["known"])
         is_usage_error = journal.exit_code == PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             complaint = complaint_in(ending.log_tail)
@@ -63,7 +67,7 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
                 complaint += "\nIf the file starts with a byte order mark, save it without one."
             raise UsageError(
                 f"pytest could not list the suite's files:\n{complaint or _why(journal, ending)}",
-                "Check the paths, the arguments after --, pytest-args, PYTEST_ADDOPTS and "
+                "Check the paths, pytest's options, pytest-args, PYTEST_ADDOPTS and "
                 "pytest's own config. `pytest --collect-only` tells whether plain pytest can.",
             )
         broken[journal.conftest_loading or EVERY_CONFTEST] = _why(journal, ending)
@@ -118,12 +122,6 @@ def _require_room(folder: str, ending: Ending) -> None:
         raise OSError(errno.EIO, "pytest's process could not write its journal", temp_folder)
 
 
-def unknown_options(log: str) -> UsageError | None:
-    if "unrecognized arguments:" in log:
-        return UsageError(complaint_in(log), "Check the arguments after --.")
-    return None
-
-
 def complaint_in(log: str) -> str:
     """What pytest said was wrong. Of a traceback, that is the exception and where it arose."""
     lines = [it.removeprefix("INTERNALERROR> ") for it in log.splitlines()]
@@ -163,6 +161,8 @@ def _listing(answer: dict[str, Any], broken: dict[str, str], skips_conftests: bo
         initial_conftests=tuple(answer["initial_conftests"]),
         plugins=tuple(answer["plugins"]),
         unreadable=answer["unreadable"],
+        flags=tuple(answer["flags"]),
+        dropped_options=tuple(answer["dropped_options"]),
         own_marker=msgspec.convert(answer["marker_in_use"], MarkerInUse),
         broken={"" if path == EVERY_CONFTEST else path: why for path, why in broken.items()},
     )

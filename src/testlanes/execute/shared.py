@@ -56,7 +56,7 @@ class SharedProcess:
         ending = self._connection.supervise(watch)
         journal = self._setup.evidence.journal
         conclusion.require_known_node_ids(journal)
-        conclusion.require_known_options(opening.job, journal, ending)
+        conclusion.require_sound_arguments(opening.job, journal, ending)
         if journal.stop_request:
             self._host.emit(StopAsked(self._jobs_at(journal.stopped_at)[0], journal.stop_request))
         if not ending.lives_on:

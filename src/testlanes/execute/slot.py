@@ -118,7 +118,7 @@ class Slots:
             progress.end()
         journal = setup.evidence.journal
         conclusion.require_known_node_ids(journal)
-        conclusion.require_known_options(job, journal, ending)
+        conclusion.require_sound_arguments(job, journal, ending)
         verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
         verdict, collection = conclusion.revised(verdict, revise), journal.collection
         host.tmp_paths.settle(basetemp_of(unit, host), job.suite, verdict.is_red)

@@ -352,6 +352,7 @@ def _blame(culprit: Trace, mishap: Fault, ending: Ending) -> CaseResult:
         output="\n".join(filter(None, [culprit.output, ending.captured])),
         line=failures[0].line if failures else None,
         earlier=tuple(culprit.reruns),
+        junit_attributes=tuple(culprit.junit_attributes.items()),
         is_stand_in=culprit.in_shared_teardown
         or (ending.is_final and mishap.status is not Status.CRASHED),
     )

@@ -267,6 +267,7 @@ class Watchdog:
             self._drain()
             self._evidence.read_journal()
             return self._overdue()
+        self._journal.note_timeout()
         return Fault(status=Status.TIMEOUT, message=message.format(limit_text(limit)))
 
     def _drain(self) -> None:

@@ -37,6 +37,14 @@ class UsageError(CommandError):
     exit_code = ExitCode.USAGE
 
 
+class UnknownOptions(UsageError):
+    """pytest's parser has refused these words. It has the flags in `known`."""
+
+    def __init__(self, words: list[str], known: list[str]) -> None:
+        super().__init__(f"unrecognized arguments: {' '.join(words)}")
+        self.words, self.known = words, known
+
+
 class RunnerError(CommandError):
     exit_code = ExitCode.INTERNAL
 

@@ -15,6 +15,12 @@ class Invocation:
     words: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     pytest_args: tuple[str, ...] = ()
+    # Those of them that may be paths, by their indexes: how many `paths` were typed before each.
+    doubtful_args: dict[int, int] = field(default_factory=dict)
+    # One of them has pytest only print something, as `--fixtures` does.
+    runs_no_test: bool = False
+    # The flags that the command has.
+    own_options: tuple[str, ...] = ()
     lanes: tuple[str, ...] = ()
     config: str | None = None
     shard: tuple[int, int] | None = None

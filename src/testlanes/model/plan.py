@@ -86,6 +86,7 @@ class SuiteOptions:
     junit_path: str = ""
     junit_prefix: str = ""
     junit_suite: str = "pytest"
+    junit_family: str = "xunit2"
     junit_logs_passes: bool = False
     log_file: str = ""
     basetemp: str = ""
@@ -97,6 +98,8 @@ class SuiteOptions:
     xdist: bool = False
     random_seed: int | None = None
     hide_warnings: bool = False
+    # It has an option such as `-s` or `--setup-show`, whose output is for the user to watch.
+    shows_output: bool = False
     max_warnings: int | None = None
     strict_markers: bool = False
     unsupported: tuple[str, ...] = ()
@@ -149,6 +152,9 @@ class Listing:
     initial_conftests: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
     unreadable: dict[str, str] = field(default_factory=dict)
+    # The options that pytest has there, and those given that only a skipped conftest may have.
+    flags: tuple[str, ...] = ()
+    dropped_options: tuple[str, ...] = ()
     # Conftests that could not be loaded, and why. Their folders were listed by file name.
     broken: dict[str, str] = field(default_factory=dict)
     # A hook ended the listing on purpose, as one does that runs the tests its own way.
@@ -247,9 +253,16 @@ class Job:
     # Under `--changed`: why it runs, and the digests of what it runs with.
     changed_because: str = ""
     cache_key: dict[str, str] = field(default_factory=dict)
-    stream: bool = False
+    # From `-s`, and from `-v`.
+    no_capture: bool = False
+    verbosity: int = 0
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
     collect_only: tuple[tuple[str, str], ...] | None = None
+
+    @property
+    def stream(self) -> bool:
+        """Whether its process's output is shown as it comes."""
+        return self.no_capture or self.suite.shows_output
 
     @property
     def node_ids(self) -> list[str]:

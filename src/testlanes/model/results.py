@@ -108,6 +108,10 @@ class CaseResult:
     line: int | None = None
     attempt: int | None = None
     properties: tuple[tuple[str, str], ...] = ()
+    # For its JUnit `testcase`: from `record_xml_attribute`, and under xunit1 `file` and `line`.
+    junit_attributes: tuple[tuple[str, str], ...] = ()
+    # Without its fixtures' time. It is kept only under `junit_duration_report = call`.
+    call_duration: float | None = None
     earlier: "tuple[CaseResult, ...]" = ()
     repeats: Repeats | None = None
     # The innermost function of the user's own code, where it or its child has crashed or hung.
@@ -435,6 +439,7 @@ class RunResult:
     warning_gates: tuple[WarningGate, ...] = ()
     junit_suite: str = "pytest"
     junit_prefix: str = ""
+    junit_family: str = "xunit2"
     properties: tuple[tuple[str, str], ...] = ()
     # Some processes ended after their atexit handlers, so a later crash went unseen.
     skip_shutdown: bool = False

@@ -8,11 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from testlanes.child.protocol import ListTask, RoleKind
-from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
 from testlanes.execute.environment import TemplateKey
 from testlanes.execute.host import Host
-from testlanes.model.errors import CommandError, UsageError, lookalike
+from testlanes.model.errors import CommandError, UnknownOptions, UsageError, lookalike
 from testlanes.model.plan import Listing, MarkerInUse, SuiteOptions
 from testlanes.model.settings import Settings
 from testlanes.plan.project import Project, other_environment
@@ -21,7 +20,9 @@ ListFiles = Callable[[Sequence[str], Settings, ListTask], Listing]
 
 # The template's dry run takes as long as it saves this many processes.
 _WORTH_A_WARM_UP = 5
-_COMMANDS = ("run", "list", "lanes", "check", "report", "bisect")
+_COMMANDS = ("run", "list", "lanes", "check", "report", "history", "bisect")
+# For the options of plugins that are not installed.
+_OUR_NAME_FOR = {"--reruns": "--retries", "--count": "--repeat", "--dist": "--isolate"}
 
 
 class Lister:
@@ -149,10 +150,22 @@ class Lister:
                 if os.path.islink(path):
                     hint = "It is a broken link: repair or remove it."
                 return UsageError(f"no such file or folder: {path}", hint)
-        unknown = error.message.partition("unrecognized arguments:")[2].partition("\n")[0].split()
-        for option in (it for it in unknown if it[2:].partition("=")[0] in KEYS):
-            return UsageError(error.message, f"{option} is ours: put it before the --.")
+        if isinstance(error, UnknownOptions):
+            return UsageError(error.message, self._hint_for(error))
         return UsageError(error.message, other_environment(self.project.root) or error.hint)
+
+    def _hint_for(self, error: UnknownOptions) -> str:
+        flag, own = error.words[0].partition("=")[0], self._sources.invocation.own_options
+        if flag in own:
+            return f"{flag} is an option of run-tests: put it before the --."
+        by_name = {it.lstrip("-"): it for it in (*error.known, *own)}
+        meant = _OUR_NAME_FOR.get(flag) or by_name.get(lookalike(flag.lstrip("-"), by_name))
+        hints = [
+            f"Neither run-tests nor pytest has {flag}.",
+            f"Did you mean {meant}?" if meant else "Is the plugin that adds it installed?",
+            other_environment(self.project.root),
+        ]
+        return " ".join(filter(None, hints))
 
 
 def _key(arguments: Sequence[str], settings: Settings) -> Hashable:

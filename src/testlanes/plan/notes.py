@@ -21,6 +21,7 @@ from testlanes.system import system
 from testlanes.system.interface import Feature
 
 _NAMED = 5
+_SAME_IN_PYTEST = {"timeout", "timeout-method", "maxfail", "color", "junit-xml"}
 _CHECKERS = {"valgrind", "compute-sanitizer", "cuda-memcheck"}
 
 
@@ -59,7 +60,12 @@ def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
         yield "what failed or did not run last time (from --last-failed)"
 
 
-def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+def surprises(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+    if project.config.is_above_the_repository:
+        yield (
+            f"the settings are from {project.config.path}, which lies above this repository. For "
+            "others, pass --config, or add a run-tests.toml here."
+        )
     for choice in choices:
         scope, suite = choice.scope, choice.listing.options
         if scope.markers and suite.marker:
@@ -67,7 +73,7 @@ def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
         if scope.keywords and suite.keyword:
             yield f"-k replaces the -k {suite.keyword!r} in pytest's addopts, as in pytest"
         if suite.xdist:
-            yield "pytest-xdist's -n is turned off: use --jobs"
+            yield "the -n in pytest's addopts is turned off: pass -n or --jobs to run-tests"
     for job in {id(job.settings): job for job in jobs}.values():
         settings = job.settings
         if settings.preload and job.suite.coverage:
@@ -87,6 +93,7 @@ def surprises(choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
 
 def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
     yield from project.config.cautions
+    yield from _taken_options(project, choices)
     for path in paths_outside(project, [choice.scope for choice in choices])[:_NAMED]:
         yield f"{path} lies outside the lanes' paths, and does not run"
     yield from _unsupported(jobs)
@@ -95,6 +102,18 @@ def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterat
     yield from _missing_commands(project, jobs)
     yield from _wrappers(jobs)
     yield from list(_unseen_arguments(project, choices, jobs))[:_NAMED]
+
+
+def _taken_options(project: Project, choices: list[Choice]) -> Iterator[str]:
+    theirs = {flag for choice in choices for flag in choice.listing.flags}
+    for key in project.sources.invocation.flags.keys() - _SAME_IN_PYTEST:
+        if f"--{key}" in theirs and any(
+            word.partition("=")[0] == f"--{key}" for word in project.sources.invocation.words
+        ):
+            yield (
+                f"--{key} is taken as an option of run-tests, but a plugin or a conftest has it "
+                "too. To pass it to them, put it after --."
+            )
 
 
 def _unsupported(jobs: list[Job]) -> Iterator[str]:

@@ -17,9 +17,11 @@ from testlanes.plan.notes import cautions, selections, surprises
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
+from testlanes.selection.expression import names_in, parse
 from testlanes.selection.filters import is_named
 from testlanes.selection.implicit_imports import implicit_imports
 from testlanes.selection.preloads import common_imports
+from testlanes.selection.source import read_source
 from testlanes.store.history import History
 from testlanes.store.saved import read_results
 
@@ -72,7 +74,7 @@ def make_plan(
         lanes=tuple(_lane_result(project, choice, jobs) for choice in choices),
         left_out=tuple(left for choice in choices for left in choice.left_out),
         selections=tuple(dict.fromkeys(selections(project, choices))),
-        notes=tuple(dict.fromkeys([*notes, *history.notes, *surprises(choices, jobs)])),
+        notes=tuple(dict.fromkeys([*notes, *history.notes, *surprises(project, choices, jobs)])),
         groups=project.config.groups,
         partitions={
             name: members
@@ -186,7 +188,8 @@ def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job
             suite=choice.listing.options,
             implicit_imports=tuple(implicit[choice.scope.lane].get(absolute, ())),
             other_conftests=tuple(map(project.from_cwd, choice.marking_conftests)),
-            stream=project.sources.invocation.stream,
+            no_capture=project.sources.invocation.stream,
+            verbosity=max(project.sources.invocation.verbosity, 0),
         )
         for number, (choice, path, absolute) in enumerate(files)
     ]
@@ -259,7 +262,11 @@ def _saved_files(path: str, is_needed: bool) -> Sequence[FileResult]:
 
 
 def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> tuple[Job, ...]:
-    """Last failures first; then exclusive files last, as each drains the machine; then longest."""
+    """Returns the jobs in the order in which they start.
+
+    Last failures and likely matches of `-k` come first, and otherwise the longest. Exclusive files
+    come last, as each drains the machine.
+    """
     peaks = {(file.lane, file.path): file.peak_memory for file in saved}
     timed = [
         replace(
@@ -271,7 +278,7 @@ def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> 
         for job in jobs
     ]
 
-    def urgency(job: Job) -> tuple[bool, bool, bool, float, int]:
+    def urgency(job: Job) -> tuple[bool, bool, bool, bool, float, int]:
         # A node id that does not exist ends the run, so that is found out first.
         has_node_ids = bool(job.node_ids)
         # A new file may be the longest.
@@ -279,10 +286,26 @@ def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> 
         is_red = history.is_red(job.lane, job.path)
         # Without a history, the largest is the likeliest to need splitting.
         size = os.path.getsize(job.target) if job.settings.split else 0
-        return not has_node_ids, not is_red, job.settings.exclusive, -duration, -size
+        return (
+            not has_node_ids,
+            not is_red,
+            _lacks_keyword(job),
+            job.settings.exclusive,
+            -duration,
+            -size,
+        )
 
     ranked = sorted(((urgency(job), job) for job in timed), key=lambda pair: pair[0])
     return tuple(replace(job, is_urgent=not all(rank[:2])) for rank, job in ranked)
+
+
+def _lacks_keyword(job: Job) -> bool:
+    """Returns whether `-k` is unlikely to select a test of it. That only decides the order."""
+    if not job.keyword:
+        return False
+    expression, text = parse(job.keyword), (job.path + read_source(job.target)).lower()
+    words = {name.name.lower() for name in names_in(expression)}
+    return "not" not in job.keyword.split() and not any(word in text for word in words)
 
 
 def _lane_result(project: Project, choice: Choice, jobs: list[Job]) -> LaneResult:

@@ -1,4 +1,4 @@
-"""JUnit XML, in pytest's xunit2 form and with its class and test names."""
+"""JUnit XML, in the suite's `junit_family`, and with pytest's class and test names."""
 
 import re
 import xml.etree.ElementTree as ET
@@ -31,6 +31,8 @@ _TAGS = {
     Outcome.XFAILED: "skipped",
 }
 _TYPES = {Outcome.SKIPPED: "pytest.skip", Outcome.XFAILED: "pytest.xfail"}
+_OF_THE_RUN = "run-tests"
+_XML_NAME = re.compile(r"[A-Za-z_][\w.-]*")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -51,7 +53,7 @@ def junit_chunks(run: RunResult) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">'
     yield ET.tostring(suite, "unicode", short_empty_elements=False).removesuffix("</testsuite>")
     for case, suffix in _cases(run):
-        yield "\n" + ET.tostring(_testcase(case, run.junit_prefix, suffix), "unicode")
+        yield "\n" + ET.tostring(_testcase(case, run, suffix), "unicode")
     yield "\n</testsuite></testsuites>\n"
 
 
@@ -68,11 +70,11 @@ def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
             message = f"{left.step}: {left.reason}"
             yield CaseResult(nodeid=left.path, outcome=Outcome.SKIPPED, message=message), ""
     for number, gap in enumerate(run.accepted_gaps, 1):
-        nodeid = f"run-tests::incomplete {number}"
+        nodeid = f"{_OF_THE_RUN}::incomplete {number}"
         yield CaseResult(nodeid=nodeid, outcome=Outcome.SKIPPED, message=gap), ""
     for number, problem in enumerate(all_problems(run), 1):
         if problem.exit_code != ExitCode.EMPTY:
-            nodeid = f"run-tests::problem {number}"
+            nodeid = f"{_OF_THE_RUN}::problem {number}"
             yield CaseResult(nodeid=nodeid, outcome=Outcome.ERROR, message=problem.message), ""
 
 
@@ -122,18 +124,30 @@ def _attachments(attempts: Iterable[Attempt]) -> str:
     )
 
 
-def _testcase(test: CaseResult, prefix: str, suffix: str) -> ET.Element:
+def _attributes(test: CaseResult, run: RunResult, suffix: str) -> dict[str, str]:
     address, bracket, parameters = (
         test.nodeid.partition("[") if "::" in test.nodeid else (test.nodeid, "", "")
     )
     path, *names = address.split("::")
     *classes, name = [re.sub(r"\.py$", "", path.replace("/", ".")), *names]
-    element = ET.Element(
-        "testcase",
-        classname=_name(".".join([prefix, *classes] if prefix else classes)),
-        name=_name(name + bracket + parameters + suffix),
-        time=f"{test.duration:.3f}",
-    )
+    attributes = {
+        "classname": ".".join([run.junit_prefix, *classes] if run.junit_prefix else classes),
+        "name": name + bracket + parameters,
+    }
+    # As in pytest, xunit2 takes no other attributes.
+    is_legacy = run.junit_family != "xunit2"
+    if is_legacy and path != _OF_THE_RUN:
+        attributes["file"] = path
+    for key, value in test.junit_attributes:
+        if key in attributes or (is_legacy and _XML_NAME.fullmatch(key)):
+            attributes[key] = value
+    attributes["name"] += suffix
+    seconds = test.duration if test.call_duration is None else test.call_duration
+    return {key: _name(value) for key, value in attributes.items()} | {"time": f"{seconds:.3f}"}
+
+
+def _testcase(test: CaseResult, run: RunResult, suffix: str) -> ET.Element:
+    element = ET.Element("testcase", _attributes(test, run, suffix))
     known = [("known", test.known.reason)] if test.known else []
     _add_properties(element, (*test.properties, *known))
     if tag := _TAGS.get(test.outcome):

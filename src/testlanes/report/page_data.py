@@ -212,8 +212,10 @@ def _file_data(file: FileResult, logs: dict[str, str], limit: int) -> _Data:
         "isDivided": file.part is not None,
         "wantsLogs": _wants_logs(file),
         "attempts": [
-            _attempt_data(attempt, status, logs, limit)
-            for attempt, status in zip(file.attempts, _attempt_statuses(file), strict=True)
+            _attempt_data(attempt, status, logs, limit) | {"inTests": seconds}
+            for attempt, status, seconds in zip(
+                file.attempts, _attempt_statuses(file), _seconds_in_tests(file), strict=True
+            )
         ],
         "prefix": label(prefix),
         # Rows and not objects, since most of a large page is tests that passed.
@@ -261,6 +263,16 @@ def _repeats_text(repeats: Repeats) -> str:
     devices = [f"{name} ({count:,}x)" for name, count in repeats.failures_by_device.items()]
     where = f", on device {', '.join(devices)}" if devices else ""
     return label(f"failed {repeats.failures:,} of {repeats.runs:,} times{where}")
+
+
+def _seconds_in_tests(file: FileResult) -> list[float]:
+    """Returns those of each attempt, with its tests' fixtures and without its process's end."""
+    seconds = [0.0] * len(file.attempts)
+    for each in (it for test in file.tests for it in (test, *test.earlier)):
+        if each.attempt is not None:
+            seconds[each.attempt] += each.duration
+    after_startup = [max(attempt.duration - attempt.startup, 0) for attempt in file.attempts]
+    return [round(min(pair), 3) for pair in zip(seconds, after_startup, strict=True)]
 
 
 def _fault_data(fault: Fault | None, limit: int) -> _Data | None:

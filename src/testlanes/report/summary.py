@@ -38,10 +38,12 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     few = None if verbosity > 0 else _FEW
     for text in filter(None, [run.plugin_summary, run.coverage]):
         yield Text("\n" + printable(text))
-    if rows := _rows(run.files, verbosity):
+    # Files without a selected test count only in the totals.
+    files = [file for file in run.files if file.status is not Status.EMPTY or verbosity > 0]
+    if rows := _rows(files, verbosity):
         yield Text()
         yield _table(rows, width)
-        if hidden := len(run.files) - len(rows):
+        if hidden := len(files) - len(rows):
             yield Text(f"and {counted(hidden, 'more file')}, which -v lists", "dim")
     yield Text()
     yield from _section("warnings", list(_warnings(run)), few)
@@ -91,7 +93,10 @@ def _rows(files: Sequence[FileResult], verbosity: int) -> list[FileResult]:
 def _table(files: list[FileResult], width: int) -> Table:
     has_devices = any(attempt.devices for file in files for attempt in file.attempts)
     cells = [_cells(file) for file in files]
-    names = ["passed", "failed", "skipped"] * (width >= _ROOM_FOR_COUNTS) + ["exit", "time"]
+    counted_columns = ["passed", "failed", "skipped"]
+    if any(file.known_counts for file in files):
+        counted_columns.append("known")
+    names = [*(counted_columns if width >= _ROOM_FOR_COUNTS else ()), "exit", "time"]
     names += ["memory"] * (width >= _ROOM_FOR_MEMORY) + ["devices"] * has_devices
     is_tight = width < 120
     table = plain_table(is_tight)
@@ -107,12 +112,14 @@ def _table(files: list[FileResult], width: int) -> Table:
 
 
 def _cells(file: FileResult) -> dict[str, str]:
-    counts, attempts = file.counts, file.attempts
+    known, attempts = file.known_counts, file.attempts
+    counts = file.counts - known
     memory = file.peak_memory
     return {
         "passed": str(counts[Outcome.PASSED] + counts[Outcome.XPASSED] + counts[Outcome.FLAKY]),
         "failed": str(sum(count for outcome, count in counts.items() if outcome.is_failure)),
         "skipped": str(counts[Outcome.SKIPPED] + counts[Outcome.XFAILED]),
+        "known": str(known.total()),
         "exit": _exit_status(file),
         "time": duration_text(file.duration) if attempts else "-",
         "memory": size_text(memory) if memory else "-",
@@ -126,6 +133,8 @@ def _exit_status(file: FileResult) -> str:
     telling = next(iter([it for it in bad if it.signal] or bad or file.attempts[-1:]), None)
     if telling is None:
         return "-"
+    if not file.status.is_red and (telling.signal or telling.exit_code not in (None, 0, 5)):
+        return "excused"
     return telling.signal or ("-" if telling.exit_code is None else str(telling.exit_code))
 
 

@@ -183,6 +183,7 @@ class Terminal:
     def _show_file(self, file: FileResult, shown: set[str]) -> None:
         self._show_failures(file, shown)
         is_quiet = self._verbosity < 0 and not file.status.is_red
+        is_quiet = is_quiet or (file.status is Status.EMPTY and self._verbosity <= 0)
         # The summary counts the files that never started, and says why.
         if not is_quiet and (file.attempts or file.status is not Status.NOT_RUN):
             self._console.print(file_line(file, self._progress.done, self._progress.total))

@@ -124,6 +124,7 @@ def outline(plan: Plan) -> RunResult:
         partitions=plan.partitions,
         junit_suite=junit.junit_suite,
         junit_prefix=junit.junit_prefix,
+        junit_family=junit.junit_family,
         skip_shutdown=any(job.settings.skip_shutdown for job in plan.jobs),
     )
 
@@ -272,7 +273,12 @@ def _rerun_command(project: Project, options: Options, files: tuple[FileResult, 
         return ""
     is_few = len(red) <= _FILES_NAMED and not any("," in path for path in red)
     named = ",".join(red) if is_few else project.sources.typed.get("include-files")
-    words = ["run-tests", "--last-failed", *project.sources.invocation.paths]
+    paths = project.sources.invocation.paths
+    of_path = {it: project.relative(project.absolute(it.partition("::")[0])) for it in paths}
+    if paths and {*of_path.values()} <= {file.path for file in files}:
+        # Each path names one file, so the red ones say it all.
+        paths, named = tuple(it for it in paths if of_path[it] in red), None
+    words = ["run-tests", "--last-failed", *paths]
     lanes = dict.fromkeys(file.lane for file in red_files if file.lane)
     words += ["--lane", ",".join(lanes)] if lanes else []
     words += options.words

@@ -3,12 +3,13 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from testlanes.execute.journal import TIMED_OUT_IN_A_FIXTURE
 from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
-from testlanes.model.results import FileResult
+from testlanes.model.results import FileResult, Status
 from testlanes.model.wording import counted, duration_text
 from testlanes.plan.project import other_environment
 from testlanes.system import system
@@ -16,7 +17,9 @@ from testlanes.system import system
 # Advice must save this many seconds of the run, and this share of it.
 _WORTH_SAVING = 10.0
 _SHARE_WORTH_SAVING = 0.2
-_MODULES_NAMED = 3
+# Less is worth it in a run that someone repeats while they edit.
+_WORTH_SAVING_BY_HAND = 2.0
+_MODULES_NAMED, _FILES_NAMED = 3, 5
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -34,12 +37,21 @@ class Timing:
     def busy(self) -> float:
         return sum(file.duration for _, file in self.files)
 
-    def saved_by(self, less_work: float) -> float:
-        """Work is spread over as many slots as were busy, on average."""
-        return min(less_work / self.busy, 1) * self.seconds if self.busy else 0
+    def saved_by(self, less_work: float, longest_after: float) -> float:
+        """Returns the seconds saved, if the longest file would then take `longest_after`.
 
-    def is_worth(self, saving: float) -> bool:
-        return saving >= max(self.seconds * _SHARE_WORTH_SAVING, _WORTH_SAVING)
+        Work is spread over as many slots as were busy, on average.
+        """
+        spread = min(less_work / self.busy, 1) * self.seconds if self.busy else 0
+        return min(spread, self.seconds - longest_after)
+
+    def longest(self, seconds_of: Callable[[FileResult], float]) -> float:
+        """Returns the most that any file would take which cannot be split."""
+        whole = [file for job, file in self.files if not job.settings.split]
+        return max(map(seconds_of, whole), default=0)
+
+    def is_worth(self, saving: float, at_least: float | None = None) -> bool:
+        return saving >= max(self.seconds * _SHARE_WORTH_SAVING, at_least or _WORTH_SAVING)
 
     def estimate(self, saving: float) -> str:
         return f"{duration_text(saving)} of {duration_text(self.seconds)}"
@@ -48,10 +60,42 @@ class Timing:
 def closing_hints(plan: Plan, timing: Timing, is_quiet: bool) -> Iterator[str]:
     yield from _wrong_environment(plan, timing)
     yield from _idle_memory_markers(plan, timing)
-    for advice in (
-        () if is_quiet else (_preload, _share_a_process, _split, _cap_threads, _more_jobs)
-    ):
+    yield from _slow_session_fixtures(timing)
+    if is_quiet:
+        return
+    # Any other advice would be for files that need not run at all.
+    if narrowing := list(_name_the_files(timing)):
+        yield from narrowing
+        return
+    for advice in (_preload, _share_a_process, _split, _cap_threads, _more_jobs):
         yield from advice(timing)
+
+
+def _slow_session_fixtures(timing: Timing) -> Iterator[str]:
+    for name in dict.fromkeys(timing.findings.observed(TIMED_OUT_IN_A_FIXTURE)):
+        yield (
+            f"a process timed out in its first test, while it set up the session fixture {name}. "
+            "Each file's process sets that up again, within its first test's timeout. If it is "
+            "only slow, set timeout_func_only = true in pytest's config, or raise --timeout; "
+            "--isolate slot sets it up once for each job."
+        )
+
+
+def _name_the_files(timing: Timing) -> Iterator[str]:
+    """`-k` can only be judged by importing every file."""
+    empty = [file for job, file in timing.files if job.keyword and file.status is Status.EMPTY]
+    others = [file for _, file in timing.files if file.status is not Status.EMPTY]
+    paths = list(dict.fromkeys(file.path for file in others))
+    if not (empty and 0 < len(paths) <= _FILES_NAMED) or any("," in path for path in paths):
+        return
+    longest = max(file.duration for file in others)
+    saving = timing.saved_by(sum(file.duration for file in empty), longest)
+    if timing.is_worth(saving, at_least=_WORTH_SAVING_BY_HAND):
+        option = system.shell.join(["--include-files", ",".join(paths)])
+        yield (
+            f"-k selected nothing in {counted(len(empty), 'file')}, each of which had to be "
+            f"imported. {option} would save about {timing.estimate(saving)}."
+        )
 
 
 def _wrong_environment(plan: Plan, timing: Timing) -> Iterator[str]:
@@ -89,7 +133,8 @@ def _preload(timing: Timing) -> Iterator[str]:
     names = [it for it in names if it not in tried][:_MODULES_NAMED]
     once = sum(totals[name] / counts[name] for name in names)
     # No slot starts before the template has imported them.
-    saving = timing.saved_by(sum(totals[name] for name in names)) - once
+    longest = timing.longest(lambda file: file.duration - once * len(file.attempts))
+    saving = timing.saved_by(sum(totals[name] for name in names), longest) - once
     if timing.is_worth(saving):
         given = dict.fromkeys(it for job, _ in timing.files for it in job.settings.preload)
         yield (
@@ -115,7 +160,9 @@ def _share_a_process(timing: Timing) -> Iterator[str]:
         return
     outside_tests = sum(file.duration - _in_tests(file) for file in files)
     in_fixtures, name, processes = _costliest(timing.findings.fixture_seconds)
-    saving = timing.saved_by((outside_tests + in_fixtures) * (1 - timing.slots / len(files)))
+    less_work = (outside_tests + in_fixtures) * (1 - timing.slots / len(files))
+    # The longest file's process still starts once, and sets the fixtures up.
+    saving = timing.saved_by(less_work, timing.longest(lambda file: file.duration))
     if timing.is_worth(saving):
         cause = "starting and ending processes"
         if in_fixtures > outside_tests:

@@ -1,8 +1,10 @@
 """Paths as users type them, and as results hold them: with forward slashes."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 
 def slashed(path: str) -> str:
@@ -56,3 +58,9 @@ def walk(
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_skipped(name))
         yield folder, folders, sorted(names)
+
+
+def module_name(file: Path) -> str:
+    """Returns the dotted name of a Python file, by the packages that it lies in."""
+    packages = itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), file.parents)
+    return ".".join([*reversed([folder.name for folder in packages]), file.stem])

@@ -309,3 +309,16 @@ def test_shards_with_unchanged_files_merge(suite):
     assert (
         suite.run("report", "all.json").code == 0 and suite.run("report", "shards/1.json").code == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("program", "runs_again"), [("['true']", False), ("[sys.executable, 'tool.py']", True)]
+)
+def test_a_file_that_declares_its_inputs_may_start_programs(suite, program, runs_again):
+    source = f"import subprocess, sys\nsubprocess.check_call({program})\ndef test_it(): pass"
+    suite.write({"test_a.py": source, "test_b.py": source, "tool.py": ""}).run("--changed")
+    run = suite.run("--changed")
+    assert "--changed runs 2 files for this reason: it starts another process" in run.out
+    suite.configure("inputs = []").run("--changed")
+    assert not suite.run("--changed").files
+    assert bool(suite.write({"tool.py": "x = 1"}).run("--changed").files) == runs_again

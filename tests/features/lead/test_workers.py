@@ -35,20 +35,22 @@ def test_with_one_job_a_process_is_no_worker(suite):
     assert suite.write({"test_a.py": source}).run("--", "-ra").code == 0
 
 
-def test_a_preload_that_reads_the_identity_is_not_forked(suite):
-    source = "import engine\ndef test_it(worker_id): assert engine.WHO == worker_id"
-    engine = "import os\nWHO = os.environ.get('PYTEST_XDIST_WORKER')"
-    run = suite.write({"engine.py": engine, "test_a.py": source}).run("-j2", "--preload=engine")
-    assert (run.code, run.launchers) == (0, {"spawn"})
-
-
-def test_a_preload_that_walks_the_variables_is_forked_once_its_note_is_followed(suite):
-    engine = "import os\nMINE = {k: v for k, v in os.environ.items() if k.startswith('ENGINE_')}"
-    suite.write({"engine.py": engine, "test_a.py": "import engine\ndef test_it(): pass"})
-    run = suite.run("-j2", "--preload=engine")
-    assert run.launchers == {"spawn"} and "--no-worker-id" in run.out
-    followed = suite.run("-j2", "--preload=engine", "--no-worker-id")
-    assert (followed.code, followed.launchers) == (0, {"fork"})
+@pytest.mark.parametrize("preload", ["engine", "auto"])
+@pytest.mark.parametrize(
+    "reading", ["os.environ.get(NAME)", "dict(os.environ).get(NAME)"], ids=["reads", "copies"]
+)
+def test_a_preload_that_reads_the_identity_gets_a_template_for_each_slot(suite, reading, preload):
+    source = """
+        import engine, events
+        def test_it(worker_id):
+            assert engine.WHO == worker_id
+            events.signal(worker_id), events.wait_for("gw0"), events.wait_for("gw1")
+    """
+    engine = f"import os, sys\nNAME = 'PYTEST_XDIST_WORKER'\nWHO = {reading}\n"
+    suite.write({"engine.py": engine} | {f"test_{name}.py": source for name in "abcd"})
+    run = suite.run("-j2", f"--preload={preload}")
+    assert (run.code, run.launchers) == (0, {"fork"})
+    assert run.debug_log.count("preloads engine") == 3
 
 
 IN_A_GROUP = """

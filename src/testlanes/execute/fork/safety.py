@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from testlanes import variables
-from testlanes.child.protocol import WORKER_VARIABLE, Inheritance, Request
+from testlanes.child.protocol import Inheritance, Request
 from testlanes.model.plan import SuiteOptions
 from testlanes.model.settings import Settings
 
@@ -20,9 +20,17 @@ def any_hazard(
 ) -> str:
     """What the preloads alone would force a spawn for."""
     no_plugins = Inheritance()
+    # Each slot can have a template with these.
+    template_env = {**template_env, **variables_of_slot(request)}
     hazard = shared_state(no_plugins, preloads)
     hazard = hazard or conftest_values_come_late(dict(suite.variables_set), settings, preloads)
     return hazard or own_values_come_late(request, settings, template_env, no_plugins, preloads)
+
+
+def variables_of_slot(request: Request) -> dict[str, str]:
+    """Returns those of a process's own variables that the next process of its slot has too."""
+    names = {*request.node.variables(), *request.node.env} if request.node else set()
+    return {name: value for name, value in request.env.items() if name in names}
 
 
 def shared_state(plugins: Inheritance, preloads: Inheritance) -> str:
@@ -46,8 +54,7 @@ def own_values_come_late(
         is_early = variables.is_read_at_start(name) or _may_use(preloads, name, settings)
         is_early = is_early or _python_code_may_use(plugins, name)
         if is_early and template_env.get(name) != value:
-            why = f"{name} differs by process, and must be set before the template's imports"
-            return f"{why} (--no-worker-id unsets it)" if name == WORKER_VARIABLE else why
+            return f"{name} differs by process, and must be set before the template's imports"
     return ""
 
 

@@ -7,7 +7,7 @@ import glob
 import os
 import platform
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from testlanes.model.digests import digest
 from testlanes.model.plan import Job, Listing
 from testlanes.model.results import UNCHANGED, LeftOut
 from testlanes.model.settings import Settings
+from testlanes.model.wording import counted
 from testlanes.plan.choice import Choice
 from testlanes.plan.lister import Lister
 from testlanes.plan.planner import own_options
@@ -59,6 +60,7 @@ _DEVICE_FILES = (
     *("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dxg", "/dev/dri/renderD*"),
     *("/dev/davinci[0-9]*", "/dev/accel/*"),
 )
+_NO_RECORD = "there is no record of a green run"
 # Display controllers, co-processors and accelerators.
 _PCI_CLASSES = ("0x03", "0x0b40", "0x12")
 
@@ -86,6 +88,11 @@ def leave_out_unchanged(
             choice.left_out.append(left)
     for why in sorted({cannot_be_left_out(job) for job in changed} - {""}):
         notes.append(f"--changed runs files that may be unchanged, because {why}")
+    causes = Counter(job.changed_because for job in changed if not cannot_be_left_out(job))
+    del causes[_NO_RECORD]
+    for why, count in causes.most_common(1):
+        more = " `list --changed --why` has each file's reason." if len(changed) > count else ""
+        notes.append(f"--changed runs {counted(count, 'file')} for this reason: {why}.{more}")
     return changed
 
 
@@ -125,7 +132,7 @@ class Changes:
             if why := cannot_be_left_out(job) or (record and record.reason_not_to_cache):
                 return replace(job, changed_because=why), 0
             if record is None or self._history.is_red(job.lane, job.path):
-                return replace(job, changed_because="there is no record of a green run"), 0
+                return replace(job, changed_because=_NO_RECORD), 0
             differences = job.cache_key.items() ^ record.cache_key.items()
             whys = [f"{name} changed" for name in sorted({name for name, _ in differences})]
             whys = whys or list(filter(None, map(self._change_in, record.sets)))

@@ -63,7 +63,8 @@ class _Tracker:
         # What it made itself, without a look before.
         self._outputs: set[str] = set()
         self._appended: set[str] = set()
-        self._reason_not_to_cache = ""
+        self._reason_not_to_cache = self._process_started = ""
+        self._may_have_started_python = False
         # It has loaded code that may read a file without Python's noticing.
         self._has_native_code = False
         self._busy = threading.local()
@@ -268,18 +269,16 @@ class _Tracker:
         if not _is_machinery():
             command = arguments[position] or arguments[0]
             words = command if isinstance(command, list | tuple) else [command]
-            self._note_process(" ".join(map(os.fsdecode, words)))
+            line = " ".join(map(os.fsdecode, words))
+            self._note_process(line, may_be_python="python" in line.lower() or ".py" in line)
 
     def _on_fork(self) -> None:
         if not _is_machinery():
             self._note_process("a fork of itself")
 
-    def _note_process(self, name: str) -> None:
-        shown = " ".join(name.split())[:80]
-        self._reason_not_to_cache = (
-            self._reason_not_to_cache
-            or f"it starts another process ({shown}), whose inputs are not followed"
-        )
+    def _note_process(self, name: str, may_be_python: bool = True) -> None:
+        self._may_have_started_python |= may_be_python
+        self._process_started = self._process_started or " ".join(name.split())[:80]
 
     def _on_search(self, name: str, path: Sequence[str] | None) -> None:
         stem = name.rpartition(".")[2]
@@ -309,7 +308,9 @@ class _Tracker:
     def _save(self) -> None:
         if not self.destination or os.getpid() != self.owner:
             return
-        if system.own.has_had_children() or system.own.has_children():
+        if not self._process_started and (
+            system.own.has_had_children() or system.own.has_children()
+        ):
             self._note_process("through native code or multiprocessing, which do not say which")
         modules = files_of_modules()
         self._has_native_code |= any(itertools.starmap(is_native, modules.items()))
@@ -326,6 +327,9 @@ class _Tracker:
             "has_walked_variables": self._has_walked_variables,
             "outputs": sorted(self._outputs | self._appended),
             "has_native_code": self._has_native_code,
+            "process_started": self._process_started,
+            "may_have_started_python": self._may_have_started_python
+            or "multiprocessing.popen_spawn_posix" in modules,
             "reason_not_to_cache": self._reason_not_to_cache,
         }
         with contextlib.suppress(OSError), _open(self.destination, "w") as output:

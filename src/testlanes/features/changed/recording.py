@@ -20,7 +20,7 @@ from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, RunResult, Status
 from testlanes.runner.state import Tally
 from testlanes.store import states
-from testlanes.store.states import ABSENT, Checkout, States
+from testlanes.store.states import ABSENT, Checkout, States, files_of_checkout
 from testlanes.system import paths, system
 
 _GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)
@@ -76,7 +76,7 @@ def note_reports(plan: Plan, reports: Iterable[Path]) -> None:
 
 class _Recorder:
     def __init__(self, host: Host, root: str) -> None:
-        self.records = Records(root)
+        self._root, self.records = root, Records(root)
         self._states = States(root, variables.inherited())
         self._checkout = Checkout(root, self._states)
         self._began = host.began_at
@@ -87,6 +87,8 @@ class _Recorder:
         self._sets_of = functools.cache(self._keep_sets_of)
         self._checkout_set = functools.cache(self._keep_checkout)
         self._with_native_code: set[str] = set()
+        # The first that each of ours has started, by part.
+        self._processes_started: dict[str, str] = {}
 
     def keep(self, job: Job, file: FileResult, parts: list[str]) -> None:
         sets: dict[str, None] = {}
@@ -94,6 +96,12 @@ class _Recorder:
         try:
             for part in dict.fromkeys(parts):
                 sets |= dict.fromkeys(self._sets_of(part, bool(job.settings.devices)))
+                if part in self._processes_started and job.settings.inputs is None:
+                    raise _NotCacheable(
+                        f"it starts another process ({self._processes_started[part]}), whose "
+                        "inputs are not followed. Declare what that reads in `inputs`, or [] if "
+                        "it reads nothing that matters"
+                    )
         except _NotCacheable as why:
             sets, reason_not_to_cache = {}, str(why)
         # One that is judged by its exit code has tests that nobody counted.
@@ -123,12 +131,26 @@ class _Recorder:
             raise _NotCacheable("its process ended without saying what it had used") from None
         if found["reason_not_to_cache"]:
             raise _NotCacheable(found["reason_not_to_cache"])
-        if found["has_native_code"]:
+        if found["process_started"]:
+            self._processes_started[part] = found["process_started"]
+        # A program loads libraries too.
+        if found["has_native_code"] or found["process_started"]:
             self._with_native_code.add(part)
         inputs = dict(self._paths(found)) | dict(self._variables(found, has_lease))
+        if found["may_have_started_python"]:
+            # Nobody has seen which of the project's modules that has imported.
+            inputs |= self._python_sources
         own: Inputs = {key: state for key, state in inputs.items() if " <root>" in key}
         others = {key: state for key, state in inputs.items() if key not in own}
         return [self.records.keep_set(own), self.records.keep_set(others)]
+
+    @functools.cached_property
+    def _python_sources(self) -> Inputs:
+        names = [name for name in files_of_checkout(self._root) if name.endswith(".py")]
+        for name in (it for it in names if self._has_changed(os.path.join(self._root, it))):
+            raise _NotCacheable(f"{name} changed while it ran")
+        keys = [f"{states.FILE} <root>/{name}" for name in names]
+        return {key: self._states.of(key) for key in keys}
 
     def _keep_checkout(self, ignored: tuple[str, ...]) -> str:
         def is_certain(key: str) -> bool:

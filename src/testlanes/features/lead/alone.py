@@ -11,7 +11,7 @@ from testlanes.execute.evidence import text_of
 from testlanes.features.lead import SUMMED_UP
 from testlanes.features.plugins.one_process import is_one_process
 from testlanes.model.errors import UsageError
-from testlanes.model.plan import Job, Plan
+from testlanes.model.plan import Job, Listing, Plan
 from testlanes.plan.lister import Lister
 from testlanes.plan.scope import Scope
 from testlanes.runner.state import Tally
@@ -30,10 +30,8 @@ def plan_without_conftests(
     try:
         plan = make_plan()
         settings = plan.settings
-        conftests = [path for listing in lister.listings for path in listing.conftests]
-        may_gather = any(_MAY_GATHER_FROM_WORKERS.search(text_of(path)) for path in conftests)
         slots = settings.jobs or (2 if settings.devices else 1)
-        if needs_no_lead(plan, slots) and not may_gather:
+        if needs_no_lead(plan, slots) and all(map(_is_sure_without_conftests, lister.listings)):
             return plan
     except UsageError:
         pass
@@ -66,6 +64,15 @@ def summary_of(tally: Tally) -> str:
             "own. For one summary of all, pass --lead always."
         )
     return "\n\n".join(summaries)
+
+
+def _is_sure_without_conftests(listing: Listing) -> bool:
+    text = "".join(map(text_of, listing.conftests))
+    # An option that no conftest spells is likely a typo, for which a listing has the best message.
+    flags = [option.partition("=")[0] for option in listing.dropped_options]
+    # More files come from an option's value, which was taken for a path.
+    is_understood = all(flag in text for flag in flags) and len(listing.files) <= 1
+    return is_understood and not _MAY_GATHER_FROM_WORKERS.search(text)
 
 
 def _names_one_file(lister: Lister, scopes: list[Scope]) -> bool:

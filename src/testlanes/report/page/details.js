@@ -94,7 +94,8 @@ function attemptFacts(attempt) {
   return pairs([
     ["Started at", durationText(attempt.started)],
     ["Start-up", `${durationText(attempt.startup)} (${attempt.launcher})`],
-    ["Tests", durationText(attempt.duration - attempt.startup)],
+    ["Tests", durationText(attempt.inTests)],
+    ["Shutdown and other", durationText(Math.max(0, attempt.duration - attempt.startup - attempt.inTests))],
     ["Ended with", endingText(attempt)],
     ["Peak memory", sizeText(attempt.memory)],
     ["Worker", attempt.worker],

@@ -98,11 +98,13 @@ class Timeline {
     const capacity = slotCount * this.end;
     const busy = sum(attempts, (attempt) => attempt.duration);
     const startup = sum(attempts, (attempt) => attempt.startup);
+    const inTests = sum(attempts, (attempt) => attempt.inTests);
     const share = (seconds) => `${durationText(seconds)} (${percent(seconds, capacity)})`;
     return pairs([
       ["Processes", number(attempts.length)],
       ["Start-up", share(startup)],
-      ["Tests", share(busy - startup)],
+      ["Tests", share(inTests)],
+      ["Shutdown and other", share(Math.max(0, busy - startup - inTests))],
       ["Idle", share(Math.max(0, capacity - busy))],
     ]);
   }
