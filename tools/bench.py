@@ -141,7 +141,13 @@ def mujoco(rounds: int) -> None:
 
 
 def pyarrow(rounds: int) -> None:
-    native_suite("pyarrow", PYARROW, "testpaths = pyarrow/tests", "pyarrow,hypothesis", rounds)
+    # Those reach for the network, or need data that the wheel lacks.
+    left_out = ["test_fs", "test_flight", "parquet/test_basic", "parquet/test_data_types"]
+    left_out += ["parquet/test_metadata", "parquet/test_parquet_file"]
+    ignored = " ".join(f"--ignore=pyarrow/tests/{name}.py" for name in left_out)
+    offline = "--disable-s3 --disable-gcs --disable-azure"
+    ini = f"testpaths = pyarrow/tests\naddopts = {offline} {ignored}"
+    native_suite("pyarrow", PYARROW, ini, "pyarrow,hypothesis", rounds)
 
 
 def one(rounds: int) -> None:
