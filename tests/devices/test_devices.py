@@ -157,15 +157,47 @@ def test_a_bad_device_is_reset_before_it_is_used_again(suite):
         device-reset = ["sh", "-c", "echo reset {devices} >> story; touch healthy"]
     """)
     after = "import events\ndef test_after(): events.note('story', 'test')"
-    suite.write({"test_a.py": CRASHES + after, "test_b.py": after}).run("--devices", "2")
-    assert suite.lines("story") == ["check 2", "reset 2", "check 2", "test", "test"]
+    spoils = "import os\ndef test_crash(): os.remove('healthy'); os.abort()\n"
+    suite.write({"healthy": "", "test_a.py": spoils + after, "test_b.py": after}).run("--devices=2")
+    assert suite.lines("story") == ["check 2", "check 2", "reset 2", "check 2", "test", "test"]
+
+
+ON_A_BAD_CARD = "import os\ndef test_it(): assert os.environ['RUN_TESTS_DEVICES'] != '1'"
+
+
+@pytest.mark.parametrize("options", [[], ["--isolate=slot"], ["--processes-per-device=2"]])
+def test_a_card_that_is_bad_from_the_start_gets_no_test(suite, options):
+    suite.configure('device-check = ["sh", "-c", "echo {devices} >> checks; test {devices} != 1"]')
+    run = suite.write({f"test_{n}.py": ON_A_BAD_CARD for n in range(4)}).run(
+        "--devices=0,1", *options
+    )
+    assert (run.code, sorted(suite.lines("checks"))) == (0, ["0", "1"])
+    assert "device 1 was retired: it failed its check before its first use" in run.out
+
+
+def test_a_pool_of_bad_cards_is_red(suite):
+    run = (
+        suite.configure('device-check = ["false"]')
+        .write({"test_a.py": PASSING})
+        .run("--devices=0,1")
+    )
+    assert (run.code, run.statuses) == (1, {"test_a.py": "not-run"})
+
+
+@pytest.mark.parametrize(("source", "is_said"), [(ON_A_BAD_CARD, True), (CRASHES, False)])
+def test_failures_on_only_one_device_of_several_are_pointed_out(suite, source, is_said):
+    run = suite.write({"test_a.py": source, "test_b.py": source}).run("--devices=0,1")
+    assert ("every failure of this run was on device 1" in run.out) == is_said
 
 
 @pytest.mark.parametrize("check", ["false", "sleep 1000"])
 def test_a_device_that_stays_bad_is_retired_and_the_file_moves_on(suite, check):
-    suite.configure(f'device-check = ["sh", "-c", "{check}"]\ncommand-timeout = 1')
+    suite.configure(
+        f'device-check = ["sh", "-c", "test ! -e spoilt -o {{devices}} = 1 || {check}"]\ncommand-timeout = 1'
+    )
     wide = "import pytest\n@pytest.mark.device_count(2)\ndef test_wide(): pass"
-    suite.write({"test_a.py": CRASHES + PASSING, "test_b.py": wide})
+    spoils = "import os\ndef test_crash(): open('spoilt', 'w'); os.abort()\n"
+    suite.write({"test_a.py": spoils + PASSING, "test_b.py": wide})
     run = suite.run("--devices", "0,1", "-j1")
     assert devices_of(run) == {"test_a.py": [["0"], ["1"]], "test_b.py": []}
     assert (run.code, run.outcomes["test_ok"], run.statuses["test_b.py"]) == (

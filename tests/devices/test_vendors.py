@@ -263,6 +263,59 @@ def test_memory_that_was_not_declared_or_given_back_is_named(suite, env):
     assert run.out.count("not given back") == 1 and "on device 0, after test_b.py" in run.out
 
 
+# The stand-in for the tool takes each file in `memory` for a process that holds a card's memory.
+LEAVES = "import os, events\ndef test_it(): events.signal('left', f\"{{os.environ['RUN_TESTS_DEVICES']}} 4096\"); os.rename('left', f'memory/{}')"
+AFTER = "import events\ndef test_it(): assert not list(events.HERE.glob('memory/[0-9]*'))"
+
+
+def test_the_next_process_waits_until_the_memory_is_back(suite):
+    install(suite, "nvidia-smi").configure("device-free-timeout = '10m'")
+    suite.write({"memory/keep": "", "test_a.py": LEAVES.format(7), "test_b.py": AFTER})
+    process = suite.start("--devices=0")
+    assert any("has not got its memory back since test_a.py" in line for line in process.stdout)
+    (suite.root / "memory/7").unlink()
+    assert suite.finish(process).code == 0
+
+
+def test_other_cards_go_on_meanwhile(suite):
+    install(suite, "nvidia-smi").configure("device-free-timeout = '10m'")
+    suite.write({"memory/keep": "", "test_a.py": LEAVES.format(7)})
+    run = suite.write({f"test_{name}.py": PASSING for name in "bcd"}).run("--devices=0,1", "-j1")
+    assert [file["attempts"][0]["devices"] for file in run.files.values()] == [["0"], *[["1"]] * 3]
+
+
+def test_after_the_wait_the_holder_is_named_and_the_card_is_checked(suite):
+    suite.configure("device-free-timeout = 1.5\ndevice-check = ['sh', '-c', 'echo >> checks']")
+    grows = f"def test_it(): open('memory/{os.getpid()}', 'w').write('0 8000')"
+    suite.write({"memory/keep": "", "test_a.py": LEAVES.format(os.getpid()), "test_b.py": grows})
+    run = install(suite, "nvidia-smi").write({"test_c.py": PASSING}).run("--devices=0")
+    assert (
+        f"still lacks 4.0G, 1.5s after test_a.py ended: it is held by pid {os.getpid()} ("
+        in run.out
+    )
+    # That process is someone else's, so its growth costs no more waits.
+    assert (run.code, run.out.count("still lacks"), len(suite.lines("checks"))) == (0, 1, 2)
+
+
+def test_a_holder_that_the_tool_cannot_name_costs_two_waits_at_most(suite):
+    install(suite, "nvidia-smi").configure("device-free-timeout = 0.1")
+    suite.write({"memory/keep": ""} | {f"test_{n}.py": LEAVES.format(n) for n in range(1, 5)})
+    run = suite.run("--devices=0", env={"IN_CONTAINER": "1"})
+    assert run.out.count("names no process that holds it") == 2 and "No later file waits" in run.out
+
+
+@pytest.mark.parametrize("tool", ["amd-smi", "rocm-smi"])
+@pytest.mark.parametrize(("vram", "size"), [(512, 64 * GIB), (8192, 8 * GIB)], ids=["APU", "card"])
+def test_an_apus_size_is_not_its_carve_out(suite, monkeypatch, tool, vram, size):
+    pools = {"vram": vram, "gtt": 65536}
+    usage = {f"total_{name}": {"value": it, "unit": "MB"} for name, it in pools.items()}
+    lines = [f"GPU[0]\t: {name.upper()} Total Memory (B): {it << 20}" for name, it in pools.items()]
+    text = json.dumps([{"gpu": 0, "mem_usage": usage}]) if tool == "amd-smi" else "\n".join(lines)
+    monkeypatch.setitem(TOOLS, tool, f" print({text!r})")
+    install(suite, tool).configure('env = { SIZE = "{device_memory}" }').write({"test_a.py": SHOWS})
+    assert suite.run("--devices=auto").code == 0 and seen(suite)[0]["SIZE"] == str(size)
+
+
 NEEDS = """
     import os, pytest, events
     {}
@@ -309,7 +362,7 @@ def test_a_size_that_is_none_is_named(suite):
 @pytest.mark.parametrize("isolate", ["file", "slot"])
 def test_a_reset_waits_for_the_cards_other_processes(suite, isolate):
     suite.configure("""
-        device-check = ["sh", "-c", "touch checked; test -e healthy"]
+        device-check = ["sh", "-c", "test ! -e running || (touch checked; test -e healthy)"]
         device-reset = ["sh", "-c", "echo reset >> story; touch healthy"]
     """)
     crashes = "import os, events\ndef test_it(): events.wait_for('running'); os.abort()"

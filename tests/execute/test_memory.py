@@ -149,3 +149,58 @@ def test_a_file_that_is_alone_is_stopped_only_by_a_budget_that_was_given(suite):
     run = suite.run("--memory-budget=100M", "-k", "big", env={"WAITS": "1"})
     assert run.outcomes == {"test_big": "crashed"}
     assert "over the memory-budget of 100M" in run.tests["test_big"]["message"]
+
+
+# The machine has 8G free, less 5G for each test process that has made a file in `on the card`.
+UNIFIED_MEMORY = """
+    import os, pathlib, psutil, types
+    from testlanes.system import cgroups
+
+    def virtual_memory():
+        holders = pathlib.Path(os.environ["SUITE_ROOT"], "on the card").glob("[0-9]*")
+        count = sum(psutil.pid_exists(int(holder.name)) for holder in holders)
+        return types.SimpleNamespace(available=max(8 - 5 * count, 0) * 2**30)
+
+    psutil.virtual_memory, cgroups.memory_left = virtual_memory, lambda: None
+"""
+TAKES_THE_CARD = """
+    import os, events
+    def test_it():
+        events.signal(f"on the card/{os.getpid()}")
+        events.wait_for("evicted")
+"""
+
+
+@pytest.mark.e2e
+def test_memory_that_no_process_shows_is_learned_from_the_machine(suite):
+    suite.write({"site/sitecustomize.py": UNIFIED_MEMORY, "on the card/keep": ""})
+    suite.write({"test_a.py": TAKES_THE_CARD, "test_b.py": TAKES_THE_CARD})
+    env = {"PYTHONPATH": str(suite.root / "site")}
+    process = suite.start("-j2", env=env)
+    stop = next(line for line in process.stdout if "was stopped at" in line)
+    assert "G, and runs again" in stop and "budget of 0M" not in stop
+    assert suite.write({"evicted": ""}).finish(process).code == 0
+    again = suite.run("-j2", env=env)
+    attempts = [file["attempts"][0] for file in again.files.values()]
+    first, second = sorted(attempts, key=lambda attempt: attempt["started"])
+    assert again.code == 0 and first["started"] + first["duration"] <= second["started"]
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("option", ["--memory-budget=200M", "--memory-limit=200M"])
+def test_a_mapped_file_is_not_memory_in_use(suite, option):
+    source = """
+        import mmap, time
+        def test_it():
+            with open("weights", "rb") as file:
+                weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                # Long enough to be sampled several times.
+                for _ in range(10):
+                    assert not any(weights[::4096])
+                    time.sleep(0.05)
+    """
+    with open(suite.root / "weights", "wb") as file:
+        file.truncate(400 * M)
+    run = suite.write({"test_a.py": source}).run(option)
+    (attempt,) = run.files["test_a.py"]["attempts"]
+    assert run.code == 0 and attempt["memory_needed"] < 200 * M < attempt["peak_memory"]

@@ -820,4 +820,37 @@ DEVICES = {
     ),
 }
 
-INGREDIENTS = OUTCOMES | KNOWN | PAIRS | LEFTOVERS | SMALLER_RUNS | INPUTS | DEVICES
+_UNCLEAN = "allow-at-exit = ['hang', 'crash', 'os-exit']\nexit-timeout = 2"
+
+SIMULATORS = {
+    "simulator that does not exit": Ingredient(
+        """
+        import threading
+        def test_first():
+            kit.IS_PLAIN or threading.Thread(target=threading.Event().wait).start()
+        def test_it(): assert not BROKEN
+        """,
+        override=_UNCLEAN,
+        provokes=(RETRY, SHARED),
+    ),
+    "exit code that is not allowed": Ingredient(
+        "def test_it(): BROKEN and atexit.register(os._exit, 23)",
+        override=_UNCLEAN,
+        is_exact=False,
+    ),
+    "a device for each process": Ingredient(
+        """
+        seen = set()
+        @pytest.mark.parametrize("device", ["cpu", "cuda"])
+        @pytest.mark.parametrize("n", [1, 2])
+        def test_it(device, n):
+            seen.add(device)
+            kit.IS_PLAIN or len(seen) == 1 or pytest.skip()
+            assert not (BROKEN and device == "cuda")
+        """,
+        override="isolate-by = ['device']",
+        provokes=(SPLIT, SHARED, RETRY),
+    ),
+}
+
+INGREDIENTS = OUTCOMES | KNOWN | PAIRS | LEFTOVERS | SMALLER_RUNS | INPUTS | DEVICES | SIMULATORS

@@ -20,6 +20,8 @@ MODES = {
     ("--no-worker-id",): 0.08,
     ("--retries=1",): 0.2,
     ("--retries=2",): 0.05,
+    ("--retry-on=startup,crash,timeout,sticky,failure", "--retry-delay=0.2"): 0.05,
+    ("--retry-match=.", "--retry-on=failure"): 0.03,
     ("--repeat=2",): 0.05,
     ("--wrapper=env",): 0.04,
     ("--processes-per-device=2",): 0.1,

@@ -622,9 +622,10 @@ def traceback_places(report: pytest.TestReport) -> list[tuple[str, int]]:
     return [(place.path, int(place.lineno)) for place in places if place]
 
 
-def parameter(item: pytest.Item, name: str) -> object:
+def parameters(item: pytest.Item) -> dict[str, object]:
+    """Returns the values that `parametrize` and fixtures' `params` give this test, by name."""
     callspec = getattr(item, "callspec", None)
-    return callspec.params.get(name, "") if callspec else ""
+    return callspec.params if callspec else {}
 
 
 def is_named_in_arguments(session: pytest.Session, path: Path) -> bool:

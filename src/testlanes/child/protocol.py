@@ -66,6 +66,8 @@ MARKER_IN_USE = "marker in use"
 JUNIT_SET_BY_A_HOOK = "junit set by a hook"
 # And of a command line that pytest's parser has refused.
 OPTIONS_REFUSED = "options refused"
+# And of the names in `isolate-by` that some test of the file has as a parameter.
+PARAMETERS_FOUND = "parameters found"
 # A listing gives up on hooks that fail for more files than this.
 MAX_FILES_FAILING_A_HOOK = 20
 RoleKind = Literal["lead", "standalone", "worker"]
@@ -111,6 +113,7 @@ class Step(str, Enum):
     CONFTEST = "conftest"
     ANSWERED = "answered"
     SESSION_JUDGED = "session_judged"
+    SESSION_STATUS = "session_status"
     BUG = "bug"
     ENDED = "ended"
 
@@ -158,6 +161,8 @@ class Assignment:
     label: str = ""
     only: Sequence[str] | None = None
     first_only: bool = False
+    # The names of parameters. The process runs only tests that agree in their values.
+    isolate_by: Sequence[str] = ()
     # pytest need not make items of the file's other functions.
     may_prune: bool = False
     last_failed: Sequence[str] = ()

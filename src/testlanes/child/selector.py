@@ -10,7 +10,14 @@ import pytest
 from testlanes.child import demands, internals, splitting
 from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment, Step, TestTask
+from testlanes.child.protocol import (
+    PARAMETERS_FOUND,
+    REPEAT_SEPARATOR,
+    Assignment,
+    Step,
+    TestTask,
+    as_text,
+)
 from testlanes.mask import Mask
 
 __tracebackhide__ = True
@@ -79,6 +86,12 @@ class Selector:
             items = splitting.items_of_part(items, assignment.part)
         need = self._demand(items, assignment.devices_per_process, unmet)
         runnable = [item for item in items if item.stash[KEY] not in unmet]
+        if assignment.isolate_by:
+            self._report_parameters(self._collected[path], assignment.isolate_by)
+            runnable = _agreeing_with_the_first(runnable, assignment.isolate_by)
+            # The runner takes the tests that will run for the first ones.
+            will_run = set(runnable)
+            items = [*runnable, *(item for item in items if item not in will_run)]
         keys = {item.stash[KEY] for item in items}
         granted = assignment.groups_granted
         groups = [] if granted is None else splitting.xdist_groups(items)
@@ -121,6 +134,10 @@ class Selector:
             at=self._journal.clock(),
         )
         return cut_points
+
+    def _report_parameters(self, items: list[pytest.Item], names: Sequence[str]) -> None:
+        found = [name for name in names if any(name in internals.parameters(it) for it in items)]
+        self._journal.write(Step.OBSERVED, topic=PARAMETERS_FOUND, fact=found)
 
     def _passed_over(
         self, config: pytest.Config, assignment: Assignment, path: Path, items: list[pytest.Item]
@@ -192,6 +209,23 @@ def _narrow(
     return splitting.with_their_mates([item for item in items if item.nodeid in failed], items)
 
 
+def _agreeing_with_the_first(items: list[pytest.Item], names: Sequence[str]) -> list[pytest.Item]:
+    """Returns the tests for one process: each parameter keeps the first value that is met.
+
+    A test without the parameter agrees with any value.
+    """
+    chosen: dict[str, str] = {}
+    agreeing = []
+    for item in items:
+        parameters = internals.parameters(item)
+        # As text, since a value need not be comparable, or may be an array.
+        values = {name: as_text(parameters[name]) for name in names if name in parameters}
+        if all(chosen.get(name, value) == value for name, value in values.items()):
+            chosen |= values
+            agreeing.append(item)
+    return agreeing
+
+
 def give_keys(items: list[pytest.Item]) -> None:
     seen: Counter[str] = Counter()
     # A plugin may list one item twice to repeat it: it is still one test.
@@ -207,4 +241,4 @@ def _function(item: pytest.Item) -> str:
 
 
 def _device_parameter(item: pytest.Item) -> str:
-    return str(internals.parameter(item, "device"))
+    return str(internals.parameters(item).get("device", ""))

@@ -14,6 +14,7 @@ from testlanes.child.fault_handler import FaultHandler
 from testlanes.child.journal import JournalWriter
 from testlanes.child.options import OptionSetter
 from testlanes.child.protocol import CAPTURES, OPTIONS_REFUSED, Rank, Request, Step
+from testlanes.child.session_status import journal_exception
 
 __tracebackhide__ = True
 
@@ -35,9 +36,11 @@ def run_pytest(args: Sequence[str], get_work: GetWork, plugins_for: PluginsFor) 
     bootstrap = _Bootstrap(get_work, plugins_for)
     try:
         return int(pytest.main(list(args), plugins=[bootstrap]))
-    except Exception as error:
+    except BaseException as error:
         if bootstrap.journal:
-            report_if_ours(error, bootstrap.journal)
+            journal_exception(error, bootstrap.journal)
+            if isinstance(error, Exception):
+                report_if_ours(error, bootstrap.journal)
         raise
 
 

@@ -174,6 +174,21 @@ RUNNING = [
     _setting(_FAILURES, "--retries", "N", "Run what failed again, in a fresh process."),
     _setting(
         _FAILURES,
+        "--retry-on",
+        "KIND",
+        "Retry only these: startup, crash, timeout, sticky, failure. Repeatable.",
+        multiple=True,
+    ),
+    _setting(
+        _FAILURES,
+        "--retry-match",
+        "REGEX",
+        "Retry a failure whose text or output matches. Repeatable.",
+        multiple=True,
+    ),
+    _setting(_FAILURES, "--retry-delay", "T", "The pause before a retry. Other files run in it."),
+    _setting(
+        _FAILURES,
         "--restart-on",
         "REGEX",
         "After a failure that matches, a fresh process runs the rest. Repeatable.",

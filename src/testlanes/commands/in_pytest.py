@@ -29,6 +29,7 @@ from testlanes.child.protocol import (
 from testlanes.child.recorder import Recorder, SessionJudges
 from testlanes.child.selector import Selector
 from testlanes.child.session import Work
+from testlanes.child.session_status import SessionStatus
 from testlanes.child.sticky import StickyErrors
 from testlanes.features.lead.in_pytest import xdist_names
 from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
@@ -115,6 +116,7 @@ def _for_a_lead(work: Work, config: pytest.Config) -> Iterator[object]:
     if task.skips_conftests:
         yield ConftestGuard(config, [EVERY_CONFTEST], work.journal)
     yield HookBlame(work.journal)
+    yield SessionStatus(work.journal)
     yield Lead(task, work.request.folder, work.journal, config)
 
 
@@ -141,6 +143,7 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
         yield Focus(task, journal, lambda _, step, it: journal.write(step, **it), work.preloaded)
         yield OneFile(task.assignment, request.folder, selector, arguments, journal)
     yield from (selector, recorder, arguments, Costs(journal), EarlyTeardowns(task))
+    yield SessionStatus(journal)
     yield OnTerminal(journal) if request.on_terminal else NoTerminal()
     if task.marker or task.collect_only:
         yield MarkerWitness(task, journal)

@@ -25,4 +25,9 @@ def plan_for(workspace: Workspace, scopes: list[Scope], follows_history: bool = 
 
         return with_known(project, choices, jobs)
 
-    return make_plan(project, lister, scopes, known, changed, follows_history)
+    def collect(jobs: list[Job]) -> list[list[bool] | None]:
+        from testlanes.runner.collect_only import selections_with_tests
+
+        return selections_with_tests(project, workspace.host, jobs)
+
+    return make_plan(project, lister, scopes, known, changed, collect, follows_history)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 
 from testlanes.config import values
+from testlanes.model.settings import RetryKind, UncleanExit
 from testlanes.sizes import parse_size
 
 Table = Literal["top", "lane", "override"]
@@ -83,6 +84,12 @@ def _names(tables: tuple[Table, ...], example: str) -> Key:
     return Key(tables, str | list[str], example, values.names)
 
 
+def _choices(choices: Any) -> Key:
+    """A list of some of a `Literal`'s values."""
+    names = get_args(choices)
+    return Key(_FILE, str | list[str], f'["{names[0]}"]', values.some_of(names))
+
+
 def _report_path() -> Key:
     return Key(_RUN, str, '"reports/name"', is_path=True, is_shared=True)
 
@@ -115,6 +122,7 @@ KEYS: dict[str, Key] = {
     "start": _choice(_FILE, "auto", "fork", "spawn"),
     "preload": _names(_FILE, '["torch"]'),
     "isolate": _choice(_FILE, "file", "test", "slot"),
+    "isolate-by": _names(_FILE, '["device"]'),
     "split": _switch(_FILE),
     "lead": _choice(_RUN, "auto", "always", "never"),
     "plugin-roles": Key(
@@ -129,6 +137,7 @@ KEYS: dict[str, Key] = {
     "exclusive": _switch(_FILE),
     "trust-exit-code": _switch(_FILE),
     "skip-shutdown": _switch(_FILE),
+    "allow-at-exit": _choices(UncleanExit),
     "pass-argv": _switch(_FILE),
     "timeout": _time(),
     "timeout-method": _choice(_FILE, "signal", "thread"),
@@ -146,6 +155,9 @@ KEYS: dict[str, Key] = {
     "command-timeout": _time(),
     "repeat": Key(_RUN, Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)], "20", is_shared=True),
     "retries": Key(_FILE, Count, "2"),
+    "retry-on": _choices(RetryKind),
+    "retry-match": Key(_FILE, list[str], '["Connection reset"]', values.regular_expressions),
+    "retry-delay": _time(),
     "fail-on-flaky": _switch(_RUN),
     "maxfail": Key(_RUN, Count, "5", is_shared=True),
     "max-restarts": Key(_FILE, Count, "100"),
@@ -157,6 +169,7 @@ KEYS: dict[str, Key] = {
     "device-env": Key(_FILE, list[str], '["CUDA_VISIBLE_DEVICES"]', values.variable_names),
     "device-check": Key(_FILE, list[str], '["./healthy", "{devices}"]', values.words()),
     "device-reset": Key(_FILE, list[str], '["./reset", "{devices}"]', values.words()),
+    "device-free-timeout": _time(),
     "cluster": Key(_RUN, str, '"tcp://HOST:8786"', is_shared=True),
     "cluster-source": _choice(_RUN, "auto", "shared", "snapshot"),
     "cluster-timeout": _time(_RUN, is_shared=True),

@@ -108,10 +108,15 @@ class _Reader:
 
     def _override(self, number: int, table: Layer) -> Override:
         where = f"override[{number}]."
-        layer = self._layer(where, table, "override", ("files",))
+        layer = self._layer(where, table, "override", ("files", "marker"))
+        marker = self._typed(where + "marker", table.get("marker", ""), str, '"gpu"', "")
+        if "marker" in table and not marker.isidentifier():
+            self.errors.append(f'{where}marker: give the name of one marker, as in "gpu"')
+        if not table.keys() & {"files", "marker"}:
+            self.errors.append(f"{where}files: say which files it is for, by `files` or `marker`")
         example = '["**/test_gpu*.py"]'
-        files = self._typed(where + "files", table.get("files"), list[str], example, [])
-        return Override(self._patterns(where + "files", files), layer)
+        files = self._typed(where + "files", table.get("files", ["*"]), list[str], example, [])
+        return Override(self._patterns(where + "files", files), layer, marker)
 
     def _known(self, tables: Sequence[Layer]) -> Iterator[KnownEntry]:
         for number, table in enumerate(tables, 1):

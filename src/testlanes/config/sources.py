@@ -1,7 +1,7 @@
 """Flags, variables and the config file, and which of them wins."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +64,12 @@ class Sources:
     def lane_layer(self, lane: str | None) -> Layer:
         return self.config.lanes[lane] if lane else {}
 
-    def settings(self, lane: str | None = None, path: str | None = None) -> Settings:
+    def settings(
+        self, lane: str | None = None, path: str | None = None, markers: Collection[str] = ()
+    ) -> Settings:
+        """Returns those of a lane, or of a file there whose tests have these markers."""
         overrides = self.config.overrides
-        matches = self.config.overrides_for(path) if path else ()
+        matches = self.config.overrides_for(path, markers) if path else ()
         if (lane, matches) not in self._cache:
             specific = [overrides[at].layer for at in matches]
             timeouts = [{k: v for k, v in it.items() if k in TIMEOUT_KEYS} for it in specific]

@@ -1,7 +1,7 @@
 """What a config file holds."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,11 @@ SECTIONS = ("default-lanes", "skip", "groups", "override", "lanes", "partitions"
 
 @dataclass(frozen=True)
 class Override:
+    """Settings for the files that match `files`, and that have a test with `marker` if given."""
+
     files: Patterns
     layer: Layer
+    marker: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +52,14 @@ class Config:
         names = {lane, *(name for name, members in self.partitions.items() if lane in members)}
         return [it for it in self.known if it.lanes is None or not names.isdisjoint(it.lanes)]
 
-    def overrides_for(self, path: str) -> tuple[int, ...]:
-        return tuple(self._override_index.matching(path))
+    def overrides_for(self, path: str, markers: Collection[str] = ()) -> tuple[int, ...]:
+        """Returns the indexes of those that apply to a file whose tests have these markers."""
+        matching = self._override_index.matching(path)
+        return tuple(at for at in matching if self.overrides[at].marker in ("", *markers))
+
+    def markers_asked_of(self, path: str) -> set[str]:
+        """Returns the markers that decide which overrides apply to a file."""
+        return {self.overrides[at].marker for at in self._override_index.matching(path)} - {""}
 
     @property
     def pattern_lines(self) -> dict[str, list[str]]:

@@ -53,6 +53,19 @@ def names(value: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, items)))
 
 
+def some_of(choices: Sequence[str]) -> Callable[[str | Sequence[str]], tuple[str, ...]]:
+    """Returns a parser for a list of these choices, which may be joined by commas."""
+
+    def parse(value: str | Sequence[str]) -> tuple[str, ...]:
+        given = names(value if isinstance(value, str) else ",".join(value))
+        for name in given:
+            if name not in choices:
+                raise ValueError(f"{name!r} is none of {', '.join(choices)}")
+        return tuple(dict.fromkeys(given))
+
+    return parse
+
+
 def devices(value: int | str | Sequence[int | str]) -> tuple[str, ...]:
     text = str(value) if isinstance(value, int | str) else ",".join(map(str, value))
     if text.strip() == "auto":

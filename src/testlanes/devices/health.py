@@ -1,4 +1,4 @@
-"""Checks a device after a fault, and retires one that a reset does not cure."""
+"""Checks a device before its first use and after a fault, and retires one that stays bad."""
 
 import contextlib
 import threading
@@ -18,6 +18,8 @@ class DeviceHealth:
         # No process starts on these.
         self._in_care: set[str] = set()
         self._retired: dict[str, str] = {}
+        # Each device, with each `device-check` that has run on it.
+        self._checked: set[tuple[str, tuple[str, ...]]] = set()
 
     def enter(self, reservation: int, devices: Sequence[str]) -> None:
         """Before a process starts. It waits while one of them is checked or reset."""
@@ -39,17 +41,27 @@ class DeviceHealth:
     def retire(self, device: str, why: str) -> None:
         self._retired.setdefault(device, why)
 
-    def check(self, device: str, settings: Settings, holder: str, run: RunCommand) -> bool:
-        """Check, reset and check again, and retire what stays bad. True if a reset cured it."""
+    def check(
+        self, device: str, settings: Settings, when: str, run: RunCommand, only_once: bool = False
+    ) -> bool:
+        """Checks, resets and checks again, and retires a device that stays bad.
+
+        Returns whether a reset has cured it. `when` ends the sentence "it failed its check".
+        """
+        if only_once and (device, settings.device_check) in self._checked:
+            return False
         with self._caring_for(device):
-            if device in self._retired:
+            # Another slot may have checked it while this one waited.
+            is_checked = (device, settings.device_check) in self._checked
+            if device in self._retired or (only_once and is_checked):
                 return False
             results = [run(settings.device_check)]
             if results[0].failure and settings.device_reset and self._wait_until_unused(device):
                 results += [run(settings.device_reset), run(settings.device_check)]
             if results[-1].failure and self._control.level < StopLevel.STOP:
                 story = "\n".join(map(str, results))
-                self.retire(device, f"it failed its check after {holder} held it\n{story}")
+                self.retire(device, f"it failed its check {when}\n{story}")
+            self._checked.add((device, settings.device_check))
             return len(results) > 1 and not results[-1].failure
 
     @contextlib.contextmanager

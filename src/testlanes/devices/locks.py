@@ -17,8 +17,10 @@ from testlanes.system import system
 
 @dataclass
 class DeviceBusy(Exception):
+    """A process cannot start on the device yet. `why` ends the sentence "device N ..."."""
+
     device: str
-    holder: str
+    why: str
 
 
 class DeviceLocks:
@@ -68,7 +70,8 @@ def _lock(name: str, device: Device, holder: str) -> list[int]:
             descriptors.append(_open_lock_file(lock, device.lock_folder))
             if not _try_lock(descriptors[-1], is_shared=lock != device.lock):
                 other = os.read(descriptors[-1], 500).decode(errors="replace")
-                raise DeviceBusy(name, other or "another run")
+                holder = other.partition(", running")[0] or "another run"
+                raise DeviceBusy(name, f"is held by {holder}")
         for descriptor in descriptors:
             os.ftruncate(descriptor, 0)
             os.write(descriptor, os.fsencode(holder))

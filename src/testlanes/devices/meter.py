@@ -2,12 +2,17 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+import psutil
+
+from testlanes.devices.locks import DeviceBusy
 from testlanes.devices.pool import Pool
-from testlanes.devices.vendors import Usage
+from testlanes.devices.vendors import Card, Usage
 from testlanes.model.control import RunCommand
+from testlanes.model.wording import limit_text, size_text
 
 _ASKED_EVERY = 0.25
 # A slow tool is asked less often, so that it takes at most this share of one CPU.
@@ -16,6 +21,8 @@ _SHARE_OF_TIME = 0.2
 _NOTICED_BYTES, _NOTICED_SHARE = 128 * 2**20, 0.011
 # A driver frees a dead process's memory a moment later.
 _FREED_WITHIN = 1.0
+# Where the tool names no processes, someone else's growing one would cost a wait for each file.
+_MAX_FAILED_WAITS = 2
 
 
 @dataclass
@@ -25,6 +32,14 @@ class _Reading:
     # By the tool's list of processes; and by its cards' use while it had them alone.
     listed: int = 0
     alone: int = 0
+
+
+@dataclass(frozen=True)
+class _Leftover:
+    """Memory that a card has not got back since a process of this file ended."""
+
+    path: str
+    since: float
 
 
 class Meter:
@@ -39,6 +54,11 @@ class Meter:
         self._readings: dict[int, _Reading] = {}
         # What each card had in use when none of ours was on it.
         self._idle: dict[str, int] = {}
+        # Both by card.
+        self._leftovers: dict[str, _Leftover] = {}
+        self._failed_waits: Counter[str] = Counter()
+        # The processes whose memory is known not to be ours, and so counts towards no card's use.
+        self._other_pids: set[int] = set()
         self._is_over = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -48,7 +68,9 @@ class Meter:
             return
         with self._guard:
             if self._thread is None:
-                self._idle = self._ask().cards
+                usage = self._ask()
+                self._other_pids = {pid for pid, _ in usage.processes}
+                self._idle = self._used(usage)
                 self._thread = threading.Thread(target=self._keep_asking, name="meter", daemon=True)
                 self._thread.start()
             self._readings[reservation] = _Reading(cards)
@@ -65,22 +87,58 @@ class Meter:
             peak, reading.listed, reading.alone = reading.listed or reading.alone, 0, 0
             return peak
 
-    def end(self, reservation: int) -> int:
-        """Its process has ended. Returns what its cards, if now idle, have not got back."""
+    def end(self, reservation: int, path: str) -> int:
+        """Returns what the cards of a process that has ended, if now idle, have not got back."""
         if not (reading := self._readings.get(reservation)):
             return 0
-        deadline = time.monotonic() + _FREED_WITHIN
+        ended_at = time.monotonic()
         while True:
             cards = [card for card in reading.cards if self._is_alone(reading, card)]
-            used = self._ask().cards if cards else {}
+            used = self._used(self._ask()) if cards else {}
             with self._guard:
-                idle = {it: used[it] for it in cards if it in used and self._is_alone(reading, it)}
-                left = max((self._noticed(it, size) for it, size in idle.items()), default=0)
-                if not left or time.monotonic() > deadline:
-                    self._idle |= idle
+                idle = [card for card in cards if card in used and self._is_alone(reading, card)]
+                left = {card: self._noticed(card, used[card]) for card in idle}
+                if not any(left.values()) or time.monotonic() > ended_at + _FREED_WITHIN:
+                    for card in idle:
+                        if left[card]:
+                            self._leftovers[card] = _Leftover(path, ended_at)
+                        else:
+                            self._idle[card] = used[card]
                     del self._readings[reservation]
-                    return left
+                    return max(left.values(), default=0)
             time.sleep(_ASKED_EVERY)
+
+    def require_memory_back(self, device: str, limit: float) -> str:
+        """Raises `DeviceBusy` while the card lacks memory that its last process took.
+
+        After `limit` seconds it gives up, and returns the end of a sentence that names the holder.
+        """
+        card = self._cards.get(device)
+        if card is None or card.index not in self._leftovers:
+            return ""
+        usage = self._ask()
+        with self._guard:
+            leftover = self._leftovers.get(card.index)
+            used = self._used(usage).get(card.index)
+            if leftover is None or used is None:
+                return ""
+            left = self._noticed(card.index, used)
+            if self._failed_waits[card.index] >= _MAX_FAILED_WAITS:
+                limit = 0
+            if left and time.monotonic() < leftover.since + limit:
+                raise DeviceBusy(device, f"has not got its memory back since {leftover.path}")
+            holders = [pid for pid in _pids_on(card, usage) if pid not in self._other_pids]
+            self._other_pids.update(holders if left else ())
+            self._idle[card.index] = self._used(usage)[card.index]
+            del self._leftovers[card.index]
+            if not (left and limit):
+                return ""
+            self._failed_waits[card.index] += 1
+            is_last_wait = self._failed_waits[card.index] == _MAX_FAILED_WAITS
+        return (
+            f"still lacks {size_text(left)}, {limit_text(limit)} after {leftover.path} ended: "
+            f"{_holders_text(holders)}" + (". No later file waits for it." if is_last_wait else "")
+        )
 
     def forget(self, reservation: int) -> None:
         with self._guard:
@@ -104,6 +162,15 @@ class Meter:
         assert self._vendor is not None
         return self._vendor.usage(self._run, list(self._cards.values()))
 
+    def _used(self, usage: Usage) -> dict[str, int]:
+        """Returns the bytes in use on each card, less those of other people's processes."""
+        used = dict(usage.cards)
+        for card in self._cards.values():
+            if card.index in used:
+                others = self._other_pids.intersection(_pids_on(card, usage))
+                used[card.index] -= sum(usage.processes[pid, card.uuid] for pid in others)
+        return used
+
     def _keep_asking(self) -> None:
         pause = _ASKED_EVERY
         while not self._is_over.wait(pause):
@@ -126,5 +193,22 @@ class Meter:
             if pid in pids:
                 by_card[card] = by_card.get(card, 0) + size
         reading.listed = max([reading.listed, *by_card.values()])
-        more = [usage.cards[card] - self._idle[card] for card in own & usage.cards.keys()]
+        used = self._used(usage)
+        more = [used[card] - self._idle[card] for card in own & used.keys()]
         reading.alone = max([reading.alone, *more])
+
+
+def _pids_on(card: Card, usage: Usage) -> list[int]:
+    return [pid for pid, uuid in usage.processes if uuid == card.uuid]
+
+
+def _holders_text(pids: Sequence[int]) -> str:
+    if not pids:
+        return "the vendor's tool names no process that holds it"
+    names = []
+    for pid in pids:
+        try:
+            names.append(f"pid {pid} ({' '.join(psutil.Process(pid).cmdline())[:100]})")
+        except psutil.Error:
+            names.append(f"pid {pid} (which has ended, or is outside this container)")
+    return f"it is held by {', '.join(names)}"

@@ -13,6 +13,7 @@ from testlanes import variables
 from testlanes.model.control import CommandResult, RunCommand
 
 _MIB = 2**20
+_LARGEST_CARVE_OUT = 2 * 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,8 @@ class Card:
     memory: int = 0
     # How the tool itself names it.
     address: tuple[str, ...] = ()
+    # For an AMD card: "vram", or "gtt" if its kernels use the system's memory.
+    memory_pool: str = "vram"
     # For a MIG instance, the GPU that it is a part of.
     parent: "Card | None" = None
 
@@ -156,10 +159,26 @@ def _amd_entries(text: str) -> list[dict[str, Any]]:
     return [it for it in entries if isinstance(it, dict) and "gpu" in it] if is_list else []
 
 
-def _amd_memory(run: RunCommand, kind: str) -> dict[str, int]:
+def _amd_memory(run: RunCommand, kind: str) -> dict[str, dict[str, int]]:
+    """Returns the "total" or the "used" bytes, by the tool's number of each card and by pool."""
     entries = _amd_entries(_output(run, "amd-smi", "metric", "--mem-usage", "--json"))
-    known = [entry for entry in entries if isinstance(entry.get("mem_usage"), dict)]
-    return {str(entry["gpu"]): _mebibytes(entry["mem_usage"].get(kind)) for entry in known}
+    return {
+        str(entry["gpu"]): {it: _mebibytes(sizes.get(f"{kind}_{it}")) for it in ("vram", "gtt")}
+        for entry in entries
+        if isinstance(sizes := entry.get("mem_usage"), dict)
+    }
+
+
+def _with_memory(card: Card, totals: dict[str, dict[str, int]]) -> Card:
+    """An APU's VRAM is a small carve-out, and its kernels use the system's memory through GTT.
+
+    Discrete cards have a GTT too, often a larger one, so only the size of the VRAM tells.
+    """
+    sizes = totals.get(card.address[0], {})
+    vram, gtt = sizes.get("vram", 0), sizes.get("gtt", 0)
+    if 0 < vram <= _LARGEST_CARVE_OUT and gtt > vram:
+        return replace(card, memory=gtt, memory_pool="gtt")
+    return replace(card, memory=vram)
 
 
 def _amd_cards(run: RunCommand) -> list[Card]:
@@ -167,12 +186,12 @@ def _amd_cards(run: RunCommand) -> list[Card]:
     result = run(("amd-smi", "list", "-e", "--json"))
     if result.failure:
         result = run(("amd-smi", "list", "--json"))
-    totals, cards = _amd_memory(run, "total_vram"), []
+    totals, cards = _amd_memory(run, "total"), []
     for entry in _amd_entries(result.output):
         known = {name: str(value) for name, value in entry.items() if "N/A" not in str(value)}
         gpu, uuid = known["gpu"], known.get("hip_uuid") or known.get("uuid", "")
         index = known.get("hip_id", gpu)
-        cards.append(Card(index=index, uuid=uuid, memory=totals.get(gpu, 0), address=(gpu,)))
+        cards.append(_with_memory(Card(index=index, uuid=uuid, address=(gpu,)), totals))
     return _told_apart(_counted_from_zero(_require(cards, result)))
 
 
@@ -189,39 +208,40 @@ def _told_apart(cards: list[Card]) -> list[Card]:
 
 
 def _amd_usage(run: RunCommand, cards: list[Card]) -> Usage:
-    return _by_index(cards, _amd_memory(run, "used_vram"))
+    return _by_index(cards, _amd_memory(run, "used"))
 
 
-def _by_index(cards: list[Card], used: dict[str, int]) -> Usage:
-    """`used` is by the tool's own numbers."""
-    return Usage({card.index: used[card.address[0]] for card in cards if card.address[0] in used})
+def _by_index(cards: list[Card], used: dict[str, dict[str, int]]) -> Usage:
+    """`used` is by the tool's own numbers, and by pool."""
+    sizes = {it.index: used.get(it.address[0], {}).get(it.memory_pool) for it in cards}
+    return Usage({index: size for index, size in sizes.items() if size is not None})
 
 
-def _rocm_values(run: RunCommand, label: str, *options: str) -> dict[str, str]:
-    pattern = rf"GPU\[(\d+)\]\s*: {re.escape(label)}: (?:0x)?([0-9a-f]+)"
-    return dict(re.findall(pattern, _output(run, "rocm-smi", *options)))
+def _rocm_memory(run: RunCommand, label: str) -> dict[str, dict[str, int]]:
+    """Returns the bytes under that label, by the tool's number of each card and by pool."""
+    text = _output(run, "rocm-smi", "--showmeminfo", "vram", "gtt")
+    sizes: dict[str, dict[str, int]] = {}
+    for number, pool, size in re.findall(
+        rf"GPU\[(\d+)\]\s*: (VRAM|GTT) {label} \(B\): (\d+)", text
+    ):
+        sizes.setdefault(number, {})[pool.lower()] = int(size)
+    return sizes
 
 
 def _rocm_cards(run: RunCommand) -> list[Card]:
     result = run(("rocm-smi", "--showid"))
-    indexes = dict.fromkeys(re.findall(r"GPU\[(\d+)\]", result.output))
-    ids = _rocm_values(run, "Unique ID", "--showuniqueid")
-    totals = _rocm_values(run, "VRAM Total Memory (B)", "--showmeminfo", "vram")
-    cards = [
-        Card(
-            index=it,
-            uuid=f"GPU-{ids[it]:0>16}" if it in ids else "",
-            memory=int(totals.get(it, 0)),
-            address=(it,),
-        )
-        for it in indexes
-    ]
+    numbers = dict.fromkeys(re.findall(r"GPU\[(\d+)\]", result.output))
+    text = _output(run, "rocm-smi", "--showuniqueid")
+    ids = dict(re.findall(r"GPU\[(\d+)\]\s*: Unique ID: (?:0x)?([0-9a-f]+)", text))
+    totals, cards = _rocm_memory(run, "Total Memory"), []
+    for number in numbers:
+        uuid = f"GPU-{ids[number]:0>16}" if number in ids else ""
+        cards.append(_with_memory(Card(index=number, uuid=uuid, address=(number,)), totals))
     return _told_apart(_counted_from_zero(_require(cards, result)))
 
 
 def _rocm_usage(run: RunCommand, cards: list[Card]) -> Usage:
-    used = _rocm_values(run, "VRAM Total Used Memory (B)", "--showmeminfo", "vram")
-    return _by_index(cards, {number: int(size) for number, size in used.items()})
+    return _by_index(cards, _rocm_memory(run, "Total Used Memory"))
 
 
 def _ascend_memory(run: RunCommand, address: tuple[str, ...]) -> tuple[int, int]:

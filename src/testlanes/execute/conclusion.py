@@ -12,7 +12,6 @@ from testlanes.execute.listing import complaint_in
 from testlanes.execute.verdict import Ending, Verdict
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import RunnerError, UsageError, suggest
-from testlanes.model.events import Notice
 from testlanes.model.plan import Job
 from testlanes.model.results import Attempt, CaseResult
 from testlanes.system import system
@@ -40,7 +39,10 @@ def conclude(
     command: str,
 ) -> WorkDone:
     attempt = replace(
-        _attempt_of(host, work, setup, ending, began), command=command, fault=verdict.fault
+        _attempt_of(host, work, setup, ending, began),
+        command=command,
+        fault=verdict.fault,
+        allowed_exit=verdict.allowed_exit,
     )
     if verdict.is_red or verdict.ended_abruptly:
         attempt = setup.artifacts.keep_for(attempt)
@@ -76,6 +78,7 @@ def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: f
         code = journal.exit_code or 0
     reservation = work.placement.reservation
     startup = journal.collection.at - began if journal.collection else duration
+    peak = process.memory() if ending.lives_on else max(process.peak_memory, process.peak_of_tree)
     return Attempt(
         started=round(began - host.began, 6),
         duration=round(duration, 6),
@@ -90,13 +93,12 @@ def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: f
         launcher=process.launcher,
         slot=work.placement.slot,
         worker=host.worker,
-        peak_memory=process.memory()
-        if ending.lives_on
-        else max(process.peak_memory, process.peak_of_tree),
+        peak_memory=peak,
+        memory_needed=max(peak - process.peak_of_mapped_files, process.peak_needed),
         leaked=ending.leaked,
         device_memory=work.placement.memory,
         peak_device_memory=host.meter.take_peak(reservation),
-        device_memory_left=0 if ending.lives_on else host.meter.end(reservation),
+        device_memory_left=0 if ending.lives_on else host.meter.end(reservation, work.job.path),
     )
 
 
@@ -137,15 +139,14 @@ def look_after_devices(
     host: Host, work: Work, setup: Started, ending: Ending, is_suspect: bool
 ) -> None:
     path = work.job.path
-    needs_check = (is_suspect or ending.is_evicted) and work.job.settings.device_check
     host.health.leave(work.placement.reservation)
     for device in work.placement.devices:
         if ending.survivors:
             host.health.retire(device, f"a process of {path} still holds it")
             # Never given back, so that other runs keep off it while this one lasts.
             host.locks.keep(device)
-        elif needs_check and host.check_device(device, setup.lease, path, setup.request.folder):
-            host.emit(Notice(f"device {device} failed its check after {path}, and was reset"))
+        elif is_suspect or ending.is_evicted:
+            host.check_device(device, setup.lease, f"after {path} held it")
 
 
 def _postscript(setup: Started, verdict: Verdict, ending: Ending) -> str:
@@ -160,6 +161,9 @@ def _postscript(setup: Started, verdict: Verdict, ending: Ending) -> str:
     if verdict.fault:
         lines.append(f"run-tests: {verdict.fault.message}")
         lines.append(verdict.fault.detail if ending.killed_for or ending.lives_on else "")
-    if verdict.ended_abruptly:
+    if verdict.allowed_exit:
+        lines.append(f"run-tests: {verdict.allowed_exit.message}, which allow-at-exit allows")
+        lines.append(verdict.allowed_exit.detail if ending.killed_for else "")
+    if verdict.ended_abruptly or verdict.allowed_exit:
         lines.append(setup.evidence.stacks(whole=True))
     return "\n".join(filter(None, lines))

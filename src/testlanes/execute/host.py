@@ -245,16 +245,19 @@ class Host:
             self.meter = Meter(self.pool, lambda command: self._run(command, settings, {}))
         return self.pool
 
-    def check_device(self, device: str, lease: Lease, holder: str, tmp: str) -> bool:
-        """True if it failed its check, and a reset cured it."""
+    def check_device(self, device: str, lease: Lease, when: str, only_once: bool = False) -> None:
+        """Runs `device-check`, if there is one. `when` ends the sentence "it failed its check"."""
         alone = replace(lease, devices=(device,))
-        values = alone.values(tmp, tmp)
 
         def run(command: Sequence[str]) -> CommandResult:
-            filled = [fill(word, values) for word in command]
-            return self._run(filled, lease.settings, alone.env(values))
+            with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as tmp:
+                values = alone.values(tmp, tmp)
+                filled = [fill(word, values) for word in command]
+                return self._run(filled, lease.settings, alone.env(values))
 
-        return self.health.check(device, lease.settings, holder, run)
+        settings = lease.settings
+        if settings.device_check and self.health.check(device, settings, when, run, only_once):
+            self.emit(Notice(f"device {device} failed its check {when}, and was reset"))
 
     def _new_folder(self, task: Task, settings: Settings) -> str:
         folder = os.path.join(self.scratch, str(next(self._numbers)))

@@ -114,6 +114,8 @@ class Journal:
         self.in_shared_setup = False
         self.session_fixture_in_setup = ""
         self.exit_code: int | None = None
+        # The codes that pytest was heading for, at each look since its last test.
+        self.session_statuses: set[int] = set()
         # More than failed tests may have decided that code.
         self.is_session_judged = False
         # The traceback of an exception in our own code.
@@ -364,6 +366,9 @@ class Journal:
 
     def _on_session_judged(self) -> None:
         self.is_session_judged = True
+
+    def _on_session_status(self, code: int) -> None:
+        self.session_statuses.add(code)
 
     def _on_bug(self, detail: str) -> None:
         self.bug = self.bug or detail

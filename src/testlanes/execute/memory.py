@@ -24,6 +24,8 @@ class MemoryGuard:
         self._worker, self._emit = worker, emit
         self._given: int | None = 0
         self._margin = 0
+        # What the machine had free when no test process was alive.
+        self._free_when_idle = 0
         # By reservation, the oldest first.
         self._processes: dict[int, Process] = {}
         self._lock = threading.Lock()
@@ -33,6 +35,7 @@ class MemoryGuard:
         """Returns the budget. None asks for what is free, and 0 for no budget."""
         self._given = given
         if given is None:
+            self._free_when_idle = _free_on_the_machine()
             free = _free_memory()
             self._margin = min(max(free // 10, _SMALLEST_MARGIN), _LARGEST_MARGIN)
             given = max(free - self._margin, 1)
@@ -70,8 +73,11 @@ class MemoryGuard:
         if self._given and sum(used.values()) > self._given:
             used = {key: process.tree_memory(exact=True) for key, process in live.items()}
         used = {key: size for key, size in used.items() if live[key].returncode is None}
+        hidden_share = self._hidden_memory(used) // max(len(used), 1)
         for key, size in used.items():
             live[key].peak_of_tree = max(live[key].peak_of_tree, size)
+            used[key] = size + hidden_share
+            live[key].peak_needed = max(live[key].peak_needed, used[key])
         total = sum(used.values())
         budget = self._given or max(total + _free_memory() - self._margin, 1)
         self._emit(MemoryInUse(self._worker, budget, used))
@@ -79,6 +85,21 @@ class MemoryGuard:
         if total > budget and not any(process.killed_for for process in processes.values()):
             self._make_room([(live[key], size) for key, size in used.items()], budget)
         return budget - total
+
+    def _hidden_memory(self, used: dict[int, int]) -> int:
+        """Returns what the machine has lost to the tests without any process showing it.
+
+        Where a GPU shares the machine's memory, as on a DGX Spark, its allocations count towards
+        no process and no cgroup. This is a guess, so it only schedules, and fails no test.
+        """
+        if self._given:
+            return 0
+        free = _free_on_the_machine()
+        hidden = self._free_when_idle - free - sum(used.values())
+        if not used or hidden < 0:
+            self._free_when_idle = free + sum(used.values())
+        is_machine_the_limit = free <= (cgroups.memory_left() or free)
+        return hidden if used and is_machine_the_limit and hidden > self._margin else 0
 
     def _make_room(self, sizes: list[tuple[Process, int]], budget: int) -> None:
         total = sum(size for _, size in sizes)
@@ -101,6 +122,10 @@ def _pause(left: int, slots: int) -> float:
     return min(max(left / (max(slots, 1) * _FASTEST_GROWTH), _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
+def _free_on_the_machine() -> int:
+    return int(psutil.virtual_memory().available)
+
+
 def _free_memory() -> int:
-    of_machine, of_cgroup = int(psutil.virtual_memory().available), cgroups.memory_left()
+    of_machine, of_cgroup = _free_on_the_machine(), cgroups.memory_left()
     return of_machine if of_cgroup is None else min(of_machine, of_cgroup)

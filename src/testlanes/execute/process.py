@@ -26,6 +26,8 @@ class Process(ABC):
     returncode: int | None = None
     # Its own, as the system counts it; and with its descendants, as far as anyone has looked.
     peak_memory = peak_of_tree = 0
+    # As far as anyone has looked: the part of that which was files, and its need of the budget.
+    peak_of_mapped_files = peak_needed = 0
     killed_for: Fault | None = None
     lost_its_keeper = False
     spared: Sequence[psutil.Process] = ()
@@ -66,12 +68,26 @@ class Process(ABC):
             return 0
 
     def tree_memory(self, exact: bool = False) -> int:
-        return _memory_of(self.tree(), exact)
+        """Returns the bytes that it and its descendants use, without the files that they map."""
+        return self._memory_of(self.tree(), exact)
 
     def shared_out_memory(self) -> int:
         """Exact where that matters: forks have most of their pages in common."""
         tree = self.tree()
-        return _memory_of(tree, exact=len(tree) > 1)
+        return self._memory_of(tree, exact=len(tree) > 1)
+
+    def _memory_of(self, members: Sequence[psutil.Process], exact: bool) -> int:
+        exact = exact and system.knows_proportional_memory
+        total = 0
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                # Before and after, since a mapping that comes or goes between must not count.
+                mapped = system.mapped_file_memory(member.pid, exact)
+                usage = member.memory_full_info() if exact else member.memory_info()
+                mapped = max(mapped, system.mapped_file_memory(member.pid, exact))
+                total += max(getattr(usage, "pss", usage.rss) - mapped, 0)
+                self.peak_of_mapped_files = max(self.peak_of_mapped_files, mapped)
+        return total
 
     def kill_for(self, fault: Fault) -> None:
         """From any thread, and at once. Its watchdog sees to the rest."""
@@ -198,15 +214,6 @@ class DirectProcess(Process):
     def release(self) -> None:
         if not self.spared:
             self._tree.close()
-
-
-def _memory_of(members: Sequence[psutil.Process], exact: bool) -> int:
-    total, exact = 0, exact and system.knows_proportional_memory
-    for member in members:
-        with contextlib.suppress(psutil.Error):
-            usage = member.memory_full_info() if exact else member.memory_info()
-            total += getattr(usage, "pss", usage.rss)
-    return total
 
 
 def command_of(process: psutil.Process) -> str:

@@ -106,7 +106,7 @@ class Progress:
             self._emit(events.RedFactsSeen(self._job, self._reservation, tests, faults))
 
     def _announce(self, key: str, test: CaseResult) -> None:
-        is_final = test.outcome.is_failure and not self._unit.job.settings.retries
+        is_final = test.outcome.is_failure and not self._unit.job.settings.retries_tests
         if is_final and key not in self._announced:
             self._announced.add(key)
             log = f"{self._unit.name}.log"
@@ -141,7 +141,7 @@ class Progress:
         request = self._unit.request
         if (
             request.reason in ("isolate", "retry")
-            and request.only
+            and len(request.only or ()) == 1
             and collection.collected >= _MANY_ITEMS
         ):
             self._emit(

@@ -110,7 +110,8 @@ class SharedProcess:
         )
         if how := self._setup.evidence.journal.stop_request:
             self._host.emit(StopAsked(closing.job.id, how))
-        return self._conclude(closing, ending, self._judge(ending, Terms(), is_end=True), began)
+        terms = Terms(allowed_at_exit=settings.allow_at_exit)
+        return self._conclude(closing, ending, self._judge(ending, terms, is_end=True), began)
 
     def release(self) -> None:
         self._connection.release()

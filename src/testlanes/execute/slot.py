@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from testlanes.devices.locks import DeviceBusy
 from testlanes.execute import conclusion
+from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host, Started
 from testlanes.execute.progress import Progress
 from testlanes.execute.reproduction import command_of_process
@@ -17,6 +18,7 @@ from testlanes.execute.verdict import Terms, judge
 from testlanes.execute.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.control import StopLevel, Stopped
+from testlanes.model.events import Notice
 from testlanes.model.results import CaseResult, Fault
 
 
@@ -34,7 +36,7 @@ class Slots:
         try:
             done = self._run(work)
         except DeviceBusy as busy:
-            done = WorkDone(reservation=reservation, busy=(busy.device, busy.holder))
+            done = WorkDone(reservation=reservation, busy=(busy.device, busy.why))
         except Stopped:
             done = WorkDone(reservation=reservation)
         except BaseException as error:
@@ -62,8 +64,6 @@ class Slots:
         if isinstance(work, Closing):
             return self._shared[reservation].close(work)
         devices = work.placement.devices
-        if reservation not in self._shared:
-            host.health.enter(reservation, devices)
         # A reset waits for a shared process to end.
         is_wanted_gone = reservation in self._shared and host.health.is_in_care(devices)
         if (
@@ -97,11 +97,25 @@ class Slots:
         devices = {name: host.pool.devices[name] for name in work.placement.devices}
         lease, node = lease_of(work, host), node_of(work)
         with host.locks.holding(devices, holder) as locks:
+            self._prepare_devices(work, lease)
             host.meter.begin(reservation, work.placement.devices)
             with host.started(work.name, job.arguments, lease, task, node, job, locks) as setup:
                 host.meter.follow(reservation, lambda: [it.pid for it in setup.process.tree()])
                 with host.memory.following(reservation, setup.process):
                     yield setup
+
+    def _prepare_devices(self, work: Work, lease: Lease) -> None:
+        """Raises unless the devices, which are locked by now, are fit for a new process."""
+        host, devices = self._host, work.placement.devices
+        for device in devices:
+            host.check_device(device, lease, "before its first use", only_once=True)
+            limit = lease.settings.device_free_timeout
+            if leftover := host.meter.require_memory_back(device, limit):
+                host.emit(Notice(f"device {device} {leftover}"))
+                host.check_device(device, lease, "when its memory did not come back")
+        host.health.enter(work.placement.reservation, devices)
+        if host.health.retired_among(devices):
+            raise Stopped
 
     def _run_alone(self, unit: Unit, setup: Started) -> WorkDone:
         host, job, reservation = self._host, unit.job, unit.placement.reservation

@@ -13,6 +13,7 @@ from testlanes.execute.journal import Journal, Trace, nodeid_of
 from testlanes.model.errors import RunnerError
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
+from testlanes.model.settings import UncleanExit
 from testlanes.model.wording import counted, limit_text
 from testlanes.system import system
 
@@ -70,14 +71,16 @@ class Terms:
     is_wrapped: bool = False
     # Earlier units of the same process had failures, which its exit code tells of.
     had_failures: bool = False
+    allowed_at_exit: tuple[UncleanExit, ...] = ()
 
     @classmethod
     def of(cls, job: Job, failures_left: int) -> "Terms":
         return cls(
             runs_tests=job.collect_only is None,
-            stops_at_failures=bool(failures_left) and not job.settings.retries,
+            stops_at_failures=bool(failures_left) and not job.settings.retries_tests,
             trust_exit_code=job.settings.trust_exit_code and job.collect_only is None,
             is_wrapped=bool(job.settings.wrapper),
+            allowed_at_exit=job.settings.allow_at_exit,
         )
 
 
@@ -88,6 +91,10 @@ class Verdict:
     # Tests that took the blame for a fixture which other tests set up or used.
     stand_ins: frozenset[str] = frozenset()
     faults: tuple[Fault, ...] = ()
+    # An unclean exit that `allow-at-exit` lists. It is not among `faults`.
+    allowed_exit: Fault | None = None
+    # The process crashed or hung before its first test.
+    failed_to_start: bool = False
     # The file's status if it has neither tests nor a fault.
     bare_status: Status = Status.EMPTY
     message: str = ""
@@ -130,6 +137,7 @@ class Verdict:
             # A flaky test is red under `fail-on-flaky`.
             tests={key: test for key, test in self.tests.items() if test.has_failed_at_all},
             faults=tuple(fault for fault in self.faults if fault.status is not Status.NOT_RUN),
+            failed_to_start=self.failed_to_start,
             stand_ins=self.stand_ins,
             is_shared_fault=self.is_shared_fault,
             shared_fault_tests=self.shared_fault_tests,
@@ -143,6 +151,7 @@ class Verdict:
             selected=None,
             tests=dict(sorted(tests, key=lambda pair: pair[1].outcome.is_failure)),
             faults=tuple(dict.fromkeys(fault for each in red_facts for fault in each.faults)),
+            failed_to_start=all(each.failed_to_start for each in red_facts if each.faults),
             stand_ins=frozenset(key for each in red_facts for key in each.stand_ins),
             is_shared_fault=any(each.is_shared_fault for each in red_facts),
             shared_fault_tests=frozenset(
@@ -180,7 +189,14 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     mishap = None if journal.bug and not ending.is_evicted else _mishap(journal, ending)
     culprit = journal.running
     faults = list(faults_in(journal))
-    if mishap and mishap.status is Status.NOT_RUN:
+    allowed_exit = None
+    way_of_exit = mishap and _unclean_exit_after_a_sound_session(journal, ending, terms)
+    if way_of_exit in terms.allowed_at_exit:
+        allowed_exit, mishap = mishap, None
+    elif mishap and way_of_exit:
+        way_out = f'If that is expected of this suite, set allow-at-exit = ["{way_of_exit}"]'
+        faults.append(replace(mishap, message=f"{mishap.message}. {way_out}"))
+    elif mishap and mishap.status is Status.NOT_RUN:
         if culprit and culprit.failures:
             tests[culprit.key] = culprit.failures[0]
         elif culprit and ending.is_final:
@@ -210,13 +226,15 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         tests=tests,
         stand_ins=frozenset([*journal.failed_in_shared_teardown, *cut_off]),
         faults=tuple(faults),
+        allowed_exit=allowed_exit,
+        failed_to_start=bool(mishap) and _has_not_started(journal),
         bare_status=Status.SKIPPED if was_skipped else Status.EMPTY,
         message=journal.skip_reason or "",
         deselected=collection.deselected if collection else 0,
         masked=collection.masked if collection else 0,
         ended_abruptly=bool(mishap or faults) and not ending.lives_on,
         sticky=sticky,
-        may_have_harmed_devices=bool(sticky) or _was_ended(tests, faults),
+        may_have_harmed_devices=bool(sticky or allowed_exit) or _was_ended(tests, faults),
         hides_exit=bool(mishap and culprit) or _failures_hide_the_exit(journal, ending, terms),
         inseparable=tuple(map(tuple, collection.inseparable)) if collection else (),
         block_starts=frozenset(collection.tests[at] for at in collection.cut_points)
@@ -226,6 +244,47 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         is_own_fault=faults == [journal.collection_error] or ending.is_final,
         is_final=ending.is_final or bool(ending.survivors or journal.stop_request),
     )
+
+
+def unclean_exit(journal: Journal, ending: Ending) -> UncleanExit | None:
+    """Returns how a process has ended badly by itself, once pytest was past its last test."""
+    if not journal.session_statuses or journal.running or ending.is_final:
+        return None
+    if ending.killed_for:
+        return "hang" if ending.killed_for.status is Status.TIMEOUT else None
+    if ending.lost_its_keeper or ending.has_oom_kill:
+        return None
+    if ending.cause_of_death:
+        return "crash"
+    return "os-exit" if journal.exit_code is None else None
+
+
+def codes_before_an_unclean_exit(journal: Journal, ending: Ending) -> set[int]:
+    """Returns every exit code that pytest was heading for, or that the process has chosen."""
+    if journal.exit_code is not None:
+        return {journal.exit_code}
+    has_chosen = not (ending.killed_for or ending.cause_of_death)
+    return journal.session_statuses | ({ending.returncode or 0} if has_chosen else set())
+
+
+def _unclean_exit_after_a_sound_session(
+    journal: Journal, ending: Ending, terms: Terms
+) -> UncleanExit | None:
+    """Returns its kind, if each test has its result and no exit code tells of another failure."""
+    # A wrapper such as valgrind gives its findings by an exit code, which such an end hides.
+    if terms.is_wrapped or journal.collection is None or _lack_of_results(journal, ending, terms):
+        return None
+    fitting = {0}
+    if has_pytest_seen_a_failure(journal, terms):
+        fitting.add(_TESTS_FAILED)
+    if not (journal.collection.to_run and terms.runs_tests):
+        fitting.add(_NO_TESTS_COLLECTED)
+    has_fitting_codes = codes_before_an_unclean_exit(journal, ending) <= fitting
+    return unclean_exit(journal, ending) if has_fitting_codes else None
+
+
+def _has_not_started(journal: Journal) -> bool:
+    return not (journal.results or journal.open or journal.session_statuses)
 
 
 def faults_in(journal: Journal) -> Iterator[Fault]:
@@ -409,10 +468,17 @@ def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdi
         message = f"the process exited with code {code}"
         faults.append(Fault(status=Status.FAILED, message=message, detail=ending.log_tail))
     collection = journal.collection
+    if collection and collection.to_run < len(collection.tests) and not faults:
+        message = (
+            "the process had only some of the file's tests, and has reported none, so the others "
+            "cannot be run. With trust-exit-code, leave isolate-by and --isolate test out"
+        )
+        faults.append(Fault(status=Status.ERROR, message=message))
     all_deselected = collection and not collection.tests and collection.deselected
     return Verdict(
         selected=None,
         faults=tuple(faults),
+        failed_to_start=collection is None and journal.exit_code is None,
         bare_status=Status.PASSED if code == 0 and not all_deselected else Status.EMPTY,
         message="judged by its exit code alone",
         deselected=collection.deselected if collection else 0,

@@ -262,7 +262,7 @@ class Watchdog:
         limit, grace, message = self._current_phase()
         if not limit or self._settings.pdb or time.monotonic() - self._phase_began <= limit + grace:
             return None
-        if not self._was_drained:
+        if not (self._was_drained or self._journal.session_statuses):
             # It may yet come back. It must then start no test, or a resume would run that twice.
             self._drain()
             self._evidence.read_journal()
@@ -281,6 +281,7 @@ class Watchdog:
         journal, settings = self._journal, self._settings
         collection, running = journal.collection, journal.running
         is_over = journal.exit_code is not None or journal.answer is not None
+        is_over = is_over or bool(journal.session_statuses)
         if collection and not settings.trust_exit_code:
             is_over = is_over or len(journal.results) >= collection.to_run
         phase: object = journal.restarts_of_clock

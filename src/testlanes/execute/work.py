@@ -124,7 +124,7 @@ class WorkDone:
     needs: Demand | None = None
     # The `xdist_group`s that files have shown to have, by job.
     groups: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    # A device that another run holds, and which run that is.
+    # A device that is not free yet, and why.
     busy: tuple[str, str] | None = None
     retired: dict[str, str] = field(default_factory=dict)
     left_survivors: bool = False

@@ -71,7 +71,7 @@ class Control:
 
 
 class Stopped(Exception):
-    """The run ended before the process could start."""
+    """The process is not to start, since the run has ended or its device was retired."""
 
 
 @dataclass(frozen=True)

@@ -206,6 +206,8 @@ class RunRequest:
     of_try: Try = Try()
     # How much of the file-timeout earlier units have used.
     spent: float = 0
+    # The seconds that must pass before it starts.
+    delay: float = 0
 
     @property
     def is_for_exit(self) -> bool:
@@ -234,6 +236,8 @@ class Job:
     # Its tests that are still red from earlier runs, and under `--lf` those to run.
     red_before: tuple[str, ...] = ()
     last_failed: tuple[str, ...] = ()
+    # Those of its tests' markers that an override asks for.
+    override_markers: tuple[str, ...] = ()
     implicit_imports: tuple[str, ...] = ()
     # Those of other folders, whose hooks may mark this file's tests.
     other_conftests: tuple[str, ...] = ()

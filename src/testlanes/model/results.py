@@ -185,8 +185,13 @@ class Attempt:
     slot: int = 0
     worker: str | None = None
     peak_memory: int = 0
+    # What the memory budget sets aside for it: its peak without mapped files, and with its share
+    # of what the machine has lost to device allocations, where those come from the same memory.
+    memory_needed: int = 0
     leaked: tuple[str, ...] = ()
     fault: Fault | None = None
+    # A hang, a crash or an `os._exit` after its last test, which `allow-at-exit` has excused.
+    allowed_exit: Fault | None = None
     command: str = ""
     # That for which `command` is quoted.
     shell: ShellName = "sh"
@@ -253,6 +258,11 @@ class FileResult:
     @property
     def peak_memory(self) -> int:
         return max((attempt.peak_memory for attempt in self.attempts), default=0)
+
+    @property
+    def memory_needed(self) -> int:
+        # Results of version 0.2 have only the peak.
+        return max((it.memory_needed or it.peak_memory for it in self.attempts), default=0)
 
     @property
     def interruptions(self) -> list[tuple[Attempt, CaseResult | Fault]]:
@@ -467,6 +477,16 @@ class RunResult:
             if test.known and test.is_known_failure:
                 groups.setdefault(test.known.reason, []).append(test)
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+    @property
+    def allowed_exits(self) -> dict[str, list[FileResult]]:
+        """The file of each process that `allow-at-exit` has excused, by what happened."""
+        groups: dict[str, list[FileResult]] = {}
+        for file in self.files:
+            for attempt in file.attempts:
+                if attempt.allowed_exit:
+                    groups.setdefault(attempt.allowed_exit.message, []).append(file)
+        return groups
 
     @property
     def unchanged(self) -> list[LeftOut]:

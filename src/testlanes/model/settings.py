@@ -1,5 +1,6 @@
 """The settings in force for a run, a lane or a file."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +12,23 @@ DEFAULT_CHANGED_IGNORE = (
     *("*.md", "*.rst", "docs/", "doc/", "README*", "LICENSE*", "CHANGELOG*"),
     *(".git*", ".pre-commit-config.yaml", ".editorconfig", ".idea/", ".vscode/"),
 )
+
+
+RetryKind = Literal["startup", "crash", "timeout", "sticky", "failure"]
+UncleanExit = Literal["hang", "crash", "os-exit"]
+
+
+@dataclass(frozen=True)
+class RetryRule:
+    """Which failures may be retried. With neither kinds nor patterns, all may."""
+
+    kinds: tuple[RetryKind, ...] = ()
+    patterns: tuple[str, ...] = ()
+
+    def allows(self, kind: RetryKind, text: str) -> bool:
+        if not (self.kinds or self.patterns):
+            return True
+        return kind in self.kinds or any(re.search(pattern, text) for pattern in self.patterns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +75,7 @@ class Settings:
     start: Literal["auto", "fork", "spawn"] = "auto"
     preload: tuple[str, ...] = ()
     isolate: Literal["file", "test", "slot"] = "file"
+    isolate_by: tuple[str, ...] = ()
     split: bool = False
     lead: Literal["auto", "always", "never"] = "auto"
     plugin_roles: dict[str, Literal["lead", "standalone"]] = field(default_factory=dict)
@@ -69,6 +88,7 @@ class Settings:
     exclusive: bool = False
     trust_exit_code: bool = False
     skip_shutdown: bool = False
+    allow_at_exit: tuple[UncleanExit, ...] = ()
     pass_argv: bool = False
 
     timeout: float | None = None
@@ -89,6 +109,9 @@ class Settings:
 
     repeat: int = 1
     retries: int = 0
+    retry_on: tuple[RetryKind, ...] = ()
+    retry_match: tuple[str, ...] = ()
+    retry_delay: float = 0
     fail_on_flaky: bool = False
     maxfail: int = 0
     max_restarts: int = 100
@@ -102,6 +125,7 @@ class Settings:
     device_env: tuple[str, ...] | None = None
     device_check: tuple[str, ...] = ()
     device_reset: tuple[str, ...] = ()
+    device_free_timeout: float = 30
 
     cluster: str = ""
     cluster_source: Literal["auto", "shared", "snapshot"] = "auto"
@@ -121,8 +145,17 @@ class Settings:
         return bool(self.device_mask) and Mask(self.device_mask).is_shard
 
     @property
+    def retry_rule(self) -> RetryRule:
+        return RetryRule(self.retry_on, self.retry_match)
+
+    @property
+    def retries_tests(self) -> bool:
+        """Whether a test's failure may be retried, and so is not final when it happens."""
+        return self.retries > 0 and self.retry_rule != RetryRule(kinds=("startup",))
+
+    @property
     def may_retry_tests(self) -> bool:
-        return self.retries > 0 and not self.trust_exit_code
+        return self.retries_tests and not self.trust_exit_code
 
     def startup_limit(self, suite_timeout: float | None = None) -> float:
         if self.startup_timeout is not None:

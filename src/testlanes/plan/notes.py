@@ -84,6 +84,8 @@ def surprises(project: Project, choices: list[Choice], jobs: list[Job]) -> Itera
             yield "a file with trust-exit-code gets its own process, whose exit code it needs"
         elif settings.isolate == "slot" and settings.devices and settings.has_shard_mask:
             yield "each file gets its own process, since a device mask is spread over the pool"
+        if settings.isolate == "slot" and settings.isolate_by:
+            yield "a file with isolate-by gets its own processes"
         if settings.wrapper and (settings.isolate == "slot" or settings.split):
             yield "a file with a wrapper gets its own process, and is not split"
         uses_devices = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
@@ -100,6 +102,7 @@ def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterat
     yield from _idle_rules(project, choices)
     yield from _idle_patterns(project, choices)
     yield from _missing_commands(project, jobs)
+    yield from _idle_settings(jobs)
     yield from _wrappers(jobs)
     yield from list(_unseen_arguments(project, choices, jobs))[:_NAMED]
 
@@ -142,6 +145,15 @@ def _missing_commands(project: Project, jobs: list[Job]) -> Iterator[str]:
                 and not find_program(command[0], project.root)
             ):
                 yield f"the {key} command {command[0]} cannot be found, or is not executable"
+
+
+def _idle_settings(jobs: list[Job]) -> Iterator[str]:
+    settings = {id(job.settings): job.settings for job in jobs}.values()
+    has_retry_options = any(it.retry_on or it.retry_match or it.retry_delay for it in settings)
+    if has_retry_options and not any(it.retries or it.pdb for it in settings):
+        yield "retry-on, retry-match and retry-delay do nothing while retries is 0. Set retries."
+    if any(it.wrapper and it.allow_at_exit for it in settings):
+        yield "allow-at-exit does not apply under a wrapper, whose exit code may be a finding."
 
 
 def _wrappers(jobs: list[Job]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.lister import Lister
 from testlanes.plan.notes import cautions, selections, surprises
+from testlanes.plan.override_markers import Collect, with_marker_overrides
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
@@ -39,6 +40,7 @@ def make_plan(
     scopes: list[Scope],
     known: Marking,
     changed: Narrowing,
+    collect: Collect,
     follows_history: bool = True,
 ) -> Plan:
     """Without `follows_history`, `--lf` and `--changed` leave nothing out."""
@@ -53,7 +55,8 @@ def make_plan(
     _require_a_lane_for_each_path(project, scopes)
     notes = [*listing_notes(project, lister.listings), *prescan(project, choices)]
     history = History.load(project.root)
-    everything = known(choices, _jobs(project, choices, history))
+    everything = _jobs(project, choices, history)
+    everything = known(choices, _with_final_settings(project, choices, everything, collect, notes))
     saved = _saved_files(settings.durations_from, is_needed=bool(sources.invocation.shard))
     sharding = shard_of(project, choices, everything, saved)
     jobs, selected_by = sharding.mine, sharding.selected_by
@@ -177,7 +180,7 @@ def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job
             path=path,
             target=project.from_cwd(absolute),
             lane=choice.scope.lane,
-            settings=_settings_of(project, choice, path),
+            settings=project.sources.settings(choice.scope.lane, path),
             arguments=choice.scope.arguments or (),
             marker=choice.scope.marker(choice.listing),
             keyword=choice.scope.keyword(choice.listing),
@@ -195,10 +198,18 @@ def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job
     ]
 
 
-def _settings_of(project: Project, choice: Choice, path: str) -> Settings:
-    settings = project.sources.settings(choice.scope.lane, path)
-    # Nobody knows what its conftests set before an import. And one process gains nothing.
-    return replace(settings, preload=()) if choice.listing.options.lacks_conftests else settings
+def _with_final_settings(
+    project: Project, choices: list[Choice], jobs: list[Job], collect: Collect, notes: list[str]
+) -> list[Job]:
+    settled = []
+    for choice in choices:
+        own = [job for job in jobs if job.lane == choice.scope.lane]
+        own = with_marker_overrides(project, choice.listing, own, collect, notes)
+        if choice.listing.options.lacks_conftests:
+            # Nobody knows what the conftests set before an import, and one process gains nothing.
+            own = [replace(job, settings=replace(job.settings, preload=())) for job in own]
+        settled += own
+    return settled
 
 
 def _with_automatic_preloads(
@@ -267,7 +278,7 @@ def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> 
     Last failures and likely matches of `-k` come first, and otherwise the longest. Exclusive files
     come last, as each drains the machine.
     """
-    peaks = {(file.lane, file.path): file.peak_memory for file in saved}
+    peaks = {(file.lane, file.path): file.memory_needed for file in saved}
     timed = [
         replace(
             job,

@@ -118,7 +118,11 @@ def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
 def _notes(run: RunResult) -> list[str]:
     """The gaps stand at the page's top."""
     gaps = set(map(partial_hint, run.accepted_gaps))
-    return [note for note in (*run.hints, *run.notes) if note not in gaps]
+    allowed = [
+        f"allowed at exit, {len(files):,}x: {message} (first: {files[0].path})"
+        for message, files in run.allowed_exits.items()
+    ]
+    return [note for note in (*allowed, *run.hints, *run.notes) if note not in gaps]
 
 
 def _places(files: Sequence[FileResult]) -> dict[int, int]:

@@ -54,6 +54,7 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield from _section("unsteady", list(_unsteady(run)), None)
     yield from _section("known failures", list(_known(run)), few)
     yield from _section("known, but passed", list(_known_passes(run)), few and 4 * few)
+    yield from _section("allowed at exit", list(_allowed_exits(run)), few)
     yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
     yield from _section("artifacts", list(_artifacts(run)), few)
     yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
@@ -235,6 +236,11 @@ def _known_passes(run: RunResult) -> Iterator[str]:
                 yield f"{test.nodeid}{lane}: passed only {passes:,} of {runs:,}{advice}"
 
 
+def _allowed_exits(run: RunResult) -> Iterator[str]:
+    for message, files in run.allowed_exits.items():
+        yield f"{len(files):,}x {message} (first: {file_name(files[0])})"
+
+
 def _device_memory(run: RunResult) -> Iterator[str]:
     for file in run.files:
         over = [it for it in file.attempts if 0 < it.device_memory < it.peak_device_memory]
@@ -243,7 +249,7 @@ def _device_memory(run: RunResult) -> Iterator[str]:
             yield f"{file_name(file)} took {taken}, more than the {declared} that it declared"
         for attempt in (it for it in file.attempts if it.device_memory_left):
             left, devices = size_text(attempt.device_memory_left), ",".join(attempt.devices)
-            yield f"{left} was not given back on device {devices}, after {file_name(file)}"
+            yield f"{left} was not given back at once on device {devices}, after {file_name(file)}"
 
 
 def _artifacts(run: RunResult) -> Iterator[str]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from testlanes.execute.verdict import Verdict
 from testlanes.model.plan import Try
-from testlanes.model.results import Attempt, CaseResult, Fault, Outcome
+from testlanes.model.results import Attempt, CaseResult, Fault, Outcome, Status
+from testlanes.model.settings import RetryKind, RetryRule
 
 Keys = tuple[str, ...]
 
@@ -41,6 +42,10 @@ class RedFact:
     is_stand_in: bool = False
     # Other files of a shared process may have caused it.
     is_shared: bool = False
+    # `retry-on` and `retry-match` allow a retry of it.
+    fits_retry_rule: bool = True
+    # It is an unclean exit that `allow-at-exit` lists.
+    is_allowed_exit: bool = False
 
 
 @dataclass
@@ -65,7 +70,8 @@ class TryLog:
 class FileLog:
     """The entries, and views of them that `append` keeps current."""
 
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, entries: Iterable[Entry] = (), retry_rule: RetryRule | None = None) -> None:
+        self._retry_rule = retry_rule or RetryRule()
         self.entries: list[Entry] = []
         self.attempts: list[Attempt] = []
         self.red_facts: list[RedFact] = []
@@ -87,13 +93,14 @@ class FileLog:
             test = replace(found, attempt=index)
             own.tests[key] = max(own.tests.get(key, test), test, key=_weight)
             if test.outcome.is_failure or (test.known and test.known.happened.is_failure):
-                is_stand_in = key in facts.stand_ins or test.is_stand_in
-                fact = RedFact(what=test, key=key, seen_in=entry.of_try, is_stand_in=is_stand_in)
-                self.red_facts.append(replace(fact, is_shared=key in facts.shared_fault_tests))
-        self.red_facts += [
-            RedFact(what=fault, key=None, seen_in=entry.of_try, is_shared=facts.is_shared_fault)
-            for fault in facts.faults
-        ]
+                self.red_facts.append(self._fact_of_test(entry, key, test))
+        self.red_facts += [self._fact_of_fault(entry, fault) for fault in facts.faults]
+        if facts.allowed_exit:
+            self.red_facts.append(
+                RedFact(
+                    what=facts.allowed_exit, key=None, seen_in=entry.of_try, is_allowed_exit=True
+                )
+            )
         own.selected = facts.selected or own.selected
         own.has_fault |= bool(facts.faults)
         if entry.is_of_whole_file or (own.collection is None and facts.tests):
@@ -102,6 +109,30 @@ class FileLog:
         own.restarts += facts.needs_a_restart and facts.is_red
         own.is_over |= facts.is_final
         own.gave_up_because = own.gave_up_because or entry.gave_up_because
+
+    def _fact_of_test(self, entry: Entry, key: str, test: CaseResult) -> RedFact:
+        kind: RetryKind = "sticky" if test.is_sticky else _retry_kind(test.outcome.value)
+        text = "\n".join([test.message, test.detail, test.output])
+        return RedFact(
+            what=test,
+            key=key,
+            seen_in=entry.of_try,
+            is_stand_in=key in entry.facts.stand_ins or test.is_stand_in,
+            is_shared=key in entry.facts.shared_fault_tests,
+            fits_retry_rule=self._retry_rule.allows(kind, text),
+        )
+
+    def _fact_of_fault(self, entry: Entry, fault: Fault) -> RedFact:
+        kind = _retry_kind(fault.status.value)
+        if kind != "failure" and entry.facts.failed_to_start:
+            kind = "startup"
+        return RedFact(
+            what=fault,
+            key=None,
+            seen_in=entry.of_try,
+            is_shared=entry.facts.is_shared_fault,
+            fits_retry_rule=self._retry_rule.allows(kind, f"{fault.message}\n{fault.detail}"),
+        )
 
     def _log_of(self, asked: Try) -> TryLog:
         if asked.number == len(self.tries):
@@ -125,6 +156,12 @@ class FileLog:
         return entry.ends_attempt
 
 
+def _retry_kind(status: str) -> RetryKind:
+    """Returns the kind of a test's outcome, or of a fault's status."""
+    kinds: dict[str, RetryKind] = {Status.CRASHED.value: "crash", Status.TIMEOUT.value: "timeout"}
+    return kinds.get(status, "failure")
+
+
 def _weight(test: CaseResult) -> tuple[bool, bool]:
     return test.outcome.is_failure, test.outcome is Outcome.FLAKY
 
@@ -140,7 +177,9 @@ def _with_end(attempt: Attempt, end: Attempt) -> Attempt:
         peak_memory=max(attempt.peak_memory, end.peak_memory),
         peak_device_memory=max(attempt.peak_device_memory, end.peak_device_memory),
         device_memory_left=end.device_memory_left,
+        memory_needed=max(attempt.memory_needed, end.memory_needed),
         fault=attempt.fault or end.fault,
+        allowed_exit=end.allowed_exit,
         artifacts=end.artifacts or attempt.artifacts,
         artifact_files=end.artifact_files or attempt.artifact_files,
         command=end.command if end.fault else attempt.command,

@@ -1,5 +1,6 @@
 """Runs that only collect: for `list --tests`, `check --collect`, and to judge an empty shard."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,12 +10,13 @@ from testlanes.execute.host import Host
 from testlanes.execute.journal import nodeid_of
 from testlanes.execute.work import Findings
 from testlanes.model.checks import Finding
-from testlanes.model.control import StopLevel
+from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.exit_code import holds_tests
 from testlanes.model.plan import Job, Plan, Worker
 from testlanes.model.results import LaneResult
 from testlanes.model.wording import counted
 from testlanes.plan.audit import Suite
+from testlanes.plan.override_markers import with_marker_overrides
 from testlanes.plan.partitions import LaneDefinition
 from testlanes.plan.project import Project
 from testlanes.runner.dispatcher import Dispatcher
@@ -51,6 +53,9 @@ def check_by_collection(
         if scan.may_apply(conftest, names) or marker_scan.may_apply(conftest, names)
     ]
     jobs = _jobs(project, suite, tuple(selections), tuple(map(project.from_cwd, conftests)))
+    probe = functools.partial(selections_with_tests, project, host)
+    jobs = with_marker_overrides(project, suite.listing, jobs, probe, notes=[])
+    jobs = [replace(it, lane=None, settings=replace(it.settings, device_mask="")) for it in jobs]
     tally = collect(project, host, jobs)
     findings = [Finding(kind="uncollectable", message=it.message) for it in tally.problems]
     wrong: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
@@ -106,10 +111,8 @@ def _jobs(
             path=path,
             target=project.from_cwd(absolute),
             arguments=suite.listed_by[absolute][0],
-            settings=replace(
-                project.sources.settings(suite.listed_by[absolute][1], path),
-                device_mask="",
-            ),
+            lane=suite.listed_by[absolute][1],
+            settings=project.sources.settings(suite.listed_by[absolute][1], path),
             suite=replace(suite.listing.options, basetemp=""),
             other_conftests=conftests,
             collect_only=selections,
@@ -131,6 +134,17 @@ def collect(project: Project, host: Host, jobs: list[Job]) -> Tally:
     )
     backend = LocalBackend(host, Worker(slots=settings.jobs or 1))
     return Dispatcher(plan, backend, lambda event: None, host.control, host.began).run()
+
+
+def selections_with_tests(project: Project, host: Host, jobs: list[Job]) -> list[list[bool] | None]:
+    """Returns for each job which of its selections take a test, or None if it fails to collect."""
+    tally = collect(project, host, jobs)
+    if host.control.signals:
+        raise Stopped
+    return [
+        None if tally.files[job.id].status.is_red else list(map(bool, tally.findings[job.id].taken))
+        for job in jobs
+    ]
 
 
 def _misplaced(

@@ -93,6 +93,7 @@ class Dispatcher:
             self._reservations.resume_paused()
             self._emit(events.Tick(self._elapsed))
         self._look_for_reasons_to_stop()
+        self._reservations.delays.advance_to(self._elapsed)
         failures_left = self._maxfail and max(self._maxfail - self._state.failures, 1)
         for work in self._reservations.next_work(failures_left):
             self._backend.start(work)
@@ -194,9 +195,9 @@ class Dispatcher:
         failures = self._announced.pop(done.reservation, 0)
         self._seen.pop(done.reservation, None)
         if done.busy:
-            device, holder = done.busy
+            device, why = done.busy
             self._scheduler.note_held_elsewhere(worker, device)
-            self._note(f"device {device} is held by {holder.partition(', running')[0]}: waiting")
+            self._note(f"device {device} {why}: waiting")
         for device, why in done.retired.items():
             self._scheduler.retire(worker, device)
             story = f"device {device}{worker and ' of ' + worker} was retired: {why}"
@@ -213,7 +214,7 @@ class Dispatcher:
             self._note(f"each file gets its own process, because {done.obstacle}")
         self._splitter.note_end(done.reservation)
         if done.attempt and not done.is_open:
-            self._scheduler.note_peak(done.attempt.peak_memory)
+            self._scheduler.note_peak(done.attempt.memory_needed)
         if done.is_evicted:
             self._on_evicted(done, work, failures)
         else:
@@ -224,7 +225,7 @@ class Dispatcher:
     def _on_evicted(self, done: WorkDone, work: Work, failures: int) -> None:
         assert done.attempt and done.verdict
         why = next(it.message for it in done.verdict.faults if it.status is Status.NOT_RUN)
-        peak = done.attempt.peak_memory
+        peak = done.attempt.memory_needed
         self._note(
             f"{work.job.path} was stopped at {size_text(peak)}, and runs again when there is "
             f"room: {why}"

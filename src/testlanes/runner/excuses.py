@@ -6,6 +6,7 @@ Nothing else clears a fact. Whatever cuts a process short only adds attempts.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from testlanes.execute.verdict import Verdict
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
 from testlanes.runner.attempts import FileLog, RedFact, TryLog
 
@@ -52,11 +53,17 @@ def _was_absent_from_a_retry(fact: RedFact, log: FileLog) -> bool:
     return may_be_retried(fact) and any(is_sound(it, log) for it in later)
 
 
+def _is_allowed_at_exit(fact: RedFact, log: FileLog) -> bool:
+    """`allow-at-exit` lists the way in which a process ended, after a session that was in order."""
+    return fact.is_allowed_exit
+
+
 EXCUSES = (
     Excuse(CaseResult, _is_known),
     Excuse(CaseResult, _has_passed_on_a_retry),
     Excuse(CaseResult, _was_flaky_already),
     Excuse(Fault, _was_absent_from_a_retry),
+    Excuse(Fault, _is_allowed_at_exit),
 )
 
 
@@ -71,6 +78,8 @@ def standing_facts(log: FileLog) -> list[RedFact]:
 
 def may_be_retried(fact: RedFact) -> bool:
     """False for what no retry can speak for."""
+    if not fact.fits_retry_rule:
+        return False
     if isinstance(fact.what, Fault):
         return not fact.is_shared
     # Asynchronous work may be met by another test each time.
@@ -88,7 +97,13 @@ def is_sound(retry: TryLog, log: FileLog) -> bool:
     has_passed_whole = (
         retry.collection is not None and retry.collection.bare_status is Status.PASSED
     )
-    return not (retry.has_fault or retry.lacks(owed)) and (has_run_a_test or has_passed_whole)
+    is_all_deselected = not owed and retry.collection is not None and _deselects(retry.collection)
+    has_shown_enough = has_run_a_test or has_passed_whole or is_all_deselected
+    return has_shown_enough and not (retry.has_fault or retry.lacks(owed))
+
+
+def _deselects(collection: Verdict) -> bool:
+    return bool(collection.deselected or collection.masked)
 
 
 def is_a_pass(test: CaseResult | None) -> bool:

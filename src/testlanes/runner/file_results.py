@@ -51,7 +51,7 @@ def result_of(
         statuses.append(fault.status)
     if was_stopped:
         statuses.append(Status.NOT_RUN)
-    if any(isinstance(fact.what, Fault) for fact in log.red_facts):
+    if any(isinstance(it.what, Fault) and not it.is_allowed_exit for it in log.red_facts):
         statuses.append(Status.FLAKY)
     message = "" if tests or fault else collection.message
     if was_stopped or not results.keys() >= {*selected}:

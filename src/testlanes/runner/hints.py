@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from testlanes.child.protocol import PARAMETERS_FOUND
 from testlanes.execute.journal import TIMED_OUT_IN_A_FIXTURE
 from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
-from testlanes.model.results import FileResult, Status
-from testlanes.model.wording import counted, duration_text
+from testlanes.model.results import FileResult, Outcome, Status
+from testlanes.model.wording import counted, device_name, duration_text
 from testlanes.plan.project import other_environment
 from testlanes.system import system
 
@@ -61,6 +62,8 @@ def closing_hints(plan: Plan, timing: Timing, is_quiet: bool) -> Iterator[str]:
     yield from _wrong_environment(plan, timing)
     yield from _idle_memory_markers(plan, timing)
     yield from _slow_session_fixtures(timing)
+    yield from _unknown_parameters(timing)
+    yield from _one_failing_device(timing)
     if is_quiet:
         return
     # Any other advice would be for files that need not run at all.
@@ -78,6 +81,43 @@ def _slow_session_fixtures(timing: Timing) -> Iterator[str]:
             "Each file's process sets that up again, within its first test's timeout. If it is "
             "only slow, set timeout_func_only = true in pytest's config, or raise --timeout; "
             "--isolate slot sets it up once for each job."
+        )
+
+
+def _unknown_parameters(timing: Timing) -> Iterator[str]:
+    in_each_file = timing.findings.observed(PARAMETERS_FOUND)
+    asked = {name for job, file in timing.files if file.tests for name in job.settings.isolate_by}
+    for name in sorted(asked.difference(*in_each_file)):
+        yield f"isolate-by names {name!r}, but no test of these files has such a parameter"
+
+
+def _one_failing_device(timing: Timing) -> Iterator[str]:
+    """A bad card fails whatever runs on it, and the failures look like the tests' own."""
+    failed_on: list[set[str]] = []
+    failed_files: set[str] = set()
+    used: set[str] = set()
+    passed_on: set[str] = set()
+    for _, file in timing.files:
+        devices = [{device_name(it.worker, name) for name in it.devices} for it in file.attempts]
+        used.update(*devices)
+        failures = [index for index, attempt in enumerate(file.attempts) if attempt.fault]
+        for test in (each for last in file.tests for each in (last, *last.earlier)):
+            if test.attempt is not None and test.outcome.is_failure:
+                failures.append(test.attempt)
+            elif test.attempt is not None and test.outcome is Outcome.PASSED:
+                passed_on |= devices[test.attempt]
+        failed_on += [devices[index] for index in failures]
+        if failures and not file.interruptions:
+            failed_files.add(file.path)
+    common = set.intersection(*failed_on) if failed_files else set()
+    if len(common) != 1 or len(used) == 1:
+        return
+    (device,) = common
+    # One file that fails has been on one device anyway.
+    if len(failed_files) > 1 or device not in passed_on:
+        yield (
+            f"every failure of this run was on device {device}, of {len(used)} devices. If it is "
+            "bad, leave it out of --devices, or set a device-check that finds it."
         )
 
 

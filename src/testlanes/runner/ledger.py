@@ -23,7 +23,7 @@ class Ledger:
         keep: Callable[[Entry], None] = lambda _: None,
     ) -> None:
         self._job, self._keep = job, keep
-        self._log = FileLog(earlier)
+        self._log = FileLog(earlier, job.settings.retry_rule)
         self._waiting: deque[RunRequest] = deque()
         # For each request that waits or is out: the tests that it and its successors answer for.
         # None is all that the file selects.
@@ -32,6 +32,8 @@ class Ledger:
         self._attempt_of_request: dict[int, int] = {}
         # Until a process that collected only its own tests has failed to find them.
         self._may_prune = True
+        # The tests that were retried since the last `retry-delay`. One pause serves them all.
+        self._retried_since_pause: set[Keys | None] = set()
         self._request(Try(), "first", None, spent=0)
 
     @property
@@ -80,7 +82,12 @@ class Ledger:
 
     def record_exit(self, request: RunRequest, facts: Verdict, end: Attempt | None) -> None:
         """The end of the shared process whose last unit was this request."""
-        facts = Verdict(selected=None, faults=facts.faults, is_shared_fault=True)
+        facts = Verdict(
+            selected=None,
+            faults=facts.faults,
+            allowed_exit=facts.allowed_exit,
+            is_shared_fault=True,
+        )
         index = self._attempt_of_request[request.number]
         self._append(Entry(of_try=request.of_try, facts=facts, attempt=end, ends_attempt=index))
 
@@ -131,9 +138,24 @@ class Ledger:
     def _begin(self, asked: Try | None) -> None:
         if asked:
             self._append(Entry(of_try=asked))
-            self._request(asked, "retry", asked.tests, spent=0)
+            self._request(asked, "retry", asked.tests, spent=0, delay=self._delay_before(asked))
 
-    def _request(self, of_try: Try, reason: Reason, share: Keys | None, spent: float) -> None:
+    def _delay_before(self, asked: Try) -> float:
+        """Returns the pause before this try: one for each round of retries, however many failed."""
+        if not asked.is_retry:
+            return 0
+        retried = self._retried_since_pause
+        begins_a_round = (
+            not retried or asked.tests is None or asked.tests in retried or None in retried
+        )
+        if begins_a_round:
+            retried.clear()
+        retried.add(asked.tests)
+        return self._job.settings.retry_delay if begins_a_round else 0
+
+    def _request(
+        self, of_try: Try, reason: Reason, share: Keys | None, spent: float, delay: float = 0
+    ) -> None:
         number, only = next(self._numbers), share
         self._shares[number] = share
         isolates = self._job.settings.isolate == "test"
@@ -147,6 +169,7 @@ class Ledger:
             first_only=isolates,
             may_prune=self._may_prune and share is not None,
             spent=spent,
+            delay=delay,
         )
         self._waiting.append(request)
 

@@ -45,8 +45,8 @@ def rest_after(
     if own.restarts > settings.max_restarts:
         why = f"the file reached its max-restarts of {settings.max_restarts}"
         return Entry(of_try=own.asked, gave_up_because=why)
-    is_next_test = settings.isolate == "test" and not facts.needs_a_restart
-    return Rest("isolate" if is_next_test else "resume", owed)
+    is_isolated = settings.isolate == "test" or bool(settings.isolate_by)
+    return Rest("isolate" if is_isolated and not facts.needs_a_restart else "resume", owed)
 
 
 def next_retry(log: FileLog, retries: int) -> Try | None:
@@ -56,7 +56,9 @@ def next_retry(log: FileLog, retries: int) -> Try | None:
     # A fault in a test's own retry goes with that test's failure.
     has_fault = any(it.key is None and it.seen_in.purpose != "test retry" for it in facts)
     if has_fault or any(fact.is_stand_in for fact in facts):
-        is_allowed = len(log.file_retries) < retries
+        # A file that has passed its file-timeout, say, is not started again for an earlier fault.
+        has_final_fault = any(it.key is None and not it.fits_retry_rule for it in standing)
+        is_allowed = len(log.file_retries) < retries and not has_final_fault
         return Try(number=len(log.tries), purpose="file retry") if is_allowed else None
     # Each alone, so that a failure cannot poison its neighbours a second time.
     used = {fact.key: _retries_of(fact.key, log) for fact in facts if fact.key}

@@ -4,6 +4,7 @@ A reservation holds a slot and its devices. One for a run request keeps its plac
 has more to run. One for a batch keeps it while the batch has.
 """
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -14,9 +15,11 @@ from testlanes.execute.journal import nodeid_of
 from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.errors import ExitCode
+from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Demand, Job, Placement, Plan, RunRequest
 from testlanes.model.results import Attempt, Problem, Status
 from testlanes.model.wording import counted, size_text
+from testlanes.runner.delays import Delays
 from testlanes.runner.needs import Needs
 from testlanes.runner.scheduler import Scheduler
 from testlanes.runner.sharing import Batch, SharedState, sharing_key
@@ -53,6 +56,7 @@ class Reservations:
         self._waiting: dict[int, Reservation] = {}
         self._queued_batches: set[int] = set()
         self._paused: set[Reservation] = set()
+        self.delays = Delays()
         self.placed: dict[int, Reservation] = {}
         self.is_stopped = False
 
@@ -110,7 +114,7 @@ class Reservations:
         """Its process was killed to make room. All that it did is done again."""
         assert done.verdict and done.attempt
         reservation, facts = self.placed[done.reservation], done.verdict.red_facts()
-        self._needs.note_eviction(reservation.job, done.attempt.peak_memory)
+        self._needs.note_eviction(reservation.job, done.attempt.memory_needed)
         self._state.exits.note_eviction(reservation.id)
         if facts.faults and not isinstance(reservation.work, Unit):
             self._closing_done(reservation, replace(done, verdict=facts))
@@ -195,6 +199,10 @@ class Reservations:
     def _submit(self, job: Job, request: RunRequest, first: bool) -> None:
         if self.is_stopped or not self._state.is_wanted(job.id):
             return
+        if request.delay:
+            due = replace(request, delay=0)
+            self.delays.call_after(request.delay, functools.partial(self._submit_due, job, due))
+            return
         demand = self._demands[job.id] if job.id in self._demands else self._needs.guess(job)
         may_share = not request.of_try.is_retry and job.id not in self._unsharable
         if not may_share or (key := sharing_key(job, demand)) is None:
@@ -207,6 +215,26 @@ class Reservations:
             self._batches[key] = Batch(job, demand, is_solo, groups, request.is_for_exit)
         self._batches[key].add(job.id, request)
         self._queue_for(self._batches[key], first)
+
+    def _submit_due(self, job: Job, request: RunRequest) -> None:
+        self._submit(job, request, first=True)
+        # Devices may have been retired during the pause.
+        self.give_up_on_impossible()
+
+    def _keep_place_for(self, reservation: Reservation, request: RunRequest | None) -> None:
+        """A file goes on with the same devices, which its node ids may name."""
+        job = reservation.job
+        if request and request.delay and not _may_name_devices(job, reservation.demand):
+            self._submit(job, request, first=True)
+            return
+        reservation.request = request
+        if request and request.delay:
+
+            def end_delay() -> None:
+                if reservation.request is request:
+                    reservation.request = replace(request, delay=0)
+
+            self.delays.call_after(request.delay, end_delay)
 
     def _queue(self, reservation: Reservation, first: bool) -> None:
         self._waiting[reservation.id] = reservation
@@ -226,7 +254,8 @@ class Reservations:
             )
 
     def _advance(self, reservation: Reservation, failures_left: int) -> Iterator[Work]:
-        if reservation in self._paused:
+        is_delayed = reservation.request and reservation.request.delay
+        if reservation in self._paused or (is_delayed and self._may_go_on(reservation)):
             return
         if reservation.batch:
             reservation.work = self._next_shared(reservation, reservation.batch, failures_left)
@@ -352,8 +381,7 @@ class Reservations:
             reservation.resumes = None if done.is_open else job.id
         else:
             self._share_out_tests(reservation, job)
-            # On the same devices, which its node ids may name.
-            reservation.request = ledger.take()
+            self._keep_place_for(reservation, ledger.take())
         self._submit_waiting(job, first=True)
         if unit.failures_left:
             self._state.count_if_settled(job.id)
@@ -452,3 +480,10 @@ class Reservations:
         if process.last:
             self._state.let_go(process.last[0])
         process.last = last
+
+
+def _may_name_devices(job: Job, demand: Demand) -> bool:
+    """Returns whether the file's node ids may depend on the devices that it gets."""
+    settings = job.settings
+    is_handed_ids = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
+    return demand.devices > 0 and (settings.has_shard_mask or is_handed_ids)

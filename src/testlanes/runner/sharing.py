@@ -22,6 +22,7 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
         settings.isolate != "slot"
         or settings.trust_exit_code
         or settings.wrapper
+        or settings.isolate_by
         or job.collect_only is not None
         or is_spread
     ):
@@ -42,6 +43,7 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
         settings.on_crash,
         settings.child_stacks,
         settings.skip_shutdown,
+        settings.allow_at_exit,
         settings.timeout_method,
         settings.group,
         settings.exclusive,

@@ -143,7 +143,7 @@ class History:
         ran_in_full = file.attempts and not (_picks_tests(job) or job.last_failed or file.message)
         if ran_in_full or (file.attempts and entry.duration is None):
             entry.duration = round(file.duration / job.settings.repeat, 3)
-        entry.peak_memory = max(file.peak_memory, 0 if ran_in_full else entry.peak_memory)
+        entry.peak_memory = max(file.memory_needed, 0 if ran_in_full else entry.peak_memory)
 
     @classmethod
     def _read(cls, root: str) -> "History":

@@ -229,6 +229,10 @@ class System(ABC):
     def interrupt(self, pid: int) -> None:
         """As Ctrl-C would."""
 
+    def mapped_file_memory(self, pid: int, proportional: bool) -> int:
+        """Returns how much of a process's resident memory is files, which the kernel can drop."""
+        return 0
+
     def is_traced(self, pid: int) -> bool:
         return False
 

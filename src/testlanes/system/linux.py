@@ -157,6 +157,11 @@ class Linux(Posix):
         unblock.start()
         unblock.join()
 
+    def mapped_file_memory(self, pid: int, proportional: bool) -> int:
+        # Pss_File came with Linux 5.3.
+        name, field = ("smaps_rollup", "Pss_File") if proportional else ("status", "RssFile")
+        return int(_status_of(pid, name).get(field, "0").removesuffix("kB")) * 1024
+
     def is_traced(self, pid: int) -> bool:
         return _status_of(pid).get("TracerPid", "0") != "0"
 
@@ -207,9 +212,9 @@ def _unblock_signals(pid: int) -> None:
     _call("ptrace", _PTRACE_DETACH, pid, 0, 0)
 
 
-def _status_of(pid: int) -> dict[str, str]:
+def _status_of(pid: int, name: str = "status") -> dict[str, str]:
     try:
-        lines = os.fsdecode(Path(f"/proc/{pid}/status").read_bytes()).splitlines()
+        lines = os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).splitlines()
     except OSError:
         return {}
     return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}

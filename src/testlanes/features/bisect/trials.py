@@ -184,7 +184,7 @@ class Trials:
                     locks = stack.enter_context(host.locks.holding(devices, holder))
                 except DeviceBusy as busy:
                     if not has_said:
-                        self._say(f"device {busy.device} is held by {busy.holder}: waiting")
+                        self._say(f"device {busy.device} {busy.why}: waiting")
                     has_said = True
                     time.sleep(TICK)
             if locks is None:

@@ -39,6 +39,7 @@ _NOT_OF_THE_OUTCOME = {
     *("no_skip_list", "changed", "changed_ignore", "inputs", "allow_empty", "expect_tests"),
     *("watch", "durations_from", "resume", "resume_ignore_env"),
     *("jobs", "run_timeout", "repeat", "retries", "fail_on_flaky", "maxfail", "devices"),
+    *("retry_on", "retry_match", "retry_delay", "device_free_timeout"),
     *("cluster_source", "cluster_timeout", "junit_xml", "json", "html", "color", "keep_runs"),
 }
 _WORDS = {

@@ -111,7 +111,11 @@ def _used_in(
     if lane and project.config.lanes[lane].keys() & _MAY_CHANGE_NODE_IDS:
         selections = ((lanes[lane].marker, lanes[lane].keyword),)
         jobs = [
-            replace(job, settings=project.sources.settings(lane, job.path), collect_only=selections)
+            replace(
+                job,
+                settings=project.sources.settings(lane, job.path, job.override_markers),
+                collect_only=selections,
+            )
             for job in jobs
         ]
         tally, place = collect(project, host, jobs), 0

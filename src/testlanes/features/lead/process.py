@@ -15,7 +15,13 @@ from testlanes.execute.connection import Connection
 from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
 from testlanes.execute.listing import complaint_in
-from testlanes.execute.verdict import Ending, Terms, judge
+from testlanes.execute.verdict import (
+    Ending,
+    Terms,
+    codes_before_an_unclean_exit,
+    judge,
+    unclean_exit,
+)
 from testlanes.execute.watchdog import Watch
 from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
 from testlanes.model.control import Control, StopLevel
@@ -215,7 +221,11 @@ class Lead:
         expected = {0, _NO_TESTS_COLLECTED, _TESTS_FAILED if has_failures else 0}
         if evidence.journal.exit_code is not None:
             self.summary = clip(head_and_tail(evidence.log).decode(errors="replace").strip("\n"))
-        if ending.killed_for or ending.survivors or not codes <= expected:
+        is_allowed = unclean_exit(evidence.journal, ending) in self._settings.allow_at_exit
+        if is_allowed:
+            codes = {*codes_before_an_unclean_exit(evidence.journal, ending)}
+            self.summary += "\nThe lead did not exit cleanly, which allow-at-exit allows."
+        if (ending.killed_for and not is_allowed) or ending.survivors or not codes <= expected:
             self._fail(connection, ending, "at the end of its session")
         evidence.move_log(self._output)
 

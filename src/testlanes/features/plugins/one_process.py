@@ -37,6 +37,8 @@ class Dependencies:
 
 def is_one_process(jobs: Sequence[Job], slots: int) -> bool:
     first = jobs[0].settings
+    if any(job.settings.isolate_by for job in jobs):
+        return False
     if len(jobs) == 1 and first.isolate != "test" and (slots == 1 or not first.split):
         return True
     is_alone = slots == 1 or first.jobs == 1 or first.exclusive

@@ -21,6 +21,7 @@ from testlanes.store.states import is_code
 _FREE_TO_DIFFER = {
     *("resume", "jobs", "devices", "device_memory", "processes_per_device", "memory_budget"),
     *("run_timeout", "cluster", "cluster_source", "cluster_timeout", "durations_from"),
+    *("retry_delay", "device_free_timeout"),
     *("junit_xml", "json", "html", "color", "keep_runs", "changed_ignore", "resume_ignore_env"),
 }
 # Lines of a package's RECORD for what holds the environment's own path, or is made later.

@@ -18,6 +18,7 @@ from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Findings
 from testlanes.features.resume.sources import FileState
 from testlanes.model.results import FilePart, FileResult, Problem, RunResult
+from testlanes.model.settings import RetryRule
 from testlanes.runner.attempts import Entry, FileLog
 from testlanes.runner.file_results import result_of
 from testlanes.store.files import load_state
@@ -59,6 +60,7 @@ class PlannedFile:
     path: str
     part: FilePart | None = None
     last_failed: tuple[str, ...] = ()
+    retry_rule: RetryRule = field(default_factory=RetryRule)
     # How often it was running when the runner died or was stopped; and how often it alone.
     deaths: int = 0
     stops: int = 0
@@ -117,7 +119,8 @@ class Progress:
 
     def result_from(self, job: int, entries: list[Entry], stopped_because: str) -> FileResult:
         file = self.header.files[job]
-        return result_of(FileLog(entries), file.path, file.lane, file.part, stopped_because)
+        log = FileLog(entries, file.retry_rule)
+        return result_of(log, file.path, file.lane, file.part, stopped_because)
 
     def red_facts(self, job: int) -> list[Entry]:
         """What counts of a file that is to run again from its start: one entry, or none."""

@@ -124,7 +124,11 @@ class Recording:
         plan, carried = self._plan, self._carried
         planned = {
             job.id: PlannedFile(
-                lane=job.lane, path=job.path, part=job.part, last_failed=job.last_failed
+                lane=job.lane,
+                path=job.path,
+                part=job.part,
+                last_failed=job.last_failed,
+                retry_rule=job.settings.retry_rule,
             )
             for job in plan.jobs
         }

@@ -1,0 +1,51 @@
+"""Journals the exit code that pytest is heading for, in case its process never returns it.
+
+`allow-at-exit` may excuse a hang, a crash or an `os._exit` after the last test. These lines show
+whether the session had failed by then.
+"""
+
+from collections.abc import Generator
+
+import pytest
+
+from testlanes.child.journal import JournalWriter
+from testlanes.child.protocol import Step
+
+__tracebackhide__ = True
+
+
+class SessionStatus:
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._has_run_tests = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._has_run_tests = True
+        result = yield
+        self._journal.write(Step.SESSION_STATUS, code=int(bool(session.testsfailed)))
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        # A session that only collects is ended by an exception, and has its code corrected here.
+        if self._has_run_tests:
+            self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
+        try:
+            result = yield
+        except BaseException as error:
+            journal_exception(error, self._journal)
+            raise
+        self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
+        return result
+
+
+def journal_exception(error: BaseException, journal: JournalWriter) -> None:
+    """Journals the exit code to which an exception that leaves pytest's session leads."""
+    if isinstance(error, pytest.exit.Exception):
+        code = error.returncode or 0
+    elif isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        code = error.code or 0
+    else:
+        code = pytest.ExitCode.TESTS_FAILED
+    journal.write(Step.SESSION_STATUS, code=int(code))
