@@ -69,7 +69,8 @@ def test_a_flood_is_capped_while_it_runs(suite, start, capture):
     log = Path(run.files["test_a.py"]["attempts"][0]["log"]).read_bytes()
     assert len(log) < 2 * KEPT_BYTES + 100
     assert b"HEAD\n" in log and b"TAIL\n" in log and b"bytes cut]" in log
-    assert len(run.out) < 100_000
+    # --capture=no asks for the output, of which a flood is sampled.
+    assert len(run.out) < (50 * 2**20 if capture == "no" else 100_000)
 
 
 def test_endless_output_ends_as_a_timeout(suite, start):

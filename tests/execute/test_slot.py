@@ -148,7 +148,7 @@ def test_a_device_is_checked_only_once_the_process_has_left_it(suite):
     hangs = "import os, time, pytest, events\n@pytest.mark.timeout(0.3)\ndef test_a():\n  events.signal('pid', os.getpid()); time.sleep(99)"
     after = "import events\ndef test_b(): events.note('story', 'b')"
     suite.write({"test_a.py": hangs, "test_b.py": after}).run(SLOT, "--devices=0")
-    assert suite.lines("story") == ["checked", "b"]
+    assert suite.lines("story") == ["checked", "checked", "b"]
 
 
 @pytest.mark.parametrize("stop", [["-x"], []], ids=["-x", "pytest.exit"])

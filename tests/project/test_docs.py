@@ -51,6 +51,8 @@ def test_a_config_example_runs(suite, config):
             "source/test_c.py": "def test(): 0",
         }
     )
+    suite.write({"tools/healthy": "#!/bin/sh"})
+    (suite.root / "tools/healthy").chmod(0o755)
     assert load_config(None, suite.root).path.name == "pyproject.toml"
     assert suite.run("--devices", "0,1").code == 0
 

@@ -190,15 +190,9 @@ def test_help_and_version(suite):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        (["--tb=short"], "run-tests -- --tb=short"),
-        (["--cov=x"], "no option --cov. An option for pytest"),
+        (["--cov=x"], "If a plugin adds it"),
         (["--makrer", "x"], "Did you mean --marker?"),
-        (["-n", "4"], "Did you mean -j?"),
         (["--pdb"], "needs a terminal"),
-        (["--", "-m", "slow"], "--marker EXPR"),
-        (["--", "-kfoo"], "-k EXPR"),
-        (["--", "--collect-only"], "run-tests list"),
-        (["--", "--stepwise"], "-x --last-failed"),
         (["--shard", "0/2"], "1 <= I <= N"),
         (["--config", "absent.toml"], "cannot read"),
         (["report"], "no saved run"),

@@ -162,7 +162,8 @@ class Lister:
         meant = _OUR_NAME_FOR.get(flag) or by_name.get(lookalike(flag.lstrip("-"), by_name))
         hints = [
             f"Neither run-tests nor pytest has {flag}.",
-            f"Did you mean {meant}?" if meant else "Is the plugin that adds it installed?",
+            f"Did you mean {meant}?" if meant else "",
+            "If a plugin adds it, install that beside run-tests.",
             other_environment(self.project.root),
         ]
         return " ".join(filter(None, hints))

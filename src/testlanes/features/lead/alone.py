@@ -43,6 +43,9 @@ def needs_no_lead(plan: Plan, slots: int) -> bool:
     """Returns whether one process is to have all the tests, and no plugin gathers over a crash."""
 
     def is_plain(job: Job) -> bool:
+        # Only the runner knows that a known failure has crashed or passed, and tells the lead.
+        if job.known and job.suite.lead.is_wanted:
+            return False
         return not (job.suite.lead.gathers or job.settings.lead == "always" or job.settings.wrapper)
 
     settings, lanes = plan.settings, {job.lane for job in plan.jobs}
