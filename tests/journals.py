@@ -1,7 +1,7 @@
 """Journals as a process would write them, for the tests that start none."""
 
 from testlanes.child.protocol import Step
-from testlanes.execute.journal import Journal
+from testlanes.execute.facts.journal import Journal
 from testlanes.model.results import Attempt
 
 ATTEMPT = Attempt(started=0, duration=1, exit_code=0, signal=None, devices=(), log="")

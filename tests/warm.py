@@ -16,8 +16,8 @@ import psutil
 import warm_server
 
 _OF_A_TEMPLATE = (
-    *("commands.child", "commands.in_pytest", "execute.fork.server", "child.lister"),
-    *("features.lead.in_pytest.requirements", "child.file_guard"),
+    *("commands.child", "commands.in_pytest", "execute.fork.server", "child.listing.lister"),
+    *("features.lead.in_pytest.requirements", "child.listing.file_guard"),
 )
 _OF_A_RUNNER = (
     *("cli.main", "commands.run", "commands.list", "commands.check", "commands.report"),

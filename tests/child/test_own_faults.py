@@ -29,9 +29,9 @@ def test_what_tests_leave_does_no_harm(suite, options):
 @pytest.mark.parametrize(
     "files",
     [
-        {"test_a.py": BREAKS_US.format("child.recorder", "outcome_of") + PASSING},
-        {"test_a.py": BREAKS_US.format("child.costs", "system") + PASSING},
-        {"conftest.py": BREAKS_US.format("child.lister", "suite"), "test_a.py": PASSING},
+        {"test_a.py": BREAKS_US.format("child.recording.recorder", "outcome_of") + PASSING},
+        {"test_a.py": BREAKS_US.format("child.recording.costs", "system") + PASSING},
+        {"conftest.py": BREAKS_US.format("child.listing.lister", "suite"), "test_a.py": PASSING},
         {
             "conftest.py": BREAKS_US.format("features.lead.in_pytest.session", "Replay")
             + "def pytest_terminal_summary(): pass",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testlanes.child.sticky import is_sticky
+from testlanes.child.running.sticky import is_sticky
 
 STICKY = [
     # cudaGetErrorString of CUDA 13.0, for the errors that its header calls fatal to a process.

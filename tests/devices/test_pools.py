@@ -8,7 +8,7 @@ import pytest
 from testlanes import variables
 from testlanes.devices.discovery import find_pool
 from testlanes.devices.vendors import Vendor
-from testlanes.execute.environment import Lease
+from testlanes.execute.launch.environment import Lease
 from testlanes.model.control import CommandResult
 from testlanes.model.errors import UsageError
 from testlanes.model.settings import Settings

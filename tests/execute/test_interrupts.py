@@ -231,7 +231,7 @@ def test_two_runs_in_one_checkout(suite):
 def test_an_unkillable_process_retires_its_device_and_fails_the_run(suite):
     # No test can wedge a driver, so here the runner's signals go nowhere.
     runner = """
-        import psutil, testlanes.execute.reaper as reaper
+        import psutil, testlanes.execute.watch.reaper as reaper
         from testlanes.cli.main import main
         reaper.KILL_WAIT = 0.5
         psutil.Process.kill = psutil.Process.terminate = lambda *_: None

@@ -6,8 +6,8 @@ import pytest
 
 from journals import journal_of
 from testlanes.child.protocol import Step
-from testlanes.execute import watchdog
-from testlanes.execute.inspection import Hang
+from testlanes.execute.watch import watchdog
+from testlanes.execute.watch.inspection import Hang
 from testlanes.model.control import Control, StopLevel
 from testlanes.model.settings import Settings
 

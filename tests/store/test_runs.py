@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import FAILING, PASSING, PATIENCE, REPOSITORY
-from testlanes.execute.tmp_paths import TmpPaths
+from testlanes.execute.folders.tmp_paths import TmpPaths
 from testlanes.store.runs import RunFolder
 from testlanes.system import system
 

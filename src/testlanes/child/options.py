@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from testlanes.child import demands, internals
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import (
     COVERAGE_SUFFIX,
@@ -24,6 +24,7 @@ from testlanes.child.protocol import (
     Step,
     TestTask,
 )
+from testlanes.child.selecting import demands
 
 __tracebackhide__ = True
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.bugs import BugReporter, report_if_ours
-from testlanes.child.conftests import ConftestGuard
-from testlanes.child.fault_handler import FaultHandler
 from testlanes.child.journal import JournalWriter
+from testlanes.child.listing.conftests import ConftestGuard
 from testlanes.child.options import OptionSetter
 from testlanes.child.protocol import CAPTURES, OPTIONS_REFUSED, Rank, Request, Step
-from testlanes.child.session_status import journal_exception
+from testlanes.child.recording.bugs import BugReporter, report_if_ours
+from testlanes.child.recording.fault_handler import FaultHandler
+from testlanes.child.recording.session_status import journal_exception
 
 __tracebackhide__ = True
 

@@ -15,10 +15,10 @@ from testlanes import variables
 from testlanes.child.protocol import COPY_PREFIX
 from testlanes.cluster import snapshot
 from testlanes.config import values
-from testlanes.execute.artifacts import files_in
-from testlanes.execute.environment import Interpreter
+from testlanes.execute.folders.artifacts import files_in
 from testlanes.execute.host import Host
-from testlanes.execute.slot import Slots
+from testlanes.execute.launch.environment import Interpreter
+from testlanes.execute.slots.slot import Slots
 from testlanes.execute.work import Opening, Work, WorkDone
 from testlanes.features.joined import EXTENSIONS
 from testlanes.model.control import StopLevel

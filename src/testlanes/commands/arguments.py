@@ -9,8 +9,8 @@ from pathlib import Path
 
 from testlanes.child.protocol import Node, ParseTask
 from testlanes.config.sources import Sources
-from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
+from testlanes.execute.launch.environment import Interpreter
 from testlanes.execute.listing import ask_pytest
 from testlanes.model.errors import SIGNAL_BASE, UsageError
 from testlanes.model.invocation import Invocation

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from testlanes.child.fault_handler import FaultHandler
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
+from testlanes.child.recording.fault_handler import FaultHandler
 from testlanes.features.changed import in_pytest
 from testlanes.features.ranks.identity import become_a_rank
 from testlanes.features.stacks.trap import prepare_for_crashes

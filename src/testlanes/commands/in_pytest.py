@@ -10,13 +10,8 @@ from collections.abc import Iterator
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.conftests import ConftestGuard
-from testlanes.child.costs import Costs
-from testlanes.child.debugging import NoTerminal, OnTerminal
-from testlanes.child.focus import Focus
-from testlanes.child.marker_in_use import MarkerWitness
-from testlanes.child.one_file import OneFile
-from testlanes.child.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
+from testlanes.child.listing.conftests import ConftestGuard
+from testlanes.child.listing.marker_in_use import MarkerWitness
 from testlanes.child.protocol import (
     EVERY_CONFTEST,
     CoverageTask,
@@ -26,11 +21,16 @@ from testlanes.child.protocol import (
     Role,
     TestTask,
 )
-from testlanes.child.recorder import Recorder, SessionJudges
-from testlanes.child.selector import Selector
+from testlanes.child.recording.costs import Costs
+from testlanes.child.recording.recorder import Recorder, SessionJudges
+from testlanes.child.recording.session_status import SessionStatus
+from testlanes.child.running.debugging import NoTerminal, OnTerminal
+from testlanes.child.running.one_file import OneFile
+from testlanes.child.running.sticky import StickyErrors
+from testlanes.child.selecting.focus import Focus
+from testlanes.child.selecting.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
+from testlanes.child.selecting.selector import Selector
 from testlanes.child.session import Work
-from testlanes.child.session_status import SessionStatus
-from testlanes.child.sticky import StickyErrors
 from testlanes.features.lead.in_pytest import xdist_names
 from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
 from testlanes.features.plugins.in_pytest.adjustments import Adjustments, DependencyRecorder
@@ -68,7 +68,7 @@ def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
     if isinstance(task, TestTask):
         yield from _for_tests(work, task, config)
     elif isinstance(task, CoverageTask):
-        from testlanes.child.coverage import CoverageMerger
+        from testlanes.child.recording.coverage import CoverageMerger
 
         yield ConftestGuard(config, [EVERY_CONFTEST], journal)
         yield CoverageMerger(task, request.folder, journal)
@@ -77,8 +77,8 @@ def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
 
 
 def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterator[object]:
-    from testlanes.child.file_guard import FileGuard
-    from testlanes.child.lister import Lister
+    from testlanes.child.listing.file_guard import FileGuard
+    from testlanes.child.listing.lister import Lister
     from testlanes.features.lead.in_pytest.requirements import Requirements
 
     request, journal, folder = work.request, work.journal, work.request.folder
@@ -99,7 +99,7 @@ def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterato
 
 
 def _for_parsing(work: Work, task: ParseTask, config: pytest.Config) -> Iterator[object]:
-    from testlanes.child.parsing import PathFinder
+    from testlanes.child.listing.parsing import PathFinder
 
     yield PathFinder(task, work.request.args, work.journal, config)
     # As a worker, so that a conftest's import does no one-time work.
@@ -134,7 +134,7 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
         yield Focus(task, journal, lambda *_: None, work.preloaded)
         yield TrialSession(task, journal)
     elif task.assignment is None:
-        from testlanes.child.shared import SharedSession
+        from testlanes.child.running.shared import SharedSession
 
         shared = SharedSession(task, request.folder, journal, selector, recorder)
         yield Focus(task, journal, shared.keep_for_file, work.preloaded)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from testlanes.commands.planning import plan_for
 from testlanes.commands.workspace import Workspace
+from testlanes.execute.facts.journal import nodeid_of
 from testlanes.execute.host import Host
-from testlanes.execute.journal import nodeid_of
 from testlanes.model.errors import CommandError, EmptySelection, ExitCode
 from testlanes.model.exit_code import emptiness_messages
 from testlanes.model.plan import Job, Plan

@@ -13,8 +13,8 @@ from dataclasses import replace
 from testlanes.commands.planning import plan_for
 from testlanes.commands.workspace import Workspace
 from testlanes.execute.backend import Backend, LocalBackend
-from testlanes.execute.commands import find_program
 from testlanes.execute.host import Host
+from testlanes.execute.launch.commands import find_program
 from testlanes.features.changed.recording import note_reports, record_inputs
 from testlanes.features.lead.alone import needs_no_lead, plan_without_conftests
 from testlanes.features.lead.nodes import WithNodes

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from testlanes.commands.arguments import settled
 from testlanes.config.sources import Sources
-from testlanes.execute.environment import Interpreter
 from testlanes.execute.host import Host
+from testlanes.execute.launch.environment import Interpreter
 from testlanes.features.joined import EXTENSIONS
 from testlanes.features.lead.leads import Leads
 from testlanes.features.lead.listing import list_as_worker

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from testlanes.execute.host import Host
-from testlanes.execute.slot import Slots
+from testlanes.execute.slots.slot import Slots
 from testlanes.execute.work import Unit, Work, WorkDone
 from testlanes.model.control import StopLevel
 from testlanes.model.events import Event

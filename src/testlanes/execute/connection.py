@@ -6,10 +6,10 @@ import pickle
 from dataclasses import replace
 
 from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL
+from testlanes.execute.facts.verdict import Ending
 from testlanes.execute.host import Host, Started
-from testlanes.execute.reaper import Reaper
-from testlanes.execute.verdict import Ending
-from testlanes.execute.watchdog import Watch
+from testlanes.execute.watch.reaper import Reaper
+from testlanes.execute.watch.watchdog import Watch
 from testlanes.system import system
 
 

@@ -30,11 +30,15 @@ from testlanes.devices.health import DeviceHealth
 from testlanes.devices.locks import DeviceLocks
 from testlanes.devices.meter import Meter
 from testlanes.devices.pool import Pool
-from testlanes.execute import artifacts
-from testlanes.execute.artifacts import Artifacts
-from testlanes.execute.commands import find_program, run_command
-from testlanes.execute.disks import full_disk
-from testlanes.execute.environment import (
+from testlanes.execute.facts.evidence import Evidence
+from testlanes.execute.facts.journal import DetailBudget, Journal
+from testlanes.execute.facts.verdict import Ending
+from testlanes.execute.folders import artifacts
+from testlanes.execute.folders.artifacts import Artifacts
+from testlanes.execute.folders.disks import full_disk
+from testlanes.execute.folders.tmp_paths import TmpPaths
+from testlanes.execute.launch.commands import find_program, run_command
+from testlanes.execute.launch.environment import (
     Interpreter,
     Lease,
     TemplateKey,
@@ -42,16 +46,12 @@ from testlanes.execute.environment import (
     recording,
     sample_values,
 )
-from testlanes.execute.evidence import Evidence
-from testlanes.execute.inspection import Inspector, why_no_native_stacks
-from testlanes.execute.journal import DetailBudget, Journal
-from testlanes.execute.launcher import Launcher
-from testlanes.execute.memory import MemoryGuard
-from testlanes.execute.process import Process
-from testlanes.execute.reaper import Reaper
-from testlanes.execute.tmp_paths import TmpPaths
-from testlanes.execute.verdict import Ending
-from testlanes.execute.watchdog import Watch, Watchdog
+from testlanes.execute.launch.launcher import Launcher
+from testlanes.execute.launch.process import Process
+from testlanes.execute.watch.inspection import Inspector, why_no_native_stacks
+from testlanes.execute.watch.memory import MemoryGuard
+from testlanes.execute.watch.reaper import Reaper
+from testlanes.execute.watch.watchdog import Watch, Watchdog
 from testlanes.model.control import CommandResult, Control
 from testlanes.model.errors import RunnerError
 from testlanes.model.events import Event, Notice

@@ -21,12 +21,12 @@ from testlanes.child.protocol import (
     Node,
     Task,
 )
-from testlanes.execute.environment import Lease
-from testlanes.execute.evidence import Evidence
+from testlanes.execute.facts.evidence import Evidence
+from testlanes.execute.facts.journal import Journal
+from testlanes.execute.facts.verdict import Ending, Terms, judge
 from testlanes.execute.host import Host
-from testlanes.execute.journal import Journal
-from testlanes.execute.verdict import Ending, Terms, judge
-from testlanes.execute.watchdog import Watch
+from testlanes.execute.launch.environment import Lease
+from testlanes.execute.watch.watchdog import Watch
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import UnknownOptions, UsageError, bug
 from testlanes.model.plan import FileKind, Listing, MarkerInUse, SuiteOptions

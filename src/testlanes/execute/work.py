@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from testlanes.child.protocol import Node
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.model.errors import RunnerError
 from testlanes.model.plan import Demand, Job, Placement, RunRequest
 from testlanes.model.results import Attempt, WarningGroup

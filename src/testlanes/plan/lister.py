@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from testlanes.child.protocol import ListTask, RoleKind
 from testlanes.config.sources import Sources
-from testlanes.execute.environment import TemplateKey
 from testlanes.execute.host import Host
+from testlanes.execute.launch.environment import TemplateKey
 from testlanes.model.errors import CommandError, UnknownOptions, UsageError, lookalike
 from testlanes.model.plan import Listing, MarkerInUse, SuiteOptions
 from testlanes.model.settings import Settings

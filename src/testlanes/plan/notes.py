@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from testlanes.config.keys import KEYS
 from testlanes.config.patterns import idle_lines
-from testlanes.execute.commands import find_program
+from testlanes.execute.launch.commands import find_program
 from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job

@@ -9,8 +9,8 @@ from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 from testlanes.child.protocol import MARKER_IN_USE
+from testlanes.execute.facts.journal import merge_warning
 from testlanes.execute.host import Host
-from testlanes.execute.journal import merge_warning
 from testlanes.execute.work import Findings
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.model.plan import Try
 from testlanes.model.results import Attempt, CaseResult, Fault, Outcome, Status
 from testlanes.model.settings import RetryKind, RetryRule

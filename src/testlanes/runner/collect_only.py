@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from testlanes.execute.backend import LocalBackend
+from testlanes.execute.facts.journal import nodeid_of
 from testlanes.execute.host import Host
-from testlanes.execute.journal import nodeid_of
 from testlanes.execute.work import Findings
 from testlanes.model.checks import Finding
 from testlanes.model.control import StopLevel, Stopped

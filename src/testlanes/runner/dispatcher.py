@@ -14,7 +14,7 @@ from testlanes.execute.backend import (
     WorkersJoined,
     WorkFailed,
 )
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.execute.work import Work, WorkDone
 from testlanes.model import events
 from testlanes.model.control import Control, StopLevel

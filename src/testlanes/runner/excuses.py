@@ -6,7 +6,7 @@ Nothing else clears a fact. Whatever cuts a process short only adds attempts.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
 from testlanes.runner.attempts import FileLog, RedFact, TryLog
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 
 
 @dataclass

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from testlanes.execute.journal import nodeid_of
-from testlanes.execute.verdict import Verdict, joined_fault
+from testlanes.execute.facts.journal import nodeid_of
+from testlanes.execute.facts.verdict import Verdict, joined_fault
 from testlanes.model.results import (
     CaseResult,
     Fault,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from testlanes.child.protocol import PARAMETERS_FOUND
-from testlanes.execute.journal import TIMED_OUT_IN_A_FIXTURE
+from testlanes.execute.facts.journal import TIMED_OUT_IN_A_FIXTURE
 from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, Outcome, Status

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.model.plan import Job, RunRequest, Try
 from testlanes.model.results import Attempt, Fault, FileResult, Reason, Status
 from testlanes.runner.attempts import Entry, FileLog, Keys

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.model.plan import Try
 from testlanes.model.results import CaseResult, Fault, Reason, Status
 from testlanes.model.settings import Settings

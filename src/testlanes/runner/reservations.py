@@ -11,8 +11,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from testlanes.execute.journal import nodeid_of
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.journal import nodeid_of
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.errors import ExitCode
 from testlanes.model.placeholders import placeholders_in

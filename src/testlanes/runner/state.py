@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from testlanes.execute.journal import nodeid_of
+from testlanes.execute.facts.journal import nodeid_of
 from testlanes.execute.work import Findings
 from testlanes.model.events import (
     Event,

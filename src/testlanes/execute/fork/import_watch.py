@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from testlanes.child.modules import AfterImport, files_of_modules, is_native
 from testlanes.child.protocol import Inheritance
-from testlanes.child.watching import watch_audit_events, watch_environment
+from testlanes.child.recording.modules import AfterImport, files_of_modules, is_native
+from testlanes.child.recording.watching import watch_audit_events, watch_environment
 from testlanes.system import forks, system
 
 # Each test process installs handlers for these, and so would replace an import's.

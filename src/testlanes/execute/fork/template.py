@@ -11,9 +11,9 @@ from typing import Any
 
 from testlanes import variables
 from testlanes.child.protocol import KEPT_CHARACTERS, Channel, Inheritance, Request, head_and_tail
-from testlanes.execute.environment import TemplateKey
 from testlanes.execute.fork.starting import Blank, take_early
-from testlanes.execute.process import Keeper, KeptProcess, raise_if_fork_failed
+from testlanes.execute.launch.environment import TemplateKey
+from testlanes.execute.launch.process import Keeper, KeptProcess, raise_if_fork_failed
 from testlanes.model.control import TICK, Control, StopLevel, Stopped
 from testlanes.model.wording import limit_text, signal_name
 from testlanes.system import forks

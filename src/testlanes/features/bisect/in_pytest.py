@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child.focus import file_of
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step
-from testlanes.child.selector import KEY, give_keys
+from testlanes.child.selecting.focus import file_of
+from testlanes.child.selecting.selector import KEY, give_keys
 from testlanes.features.bisect.messages import TrialTask
 
 __tracebackhide__ = True

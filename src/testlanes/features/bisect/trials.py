@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from testlanes.child.protocol import Node
 from testlanes.devices.locks import DeviceBusy
-from testlanes.execute.environment import Lease
+from testlanes.execute.facts.journal import Journal, nodeid_of
+from testlanes.execute.facts.verdict import Terms, Verdict, judge
 from testlanes.execute.host import Host
-from testlanes.execute.journal import Journal, nodeid_of
-from testlanes.execute.reproduction import plain_command
-from testlanes.execute.tasks import lease_of, task_of
-from testlanes.execute.verdict import Terms, Verdict, judge
-from testlanes.execute.watchdog import Watch
+from testlanes.execute.launch.environment import Lease
+from testlanes.execute.slots.reproduction import plain_command
+from testlanes.execute.slots.tasks import lease_of, task_of
+from testlanes.execute.watch.watchdog import Watch
 from testlanes.execute.work import Unit
 from testlanes.features.bisect.messages import TrialTask
 from testlanes.model.control import TICK, StopLevel, Stopped

@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from testlanes import variables
-from testlanes.child import watching
-from testlanes.child.modules import AfterImport, files_of_modules, is_native
 from testlanes.child.protocol import INPUTS_SUFFIX, names_in_folder
+from testlanes.child.recording import watching
+from testlanes.child.recording.modules import AfterImport, files_of_modules, is_native
 from testlanes.system import system
 
 # The events that start a process, each with the position of the argument that names it.

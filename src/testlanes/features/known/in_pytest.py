@@ -6,12 +6,13 @@ from collections.abc import Generator
 
 import pytest
 
-from testlanes.child import internals, splitting
-from testlanes.child.focus import file_of
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import KnownTest, Step, TestTask, clip, holds_here
-from testlanes.child.reports import message_of, outcome_of, text_of_error
-from testlanes.child.selector import IS_SKIPPED, KEY
+from testlanes.child.recording.reports import message_of, outcome_of, text_of_error
+from testlanes.child.selecting import splitting
+from testlanes.child.selecting.focus import file_of
+from testlanes.child.selecting.selector import IS_SKIPPED, KEY
 from testlanes.features.known import EXCUSED, LISTED, MATCHED, known_failure
 from testlanes.node_patterns import NodePatterns
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from testlanes.child.protocol import KnownTest
-from testlanes.execute.journal import Journal
+from testlanes.execute.facts.journal import Journal
 from testlanes.features.known import EXCUSED, LISTED, known_failure
 from testlanes.model.results import CaseResult, Known, Outcome
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from testlanes.child.protocol import holds_here
 from testlanes.config.known import KnownEntry
+from testlanes.execute.facts.journal import nodeid_of
 from testlanes.execute.host import Host
-from testlanes.execute.journal import nodeid_of
 from testlanes.features.known import MATCHED
 from testlanes.features.known.planning import assigned, tests_of
 from testlanes.model.checks import Finding

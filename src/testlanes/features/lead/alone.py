@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 
-from testlanes.execute.evidence import text_of
+from testlanes.execute.facts.evidence import text_of
 from testlanes.features.lead import SUMMED_UP
 from testlanes.features.plugins.one_process import is_one_process
 from testlanes.model.errors import UsageError

@@ -11,11 +11,11 @@ import msgspec
 
 from testlanes.child.protocol import ListTask, Node
 from testlanes.child.questions import open_questions
-from testlanes.execute.evidence import Evidence, text_of
+from testlanes.execute.facts.evidence import Evidence, text_of
+from testlanes.execute.facts.journal import Journal
+from testlanes.execute.facts.verdict import Ending
 from testlanes.execute.host import Host
-from testlanes.execute.journal import Journal
 from testlanes.execute.listing import ask_pytest, list_files
-from testlanes.execute.verdict import Ending
 from testlanes.features.lead.leads import Leads
 from testlanes.features.lead.messages import ASKERS, NodeDown
 from testlanes.features.lead.process import Lead

@@ -12,17 +12,17 @@ from typing import Any
 from testlanes import variables
 from testlanes.child.protocol import Node, clip, head_and_tail
 from testlanes.execute.connection import Connection
-from testlanes.execute.environment import Lease
-from testlanes.execute.host import Host
-from testlanes.execute.listing import complaint_in
-from testlanes.execute.verdict import (
+from testlanes.execute.facts.verdict import (
     Ending,
     Terms,
     codes_before_an_unclean_exit,
     judge,
     unclean_exit,
 )
-from testlanes.execute.watchdog import Watch
+from testlanes.execute.host import Host
+from testlanes.execute.launch.environment import Lease
+from testlanes.execute.listing import complaint_in
+from testlanes.execute.watch.watchdog import Watch
 from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
 from testlanes.model.control import Control, StopLevel
 from testlanes.model.errors import ExitCode, bug

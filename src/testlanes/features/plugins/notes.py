@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from testlanes.child.protocol import RoleKind
-from testlanes.execute.reaper import A_FORK
+from testlanes.execute.watch.reaper import A_FORK
 from testlanes.features.plugins import HOOK_FAILED
 from testlanes.model.errors import suggest
 from testlanes.model.plan import Plan

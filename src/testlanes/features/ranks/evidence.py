@@ -20,8 +20,8 @@ from testlanes.child.protocol import (
     Request,
     log_of_rank,
 )
-from testlanes.execute.evidence import Evidence, Parting, text_of
-from testlanes.execute.journal import Journal
+from testlanes.execute.facts.evidence import Evidence, Parting, text_of
+from testlanes.execute.facts.journal import Journal
 from testlanes.features.ranks.identity import outside_values
 from testlanes.features.ranks.joint_journal import failure_of, fold, ranks_named, sections
 from testlanes.model.results import Fault, Status

@@ -13,7 +13,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import RANK_PREFIX, WORDS, Rank, Step
-from testlanes.child.recorder import ASKED_BY_THE_RUNNER
+from testlanes.child.recording.recorder import ASKED_BY_THE_RUNNER
 from testlanes.system.interface import GrowingFile
 
 __tracebackhide__ = True

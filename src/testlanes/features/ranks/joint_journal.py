@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from testlanes.execute.journal import Journal, Trace
+from testlanes.execute.facts.journal import Journal, Trace
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
 
 _WORST_FIRST = (

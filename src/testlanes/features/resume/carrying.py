@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.execute.host import Host
-from testlanes.execute.verdict import Verdict
 from testlanes.execute.work import Findings
 from testlanes.features.resume.fingerprint import (
     Difference,

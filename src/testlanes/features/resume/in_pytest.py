@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from testlanes.child.journal import JournalWriter
-from testlanes.child.modules import files_of_modules
 from testlanes.child.protocol import LOADED, Step
-from testlanes.child.watching import watch_audit_events
+from testlanes.child.recording.modules import files_of_modules
+from testlanes.child.recording.watching import watch_audit_events
 from testlanes.system import system
 
 __tracebackhide__ = True

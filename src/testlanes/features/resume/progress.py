@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from testlanes.execute.verdict import Verdict
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.execute.work import Findings
 from testlanes.features.resume.sources import FileState
 from testlanes.model.results import FilePart, FileResult, Problem, RunResult

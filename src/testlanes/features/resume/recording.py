@@ -10,8 +10,8 @@ import time
 from dataclasses import replace
 
 from testlanes.child.protocol import LOADED
+from testlanes.execute.facts.verdict import Verdict
 from testlanes.execute.host import Host
-from testlanes.execute.verdict import Verdict
 from testlanes.features.resume.carrying import Carried
 from testlanes.features.resume.fingerprint import command_of, plan_digests
 from testlanes.features.resume.outputs import note_outputs

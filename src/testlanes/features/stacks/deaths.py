@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import psutil
 
 from testlanes.child.protocol import clip
-from testlanes.execute.evidence import Evidence, shortened_dump, text_of
-from testlanes.execute.inspection import why_no_native_stacks
+from testlanes.execute.facts.evidence import Evidence, shortened_dump, text_of
+from testlanes.execute.watch.inspection import why_no_native_stacks
 from testlanes.features.stacks import CHILD_DIED, CHILD_DUMPED, CHILD_DUMPS, rendering
 from testlanes.features.stacks.frames import frames_in_dump, own_function
 from testlanes.model.plan import Plan

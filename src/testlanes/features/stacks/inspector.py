@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import psutil
 
-from testlanes.child.fault_handler import FATAL_SIGNALS
 from testlanes.child.protocol import clip
 from testlanes.child.questions import open_questions
-from testlanes.execute.evidence import Evidence
-from testlanes.execute.inspection import Hang, Inspector
-from testlanes.execute.reaper import name_of, title_of
+from testlanes.child.recording.fault_handler import FATAL_SIGNALS
+from testlanes.execute.facts.evidence import Evidence
+from testlanes.execute.watch.inspection import Hang, Inspector
+from testlanes.execute.watch.reaper import name_of, title_of
 from testlanes.features.stacks import QUESTIONS, rendering
 from testlanes.features.stacks.deaths import Death, deaths_in, remove_empty_dumps, with_deaths
 from testlanes.features.stacks.frames import Reading

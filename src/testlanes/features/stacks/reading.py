@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from testlanes.execute.commands import run_command
 from testlanes.execute.host import Host
-from testlanes.execute.process import Process
+from testlanes.execute.launch.commands import run_command
+from testlanes.execute.launch.process import Process
 from testlanes.features.stacks.frames import Reading
 from testlanes.model.control import TICK, StopLevel
 from testlanes.system import system

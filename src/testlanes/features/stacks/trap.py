@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from testlanes.child.fault_handler import FaultHandler
 from testlanes.child.protocol import Request, TrapOrder
+from testlanes.child.recording.fault_handler import FaultHandler
 from testlanes.features.stacks import CHILD_DUMPS, QUESTIONS
 from testlanes.system import forks, system
 from testlanes.system.interface import Trap

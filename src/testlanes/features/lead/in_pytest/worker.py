@@ -13,7 +13,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import OUTPUT_SUFFIX, Node, Request, plain
-from testlanes.child.recorder import Recorder
+from testlanes.child.recording.recorder import Recorder
 from testlanes.features.plugins.in_pytest.inventory import Plugin, RoleOf, plugins_of
 from testlanes.system.interface import BINARY
 

@@ -12,7 +12,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.protocol import Node
-from testlanes.child.watching import is_from_a_walk, watch_environment
+from testlanes.child.recording.watching import is_from_a_walk, watch_environment
 from testlanes.features.plugins.in_pytest.inventory import START_HOOKS, Plugin
 
 __tracebackhide__ = True

@@ -19,7 +19,7 @@ import pytest
 
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import BY_PRODUCTS, Request, Step, TestTask
-from testlanes.child.watching import watch_audit_events
+from testlanes.child.recording.watching import watch_audit_events
 from testlanes.features.plugins import REPLACED
 from testlanes.features.plugins.copies import Copies
 

@@ -17,8 +17,8 @@ import pytest
 
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import KEPT_CHARACTERS, Request, Step
-from testlanes.child.selector import KEY
-from testlanes.child.watching import watch_audit_events
+from testlanes.child.recording.watching import watch_audit_events
+from testlanes.child.selecting.selector import KEY
 from testlanes.features.stacks import CHILD_DIED, CHILD_DUMPED, CHILD_DUMPS
 from testlanes.system import system
 

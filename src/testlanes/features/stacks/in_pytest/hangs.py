@@ -9,7 +9,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.questions import ask
-from testlanes.child.selector import KEY
+from testlanes.child.selecting.selector import KEY
 from testlanes.features.stacks import QUESTIONS
 from testlanes.features.stacks.in_pytest.children import Children
 from testlanes.system.interface import Trap

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from testlanes.child.protocol import REPORTS_SUFFIX, Assignment, Node, Part, TestTask
-from testlanes.execute.environment import Lease
 from testlanes.execute.host import Host
+from testlanes.execute.launch.environment import Lease
 from testlanes.execute.work import Opening, Unit, Work
 from testlanes.model.plan import Job
 from testlanes.model.settings import DEFAULT_TIMEOUT

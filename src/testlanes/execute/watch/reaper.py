@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import psutil
 
-from testlanes.execute.evidence import Evidence
-from testlanes.execute.process import Process
+from testlanes.execute.facts.evidence import Evidence
+from testlanes.execute.launch.process import Process
 from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.system import system
 

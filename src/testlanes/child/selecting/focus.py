@@ -14,7 +14,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import OPTIONS_REFUSED, Step, TestTask, clip
-from testlanes.child.reports import MESSAGE_CHARACTERS, message_of
+from testlanes.child.recording.reports import MESSAGE_CHARACTERS, message_of
 
 __tracebackhide__ = True
 

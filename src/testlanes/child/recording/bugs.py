@@ -10,7 +10,7 @@ from testlanes.child.protocol import Step, clip
 
 # These stand in for a function of Python's or pytest's, and pass its errors on to the suite.
 _STAND_INS = (
-    "testlanes.child.watching",
+    "testlanes.child.recording.watching",
     "testlanes.execute.fork.import_watch",
     "testlanes.features.changed.in_pytest",
 )

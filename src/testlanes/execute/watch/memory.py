@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from testlanes.execute.process import Process
+from testlanes.execute.launch.process import Process
 from testlanes.model.events import Event, MemoryInUse
 from testlanes.model.results import Fault, Status
 from testlanes.model.wording import size_text

@@ -7,14 +7,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from testlanes.execute import conclusion
 from testlanes.execute.connection import Connection
+from testlanes.execute.facts.verdict import Ending, Terms, Verdict, has_pytest_seen_a_failure, judge
 from testlanes.execute.host import Host, Started
-from testlanes.execute.progress import Progress
-from testlanes.execute.reproduction import command_of_process
-from testlanes.execute.tasks import assignment_of, basetemp_of
-from testlanes.execute.verdict import Ending, Terms, Verdict, has_pytest_seen_a_failure, judge
-from testlanes.execute.watchdog import Watch
+from testlanes.execute.slots import conclusion
+from testlanes.execute.slots.progress import Progress
+from testlanes.execute.slots.reproduction import command_of_process
+from testlanes.execute.slots.tasks import assignment_of, basetemp_of
+from testlanes.execute.watch.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.events import StopAsked
 from testlanes.model.plan import Job

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import coverage, internals, suite
-from testlanes.child.conftests import ConftestGuard
-from testlanes.child.focus import empty_report
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.marker_in_use import MarkerProbe
+from testlanes.child.listing import suite
+from testlanes.child.listing.conftests import ConftestGuard
+from testlanes.child.listing.marker_in_use import MarkerProbe
 from testlanes.child.protocol import SCRATCH_PREFIX, TMP_PATHS_PREFIX, ListTask, Step, clip
+from testlanes.child.recording import coverage
+from testlanes.child.selecting.focus import empty_report
 
 _OUR_FOLDERS = (SCRATCH_PREFIX, TMP_PATHS_PREFIX)
 _COLLECTOR_HOOKS = (

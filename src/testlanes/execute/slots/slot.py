@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from testlanes.devices.locks import DeviceBusy
-from testlanes.execute import conclusion
-from testlanes.execute.environment import Lease
+from testlanes.execute.facts.verdict import Terms, judge
 from testlanes.execute.host import Host, Started
-from testlanes.execute.progress import Progress
-from testlanes.execute.reproduction import command_of_process
-from testlanes.execute.shared import SharedProcess
-from testlanes.execute.tasks import basetemp_of, lease_of, node_of, task_of
-from testlanes.execute.verdict import Terms, judge
-from testlanes.execute.watchdog import Watch
+from testlanes.execute.launch.environment import Lease
+from testlanes.execute.slots import conclusion
+from testlanes.execute.slots.progress import Progress
+from testlanes.execute.slots.reproduction import command_of_process
+from testlanes.execute.slots.shared import SharedProcess
+from testlanes.execute.slots.tasks import basetemp_of, lease_of, node_of, task_of
+from testlanes.execute.watch.watchdog import Watch
 from testlanes.execute.work import Closing, Opening, Unit, Work, WorkDone
 from testlanes.model.control import StopLevel, Stopped
 from testlanes.model.events import Notice

@@ -20,7 +20,7 @@ from testlanes.child.protocol import (
     Request,
     head_and_tail,
 )
-from testlanes.execute.journal import Journal
+from testlanes.execute.facts.journal import Journal
 from testlanes.model.results import Fault
 from testlanes.system import system
 from testlanes.system.interface import GrowingFile

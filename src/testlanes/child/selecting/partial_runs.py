@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.focus import file_of
 from testlanes.child.protocol import TestTask
+from testlanes.child.selecting.focus import file_of
 from testlanes.system import system
 
 __tracebackhide__ = True

@@ -7,9 +7,9 @@ import pytest
 
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STICKY, Step, TestTask
-from testlanes.child.recorder import ASKED_BY_THE_RUNNER
-from testlanes.child.reports import output_of, text_of_error
-from testlanes.child.selector import KEY
+from testlanes.child.recording.recorder import ASKED_BY_THE_RUNNER
+from testlanes.child.recording.reports import output_of, text_of_error
+from testlanes.child.selecting.selector import KEY
 
 __tracebackhide__ = True
 

@@ -13,7 +13,7 @@ import pytest
 
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step
-from testlanes.child.watching import watch_audit_events
+from testlanes.child.recording.watching import watch_audit_events
 from testlanes.system import system
 
 __tracebackhide__ = True

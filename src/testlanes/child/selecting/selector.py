@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import demands, internals, splitting
-from testlanes.child.focus import file_of
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import (
     PARAMETERS_FOUND,
@@ -18,6 +17,8 @@ from testlanes.child.protocol import (
     TestTask,
     as_text,
 )
+from testlanes.child.selecting import demands, splitting
+from testlanes.child.selecting.focus import file_of
 from testlanes.mask import Mask
 
 __tracebackhide__ = True

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from testlanes.execute.process import command_of
+from testlanes.execute.launch.process import command_of
 from testlanes.model.placeholders import fill, placeholders_in
 from testlanes.model.results import CaseResult
 from testlanes.system import system

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from testlanes import variables
 from testlanes.child.protocol import Inheritance, Request, TestTask
-from testlanes.execute.environment import TemplateKey
 from testlanes.execute.fork import safety
 from testlanes.execute.fork.starting import drop_early
 from testlanes.execute.fork.template import Template, TemplateLost
-from testlanes.execute.process import DirectProcess, Process
+from testlanes.execute.launch.environment import TemplateKey
+from testlanes.execute.launch.process import DirectProcess, Process
 from testlanes.model.control import Control
 from testlanes.model.errors import RunnerError, UsageError
 from testlanes.model.plan import SuiteOptions

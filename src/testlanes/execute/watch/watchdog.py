@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from testlanes.child.protocol import STOP
-from testlanes.execute.evidence import Evidence, Parting
-from testlanes.execute.inspection import Hang, Inspector
-from testlanes.execute.process import Process
-from testlanes.execute.reaper import Reaper
-from testlanes.execute.verdict import Ending, place_of
+from testlanes.execute.facts.evidence import Evidence, Parting
+from testlanes.execute.facts.verdict import Ending, place_of
+from testlanes.execute.launch.process import Process
+from testlanes.execute.watch.inspection import Hang, Inspector
+from testlanes.execute.watch.reaper import Reaper
 from testlanes.execute.work import Unit
 from testlanes.model.control import TICK, Control, StopLevel
 from testlanes.model.results import Fault, Status

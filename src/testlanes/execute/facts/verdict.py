@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from testlanes.child.protocol import JOURNAL_CLOSED, JOURNAL_UNWRITABLE, STICKY
-from testlanes.execute.journal import Journal, Trace, nodeid_of
+from testlanes.execute.facts.journal import Journal, Trace, nodeid_of
 from testlanes.model.errors import RunnerError
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status

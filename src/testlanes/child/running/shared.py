@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import internals, splitting
-from testlanes.child.focus import file_of
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter, Mailbox
 from testlanes.child.protocol import (
     Assignment,
@@ -19,9 +18,11 @@ from testlanes.child.protocol import (
     TestTask,
     clip,
 )
-from testlanes.child.recorder import Recorder
-from testlanes.child.selector import Selector
-from testlanes.child.splitting import Claims
+from testlanes.child.recording.recorder import Recorder
+from testlanes.child.selecting import splitting
+from testlanes.child.selecting.focus import file_of
+from testlanes.child.selecting.selector import Selector
+from testlanes.child.selecting.splitting import Claims
 
 __tracebackhide__ = True
 

@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterable, Sequence
 
 from testlanes import variables
-from testlanes.execute.environment import Interpreter, Lease
 from testlanes.execute.host import Host, Started
+from testlanes.execute.launch.environment import Interpreter, Lease
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT

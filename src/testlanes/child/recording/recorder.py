@@ -12,8 +12,14 @@ from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.options import ini
 from testlanes.child.protocol import STOP, Assignment, Step, TestTask, as_text, clip
-from testlanes.child.reports import MESSAGE_CHARACTERS, line_of, message_of, outcome_of, output_of
-from testlanes.child.selector import KEY
+from testlanes.child.recording.reports import (
+    MESSAGE_CHARACTERS,
+    line_of,
+    message_of,
+    outcome_of,
+    output_of,
+)
+from testlanes.child.selecting.selector import KEY
 
 __tracebackhide__ = True
 

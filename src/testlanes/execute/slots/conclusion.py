@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from testlanes.child.protocol import COVERAGE_SUFFIX, JOURNAL_UNWRITABLE, OPTIONS_REFUSED
+from testlanes.execute.facts.journal import Journal
+from testlanes.execute.facts.verdict import Ending, Verdict
 from testlanes.execute.host import Host, Started
-from testlanes.execute.journal import Journal
 from testlanes.execute.listing import complaint_in
-from testlanes.execute.verdict import Ending, Verdict
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import RunnerError, UsageError, suggest
 from testlanes.model.plan import Job

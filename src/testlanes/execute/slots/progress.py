@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from testlanes.child.protocol import claim
-from testlanes.execute.evidence import Evidence
-from testlanes.execute.journal import Collection
-from testlanes.execute.verdict import faults_in
+from testlanes.execute.facts.evidence import Evidence
+from testlanes.execute.facts.journal import Collection
+from testlanes.execute.facts.verdict import faults_in
 from testlanes.execute.work import Unit
 from testlanes.model import events
 from testlanes.model.results import CaseResult

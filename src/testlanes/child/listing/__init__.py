@@ -1,0 +1,1 @@
+"""Answers the runner's questions about a suite, and runs no test."""

@@ -1,0 +1,1 @@
+"""Observes the tests and their process, for the runner."""

@@ -1,0 +1,1 @@
+"""Runs the selected tests: those of one file, or file after file."""

@@ -1,0 +1,1 @@
+"""Narrows a session to the tests that its process is to run."""

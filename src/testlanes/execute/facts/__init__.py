@@ -1,0 +1,1 @@
+"""Reads what a process has written, and judges that together with how it ended."""

@@ -1,0 +1,1 @@
+"""The folders that tests write into, and the disks that hold them."""

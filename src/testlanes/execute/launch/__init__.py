@@ -1,0 +1,1 @@
+"""Starts a process with its arguments and environment, and follows its descendants."""
