@@ -2,12 +2,12 @@
 
 from testlanes.model.plan import Job, Plan
 from testlanes.model.settings import Settings
-from testlanes.report.progress import Progress
+from testlanes.report.progress import LiveProgress
 
 
 def test_the_time_beside_a_test_is_its_own_and_not_its_files():
     job = Job(id=0, path="test_a.py", target="test_a.py", settings=Settings())
-    progress = Progress(Plan(root="", settings=Settings(), jobs=(job,), found=1, lanes=()))
+    progress = LiveProgress(Plan(root="", settings=Settings(), jobs=(job,), found=1, lanes=()))
     progress.start(job)
     progress.now = 70
     assert progress.heartbeat().endswith("running test_a.py (70s)")

@@ -8,7 +8,7 @@ from journals import ATTEMPT
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, FileResult, Outcome, Status
 from testlanes.model.settings import Settings
-from testlanes.store.history import History, Lesson, Owed, Unfinished
+from testlanes.store.history import FileUpdate, History, Owed, Unfinished
 
 TESTS = ["a", "b", "c"]
 
@@ -44,7 +44,7 @@ def run(history, lane, selected=TESTS, failing=(), fault=False, present=TESTS, i
         deselected=len(set(present) - set(selected)),
     )
     history.learn(
-        Lesson(job, file, [it for it in job.red_before if it in present and it not in ran])
+        FileUpdate(job, file, [it for it in job.red_before if it in present and it not in ran])
     )
     return file
 

@@ -20,7 +20,7 @@ __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
-class Work:
+class ProcessContext:
     request: Request
     journal: JournalWriter
     fault_handler: FaultHandler
@@ -28,12 +28,12 @@ class Work:
     rank: Rank | None = None
 
 
-GetWork = Callable[[pytest.Config], Work]
-PluginsFor = Callable[[Work, pytest.Config], Iterable[object]]
+GetContext = Callable[[pytest.Config], ProcessContext]
+PluginsFor = Callable[[ProcessContext, pytest.Config], Iterable[object]]
 
 
-def run_pytest(args: Sequence[str], get_work: GetWork, plugins_for: PluginsFor) -> int:
-    bootstrap = _Bootstrap(get_work, plugins_for)
+def run_pytest(args: Sequence[str], get_context: GetContext, plugins_for: PluginsFor) -> int:
+    bootstrap = _Bootstrap(get_context, plugins_for)
     try:
         return int(pytest.main(list(args), plugins=[bootstrap]))
     except BaseException as error:
@@ -45,8 +45,8 @@ def run_pytest(args: Sequence[str], get_work: GetWork, plugins_for: PluginsFor) 
 
 
 class _Bootstrap:
-    def __init__(self, get_work: GetWork, plugins_for: PluginsFor) -> None:
-        self._get_work, self._plugins_for = get_work, plugins_for
+    def __init__(self, get_context: GetContext, plugins_for: PluginsFor) -> None:
+        self._get_context, self._plugins_for = get_context, plugins_for
         self.journal: JournalWriter | None = None
         # The config and the arguments, once the first conftests have added their options.
         self._parsed: tuple[pytest.Config, list[str]] | None = None
@@ -68,14 +68,14 @@ class _Bootstrap:
     ) -> Generator[None, object, object]:
         # A template forks here: the config is read and the plugins are imported, but nothing is
         # captured or measured yet, and no conftest has run.
-        work = self._get_work(early_config)
-        request, journal = work.request, work.journal
+        context = self._get_context(early_config)
+        request, journal = context.request, context.journal
         self.journal = journal
         if request.args != request.opening_args:
             internals.replace_arguments(early_config, args, request)
-        _share_faulthandler(early_config, work.fault_handler)
+        _share_faulthandler(early_config, context.fault_handler)
         plugins: list[object] = [BugReporter(journal), OptionSetter(request, journal, early_config)]
-        plugins += self._plugins_for(work, early_config)
+        plugins += self._plugins_for(context, early_config)
         for plugin in plugins:
             early_config.pluginmanager.register(plugin, f"run-tests-{type(plugin).__name__}")
         captures = [os.path.join(request.folder, name) for name in CAPTURES]

@@ -14,7 +14,7 @@ from distributed import Client
 
 from testlanes.cluster import snapshot
 from testlanes.cluster.link import EXCHANGE_EVERY, Link
-from testlanes.cluster.worker import Briefing
+from testlanes.cluster.worker import RunBriefing
 from testlanes.execute.backend import BackendFailed, Message, WorkersJoined
 from testlanes.execute.host import Host
 from testlanes.execute.work import Unit, Work
@@ -31,7 +31,7 @@ PATIENCE = 20.0
 class ClusterBackend:
     def __init__(self, host: Host, plan: Plan) -> None:
         self._host, self._plan, self._settings = host, plan, plan.settings
-        self._briefing = Briefing(
+        self._briefing = RunBriefing(
             run="",
             base=os.path.commonpath([plan.root, host.cwd, *(it.rootdir for it in plan.suites)]),
             root=plan.root,

@@ -31,7 +31,7 @@ class Link:
         self,
         client: Client,
         address: str,
-        briefing: worker.Briefing,
+        briefing: worker.RunBriefing,
         host: Host,
         post: Callable[[Message], None],
     ) -> None:

@@ -29,7 +29,7 @@ from testlanes.model.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Briefing:
+class RunBriefing:
     """A run, as the coordinator's machine sees it. `base` holds the root and the cwd."""
 
     run: str
@@ -58,7 +58,7 @@ class RunIsGone(Exception):
 
 
 class _Visit:
-    def __init__(self, briefing: Briefing, archive: bytes | None, name: str) -> None:
+    def __init__(self, briefing: RunBriefing, archive: bytes | None, name: str) -> None:
         self._briefing = briefing
         self._copy = tempfile.TemporaryDirectory(prefix="run-tests-", ignore_cleanup_errors=True)
         self.base = briefing.base
@@ -155,7 +155,9 @@ def can_see(*folders: str) -> bool:
     return all(map(os.path.isdir, folders))
 
 
-async def join(briefing: Briefing, archive: bytes | None, dask_worker: Any) -> tuple[Worker, str]:
+async def join(
+    briefing: RunBriefing, archive: bytes | None, dask_worker: Any
+) -> tuple[Worker, str]:
     """Returns what the worker offers, and where it has the suite."""
     name, slots = str(dask_worker.name), dask_worker.state.nthreads
     return await asyncio.to_thread(_join, briefing, archive, name, slots)
@@ -182,7 +184,9 @@ async def leave(run: str) -> None:
     await asyncio.to_thread(_leave, run)
 
 
-def _join(briefing: Briefing, archive: bytes | None, name: str, slots: int) -> tuple[Worker, str]:
+def _join(
+    briefing: RunBriefing, archive: bytes | None, name: str, slots: int
+) -> tuple[Worker, str]:
     try:
         named = values.devices(os.environ.get(variables.DEVICES, ""))
     except ValueError as error:

@@ -7,7 +7,7 @@ from testlanes.commands.planning import plan_for
 from testlanes.commands.workspace import opened
 from testlanes.execute.host import Host
 from testlanes.features.bisect.search import Conclusion, search
-from testlanes.features.bisect.trials import NOT_COLLECTED, Cause, Trials
+from testlanes.features.bisect.trials import NOT_COLLECTED, Suspect, Trials
 from testlanes.model.checks import Bisection
 from testlanes.model.errors import ExitCode, UsageError, suggest
 from testlanes.model.invocation import Invocation
@@ -73,10 +73,10 @@ def _trials(host: Host, plan: Plan, job: Job, name: str) -> Trials:
     )
 
 
-def _search(plan: Plan, job: Job, trials: Trials) -> Conclusion[Cause]:
+def _search(plan: Plan, job: Job, trials: Trials) -> Conclusion[Suspect]:
     lane = sorted((it for it in plan.jobs if it.lane == job.lane), key=lambda it: it.id)
     others = [other.target for other in lane if other.path != job.path]
-    imports = [Cause(target) for target in others]
+    imports = [Suspect(target) for target in others]
     return search(
         trials.outcome_after,
         [
@@ -87,7 +87,7 @@ def _search(plan: Plan, job: Job, trials: Trials) -> Conclusion[Cause]:
     )
 
 
-def _bisection(plan: Plan, test: str, found: Conclusion[Cause], trials: Trials) -> Bisection:
+def _bisection(plan: Plan, test: str, found: Conclusion[Suspect], trials: Trials) -> Bisection:
     culprits = found.culprits
     names = [str(cause) if cause.key else f"the import of {cause}" for cause in culprits]
     change = f"{test}: {found.alone} alone, but {found.in_company} after"

@@ -39,9 +39,9 @@ def main() -> NoReturn:
 
 
 def _serve_spawns(descriptor: int, own_command: list[str]) -> NoReturn:
-    from testlanes.execute.fork.server import Template
+    from testlanes.execute.fork.server import TemplateServer
 
-    template = Template(descriptor)
+    template = TemplateServer(descriptor)
     _redirect_output(template.briefing()["output"])
     request = Request.load(template.serve(Inheritance()))
     _redirect_output(request.log)
@@ -64,32 +64,32 @@ def _run_spawned(folder: str) -> NoReturn:
     journal, fault_handler = _begin(request)
     # Only now, so that a hang or a crash in these imports has a stack.
     with _without_collections():
-        from testlanes.child.session import Work, run_pytest
+        from testlanes.child.session import ProcessContext, run_pytest
         from testlanes.commands.in_pytest import plugins_for
 
-    work = Work(request, journal, fault_handler, rank=rank)
-    code = run_pytest(request.opening_args, lambda config: work, plugins_for)
+    context = ProcessContext(request, journal, fault_handler, rank=rank)
+    code = run_pytest(request.opening_args, lambda config: context, plugins_for)
     _end(request, journal, code)
 
 
 def _serve_forks(descriptor: int) -> NoReturn:
     with _without_collections():
         from testlanes.child import internals
-        from testlanes.child.session import Work, run_pytest
+        from testlanes.child.session import ProcessContext, run_pytest
         from testlanes.commands.in_pytest import plugins_for
         from testlanes.execute.fork import import_watch
         from testlanes.execute.fork.import_watch import ImportWatch
-        from testlanes.execute.fork.server import Template
+        from testlanes.execute.fork.server import TemplateServer
 
-    template = Template(descriptor)
+    template = TemplateServer(descriptor)
     briefing = template.briefing()
     _redirect_output(briefing["output"])
     sys.argv[:], args = briefing["argv"], briefing["args"]
     plugin_watch = ImportWatch(is_preload=False)
     loading = contextlib.ExitStack()
-    forked: list[Work] = []
+    forked: list[ProcessContext] = []
 
-    def fork_for_work(config: Any) -> Work:
+    def fork_for_work(config: Any) -> ProcessContext:
         plugins = plugin_watch.finish()
         internals.remember_plugin_versions(config)
         loading.close()
@@ -99,7 +99,7 @@ def _serve_forks(descriptor: int) -> NoReturn:
         _redirect_output(request.log)
         tempfile.tempdir = None
         import_watch.reseed()
-        forked.append(Work(request, *_begin(request), preloaded=template.preloaded))
+        forked.append(ProcessContext(request, *_begin(request), preloaded=template.preloaded))
         return forked[0]
 
     with loading:

@@ -7,14 +7,14 @@ from pathlib import Path
 from testlanes.commands.report import expanded, results_at, start_of_search
 from testlanes.config.file import load_config
 from testlanes.features.known.history import history_of
-from testlanes.model.checks import History
+from testlanes.model.checks import HistoryReport
 from testlanes.model.errors import CommandError
 from testlanes.model.invocation import Invocation
 from testlanes.model.results import RunResult
 from testlanes.store.runs import kept_runs, results_in
 
 
-def history(invocation: Invocation, paths: Sequence[str]) -> History:
+def history(invocation: Invocation, paths: Sequence[str]) -> HistoryReport:
     notes: list[str] = []
 
     def runs() -> Iterator[RunResult]:

@@ -30,9 +30,9 @@ from testlanes.child.running.sticky import StickyErrors
 from testlanes.child.selecting.focus import Focus
 from testlanes.child.selecting.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
 from testlanes.child.selecting.selector import Selector
-from testlanes.child.session import Work
+from testlanes.child.session import ProcessContext
 from testlanes.features.lead.in_pytest import xdist_names
-from testlanes.features.lead.in_pytest.worker import Forwarder, Worker
+from testlanes.features.lead.in_pytest.worker import Forwarder, XdistWorker
 from testlanes.features.plugins.in_pytest.adjustments import Adjustments, DependencyRecorder
 from testlanes.features.plugins.in_pytest.blame import HookBlame
 from testlanes.features.plugins.in_pytest.hook_table import HookTable, Place
@@ -46,42 +46,44 @@ from testlanes.features.stacks.in_pytest.hangs import Hangs
 _UNLISTED = Role(name="", kind="standalone", reason="the listing did not load it")
 
 
-def plugins_for(work: Work, config: pytest.Config) -> Iterator[object]:
+def plugins_for(context: ProcessContext, config: pytest.Config) -> Iterator[object]:
     """The order counts: of `tryfirst` hook wrappers, a later plugin's is the outer one."""
-    request, journal, task = work.request, work.journal, work.request.task
+    request, journal, task = context.request, context.journal, context.request.task
     if not internals.has_hook_spec(config, "pytest_configure_node"):
         config.pluginmanager.register(xdist_names)
     if isinstance(task, ListTask):
-        yield from _for_a_listing(work, task, config)
+        yield from _for_a_listing(context, task, config)
         return
     if isinstance(task, ParseTask):
-        yield from _for_parsing(work, task, config)
+        yield from _for_parsing(context, task, config)
         return
     role_of = roles_from(request.node.roles if request.node else (), _UNLISTED)
     yield Adjustments(request)
     if request.node and request.node.is_worker:
-        yield Worker(request.node, request, role_of, config)
+        yield XdistWorker(request.node, request, role_of, config)
     if task.only_looks:
         yield HookTable(Place.LISTING, role_of, config)
     elif isinstance(task, TestTask) and task.stream and request.node and request.node.is_led:
         yield HookTable(Place.STREAMED, role_of, config)
     if isinstance(task, TestTask):
-        yield from _for_tests(work, task, config)
+        yield from _for_tests(context, task, config)
     elif isinstance(task, CoverageTask):
         from testlanes.child.recording.coverage import CoverageMerger
 
         yield ConftestGuard(config, [EVERY_CONFTEST], journal)
         yield CoverageMerger(task, request.folder, journal)
     else:
-        yield from _for_a_lead(work, config)
+        yield from _for_a_lead(context, config)
 
 
-def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterator[object]:
+def _for_a_listing(
+    context: ProcessContext, task: ListTask, config: pytest.Config
+) -> Iterator[object]:
     from testlanes.child.listing.file_guard import FileGuard
-    from testlanes.child.listing.lister import Lister
+    from testlanes.child.listing.lister import FileLister
     from testlanes.features.lead.in_pytest.requirements import Requirements
 
-    request, journal, folder = work.request, work.journal, work.request.folder
+    request, journal, folder = context.request, context.journal, context.request.folder
     assert request.node is not None
     skipped = [EVERY_CONFTEST] if task.skips_conftests else task.skipped_conftests
     guard = ConftestGuard(config, skipped, journal)
@@ -91,37 +93,39 @@ def _for_a_listing(work: Work, task: ListTask, config: pytest.Config) -> Iterato
         worker.join(node)
 
     wanted = Requirements(task, folder, journal, config, options, join)
-    worker = Worker(request.node, request, wanted.finder.role_in_the_listing, config)
+    worker = XdistWorker(request.node, request, wanted.finder.role_in_the_listing, config)
     yield Adjustments(request, lambda: task.skips_conftests and bool(guard.seen))
     yield from (worker, HookTable(Place.LISTING, wanted.role_of, config), guard, wanted)
-    yield Lister(task, folder, journal, guard, options, wanted.describe)
+    yield FileLister(task, folder, journal, guard, options, wanted.describe)
     yield FileGuard(task, journal)
 
 
-def _for_parsing(work: Work, task: ParseTask, config: pytest.Config) -> Iterator[object]:
+def _for_parsing(
+    context: ProcessContext, task: ParseTask, config: pytest.Config
+) -> Iterator[object]:
     from testlanes.child.listing.parsing import PathFinder
 
-    yield PathFinder(task, work.request.args, work.journal, config)
-    # As a worker, so that a conftest's import does no one-time work.
+    yield PathFinder(task, context.request.args, context.journal, config)
+    # As a worker, so that a conftest's import does no one-time context.
     os.environ.update(Node().variables())
-    yield ConftestGuard(config, [], work.journal)
+    yield ConftestGuard(config, [], context.journal)
 
 
-def _for_a_lead(work: Work, config: pytest.Config) -> Iterator[object]:
-    from testlanes.features.lead.in_pytest.session import Lead
+def _for_a_lead(context: ProcessContext, config: pytest.Config) -> Iterator[object]:
+    from testlanes.features.lead.in_pytest.session import LeadSession
     from testlanes.features.lead.messages import LeadTask
 
-    task = work.request.task
+    task = context.request.task
     assert isinstance(task, LeadTask)
     if task.skips_conftests:
-        yield ConftestGuard(config, [EVERY_CONFTEST], work.journal)
-    yield HookBlame(work.journal)
-    yield SessionStatus(work.journal)
-    yield Lead(task, work.request.folder, work.journal, config)
+        yield ConftestGuard(config, [EVERY_CONFTEST], context.journal)
+    yield HookBlame(context.journal)
+    yield SessionStatus(context.journal)
+    yield LeadSession(task, context.request.folder, context.journal, config)
 
 
-def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[object]:
-    request, journal, rank = work.request, work.journal, work.rank
+def _for_tests(context: ProcessContext, task: TestTask, config: pytest.Config) -> Iterator[object]:
+    request, journal, rank = context.request, context.journal, context.rank
     selector = Selector(task, journal)
     recorder = Recorder(task, rank.home if rank else request.folder, journal)
     arguments = ArgumentsOfWhatRan(task, request.path_count)
@@ -131,16 +135,16 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
 
         assert isinstance(task, TrialTask)
         # A trial goes on past files that cannot be collected.
-        yield Focus(task, journal, lambda *_: None, work.preloaded)
+        yield Focus(task, journal, lambda *_: None, context.preloaded)
         yield TrialSession(task, journal)
     elif task.assignment is None:
         from testlanes.child.running.shared import SharedSession
 
         shared = SharedSession(task, request.folder, journal, selector, recorder)
-        yield Focus(task, journal, shared.keep_for_file, work.preloaded)
+        yield Focus(task, journal, shared.keep_for_file, context.preloaded)
         yield shared
     else:
-        yield Focus(task, journal, lambda _, step, it: journal.write(step, **it), work.preloaded)
+        yield Focus(task, journal, lambda _, step, it: journal.write(step, **it), context.preloaded)
         yield OneFile(task.assignment, request.folder, selector, arguments, journal)
     yield from (selector, recorder, arguments, Costs(journal), EarlyTeardowns(task))
     yield SessionStatus(journal)
@@ -159,7 +163,7 @@ def _for_tests(work: Work, task: TestTask, config: pytest.Config) -> Iterator[ob
         yield StickyErrors(task, journal)
         yield LoadedCode(journal)
         yield (children := Children(request, journal))
-        yield Hangs(request.folder, journal, children, work.fault_handler.trap)
+        yield Hangs(request.folder, journal, children, context.fault_handler.trap)
     if request.node and request.node.is_led:
         yield Forwarder(request.node, journal, recorder)
     if request.node and request.node.is_alone:

@@ -44,7 +44,7 @@ from testlanes.plan.scope import Scope
 from testlanes.report.terminal import Terminal
 from testlanes.runner.assembly import assemble
 from testlanes.runner.dispatcher import Dispatcher
-from testlanes.runner.learning import Learner
+from testlanes.runner.history_writer import HistoryWriter
 from testlanes.runner.needs import local_worker
 from testlanes.runner.repeats import folded, repeated
 from testlanes.runner.state import Tally
@@ -85,11 +85,11 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
         terminal.handle(RunStarted(opening, slots, project.from_cwd(str(folder.logs))))
         terminal.show_failures(carried.tally.files.values())
         leads.start(slots)
-        learner = Learner(all_rounds, carried.tally.files)
+        history_writer = HistoryWriter(all_rounds, carried.tally.files)
 
         def emit(event: Event) -> None:
             recording.handle(event)
-            learner.handle(event)
+            history_writer.handle(event)
             terminal.handle(event)
 
         backend.replay_ends({job: carried.tally.findings[job].parts for job in carried.tally.files})
@@ -104,15 +104,15 @@ def run(workspace: Workspace, scopes: list[Scope]) -> int:
             destinations = Destinations.of(plan.settings, plan.suites)
             result = recording.whole(_result(project, workspace, plan, tally, tuple(lost)))
         except UsageError:
-            learner.close()
+            history_writer.close()
             recording.close(is_refused=True)
             raise
         if not is_refused(result.problems):
-            learner.conclude(plan, tally)
+            history_writer.conclude(plan, tally)
             # Nobody has seen what the files that were carried over read.
             watched = replace(plan, jobs=()) if carried.earlier else plan
             record_inputs(host, watched, tally, result, leads.parts_by_job)
-        learner.close()
+        history_writer.close()
         result = publish(result, destinations.including(folder.results))
         recording.close(is_refused(result.problems))
         written = destinations.files.keys() - {destinations.keep}

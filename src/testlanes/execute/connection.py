@@ -7,17 +7,19 @@ from dataclasses import replace
 
 from testlanes.child.protocol import ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL
 from testlanes.execute.facts.verdict import Ending
-from testlanes.execute.host import Host, Started
+from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.watch.reaper import Reaper
 from testlanes.execute.watch.watchdog import Watch
 from testlanes.system import system
 
 
 class Connection:
-    def __init__(self, host: Host, starting: contextlib.AbstractContextManager[Started]) -> None:
+    def __init__(
+        self, host: Host, starting: contextlib.AbstractContextManager[StartedProcess]
+    ) -> None:
         self._host = host
         self._resources = contextlib.ExitStack()
-        self.setup = self._resources.enter_context(starting)
+        self.started = self._resources.enter_context(starting)
         self._childs_bell, self._runners_bell = (
             self._resources.enter_context(contextlib.closing(system.bell(self._path(name))))
             for name in (CHILDS_BELL, RUNNERS_BELL)
@@ -25,7 +27,7 @@ class Connection:
         self.is_alive = True
 
     def send(self, message: object) -> None:
-        self.setup.evidence.begin_unit()
+        self.started.evidence.begin_unit()
         with open(self._path(ASSIGNMENT), "ab") as mail:
             mail.write(pickle.dumps(message))
         self._childs_bell.ring()
@@ -34,16 +36,16 @@ class Connection:
         """Until it waits for the next message, or has ended."""
         self.is_alive = False
         watch = replace(watch, bell=self._runners_bell)
-        ending = self._host.supervise(self.setup, watch)
+        ending = self._host.supervise(self.started, watch)
         self.is_alive = ending.lives_on
         return ending
 
     def release(self) -> None:
         if self.is_alive:
             self.is_alive = False
-            Reaper(self.setup.process, self.setup.evidence, 0, self._host.control).kill()
-            self.setup.process.release()
+            Reaper(self.started.process, self.started.evidence, 0, self._host.control).kill()
+            self.started.process.release()
         self._resources.close()
 
     def _path(self, name: str) -> str:
-        return os.path.join(self.setup.request.folder, name)
+        return os.path.join(self.started.request.folder, name)

@@ -78,7 +78,7 @@ class Extensions:
 
 
 @dataclass
-class Started:
+class StartedProcess:
     """A supervised process, with its folder and its own arguments and environment."""
 
     process: Process
@@ -183,7 +183,7 @@ class Host:
         node: Node | None = None,
         job: Job | None = None,
         locks: Sequence[int] = (),
-    ) -> Iterator[Started]:
+    ) -> Iterator[StartedProcess]:
         """`name` starts the names of its log and its other parts. `job` gives its preloads."""
         settings = lease.settings
         folder = self._new_folder(task, settings)
@@ -207,23 +207,29 @@ class Host:
             evidence = kind(request, Journal(self._budget))
             stack.callback(evidence.close)
             process = self.launcher.launch(request, key, settings, suite, locks)
-            setup = Started(process, request, lease, values, evidence, kept, traps)
-            setup.inspector = (self.extensions.inspector if is_test else Inspector)(self, setup)
-            stack.callback(setup.inspector.close)
-            yield setup
+            started = StartedProcess(process, request, lease, values, evidence, kept, traps)
+            started.inspector = (self.extensions.inspector if is_test else Inspector)(self, started)
+            stack.callback(started.inspector.close)
+            yield started
 
-    def supervise(self, setup: Started, watch: Watch) -> Ending:
-        settings, process = setup.lease.settings, setup.process
+    def supervise(self, started: StartedProcess, watch: Watch) -> Ending:
+        settings, process = started.lease.settings, started.process
 
         with (
-            self._lending_the_terminal() if setup.request.on_terminal else contextlib.nullcontext()
+            self._lending_the_terminal()
+            if started.request.on_terminal
+            else contextlib.nullcontext()
         ):
-            ending = Watchdog(process, setup.evidence, setup.inspector, watch, self.control).run()
+            ending = Watchdog(
+                process, started.evidence, started.inspector, watch, self.control
+            ).run()
         if process.spared:
-            reaper = Reaper(process, setup.evidence, settings.grace, self.control)
+            reaper = Reaper(process, started.evidence, settings.grace, self.control)
             self._with_servers.append((process, reaper))
         # Now, before the process's files are removed and so make room.
-        has_failures = any(it.outcome.is_failure for it in setup.evidence.journal.results.values())
+        has_failures = any(
+            it.outcome.is_failure for it in started.evidence.journal.results.values()
+        )
         if has_failures or ending.returncode or ending.killed_for:
             return replace(ending, full_disk=self.full_disk())
         return ending
@@ -231,9 +237,9 @@ class Host:
     def full_disk(self) -> RunnerError | None:
         return full_disk(self.scratch, self.logs)
 
-    def run_for(self, setup: Started, command: Sequence[str]) -> CommandResult:
-        env = {variables.ARTIFACTS: setup.artifacts.folder}
-        return self._run(command, setup.lease.settings, env)
+    def run_for(self, started: StartedProcess, command: Sequence[str]) -> CommandResult:
+        env = {variables.ARTIFACTS: started.artifacts.folder}
+        return self._run(command, started.lease.settings, env)
 
     def ask_tool(self, command: Sequence[str]) -> CommandResult:
         return self._run(command, Settings(), {})

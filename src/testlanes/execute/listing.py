@@ -93,18 +93,18 @@ def ask_pytest(
     settings = replace(settings, exit_timeout=exit_timeout, skip_shutdown=True)
     # Nor does it leave a server for the run.
     settings = replace(settings, keep_alive=())
-    with host.started("pytest", paths, Lease(settings), task, node) as setup:
+    with host.started("pytest", paths, Lease(settings), task, node) as started:
         watch = Watch(
             settings=settings,
             startup_limit=settings.startup_limit(),
-            on_tick=lambda: on_tick(setup.evidence),
+            on_tick=lambda: on_tick(started.evidence),
         )
-        ending = host.supervise(setup, watch)
+        ending = host.supervise(started, watch)
         if host.control.level > StopLevel.DRAIN:
             raise Stopped
-        journal = setup.evidence.journal
+        journal = started.evidence.journal
         if journal.answer is None:
-            _require_room(setup.request.folder, ending)
+            _require_room(started.request.folder, ending)
         if journal.bug:
             raise bug(journal.bug, "a process that runs no test")
         return journal, ending

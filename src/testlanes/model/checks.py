@@ -106,7 +106,7 @@ class SpareEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class History:
+class HistoryReport:
     runs: int
     tests: tuple[TestHistory, ...]
     known_passing: tuple[SpareEntry, ...]

@@ -210,7 +210,7 @@ class RunRequest:
     delay: float = 0
 
     @property
-    def is_for_exit(self) -> bool:
+    def is_for_exit_check(self) -> bool:
         return self.of_try.purpose == "exit check"
 
 

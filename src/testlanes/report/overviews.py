@@ -13,7 +13,7 @@ from testlanes.model.checks import (
     Bisection,
     CheckReport,
     Finding,
-    History,
+    HistoryReport,
     LaneEntry,
     PartitionReport,
     TestHistory,
@@ -84,7 +84,7 @@ def show_text(text: str, notes: Iterable[str], color: str) -> None:
     _show_notes(make_console(Stream(sys.stderr), color), notes)
 
 
-def show_history(history: History, as_json: bool, color: str) -> None:
+def show_history(history: HistoryReport, as_json: bool, color: str) -> None:
     out = make_console(Stream(sys.stdout), color)
     if as_json:
         _print_json(out, history, indent=2)

@@ -23,7 +23,7 @@ class _Running:
     name_since: float
 
 
-class Progress:
+class LiveProgress:
     def __init__(self, plan: Plan) -> None:
         known = [job.expected_duration for job in plan.jobs if job.expected_duration]
         typical = statistics.median(known) if known else 1.0

@@ -18,7 +18,7 @@ from testlanes.report.blocks import command_for_test, file_line, file_name
 from testlanes.report.console import Stream, fail_unless_reader_left, make_console, note, warning
 from testlanes.report.failures import FailurePrinter
 from testlanes.report.github import GitHub
-from testlanes.report.progress import Progress
+from testlanes.report.progress import LiveProgress
 from testlanes.report.summary import summary
 from testlanes.report.text import one_line, printable
 from testlanes.system import SIGPIPE, paths, system
@@ -131,7 +131,7 @@ class Terminal:
         # by calls. Neither would keep its place among text that comes later.
         if not (plan.settings.pdb or (self._console.legacy_windows and self._stream.isatty())):
             self._stream.stop_waiting_for_the_reader()
-        self._progress = Progress(plan)
+        self._progress = LiveProgress(plan)
         self._files = {job.id: (job.lane, job.path) for job in plan.jobs}
         self._logs, self._is_debugging = logs, plan.settings.pdb
         if slots != 1:

@@ -107,7 +107,7 @@ class FileLog:
             own.collection = facts
         # A known failure is no restart to count, since their list is finite.
         own.restarts += facts.needs_a_restart and facts.is_red
-        own.is_over |= facts.is_final
+        own.is_over |= facts.forbids_restart
         own.gave_up_because = own.gave_up_because or entry.gave_up_because
 
     def _fact_of_test(self, entry: Entry, key: str, test: CaseResult) -> RedFact:

@@ -101,7 +101,7 @@ class Dispatcher:
         self._state.finish_what_is_done()
         # After a stop, processes end without showing how they would have exited.
         if self._level is StopLevel.RUN:
-            self._state.announce_what_is_final()
+            self._state.announce_what_forbids_restart()
         return bool(self._state.ledgers or self._reservations.placed)
 
     def _look_for_reasons_to_stop(self) -> None:

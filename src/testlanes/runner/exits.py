@@ -14,7 +14,7 @@ from testlanes.execute.facts.verdict import Verdict
 
 
 @dataclass
-class Company:
+class ProcessTests:
     # The keys of the tests that one process ran, by job, in their order.
     tests: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
     # The jobs and keys of those that may have died of what an earlier one did.
@@ -25,47 +25,49 @@ class OwedExits:
     """Processes are known by their reservations."""
 
     def __init__(self) -> None:
-        self._running: dict[int, Company] = defaultdict(Company)
-        self._owed: list[Company] = []
+        self._running: dict[int, ProcessTests] = defaultdict(ProcessTests)
+        self._owed: list[ProcessTests] = []
         # It grows whenever `awaits` may have become false for a job.
         self.changes = 0
 
     def awaits(self, job: int) -> bool:
-        return any(job in company.tests for company in (*self._running.values(), *self._owed))
+        return any(
+            job in process_tests.tests for process_tests in (*self._running.values(), *self._owed)
+        )
 
     def note_eviction(self, reservation: int) -> None:
-        if company := self._running.pop(reservation, None):
-            self._owed.append(company)
+        if process_tests := self._running.pop(reservation, None):
+            self._owed.append(process_tests)
 
     def note_tests(self, reservation: int, job: int, verdict: Verdict) -> None:
-        company = self._running[reservation]
-        company.tests[job] += verdict.tests
-        company.victims |= {(job, key) for key in verdict.victims}
+        process_tests = self._running[reservation]
+        process_tests.tests[job] += verdict.tests
+        process_tests.victims |= {(job, key) for key in verdict.victims}
 
     def note_end(self, reservation: int, hides_exit: bool) -> None:
         self.changes += 1
-        company = self._running.pop(reservation, Company())
+        process_tests = self._running.pop(reservation, ProcessTests())
         # A test that was alone has its exit witnessed by its own retry.
-        has_company = sum(map(len, company.tests.values())) > 1
-        if has_company and (company.victims or hides_exit):
-            self._owed.append(company)
+        has_several_tests = sum(map(len, process_tests.tests.values())) > 1
+        if has_several_tests and (process_tests.victims or hides_exit):
+            self._owed.append(process_tests)
 
     def take_due(
         self,
         is_done: Callable[[int], bool],
         is_red: Callable[[int], bool],
         is_redeemed: Callable[[int, str], bool],
-    ) -> Company:
+    ) -> ProcessTests:
         """The tests to run again. Where a failure stands, the run is red whatever their exit."""
-        due, waiting = Company(), []
-        for company in self._owed:
-            if not all(map(is_done, company.tests)):
-                waiting.append(company)
+        due, waiting = ProcessTests(), []
+        for process_tests in self._owed:
+            if not all(map(is_done, process_tests.tests)):
+                waiting.append(process_tests)
                 continue
-            victims = {victim for victim in company.victims if is_redeemed(*victim)}
-            if victims or not any(map(is_red, company.tests)):
+            victims = {victim for victim in process_tests.victims if is_redeemed(*victim)}
+            if victims or not any(map(is_red, process_tests.tests)):
                 due.victims |= victims
-                for job, keys in company.tests.items():
+                for job, keys in process_tests.tests.items():
                     due.tests[job] += keys
         self.changes += len(self._owed) - len(waiting)
         self._owed = waiting

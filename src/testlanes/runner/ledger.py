@@ -176,6 +176,6 @@ class Ledger:
 
 def _lacks_tests(request: RunRequest, facts: Verdict) -> bool:
     """Whether a process that was sound did not find all that it was to run."""
-    if facts.selected is None or facts.faults or facts.is_final:
+    if facts.selected is None or facts.faults or facts.forbids_restart:
         return False
     return not set(facts.selected).issuperset(request.only or ())

@@ -179,7 +179,7 @@ class Reservations:
         findings = done.findings
         if done.verdict:
             findings.stand_ins = list(map(nodeid_of, done.verdict.stand_ins))
-        if isinstance(work, Unit) and work.request.is_for_exit:
+        if isinstance(work, Unit) and work.request.is_for_exit_check:
             # They have been counted.
             findings.warnings = []
         self._state.tally.findings[work.job.id].add(findings)
@@ -209,10 +209,10 @@ class Reservations:
             self._queue(Reservation(next(self._numbers), job, demand, request=request), first)
             return
         groups = self._needs.linked_xdist_groups(job)
-        key = key, groups, request.is_for_exit
+        key = key, groups, request.is_for_exit_check
         if key not in self._batches:
             is_solo = bool(groups) or self._needs.runs_alone(job, demand)
-            self._batches[key] = Batch(job, demand, is_solo, groups, request.is_for_exit)
+            self._batches[key] = Batch(job, demand, is_solo, groups, request.is_for_exit_check)
         self._batches[key].add(job.id, request)
         self._queue_for(self._batches[key], first)
 
@@ -245,7 +245,7 @@ class Reservations:
 
     def _queue_for(self, batch: Batch, first: bool) -> None:
         """One reservation at a time waits for a batch. Once placed, it calls for the next."""
-        if batch.is_company and self._serving(batch):
+        if batch.is_for_exit_check and self._serving(batch):
             return
         if id(batch) not in self._queued_batches and batch.waiting and not self.is_stopped:
             self._queued_batches.add(id(batch))

@@ -62,7 +62,7 @@ class Batch:
     is_solo: bool
     xdist_groups: tuple[str, ...] = ()
     # Its tests have shared a process, and are to do so again, in the same order.
-    is_company: bool = False
+    is_for_exit_check: bool = False
     waiting: dict[int, deque[RunRequest]] = field(default_factory=dict)
     faults: int = 0
     window: int = _SMALLEST_WINDOW

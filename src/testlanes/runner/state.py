@@ -149,7 +149,7 @@ class RunState:
                 self._shown_running.remove(job)
                 self._emit(FilePaused(job))
 
-    def announce_what_is_final(self) -> None:
+    def announce_what_forbids_restart(self) -> None:
         candidates, self._just_finished = self._just_finished, set()
         if self.exits.changes != self._exits_seen:
             self._exits_seen = self.exits.changes

@@ -35,7 +35,7 @@ class Owed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FileUpdate:
     """One file of a finished run."""
 
     job: Job
@@ -89,14 +89,14 @@ class History:
         return history
 
     @classmethod
-    def update(cls, root: str, lessons: Collection[Lesson]) -> None:
+    def update(cls, root: str, updates: Collection[FileUpdate]) -> None:
         # The run's own results report a disk that is full or read-only.
         with contextlib.suppress(OSError), system.holding_lock(str(Path(root, STORE, "runs.lock"))):
             # Read again, since another run may have ended in the meantime.
             history, killed = cls._read(root), of_killed_runs(root)
             history._take_over(killed)
-            for lesson in lessons:
-                history.learn(lesson)
+            for update in updates:
+                history.learn(update)
             write_atomically(_path(root), [json.dumps(msgspec.to_builtins(history._stored))])
             for path in killed:
                 path.unlink()
@@ -119,12 +119,12 @@ class History:
         red = tuple(self._red(lane, path))
         return () if _THE_FILE in red else red
 
-    def learn(self, lesson: Lesson) -> None:
-        job, file = lesson.job, lesson.file
+    def learn(self, update: FileUpdate) -> None:
+        job, file = update.job, update.file
         entry = self._stored.entry(file.lane, file.path)
         red = [test.nodeid for test in file.tests if test.outcome.is_red]
-        is_broken = lesson.is_suspect or file.fault is not None or (file.status.is_red and not red)
-        gone = _seen_to_be_gone(entry, lesson, is_broken)
+        is_broken = update.is_suspect or file.fault is not None or (file.status.is_red and not red)
+        gone = _seen_to_be_gone(entry, update, is_broken)
         entry.red_as_a_whole &= _THE_FILE not in gone
         entry.red_under = entry.red_under if entry.red_as_a_whole else []
         entry.red_tests = list(
@@ -137,7 +137,7 @@ class History:
             entry.add_whole(selection_of(job))
         for lane, other in self._stored.files[file.path].items() if not file.lane else ():
             if lane != _NO_LANE:
-                gone = _seen_to_be_gone(other, lesson, is_broken)
+                gone = _seen_to_be_gone(other, update, is_broken)
                 other.green_without_lane = sorted(gone.union(other.green_without_lane))
 
         ran_in_full = file.attempts and not (_picks_tests(job) or job.last_failed or file.message)
@@ -177,16 +177,16 @@ def selection_of(job: Job) -> str:
     return digest([job.marker, job.keyword, names, piece, mask, _deselections(job), *only])
 
 
-def _seen_to_be_gone(entry: _Entry, lesson: Lesson, is_broken: bool) -> set[str]:
+def _seen_to_be_gone(entry: _Entry, update: FileUpdate, is_broken: bool) -> set[str]:
     """Those of its failures that have passed, or whose tests are no longer the lane's."""
-    job, file = lesson.job, lesson.file
+    job, file = update.job, update.file
     gone = {test.nodeid for test in file.tests if not test.outcome.is_red}
     # A file that skips at import, or gets a node id, does not show which other tests it has.
     has_shown_all = not (
         is_broken or job.node_ids or job.piece or (file.message and not file.tests)
     )
     if has_shown_all:
-        known = {*lesson.passed_over, *(test.nodeid for test in file.tests)}
+        known = {*update.passed_over, *(test.nodeid for test in file.tests)}
         gone |= set(job.red_before) - known
     is_narrowed = _picks_tests(job) or _deselections(job) or file.masked
     is_all_of_lane = (job.marker, job.keyword) == job.lane_selection and file.lane

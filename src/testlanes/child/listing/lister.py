@@ -25,7 +25,7 @@ _COLLECTOR_HOOKS = (
 )
 
 
-class Lister:
+class FileLister:
     """It fills `options`. `describe` is given the files, and adds what features know to those."""
 
     def __init__(

@@ -98,7 +98,7 @@ class Selector:
         groups = [] if granted is None else splitting.xdist_groups(items)
         return Selection(
             items=list(items),
-            to_run=splitting.with_their_mates(runnable[:1], runnable)
+            to_run=splitting.with_inseparable_tests(runnable[:1], runnable)
             if assignment.first_only
             else runnable,
             collected=len(collected),
@@ -207,7 +207,9 @@ def _narrow(
     # As in pytest: if none of the failed tests is there any more, the whole file runs.
     if failed.isdisjoint([*deselected, *(item.nodeid for item in items)]):
         return items
-    return splitting.with_their_mates([item for item in items if item.nodeid in failed], items)
+    return splitting.with_inseparable_tests(
+        [item for item in items if item.nodeid in failed], items
+    )
 
 
 def _agreeing_with_the_first(items: list[pytest.Item], names: Sequence[str]) -> list[pytest.Item]:

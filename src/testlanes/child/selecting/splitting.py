@@ -61,7 +61,7 @@ def inseparable(items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
     return list(by_collector.values())
 
 
-def with_their_mates(
+def with_inseparable_tests(
     chosen: Sequence[pytest.Item], items: Sequence[pytest.Item]
 ) -> list[pytest.Item]:
     """The chosen ones among the items, and those that are inseparable from them."""

@@ -37,7 +37,7 @@ class Ending:
     # pytest has reached its end, but its wrapper has not ended well.
     wrappers_fault: Fault | None = None
     # The file's or the run's deadline passed, or the run was stopped: nothing more may start.
-    is_final: bool = False
+    forbids_restart: bool = False
     was_drained: bool = False
     # It was killed to make room for others, and is to run again.
     is_evicted: bool = False
@@ -101,7 +101,7 @@ class Verdict:
     deselected: int = 0
     masked: int = 0
     ended_abruptly: bool = False
-    is_final: bool = False
+    forbids_restart: bool = False
     # A test's failure or death may have hidden an exit that would have been red.
     hides_exit: bool = False
     # The tests whose failure matches `restart-on`, expected or not.
@@ -186,30 +186,32 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
     if terms.trust_exit_code and not tests and not journal.open:
         return _trusting_exit_code(journal, ending, terms)
     # No test takes the blame for a bug of ours.
-    mishap = None if journal.bug and not ending.is_evicted else _mishap(journal, ending)
+    abnormal_end = None if journal.bug and not ending.is_evicted else _abnormal_end(journal, ending)
     culprit = journal.running
     faults = list(faults_in(journal))
     allowed_exit = None
-    way_of_exit = mishap and _unclean_exit_after_a_sound_session(journal, ending, terms)
+    way_of_exit = abnormal_end and _unclean_exit_after_a_sound_session(journal, ending, terms)
     if way_of_exit in terms.allowed_at_exit:
-        allowed_exit, mishap = mishap, None
-    elif mishap and way_of_exit:
+        allowed_exit, abnormal_end = abnormal_end, None
+    elif abnormal_end and way_of_exit:
         way_out = f'If that is expected of this suite, set allow-at-exit = ["{way_of_exit}"]'
-        faults.append(replace(mishap, message=f"{mishap.message}. {way_out}"))
-    elif mishap and mishap.status is Status.NOT_RUN:
+        faults.append(replace(abnormal_end, message=f"{abnormal_end.message}. {way_out}"))
+    elif abnormal_end and abnormal_end.status is Status.NOT_RUN:
         if culprit and culprit.failures:
             tests[culprit.key] = culprit.failures[0]
-        elif culprit and ending.is_final:
-            tests[culprit.key] = _blame(culprit, mishap, ending)
-        if culprit and ending.is_final:
-            mishap = replace(mishap, message=f"{culprit.nodeid} was {mishap.message}")
-        faults.append(mishap)
-    elif mishap and culprit:
-        tests[culprit.key] = _blame(culprit, mishap, ending)
-        if ending.is_final and mishap.status is Status.TIMEOUT:
-            faults.append(mishap)
-    elif mishap:
-        faults.append(mishap)
+        elif culprit and ending.forbids_restart:
+            tests[culprit.key] = _blame(culprit, abnormal_end, ending)
+        if culprit and ending.forbids_restart:
+            abnormal_end = replace(
+                abnormal_end, message=f"{culprit.nodeid} was {abnormal_end.message}"
+            )
+        faults.append(abnormal_end)
+    elif abnormal_end and culprit:
+        tests[culprit.key] = _blame(culprit, abnormal_end, ending)
+        if ending.forbids_restart and abnormal_end.status is Status.TIMEOUT:
+            faults.append(abnormal_end)
+    elif abnormal_end:
+        faults.append(abnormal_end)
     elif not (journal.bug or journal.collection_error or ending.wrappers_fault):
         faults += _disagreements(journal, ending, terms)
     faults += _faults_of_the_tree(ending)
@@ -227,28 +229,29 @@ def judge(journal: Journal, ending: Ending, terms: Terms) -> Verdict:
         stand_ins=frozenset([*journal.failed_in_shared_teardown, *cut_off]),
         faults=tuple(faults),
         allowed_exit=allowed_exit,
-        failed_to_start=bool(mishap) and _has_not_started(journal),
+        failed_to_start=bool(abnormal_end) and _has_not_started(journal),
         bare_status=Status.SKIPPED if was_skipped else Status.EMPTY,
         message=journal.skip_reason or "",
         deselected=collection.deselected if collection else 0,
         masked=collection.masked if collection else 0,
-        ended_abruptly=bool(mishap or faults) and not ending.lives_on,
+        ended_abruptly=bool(abnormal_end or faults) and not ending.lives_on,
         sticky=sticky,
         may_have_harmed_devices=bool(sticky or allowed_exit) or _was_ended(tests, faults),
-        hides_exit=bool(mishap and culprit) or _failures_hide_the_exit(journal, ending, terms),
+        hides_exit=bool(abnormal_end and culprit)
+        or _failures_hide_the_exit(journal, ending, terms),
         inseparable=tuple(map(tuple, collection.inseparable)) if collection else (),
         block_starts=frozenset(collection.tests[at] for at in collection.cut_points)
         if collection
         else frozenset(),
         whole=tuple(collection.whole) if collection and collection.whole is not None else None,
-        is_own_fault=faults == [journal.collection_error] or ending.is_final,
-        is_final=ending.is_final or bool(ending.survivors or journal.stop_request),
+        is_own_fault=faults == [journal.collection_error] or ending.forbids_restart,
+        forbids_restart=ending.forbids_restart or bool(ending.survivors or journal.stop_request),
     )
 
 
 def unclean_exit(journal: Journal, ending: Ending) -> UncleanExit | None:
     """Returns how a process has ended badly by itself, once pytest was past its last test."""
-    if not journal.session_statuses or journal.running or ending.is_final:
+    if not journal.session_statuses or journal.running or ending.forbids_restart:
         return None
     if ending.killed_for:
         return "hang" if ending.killed_for.status is Status.TIMEOUT else None
@@ -329,7 +332,7 @@ def _was_ended(tests: dict[str, CaseResult], faults: Sequence[Fault]) -> bool:
     )
 
 
-def _mishap(journal: Journal, ending: Ending) -> Fault | None:
+def _abnormal_end(journal: Journal, ending: Ending) -> Fault | None:
     """What cut the process short, wherever it happened."""
     culprit, code = journal.running, ending.returncode
     where = "" if culprit else f" {place_of(journal)}"
@@ -398,22 +401,22 @@ def place_of(journal: Journal) -> str:
     return "at exit"
 
 
-def _blame(culprit: Trace, mishap: Fault, ending: Ending) -> CaseResult:
+def _blame(culprit: Trace, abnormal_end: Fault, ending: Ending) -> CaseResult:
     failures = culprit.failures
     before = f" (after it had failed: {failures[0].message})" if failures else ""
     return CaseResult(
         nodeid=culprit.nodeid,
-        outcome=Outcome(mishap.status.value),
+        outcome=Outcome(abnormal_end.status.value),
         duration=ending.time_in_test,
-        message=mishap.message + before,
-        function=mishap.function,
-        detail="\n\n".join(filter(None, [*(it.detail for it in failures), mishap.detail])),
+        message=abnormal_end.message + before,
+        function=abnormal_end.function,
+        detail="\n\n".join(filter(None, [*(it.detail for it in failures), abnormal_end.detail])),
         output="\n".join(filter(None, [culprit.output, ending.captured])),
         line=failures[0].line if failures else None,
         earlier=tuple(culprit.reruns),
         junit_attributes=tuple(culprit.junit_attributes.items()),
         is_stand_in=culprit.in_shared_teardown
-        or (ending.is_final and mishap.status is not Status.CRASHED),
+        or (ending.forbids_restart and abnormal_end.status is not Status.CRASHED),
     )
 
 
@@ -463,7 +466,7 @@ def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdi
     faults = [*faults_in(journal), *_faults_of_the_tree(ending)]
     is_unseen = terms.is_wrapped and journal.exit_code is None
     if ending.killed_for or code is None or ending.cause_of_death or is_unseen:
-        faults += filter(None, [_mishap(journal, ending)])
+        faults += filter(None, [_abnormal_end(journal, ending)])
     elif not faults and code not in (0, _NO_TESTS_COLLECTED):
         message = f"the process exited with code {code}"
         faults.append(Fault(status=Status.FAILED, message=message, detail=ending.log_tail))
@@ -482,5 +485,5 @@ def _trusting_exit_code(journal: Journal, ending: Ending, terms: Terms) -> Verdi
         bare_status=Status.PASSED if code == 0 and not all_deselected else Status.EMPTY,
         message="judged by its exit code alone",
         deselected=collection.deselected if collection else 0,
-        is_final=ending.is_final,
+        forbids_restart=ending.forbids_restart,
     )

@@ -25,7 +25,7 @@ _KEEPERS_EXIT_WITHIN = 5
 Context = contextlib.AbstractContextManager[object]
 
 
-class Template:
+class TemplateServer:
     def __init__(self, descriptor: int) -> None:
         self._channel = Channel(socket.socket(fileno=descriptor))
         self._channel.socket.set_inheritable(False)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from testlanes.child.protocol import COVERAGE_SUFFIX, JOURNAL_UNWRITABLE, OPTIONS_REFUSED
 from testlanes.execute.facts.journal import Journal
 from testlanes.execute.facts.verdict import Ending, Verdict
-from testlanes.execute.host import Host, Started
+from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.listing import complaint_in
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import RunnerError, UsageError, suggest
@@ -32,37 +32,37 @@ def require_sound_arguments(job: Job, journal: Journal, ending: Ending) -> None:
 def conclude(
     host: Host,
     work: Work,
-    setup: Started,
+    started: StartedProcess,
     ending: Ending,
     verdict: Verdict,
     began: float,
     command: str,
 ) -> WorkDone:
     attempt = replace(
-        _attempt_of(host, work, setup, ending, began),
+        _attempt_of(host, work, started, ending, began),
         command=command,
         fault=verdict.fault,
         allowed_exit=verdict.allowed_exit,
     )
     if verdict.is_red or verdict.ended_abruptly:
-        attempt = setup.artifacts.keep_for(attempt)
-    setup.evidence.finish_log(_postscript(setup, verdict, ending))
+        attempt = started.artifacts.keep_for(attempt)
+    started.evidence.finish_log(_postscript(started, verdict, ending))
     return WorkDone(
         reservation=work.placement.reservation,
         verdict=verdict,
         attempt=attempt,
-        findings=findings_of(work, setup, ending),
+        findings=findings_of(work, started, ending),
         left_survivors=bool(ending.survivors),
-        error=ending.full_disk or _failure_to_write(host, setup, ending),
+        error=ending.full_disk or _failure_to_write(host, started, ending),
         is_evicted=ending.is_evicted,
         is_open=ending.lives_on,
     )
 
 
-def _failure_to_write(host: Host, setup: Started, ending: Ending) -> RunnerError | None:
-    if error := setup.evidence.log_error:
+def _failure_to_write(host: Host, started: StartedProcess, ending: Ending) -> RunnerError | None:
+    if error := started.evidence.log_error:
         folder = host.logs
-    elif ending.returncode == JOURNAL_UNWRITABLE and setup.evidence.journal.exit_code is None:
+    elif ending.returncode == JOURNAL_UNWRITABLE and started.evidence.journal.exit_code is None:
         folder = host.scratch
     else:
         return None
@@ -71,8 +71,10 @@ def _failure_to_write(host: Host, setup: Started, ending: Ending) -> RunnerError
     return RunnerError(f"cannot write in {folder}: {why}", hint)
 
 
-def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: float) -> Attempt:
-    process, journal = setup.process, setup.evidence.journal
+def _attempt_of(
+    host: Host, work: Work, started: StartedProcess, ending: Ending, began: float
+) -> Attempt:
+    process, journal = started.process, started.evidence.journal
     duration, code = time.monotonic() - began, ending.returncode
     if code == 0 and (work.job.settings.wrapper or work.job.settings.may_retry_tests):
         code = journal.exit_code or 0
@@ -87,8 +89,8 @@ def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: f
         signal=ending.cause_of_death,
         shell=system.shell.name,
         devices=work.placement.devices,
-        log=setup.request.log,
-        rank_logs=setup.evidence.rank_logs,
+        log=started.request.log,
+        rank_logs=started.evidence.rank_logs,
         reason=work.request.reason if isinstance(work, Unit) else "first",
         launcher=process.launcher,
         slot=work.placement.slot,
@@ -102,10 +104,10 @@ def _attempt_of(host: Host, work: Work, setup: Started, ending: Ending, began: f
     )
 
 
-def findings_of(work: Work, setup: Started, ending: Ending) -> Findings:
-    journal = setup.evidence.journal
+def findings_of(work: Work, started: StartedProcess, ending: Ending) -> Findings:
+    journal = started.evidence.journal
     findings = Findings(list(journal.warnings.values()), journal.suite_properties)
-    findings.parts.append(setup.request.part)
+    findings.parts.append(started.request.part)
     findings.observations = [(topic, it) for topic, all_ in journal.observed.items() for it in all_]
     findings.passed_over = journal.collection.passed_over if journal.collection else []
     findings.bug = journal.bug
@@ -113,7 +115,7 @@ def findings_of(work: Work, setup: Started, ending: Ending) -> Findings:
         findings.import_seconds.append(journal.import_seconds)
         findings.fixture_seconds.append(journal.fixture_seconds)
         findings.seconds_in_pools = journal.seconds_in_pools
-        has_data = os.path.exists(setup.request.part + COVERAGE_SUFFIX)
+        has_data = os.path.exists(started.request.part + COVERAGE_SUFFIX)
         findings.lost_coverage = work.job.suite.coverage and not has_data
     if work.job.collect_only is not None and journal.collection:
         findings.collected = journal.collection.tests
@@ -121,12 +123,12 @@ def findings_of(work: Work, setup: Started, ending: Ending) -> Findings:
     return findings
 
 
-def reviser(host: Host, setup: Started) -> Callable[[str, CaseResult], CaseResult]:
+def reviser(host: Host, started: StartedProcess) -> Callable[[str, CaseResult], CaseResult]:
     """What features add to a test's result, or make of it."""
 
     def revised(key: str, test: CaseResult) -> CaseResult:
-        inspected = setup.inspector.revised(key, test)
-        return host.extensions.revised(setup.evidence.journal, key, inspected)
+        inspected = started.inspector.revised(key, test)
+        return host.extensions.revised(started.evidence.journal, key, inspected)
 
     return revised
 
@@ -136,7 +138,7 @@ def revised(verdict: Verdict, revise: Callable[[str, CaseResult], CaseResult]) -
 
 
 def look_after_devices(
-    host: Host, work: Work, setup: Started, ending: Ending, is_suspect: bool
+    host: Host, work: Work, started: StartedProcess, ending: Ending, is_suspect: bool
 ) -> None:
     path = work.job.path
     host.health.leave(work.placement.reservation)
@@ -146,14 +148,14 @@ def look_after_devices(
             # Never given back, so that other runs keep off it while this one lasts.
             host.locks.keep(device)
         elif is_suspect or ending.is_evicted:
-            host.check_device(device, setup.lease, f"after {path} held it")
+            host.check_device(device, started.lease, f"after {path} held it")
 
 
-def _postscript(setup: Started, verdict: Verdict, ending: Ending) -> str:
+def _postscript(started: StartedProcess, verdict: Verdict, ending: Ending) -> str:
     """What a log lacks when pytest has not printed its summary."""
     lines = [f"run-tests: killed {process}, which was left behind" for process in ending.leaked]
     if verdict.ended_abruptly or ending.lives_on:
-        unreported = setup.evidence.journal.exit_code is None
+        unreported = started.evidence.journal.exit_code is None
         for test in verdict.tests.values():
             if test.outcome.is_failure and (unreported or not test.phase):
                 lines.append(f"run-tests: {test.nodeid} {test.outcome.value}: {test.message}")
@@ -165,5 +167,5 @@ def _postscript(setup: Started, verdict: Verdict, ending: Ending) -> str:
         lines.append(f"run-tests: {verdict.allowed_exit.message}, which allow-at-exit allows")
         lines.append(verdict.allowed_exit.detail if ending.killed_for else "")
     if verdict.ended_abruptly or verdict.allowed_exit:
-        lines.append(setup.evidence.stacks(whole=True))
+        lines.append(started.evidence.stacks(whole=True))
     return "\n".join(filter(None, lines))

@@ -19,7 +19,7 @@ _PROCESS_SECONDS = 0.1
 _MANY_ITEMS = 500
 
 
-class Progress:
+class UnitProgress:
     """`command` reproduces a failure. A new shared process would take `reopening` seconds."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Progress:
         self._job, self._reservation = unit.job.id, unit.placement.reservation
         self._announced: set[str] = set()
         # The keys of the tests, and the faults, that the dispatcher knows to be red.
-        self._told: set[object] = set()
+        self._reported: set[object] = set()
         self._seen_results = 0
         self._current_test: str | None = None
         self._has_collected = False
@@ -98,16 +98,16 @@ class Progress:
         journal = self._evidence.journal
         tests = {key: test for key, test in finished.items() if test.has_failed_at_all}
         # Its teardown may take long.
-        if (running := journal.running) and running.failures and running.key not in self._told:
+        if (running := journal.running) and running.failures and running.key not in self._reported:
             tests[running.key] = running.failures[0]
-        faults = tuple(fault for fault in faults_in(journal) if fault not in self._told)
+        faults = tuple(fault for fault in faults_in(journal) if fault not in self._reported)
         if tests or faults:
-            self._told.update(tests, faults)
+            self._reported.update(tests, faults)
             self._emit(events.RedFactsSeen(self._job, self._reservation, tests, faults))
 
     def _announce(self, key: str, test: CaseResult) -> None:
-        is_final = test.outcome.is_failure and not self._unit.job.settings.retries_tests
-        if is_final and key not in self._announced:
+        will_not_be_retried = test.outcome.is_failure and not self._unit.job.settings.retries_tests
+        if will_not_be_retried and key not in self._announced:
             self._announced.add(key)
             log = f"{self._unit.name}.log"
             self._emit(

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 
 from testlanes import variables
-from testlanes.execute.host import Host, Started
+from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.launch.environment import Interpreter, Lease
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
@@ -17,7 +17,7 @@ from testlanes.system.shells import FRESH_FOLDER
 
 def command_of_process(
     host: Host,
-    setup: Started,
+    started: StartedProcess,
     job: Job,
     before: Sequence[Job],
     shown: Iterable[CaseResult | Fault | None],
@@ -27,15 +27,17 @@ def command_of_process(
     hangs = [it for it in shown if it and _is_timeout(it)]
     was_killed = any(isinstance(it, Fault) or not it.phase for it in hangs)
     # pytest-timeout stops neither native code, nor a child that Python waits for at its exit.
-    needs_a_kill = hangs and (was_killed or setup.inspector.has_ended_children)
+    needs_a_kill = hangs and (was_killed or started.inspector.has_ended_children)
     return plain_command(
         job,
-        Lease(job.settings, setup.lease.slot, setup.lease.devices, setup.lease.memory, host.pool),
+        Lease(
+            job.settings, started.lease.slot, started.lease.devices, started.lease.memory, host.pool
+        ),
         host.interpreter,
         before,
         has_timeout=bool(hangs),
         kill_after=math.ceil(seconds) + 1 if needs_a_kill else 0,
-        has_artifacts=setup.artifacts.is_used,
+        has_artifacts=started.artifacts.is_used,
     )
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from testlanes.execute.connection import Connection
 from testlanes.execute.facts.verdict import Ending, Terms, Verdict, has_pytest_seen_a_failure, judge
-from testlanes.execute.host import Host, Started
+from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.slots import conclusion
-from testlanes.execute.slots.progress import Progress
+from testlanes.execute.slots.progress import UnitProgress
 from testlanes.execute.slots.reproduction import command_of_process
 from testlanes.execute.slots.tasks import assignment_of, basetemp_of
 from testlanes.execute.watch.watchdog import Watch
@@ -30,11 +30,11 @@ class SharedProcess:
         self,
         host: Host,
         opening: Opening,
-        starting: contextlib.AbstractContextManager[Started],
+        starting: contextlib.AbstractContextManager[StartedProcess],
     ) -> None:
         self._host, self._opening = host, opening
         self._connection = Connection(host, starting)
-        self._setup = self._connection.setup
+        self._started = self._connection.started
         self._began = time.monotonic()
         self._served: dict[int, Job] = {}
         # The unit whose log takes what the process writes from here on.
@@ -54,7 +54,7 @@ class SharedProcess:
         longest = min(limits.values()) and max(limits.values())
         watch = Watch(settings=opening.job.settings, startup_limit=longest, startup_limits=limits)
         ending = self._connection.supervise(watch)
-        journal = self._setup.evidence.journal
+        journal = self._started.evidence.journal
         conclusion.require_known_node_ids(journal)
         conclusion.require_sound_arguments(opening.job, journal, ending)
         if journal.stop_request:
@@ -67,25 +67,29 @@ class SharedProcess:
         return WorkDone(
             reservation=opening.placement.reservation,
             is_open=True,
-            findings=conclusion.findings_of(opening, self._setup, ending),
+            findings=conclusion.findings_of(opening, self._started, ending),
             route=tuple(ids[target] for target in journal.route if target),
             obstacle=journal.obstacle,
             groups={ids[target]: tuple(names) for target, names in journal.groups.items()},
         )
 
-    def progress_of(self, unit: Unit) -> Progress:
-        host, setup, command = self._host, self._setup, functools.partial(self._command, unit.job)
-        revise = conclusion.reviser(host, setup)
-        return Progress(unit, setup.evidence, host.emit, revise, command, self._reopening)
+    def progress_of(self, unit: Unit) -> UnitProgress:
+        host, started, command = (
+            self._host,
+            self._started,
+            functools.partial(self._command, unit.job),
+        )
+        revise = conclusion.reviser(host, started)
+        return UnitProgress(unit, started.evidence, host.emit, revise, command, self._reopening)
 
-    def serve(self, unit: Unit, progress: Progress) -> WorkDone:
+    def serve(self, unit: Unit, progress: UnitProgress) -> WorkDone:
         self._connection.send(assignment_of(unit, self._host))
         self._log_name = unit.name
         try:
             ending = self._connection.supervise(Watch.of(unit, progress.began, progress.tick))
         finally:
             progress.end()
-        journal = self._setup.evidence.journal
+        journal = self._started.evidence.journal
         if journal.collection and journal.collection.needs is not None and ending.lives_on:
             return WorkDone(
                 reservation=unit.placement.reservation,
@@ -108,7 +112,7 @@ class SharedProcess:
                 settings=settings, startup_limit=settings.exit_timeout, server_pid_files=pid_files
             )
         )
-        if how := self._setup.evidence.journal.stop_request:
+        if how := self._started.evidence.journal.stop_request:
             self._host.emit(StopAsked(closing.job.id, how))
         terms = Terms(allowed_at_exit=settings.allow_at_exit)
         return self._conclude(closing, ending, self._judge(ending, terms, is_end=True), began)
@@ -120,7 +124,7 @@ class SharedProcess:
         return os.path.normpath(os.path.join(self._host.cwd, job.target))
 
     def _judge(self, ending: Ending, terms: Terms, is_end: bool = False) -> Verdict:
-        journal = self._setup.evidence.journal
+        journal = self._started.evidence.journal
         verdict = judge(journal, ending, replace(terms, had_failures=self._has_failures))
         self._has_failures |= has_pytest_seen_a_failure(journal, terms)
         if len(self._served) > 1 or (is_end and self._served):
@@ -128,10 +132,10 @@ class SharedProcess:
         return verdict
 
     def _conclude(self, work: Work, ending: Ending, verdict: Verdict, began: float) -> WorkDone:
-        host, setup = self._host, self._setup
+        host, started = self._host, self._started
         is_red, log = verdict.is_red, os.path.join(host.logs, f"{self._log_name}.log")
         command = self._command(work.job, verdict.fault, *verdict.tests.values(), alone=not is_red)
-        done = conclusion.conclude(host, work, setup, ending, verdict, began, command)
+        done = conclusion.conclude(host, work, started, ending, verdict, began, command)
         assert done.attempt is not None
         attempt = replace(done.attempt, log=log)
         if verdict.is_shared_fault or verdict.shared_fault_tests:
@@ -139,12 +143,12 @@ class SharedProcess:
         if len(self._served) > 1:
             leaked = tuple(f"{process}. {self._served_text()}" for process in attempt.leaked)
             attempt = replace(attempt, leaked=leaked)
-        setup.evidence.move_log(log)
+        started.evidence.move_log(log)
         self._is_suspect |= verdict.may_have_harmed_devices
         if not ending.lives_on:
             folder = basetemp_of(self._opening, host)
             host.tmp_paths.settle(folder, work.job.suite, is_red or self._has_failures)
-            conclusion.look_after_devices(host, work, setup, ending, self._is_suspect)
+            conclusion.look_after_devices(host, work, started, ending, self._is_suspect)
         # A device is checked, and perhaps reset, only once no process of ours holds it.
         needs_check = self._is_suspect and bool(work.job.settings.device_check and attempt.devices)
         names = self._log_name, *([] if ending.lives_on else [self._opening.name])
@@ -162,7 +166,7 @@ class SharedProcess:
     def _command(self, job: Job, *shown: CaseResult | Fault | None, alone: bool = False) -> str:
         before = [] if alone else [other for other in self._served.values() if other is not job]
         before, seconds = before[-_FILES_IN_A_COMMAND:], time.monotonic() - self._began
-        return command_of_process(self._host, self._setup, job, before, shown, seconds)
+        return command_of_process(self._host, self._started, job, before, shown, seconds)
 
     def _served_text(self) -> str:
         paths = [job.path for job in self._served.values()]

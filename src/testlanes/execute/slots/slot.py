@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from testlanes.devices.locks import DeviceBusy
 from testlanes.execute.facts.verdict import Terms, judge
-from testlanes.execute.host import Host, Started
+from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.launch.environment import Lease
 from testlanes.execute.slots import conclusion
-from testlanes.execute.slots.progress import Progress
+from testlanes.execute.slots.progress import UnitProgress
 from testlanes.execute.slots.reproduction import command_of_process
 from testlanes.execute.slots.shared import SharedProcess
 from testlanes.execute.slots.tasks import basetemp_of, lease_of, node_of, task_of
@@ -29,7 +29,7 @@ class Slots:
         self._host = host
         # Both by reservation.
         self._shared: dict[int, SharedProcess] = {}
-        self._running: dict[int, Progress] = {}
+        self._running: dict[int, UnitProgress] = {}
 
     def run(self, work: Work) -> WorkDone:
         reservation, devices = work.placement.reservation, work.placement.devices
@@ -80,8 +80,8 @@ class Slots:
         if work.is_shared:
             self._running[reservation] = self._shared[reservation].progress_of(work)
             return self._shared[reservation].serve(work, self._running[reservation])
-        with self._started(work) as setup:
-            return self._run_alone(work, setup)
+        with self._started(work) as started:
+            return self._run_alone(work, started)
 
     def _abandon(self, reservation: int) -> None:
         if shared := self._shared.pop(reservation, None):
@@ -90,7 +90,7 @@ class Slots:
         self._host.meter.forget(reservation)
 
     @contextlib.contextmanager
-    def _started(self, work: Unit | Opening) -> Iterator[Started]:
+    def _started(self, work: Unit | Opening) -> Iterator[StartedProcess]:
         host, job = self._host, work.job
         holder = f"run-tests (pid {os.getpid()}) in {host.root}, running {job.path}"
         task, reservation = task_of(work, host), work.placement.reservation
@@ -99,10 +99,10 @@ class Slots:
         with host.locks.holding(devices, holder) as locks:
             self._prepare_devices(work, lease)
             host.meter.begin(reservation, work.placement.devices)
-            with host.started(work.name, job.arguments, lease, task, node, job, locks) as setup:
-                host.meter.follow(reservation, lambda: [it.pid for it in setup.process.tree()])
-                with host.memory.following(reservation, setup.process):
-                    yield setup
+            with host.started(work.name, job.arguments, lease, task, node, job, locks) as started:
+                host.meter.follow(reservation, lambda: [it.pid for it in started.process.tree()])
+                with host.memory.following(reservation, started.process):
+                    yield started
 
     def _prepare_devices(self, work: Work, lease: Lease) -> None:
         """Raises unless the devices, which are locked by now, are fit for a new process."""
@@ -117,20 +117,20 @@ class Slots:
         if host.health.retired_among(devices):
             raise Stopped
 
-    def _run_alone(self, unit: Unit, setup: Started) -> WorkDone:
+    def _run_alone(self, unit: Unit, started: StartedProcess) -> WorkDone:
         host, job, reservation = self._host, unit.job, unit.placement.reservation
 
         def command(*shown: CaseResult | Fault | None) -> str:
-            return command_of_process(host, setup, job, (), shown, time.monotonic() - began)
+            return command_of_process(host, started, job, (), shown, time.monotonic() - began)
 
-        began, revise = time.monotonic(), conclusion.reviser(host, setup)
-        progress = Progress(unit, setup.evidence, host.emit, revise, command)
+        began, revise = time.monotonic(), conclusion.reviser(host, started)
+        progress = UnitProgress(unit, started.evidence, host.emit, revise, command)
         self._running[reservation] = progress
         try:
-            ending = host.supervise(setup, Watch.of(unit, progress.began, progress.tick))
+            ending = host.supervise(started, Watch.of(unit, progress.began, progress.tick))
         finally:
             progress.end()
-        journal = setup.evidence.journal
+        journal = started.evidence.journal
         conclusion.require_known_node_ids(journal)
         conclusion.require_sound_arguments(job, journal, ending)
         verdict = judge(journal, ending, Terms.of(unit.job, unit.failures_left))
@@ -142,6 +142,6 @@ class Slots:
         else:
             progress.report_last(verdict.tests)
             line = command(verdict.fault, *verdict.tests.values())
-            done = conclusion.conclude(host, unit, setup, ending, verdict, progress.began, line)
-        conclusion.look_after_devices(host, unit, setup, ending, verdict.may_have_harmed_devices)
+            done = conclusion.conclude(host, unit, started, ending, verdict, progress.began, line)
+        conclusion.look_after_devices(host, unit, started, ending, verdict.may_have_harmed_devices)
         return replace(done, names=(unit.name,))

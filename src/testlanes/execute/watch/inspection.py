@@ -15,7 +15,7 @@ from testlanes.model.results import CaseResult
 from testlanes.system import system
 
 if TYPE_CHECKING:
-    from testlanes.execute.host import Host, Started
+    from testlanes.execute.host import Host, StartedProcess
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +36,8 @@ class Hang:
 class Inspector:
     """This one only runs `on-hang`. It serves the processes that run no test."""
 
-    def __init__(self, host: "Host", setup: "Started") -> None:
-        self.host, self.setup, self.settings = host, setup, setup.lease.settings
+    def __init__(self, host: "Host", started: "StartedProcess") -> None:
+        self.host, self.started, self.settings = host, started, started.lease.settings
         self.has_seen_a_crash = self.has_ended_children = False
         # The innermost function of the user's own code, in a process of pytest that has crashed.
         self.crashed_in = ""
@@ -57,7 +57,7 @@ class Inspector:
 
     def at_a_hang(self) -> Hang:
         """Before a kill."""
-        pids = self.setup.evidence.pythons(self.setup.process.pid) or [self.setup.process.pid]
+        pids = self.started.evidence.pythons(self.started.process.pid) or [self.started.process.pid]
         outputs = [self.run(self.settings.on_hang, pid) for pid in pids]
         return Hang(report="\n\n".join(filter(None, outputs)))
 
@@ -67,7 +67,7 @@ class Inspector:
 
     def after_a_crash(self) -> str:
         """What is to be said of a death by a signal that it has not seen coming."""
-        if self.has_seen_a_crash or not self.setup.request.runs_tests:
+        if self.has_seen_a_crash or not self.started.request.runs_tests:
             return ""
         why = self.why_no_native_stacks or "the signal did not reach Python's fault handler"
         if self.settings.pdb:
@@ -80,16 +80,16 @@ class Inspector:
         return test
 
     def run(self, command: Sequence[str], pid: int) -> str:
-        values = self.setup.values | {"pid": str(pid)}
+        values = self.started.values | {"pid": str(pid)}
         words = [fill(word, values) for word in command]
-        return str(self.host.run_for(self.setup, words)) if words else ""
+        return str(self.host.run_for(self.started, words)) if words else ""
 
     def is_kept_alive(self, member: psutil.Process) -> bool:
         return any(re.search(pattern, command_of(member)) for pattern in self.settings.keep_alive)
 
     def log(self, text: str) -> None:
         if text:
-            self.setup.evidence.add_to_log(text)
+            self.started.evidence.add_to_log(text)
 
 
 @functools.cache

@@ -76,7 +76,7 @@ class Watchdog:
         self._phase_began = time.monotonic()
         self._parting: Parting | None = None
         self._parted_at = 0.0
-        self._is_final = False
+        self._forbids_restart = False
         self._was_drained = False
         self._oom_kills = cgroups.oom_kills()
 
@@ -136,12 +136,12 @@ class Watchdog:
                 self._process.spare(self._is_server)
             leaked = () if cause else reaper.leftovers()
             grace_used = 0.0
-            if cause and cause.status is Status.NOT_RUN and self._is_final:
+            if cause and cause.status is Status.NOT_RUN and self._forbids_restart:
                 cause, grace_used = self._interruption(reaper, cause)
             elif cause and (cause.status is Status.TIMEOUT or self._parting):
                 cause = self._with_hang(reaper, cause, self._inspector.at_a_hang())
             # The run's or the file's end is no sign that the test hangs, so it may tear down.
-            if self._is_final:
+            if self._forbids_restart:
                 reaper.interrupt(grace_used)
             # A process that is eating memory gets no time to eat more.
             if leaked or (cause and (cause.status is not Status.CRASHED or self._parting)):
@@ -169,7 +169,7 @@ class Watchdog:
             afterword=self._inspector.after_a_crash() if has_died else "",
             killed_for=cause,
             wrappers_fault=wrappers_fault,
-            is_final=self._is_final,
+            forbids_restart=self._forbids_restart,
             was_drained=self._was_drained or self._journal.has_stood_down,
             stacks="" if is_clean else self._evidence.stacks(),
             captured="" if is_clean else self._evidence.captured(),
@@ -242,7 +242,7 @@ class Watchdog:
             cause = Fault(status=Status.TIMEOUT, message=f"killed at the file-timeout of {limit}")
         else:
             return None
-        self._is_final = True
+        self._forbids_restart = True
         return cause
 
     def _parted(self) -> Fault | None:

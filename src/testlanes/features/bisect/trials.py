@@ -26,7 +26,7 @@ NOT_COLLECTED = "not collected"
 
 
 @dataclass(frozen=True)
-class Cause:
+class Suspect:
     """A test of a file, which is then imported too; or with no key, only that import."""
 
     target: str
@@ -51,7 +51,7 @@ class Trials:
             capacities=(0,) * len(host.pool.ids) or None,
         )
         # Those that end a process before the test is reached.
-        self._fatal: set[Cause] = set()
+        self._fatal: set[Suspect] = set()
         self.runs = 0
         self._has_seen_a_timeout = False
         # The file's tests, if the one that is asked for was not among them.
@@ -61,9 +61,9 @@ class Trials:
     def lease(self) -> Lease:
         return lease_of(self._unit, self._host)
 
-    def outcome_after(self, causes: Sequence[Cause]) -> str:
+    def outcome_after(self, causes: Sequence[Suspect]) -> str:
         while True:
-            left = [it for it in causes if self._fatal.isdisjoint([it, Cause(it.target)])]
+            left = [it for it in causes if self._fatal.isdisjoint([it, Suspect(it.target)])]
             keys = [cause.key for cause in left if cause.key]
             journal, verdict = self._run([cause.target for cause in left], keys)
             if outcome := self._outcome(journal, verdict, left):
@@ -76,10 +76,10 @@ class Trials:
                 self._say(f"{company}: {outcome}")
                 return outcome
 
-    def tests_before(self, targets: Sequence[str]) -> list[Cause]:
+    def tests_before(self, targets: Sequence[str]) -> list[Suspect]:
         """In pytest's order, with these other files collected."""
         while True:
-            imports = [Cause(target) for target in targets if Cause(target) not in self._fatal]
+            imports = [Suspect(target) for target in targets if Suspect(target) not in self._fatal]
             journal, _ = self._run([cause.target for cause in imports], None)
             if collection := journal.collection:
                 if not collection.tests:
@@ -87,14 +87,14 @@ class Trials:
                 targets_by_path = {self._absolute(it): it for it in (*targets, self._job.target)}
                 pairs = zip(collection.taken[0], collection.tests[:-1], strict=False)
                 return [
-                    Cause(targets_by_path[path], key)
+                    Suspect(targets_by_path[path], key)
                     for path, key in pairs
                     if path in targets_by_path
                 ]
             if not self._drop_import(journal, imports):
                 return []
 
-    def command(self, causes: Sequence[Cause], file_ids: dict[str, str]) -> str:
+    def command(self, causes: Sequence[Suspect], file_ids: dict[str, str]) -> str:
         own = f"{self._job.target}::{self._name}"
         arguments = [*map(str, causes), own]
         for cause in (cause for cause in causes if not cause.key):
@@ -107,7 +107,7 @@ class Trials:
             has_timeout=self._has_seen_a_timeout,
         )
 
-    def _outcome(self, journal: Journal, verdict: Verdict, causes: Sequence[Cause]) -> str:
+    def _outcome(self, journal: Journal, verdict: Verdict, causes: Sequence[Suspect]) -> str:
         """Nothing, if a cause has ended the process too early. It is left out from now on."""
         collection = journal.collection
         if collection is None:
@@ -133,7 +133,7 @@ class Trials:
         self._leave_out(fatal)
         return ""
 
-    def _drop_import(self, journal: Journal, causes: Sequence[Cause]) -> bool:
+    def _drop_import(self, journal: Journal, causes: Sequence[Suspect]) -> bool:
         others = {cause.target for cause in causes} - {self._job.target}
         below = [
             it
@@ -142,10 +142,10 @@ class Trials:
         ]
         is_own = (self._absolute(self._job.target) + os.sep).startswith(journal.collecting + os.sep)
         for target in () if is_own else below:
-            self._leave_out(Cause(target))
+            self._leave_out(Suspect(target))
         return bool(below) and not is_own
 
-    def _leave_out(self, cause: Cause) -> None:
+    def _leave_out(self, cause: Suspect) -> None:
         self._fatal.add(cause)
         self._say(f"{cause} ends the process before the test, and is left out")
 
@@ -165,12 +165,12 @@ class Trials:
         node = Node(tells_the_suite=False, roles=job.suite.roles)
         with (
             self._locks() as locks,
-            host.started("trial", job.arguments, self.lease, task, node, job, locks) as setup,
+            host.started("trial", job.arguments, self.lease, task, node, job, locks) as started,
         ):
-            ending = host.supervise(setup, Watch.of(unit, time.monotonic(), lambda: None))
+            ending = host.supervise(started, Watch.of(unit, time.monotonic(), lambda: None))
             if host.control.level > StopLevel.RUN:
                 raise Stopped
-            return setup.evidence.journal, judge(setup.evidence.journal, ending, Terms())
+            return started.evidence.journal, judge(started.evidence.journal, ending, Terms())
 
     @contextlib.contextmanager
     def _locks(self) -> Iterator[list[int]]:

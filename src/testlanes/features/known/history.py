@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from testlanes.config.tables import Config
-from testlanes.model.checks import History, SpareEntry, TestHistory, Trend
+from testlanes.model.checks import HistoryReport, SpareEntry, TestHistory, Trend
 from testlanes.model.results import CaseResult, FileResult, Outcome, RunResult
 from testlanes.model.wording import device_name
 from testlanes.node_patterns import NodePatterns
@@ -27,7 +27,9 @@ class _Try(NamedTuple):
     reason: str = ""
 
 
-def history_of(runs: Iterable[RunResult], config: Config, are_in_order: bool = False) -> History:
+def history_of(
+    runs: Iterable[RunResult], config: Config, are_in_order: bool = False
+) -> HistoryReport:
     """Only one run is held at a time. Unless they are in order, their clocks give that."""
     tries: dict[tuple[str | None, str], list[_Try]] = defaultdict(list)
     seen: set[object] = set()
@@ -49,7 +51,7 @@ def history_of(runs: Iterable[RunResult], config: Config, are_in_order: bool = F
             own.sort(key=lambda it: it.started_at)
     tests = [_history(*key, own) for key, own in tries.items() if any(it.failures for it in own)]
     tests.sort(key=lambda it: (it.trend, -it.failures, it.nodeid, it.lane or ""))
-    return History(runs=count, tests=tuple(tests), known_passing=tuple(_spare(tries, config)))
+    return HistoryReport(runs=count, tests=tuple(tests), known_passing=tuple(_spare(tries, config)))
 
 
 def _identity(file: FileResult) -> int:

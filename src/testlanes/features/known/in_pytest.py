@@ -60,7 +60,9 @@ class KnownFailures:
         fact = [sorted(matched), sorted(self._not_holding)]
         self._journal.write(Step.OBSERVED, topic=MATCHED, fact=fact)
         if self._is_only:
-            wanted = splitting.with_their_mates([it for it in items if _ENTRIES in it.stash], items)
+            wanted = splitting.with_inseparable_tests(
+                [it for it in items if _ENTRIES in it.stash], items
+            )
             kept = set(wanted)
             config.hook.pytest_deselected(items=[item for item in items if item not in kept])
             items[:] = wanted

@@ -87,7 +87,7 @@ class Lead:
     def part(self) -> str:
         """Its folder depends on whether it started before the run had one of its own."""
         if self._connection:
-            return self._connection.setup.request.part
+            return self._connection.started.request.part
         return os.path.join(self._host.parts, self._name)
 
     def launch(self, workers: int) -> None:
@@ -181,7 +181,7 @@ class Lead:
 
     def _await(self, when: str, limit: float) -> dict[str, Any]:
         assert self._connection is not None
-        ending, evidence = self._supervise(limit), self._connection.setup.evidence
+        ending, evidence = self._supervise(limit), self._connection.started.evidence
         answer = evidence.journal.answer if ending.lives_on else None
         if answer is None:
             self._fail(self._connection, ending, when)
@@ -202,7 +202,7 @@ class Lead:
             control=self._control,
         )
         ending = self._connection.supervise(watch)
-        for topic, facts in self._connection.setup.evidence.journal.observed.items():
+        for topic, facts in self._connection.started.evidence.journal.observed.items():
             self.observed[topic] += facts
         return ending
 
@@ -216,7 +216,7 @@ class Lead:
                 self._control.level = level
 
     def _conclude(self, connection: Connection, ending: Ending, has_failures: bool) -> None:
-        evidence = connection.setup.evidence
+        evidence = connection.started.evidence
         codes = {evidence.journal.exit_code, ending.returncode}
         expected = {0, _NO_TESTS_COLLECTED, _TESTS_FAILED if has_failures else 0}
         if evidence.journal.exit_code is not None:
@@ -230,7 +230,7 @@ class Lead:
         evidence.move_log(self._output)
 
     def _fail(self, connection: Connection, ending: Ending, when: str) -> None:
-        evidence = connection.setup.evidence
+        evidence = connection.started.evidence
         journal = evidence.journal
         fault = judge(journal, ending, Terms(runs_tests=False, had_failures=True)).fault
         if ending.killed_for and ending.killed_for.status is Status.TIMEOUT:

@@ -35,7 +35,7 @@ class Clears:
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownPlugin:
     kind: RoleKind
     reason: str
     # It is idle unless one of these options, or ini keys, is set.
@@ -69,33 +69,35 @@ _DIVIDES = "would divide each file, not the suite"
 _NO_TESTMON = "Run it under plain pytest, and here pass: -- --no-testmon"
 
 KNOWN = {
-    "_hypothesis_pytestplugin": Known(
+    "_hypothesis_pytestplugin": KnownPlugin(
         "lead", "it prints statistics", when=("hypothesis_show_statistics",), asks=False
     ),
-    "allure_pytest": Known(
+    "allure_pytest": KnownPlugin(
         "worker", _NO_SESSION, clears=Clears("allure_report_dir", switch="clean_alluredir")
     ),
-    "ctrf": Known("lead", _REPORTS, when=("ctrf",)),
-    "inline_snapshot": Known("standalone", _OWN_PROCESS),
-    "pyfakefs": Known("worker", _NO_SESSION),
-    "pytest_base_url": Known("standalone", "in a worker it would not read `base_url`"),
-    "pytest_bdd": Known(
+    "ctrf": KnownPlugin("lead", _REPORTS, when=("ctrf",)),
+    "inline_snapshot": KnownPlugin("standalone", _OWN_PROCESS),
+    "pyfakefs": KnownPlugin("worker", _NO_SESSION),
+    "pytest_base_url": KnownPlugin("standalone", "in a worker it would not read `base_url`"),
+    "pytest_bdd": KnownPlugin(
         "standalone",
         "in a worker, version 9 leaves its steps out of the reports",
         refused=(
             Refused(("cucumber_json_path",), "pytest-bdd's --cucumber-json would hold one file"),
         ),
     ),
-    "pytest_benchmark": Known("standalone", _OWN_PROCESS),
-    "pytest_check": Known("standalone", "in a worker it leaves out a failure's message"),
-    "pytest_codspeed": Known("standalone", "each process writes results of its own"),
-    "pytest_cov": Known("standalone", "run-tests combines its data, over crashes and shards too"),
-    "pytest_csv": Known("lead", _REPORTS, when=("csv_path",)),
-    "pytest_custom_exit_code": Known("standalone", "no exit code can turn a run green"),
-    "pytest_github_actions_annotate_failures": Known(
+    "pytest_benchmark": KnownPlugin("standalone", _OWN_PROCESS),
+    "pytest_check": KnownPlugin("standalone", "in a worker it leaves out a failure's message"),
+    "pytest_codspeed": KnownPlugin("standalone", "each process writes results of its own"),
+    "pytest_cov": KnownPlugin(
+        "standalone", "run-tests combines its data, over crashes and shards too"
+    ),
+    "pytest_csv": KnownPlugin("lead", _REPORTS, when=("csv_path",)),
+    "pytest_custom_exit_code": KnownPlugin("standalone", "no exit code can turn a run green"),
+    "pytest_github_actions_annotate_failures": KnownPlugin(
         "standalone", "run-tests writes the annotations itself"
     ),
-    "pytest_harvest": Known(
+    "pytest_harvest": KnownPlugin(
         "standalone",
         "a worker's results would replace those of the slot's last process",
         refused=(
@@ -106,14 +108,18 @@ KNOWN = {
             ),
         ),
     ),
-    "pytest_html": Known("lead", _REPORTS, when=("htmlpath",), hook_prefix="pytest_html_"),
-    "pytest_instafail": Known("standalone", "run-tests prints each failure at once itself"),
-    "pytest_jsonreport": Known("lead", _REPORTS, when=("json_report",), hook_prefix="pytest_json_"),
-    "pytest_md_report": Known("lead", _REPORTS, when=("md_report",), asks=False),
-    "pytest_memray": Known("lead", "it prints one report", when=("memray",), is_awaited=True),
-    "pytest_messenger": Known("lead", "it sends one message", when=("slack_hook", "ding_secret")),
-    "pytest_metadata": Known("worker", "it joins a lead that a report calls for"),
-    "pytest_mpl": Known(
+    "pytest_html": KnownPlugin("lead", _REPORTS, when=("htmlpath",), hook_prefix="pytest_html_"),
+    "pytest_instafail": KnownPlugin("standalone", "run-tests prints each failure at once itself"),
+    "pytest_jsonreport": KnownPlugin(
+        "lead", _REPORTS, when=("json_report",), hook_prefix="pytest_json_"
+    ),
+    "pytest_md_report": KnownPlugin("lead", _REPORTS, when=("md_report",), asks=False),
+    "pytest_memray": KnownPlugin("lead", "it prints one report", when=("memray",), is_awaited=True),
+    "pytest_messenger": KnownPlugin(
+        "lead", "it sends one message", when=("slack_hook", "ding_secret")
+    ),
+    "pytest_metadata": KnownPlugin("worker", "it joins a lead that a report calls for"),
+    "pytest_mpl": KnownPlugin(
         "standalone",
         "a worker's results would replace those of the slot's last process",
         refused=(
@@ -123,25 +129,25 @@ KNOWN = {
             ),
         ),
     ),
-    "pytest_mypy": Known(
+    "pytest_mypy": KnownPlugin(
         "standalone", "the first worker would check its files, and answer for all"
     ),
-    "pytest_playwright": Known(
+    "pytest_playwright": KnownPlugin(
         "worker", _NO_SESSION, clears=Clears("output", fixture="delete_output_dir")
     ),
-    "pytest_profiling": Known(
+    "pytest_profiling": KnownPlugin(
         "standalone",
         "it has only its own process's profiles",
         refused=(
             Refused(("profile", "profile_svg"), "pytest-profiling would combine only one file"),
         ),
     ),
-    "pytest_randomly": Known("standalone", "the listing draws its seed for the run"),
-    "pytest_reportlog": Known("lead", _REPORTS, when=("report_log",)),
-    "pytest_rerunfailures": Known(
+    "pytest_randomly": KnownPlugin("standalone", "the listing draws its seed for the run"),
+    "pytest_reportlog": KnownPlugin("lead", _REPORTS, when=("report_log",)),
+    "pytest_rerunfailures": KnownPlugin(
         "standalone", "a worker would call a controller on loopback, which a cluster's cannot"
     ),
-    "pytest_split": Known(
+    "pytest_split": KnownPlugin(
         "lead",
         "it stores every test's duration",
         when=("store_durations",),
@@ -157,8 +163,8 @@ KNOWN = {
         # Each process would read the file while another writes it.
         when_led={"store_durations": False},
     ),
-    "pytest_sugar": Known("standalone", "run-tests shows the progress itself"),
-    "pytest_test_groups": Known(
+    "pytest_sugar": KnownPlugin("standalone", "run-tests shows the progress itself"),
+    "pytest_test_groups": KnownPlugin(
         "worker",
         _NO_SESSION,
         refused=(
@@ -170,11 +176,11 @@ KNOWN = {
             ),
         ),
     ),
-    "pytest_timeout": Known("worker", _NO_SESSION),
-    "random_order": Known(
+    "pytest_timeout": KnownPlugin("worker", _NO_SESSION),
+    "random_order": KnownPlugin(
         "lead", "it draws one seed", when=("random_order_enabled",), takes_input=True
     ),
-    "syrupy": Known(
+    "syrupy": KnownPlugin(
         "lead",
         "it judges unused snapshots once",
         when=("update_snapshots",),
@@ -182,7 +188,7 @@ KNOWN = {
         gives_output=True,
         merges_with=("syrupy.utils", "decompress_json"),
     ),
-    "testmon": Known(
+    "testmon": KnownPlugin(
         "standalone",
         "a worker would leave its database to a controller that has collected every test",
         refused=(
@@ -196,6 +202,6 @@ KNOWN = {
         # It would hide the files that it finds unchanged, and take that for an empty run.
         outside_tests={"no-testmon": True},
     ),
-    "xdist": Known("worker", "run-tests stands in for it"),
-    "xprocess": Known("worker", _NO_SESSION, server_pid_files="d/.xprocess/*/xprocess.PID"),
+    "xdist": KnownPlugin("worker", "run-tests stands in for it"),
+    "xprocess": KnownPlugin("worker", _NO_SESSION, server_pid_files="d/.xprocess/*/xprocess.PID"),
 }

@@ -21,8 +21,14 @@ from testlanes.features.resume.fingerprint import (
     take_fingerprint,
 )
 from testlanes.features.resume.outputs import note_outputs, outputs_of_runs
-from testlanes.features.resume.progress import FORMAT, Places, PlannedFile, Progress, read_progress
-from testlanes.features.resume.sources import MOST_FILES, FileState, Sources
+from testlanes.features.resume.progress import (
+    FORMAT,
+    Places,
+    PlannedFile,
+    SavedProgress,
+    read_progress,
+)
+from testlanes.features.resume.sources import MOST_FILES, FileState, SourceFiles
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import Fault, Status
 from testlanes.model.wording import counted
@@ -48,8 +54,8 @@ _WAYS_OUT = {
 class Carried:
     """What a run takes from the one that it resumes. Nothing, without `earlier`."""
 
-    earlier: Progress | None = None
-    sources: Sources | None = None
+    earlier: SavedProgress | None = None
+    sources: SourceFiles | None = None
     fingerprint: Fingerprint | None = None
     # What the processes of the files that are carried over had loaded, as it is now.
     loaded: dict[str, FileState] = field(default_factory=dict)
@@ -103,14 +109,14 @@ def plan_resuming(project: Project, make_plan: Callable[[bool], Plan]) -> tuple[
         except _CannotCarry as why:
             notes.append(f"--resume cannot carry the last run over, and runs everything: {why}")
     # Whoever passes --resume expects a kill, however early.
-    sources = Sources(plan := make_plan(True))
+    sources = SourceFiles(plan := make_plan(True))
     return plan, Carried(sources=sources, fingerprint=take_fingerprint(plan, sources), notes=notes)
 
 
 def _resuming(project: Project, plan: Plan, cut_short: list[RunFolder]) -> tuple[Plan, Carried]:
     earlier = _run_to_resume(command_of(project, plan), cut_short)
     plan = _with_files_of(earlier, plan, project)
-    sources = Sources(plan)
+    sources = SourceFiles(plan)
     carried = Carried(earlier, sources, take_fingerprint(plan, sources))
     note_outputs(plan)
     found = differences_of_plans(earlier.header.plan, plan_digests(project, repeated(plan)))
@@ -134,7 +140,7 @@ def _resuming(project: Project, plan: Plan, cut_short: list[RunFolder]) -> tuple
     return plan, carried
 
 
-def _run_to_resume(command: str, cut_short: list[RunFolder]) -> Progress:
+def _run_to_resume(command: str, cut_short: list[RunFolder]) -> SavedProgress:
     """The last of this command, or else the last of all, to say how that one differs."""
     waiting = [run for run in cut_short if run.command.exists()]
     alike = [run for run in waiting if load_state(run.command, str) == command]
@@ -151,7 +157,7 @@ def _run_to_resume(command: str, cut_short: list[RunFolder]) -> Progress:
     return progress
 
 
-def _with_files_of(earlier: Progress, plan: Plan, project: Project) -> Plan:
+def _with_files_of(earlier: SavedProgress, plan: Plan, project: Project) -> Plan:
     """The earlier run has itself changed the history by which those options chose its files."""
     if not (plan.settings.changed or project.sources.invocation.last_failed):
         return plan
@@ -189,7 +195,7 @@ def _and_folders(name: str) -> list[PurePath]:
     return [PurePath(name), *PurePath(name).parents]
 
 
-def _as_loaded(earlier: Progress, sources: Sources) -> dict[str, FileState]:
+def _as_loaded(earlier: SavedProgress, sources: SourceFiles) -> dict[str, FileState]:
     """Of what the run had no time to note, only a file that is older than the run is the same."""
     names = map(sources.name_of, earlier.unnoted)
     return {name: sources.state_of(name) or _GONE for name in names} | earlier.noted
@@ -202,7 +208,7 @@ def _in_words(found: Sequence[Difference]) -> str:
     return named + more + f". Name {', or '.join(ways_out)}." * bool(ways_out)
 
 
-def _take_results(carried: Carried, earlier: Progress, whole: set[int]) -> None:
+def _take_results(carried: Carried, earlier: SavedProgress, whole: set[int]) -> None:
     """Of the files that are not taken `whole`, it takes the red facts."""
     tally, owed = carried.tally, earlier.header.files.keys() - whole
     tally.carried = {job: earlier.entries[job] for job in whole}

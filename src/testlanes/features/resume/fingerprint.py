@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from testlanes.features.resume.environment import digests_of_variables
-from testlanes.features.resume.sources import FileState, Sources, TooManyFiles, is_installed
+from testlanes.features.resume.sources import FileState, SourceFiles, TooManyFiles, is_installed
 from testlanes.model.digests import digest
 from testlanes.model.plan import Plan
 from testlanes.plan.project import Project
@@ -113,7 +113,7 @@ def differences_of_plans(before: Mapping[str, str], now: Mapping[str, str]) -> l
     ]
 
 
-def take_fingerprint(plan: Plan, sources: Sources) -> Fingerprint:
+def take_fingerprint(plan: Plan, sources: SourceFiles) -> Fingerprint:
     folders = dict.fromkeys(it for suite in plan.suites for it in suite.sys_path)
     packages = {
         info.stem: _package(info, plan.settings.resume)
@@ -135,7 +135,10 @@ def differences_of_packages(
 
 
 def differences_of_files(
-    sources: Sources, before: Mapping[str, FileState], now: Mapping[str, FileState], run: Lifetime
+    sources: SourceFiles,
+    before: Mapping[str, FileState],
+    now: Mapping[str, FileState],
+    run: Lifetime,
 ) -> Iterator[Difference]:
     """`before` has them as the run saw them. Those that are ignored, it has seen loaded."""
     for name in sorted({*before, *now}):

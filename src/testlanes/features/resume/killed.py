@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from testlanes.features.resume.progress import Progress, read_progress
+from testlanes.features.resume.progress import SavedProgress, read_progress
 from testlanes.model.errors import CommandError, ExitCode
 from testlanes.model.exit_code import with_exit_code
 from testlanes.model.results import FileResult, Problem, RunResult
@@ -31,6 +31,6 @@ def results_of_killed(run: RunFolder) -> RunResult:
     )
 
 
-def _file(progress: Progress, job: int) -> FileResult:
+def _file(progress: SavedProgress, job: int) -> FileResult:
     file, logs = progress.result(job), progress.places.run.logs.as_posix()
     return replace(file, attempts=tuple(it.with_logs_in(logs) for it in file.attempts))

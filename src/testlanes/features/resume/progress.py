@@ -83,7 +83,7 @@ class Header:
 
 
 @dataclass
-class Progress:
+class SavedProgress:
     """Files are known by their jobs' ids."""
 
     places: Places
@@ -169,7 +169,7 @@ def line_of(kind: str, job: int = 0, value: object = None) -> str:
     return json.dumps([kind, job, msgspec.to_builtins(value)]) + "\n"
 
 
-def read_progress(run: RunFolder) -> Progress | None:
+def read_progress(run: RunFolder) -> SavedProgress | None:
     places = Places(run)
     records = _records(places.records)
     try:
@@ -177,7 +177,7 @@ def read_progress(run: RunFolder) -> Progress | None:
     except (StopIteration, ValueError, LookupError, TypeError):
         return None
     alive = load_state(places.alive, tuple[float, float]) or (header.began_at, 0)
-    progress = Progress(places, header, *alive)
+    progress = SavedProgress(places, header, *alive)
     # What follows a damaged record may rest on it.
     with contextlib.suppress(ValueError, LookupError, TypeError):
         for record in records:

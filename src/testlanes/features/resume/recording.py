@@ -16,7 +16,7 @@ from testlanes.features.resume.carrying import Carried
 from testlanes.features.resume.fingerprint import command_of, plan_digests
 from testlanes.features.resume.outputs import note_outputs
 from testlanes.features.resume.progress import FORMAT, Header, Places, PlannedFile, line_of
-from testlanes.features.resume.sources import Sources
+from testlanes.features.resume.sources import SourceFiles
 from testlanes.features.resume.witness import Witness
 from testlanes.model import events
 from testlanes.model.control import StopLevel
@@ -50,7 +50,7 @@ class Recording:
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         started_at = carried.earlier.header.outline.started_at if carried.earlier else now
         self._outline = replace(outline(all_rounds), started_at=started_at)
-        self._sources = carried.sources or Sources(all_rounds)
+        self._sources = carried.sources or SourceFiles(all_rounds)
         self._witness = Witness(
             all_rounds, self._sources, self._places, self._write, carried.fingerprint
         )

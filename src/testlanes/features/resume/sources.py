@@ -56,7 +56,7 @@ class FileState(NamedTuple):
         return () if self.content == _FOLDER else self[:4]
 
 
-class Sources:
+class SourceFiles:
     """Files of the checkout are named from the root, and others as `States.portable` has it."""
 
     def __init__(self, plan: Plan) -> None:

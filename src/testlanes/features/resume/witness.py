@@ -13,7 +13,7 @@ from collections.abc import Callable
 from testlanes.features.resume.fingerprint import Fingerprint, take_fingerprint
 from testlanes.features.resume.outputs import outputs_of_runs
 from testlanes.features.resume.progress import Places, line_of
-from testlanes.features.resume.sources import FileState, Sources
+from testlanes.features.resume.sources import FileState, SourceFiles
 from testlanes.model.plan import Plan
 from testlanes.store.files import save_state
 
@@ -27,7 +27,7 @@ class Witness:
     def __init__(
         self,
         plan: Plan,
-        sources: Sources,
+        sources: SourceFiles,
         places: Places,
         write: Callable[[str], None],
         fingerprint: Fingerprint | None,

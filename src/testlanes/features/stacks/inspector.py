@@ -48,14 +48,14 @@ class StackInspector(Inspector):
             self._hang_up(line)
 
     def look(self, reads: bool = True) -> None:
-        self._lines += self.setup.traps.new_lines()
+        self._lines += self.started.traps.new_lines()
         by_descriptor = {line.descriptor: line for line in self._lines}
         for descriptor in forks.readable(list(by_descriptor), 0) if by_descriptor else ():
             self._attend(by_descriptor[descriptor], reads)
-        for part in self.setup.evidence.parts:
+        for part in self.started.evidence.parts:
             with contextlib.suppress(FileNotFoundError):
                 self._answer(os.path.join(part.folder, QUESTIONS), reads)
-        remove_empty_dumps(self.setup.evidence)
+        remove_empty_dumps(self.started.evidence)
 
     def at_a_hang(self) -> Hang:
         hang = self._take_all(self.settings.command_timeout)
@@ -70,7 +70,7 @@ class StackInspector(Inspector):
     def revised(self, key: str, test: CaseResult) -> CaseResult:
         if not test.outcome.is_red:
             return test
-        deaths = deaths_in(self.setup.evidence, key) | self._deaths.get(key, {})
+        deaths = deaths_in(self.started.evidence, key) | self._deaths.get(key, {})
         if deaths:
             test = with_deaths(test, deaths)
         if test.outcome is Outcome.TIMEOUT and (hang := self._hangs.get(key)):
@@ -82,7 +82,7 @@ class StackInspector(Inspector):
 
     @property
     def _key(self) -> str:
-        running = self.setup.evidence.journal.running
+        running = self.started.evidence.journal.running
         return running.key if running else ""
 
     def _answer(self, folder: str, reads: bool) -> None:
@@ -99,7 +99,7 @@ class StackInspector(Inspector):
         return replace(hang, report=_joined(super().at_a_hang().report, hang.report))
 
     def _end_children(self, pids: Sequence[int]) -> None:
-        process = self.setup.process
+        process = self.started.process
         for member in process.tree():
             with contextlib.suppress(psutil.Error):
                 if member.pid in pids and not self.is_kept_alive(member):
@@ -110,8 +110,8 @@ class StackInspector(Inspector):
                             each.kill()
 
     def _take_all(self, limit: float, is_stopping: bool = False) -> Hang:
-        pythons = self.setup.evidence.pythons(self.setup.process.pid)
-        tree = sorted(self.setup.process.tree(), key=lambda it: (it.pid not in pythons, it.pid))
+        pythons = self.started.evidence.pythons(self.started.process.pid)
+        tree = sorted(self.started.process.tree(), key=lambda it: (it.pid not in pythons, it.pid))
         members = {member.pid: member for member in tree[:_PROCESSES_READ]}
         titles = {pid: self._title(member) for pid, member in members.items()}
         names = {pid: f"{title} (pid {pid})" for pid, title in titles.items()}
@@ -137,13 +137,13 @@ class StackInspector(Inspector):
 
     def _attend(self, line: TrapLine, reads: bool) -> None:
         """Whatever arrives on a line, even its end, has stopped that line's process."""
-        self.setup.evidence.read_journal()
-        members = [it for it in self.setup.process.tree() if it.pid == line.pid]
+        self.started.evidence.read_journal()
+        members = [it for it in self.started.process.tree() if it.pid == line.pid]
         try:
             catches = line.catches()
         except EOFError:
             catches = []
-        if line.pid in self.setup.evidence.pythons(self.setup.process.pid):
+        if line.pid in self.started.evidence.pythons(self.started.process.pid):
             for catch in (catch for catch in catches if catch.is_fatal):
                 self.fatal_signal = signal_name(catch.number)
         try:
@@ -162,7 +162,7 @@ class StackInspector(Inspector):
     def _attend_fault(
         self, line: TrapLine, member: psutil.Process, catch: Catch, reads: bool
     ) -> None:
-        is_pytest = member.pid in self.setup.evidence.pythons(self.setup.process.pid)
+        is_pytest = member.pid in self.started.evidence.pythons(self.started.process.pid)
         is_wanted = reads and (is_pytest or len(self._deaths[self._key]) < _CHILDREN_READ_IN_A_TEST)
         name, reading, said = f"{self._title(member)} (pid {member.pid})", Reading(), ""
         if is_wanted and catch.is_fatal:
@@ -195,7 +195,7 @@ class StackInspector(Inspector):
             self._hang_up(line)
 
     def _evidence_of(self, line: TrapLine) -> list[Evidence]:
-        return [part for part in self.setup.evidence.parts if part.folder == line.label]
+        return [part for part in self.started.evidence.parts if part.folder == line.label]
 
     def _hang_up(self, line: TrapLine) -> None:
         self._lines.remove(line)
@@ -206,10 +206,10 @@ class StackInspector(Inspector):
     ) -> dict[int, Reading]:
         if why := self.why_no_native_stacks:
             return {member.pid: Reading(why_not=why) for member in members}
-        return read_stacks(self.host, self.setup.process, members, limit, is_stopping)
+        return read_stacks(self.host, self.started.process, members, limit, is_stopping)
 
     def _title(self, member: psutil.Process) -> str:
-        pythons = self.setup.evidence.pythons(self.setup.process.pid)
+        pythons = self.started.evidence.pythons(self.started.process.pid)
         if member.pid not in pythons:
             return title_of(member)
         return f"rank {pythons.index(member.pid)}" if pythons[1:] else "pytest"

@@ -61,7 +61,7 @@ class _NodeView:
         return f"<WorkerController {self.gateway.id}>"
 
 
-class Lead:
+class LeadSession:
     def __init__(
         self, task: LeadTask, folder: str, journal: JournalWriter, config: pytest.Config
     ) -> None:

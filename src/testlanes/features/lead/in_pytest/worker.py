@@ -24,7 +24,7 @@ _CALL_THE_SUITE = ("pytest_pyfunc_call", "pytest_fixture_setup", "pytest_make_co
 _RUN_TESTS = ("pytest_runtestloop", "pytest_runtest_protocol")
 
 
-class Worker:
+class XdistWorker:
     """`workerinput` and xdist's variables are taken away around a standalone plugin's hooks."""
 
     def __init__(

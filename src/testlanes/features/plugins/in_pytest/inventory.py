@@ -8,7 +8,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.protocol import Role
-from testlanes.features.plugins.known import KNOWN, Known
+from testlanes.features.plugins.known import KNOWN, KnownPlugin
 from testlanes.system import paths
 
 START_HOOKS = ("pytest_cmdline_main", "pytest_configure", "pytest_sessionstart")
@@ -37,7 +37,7 @@ class Plugin:
         return cls(conftest_name(config, path), is_own=True, files={str(path)})
 
     @property
-    def row(self) -> Known | None:
+    def row(self) -> KnownPlugin | None:
         """Its row in the table of known plugins."""
         return None if self.is_own else KNOWN.get(self.name)
 

@@ -9,10 +9,10 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.options import ini
-from testlanes.features.plugins.known import Known
+from testlanes.features.plugins.known import KnownPlugin
 
 
-def is_in_use(config: pytest.Config, row: Known, test_files: Collection[str]) -> bool:
+def is_in_use(config: pytest.Config, row: KnownPlugin, test_files: Collection[str]) -> bool:
     folders: set[str] = set()
     if row.when_beside:
         name = _value(config, row.when_beside[0]) or row.when_beside[1]
@@ -20,7 +20,7 @@ def is_in_use(config: pytest.Config, row: Known, test_files: Collection[str]) ->
     return _is_any_set(config, row.when) or any(map(os.path.isdir, folders))
 
 
-def describe_rows(config: pytest.Config, rows: list[Known], files: int) -> dict[str, object]:
+def describe_rows(config: pytest.Config, rows: list[KnownPlugin], files: int) -> dict[str, object]:
     """Returns the fields of the suite's options that follow from these plugins' rows."""
     cache = glob.escape(str(config.rootpath / (ini(config, "cache_dir") or "")))
     patterns = [row.server_pid_files for row in rows if row.server_pid_files]
@@ -43,7 +43,9 @@ def _is_any_given(config: pytest.Config, names: Collection[str]) -> bool:
     return any(map(vars(internals.early_options(config)).get, names))
 
 
-def _one_process_plugins(config: pytest.Config, rows: list[Known], files: int) -> dict[str, object]:
+def _one_process_plugins(
+    config: pytest.Config, rows: list[KnownPlugin], files: int
+) -> dict[str, object]:
     """The fields of a `OneProcessPlugins`."""
     options = vars(config.option)
     saving = ("benchmark_json", "benchmark_save", "benchmark_autosave")
@@ -60,7 +62,9 @@ def _one_process_plugins(config: pytest.Config, rows: list[Known], files: int) -
     }
 
 
-def _refusals(config: pytest.Config, rows: list[Known], files: int) -> Iterator[dict[str, str]]:
+def _refusals(
+    config: pytest.Config, rows: list[KnownPlugin], files: int
+) -> Iterator[dict[str, str]]:
     for refused in (it for row in rows for it in row.refused):
         is_on = not refused.when or _is_any_set(config, refused.when)
         is_whole = refused.is_count and 1 in (files, _value(config, refused.when[0]))

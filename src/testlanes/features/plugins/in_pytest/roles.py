@@ -14,7 +14,7 @@ from testlanes.child.protocol import ListTask, Role, RoleKind
 from testlanes.features.plugins.in_pytest.inventory import CONTROLLER_HOOKS, END_HOOKS, Plugin
 from testlanes.features.plugins.in_pytest.observation import Asking, StartObserver
 from testlanes.features.plugins.in_pytest.options import is_in_use
-from testlanes.features.plugins.known import KNOWN, Known
+from testlanes.features.plugins.known import KNOWN, KnownPlugin
 
 _HEAR_THE_RESULTS = ("pytest_runtest_logreport", "pytest_terminal_summary")
 
@@ -102,7 +102,7 @@ class RoleFinder:
         prefixes = tuple(row.hook_prefix for row in rows if is_in_use(self._config, row, ()))
         return any(hook.startswith(prefixes) for hook in plugin.hooks)
 
-    def _by_row(self, row: Known, test_files: Collection[str]) -> tuple[RoleKind, str]:
+    def _by_row(self, row: KnownPlugin, test_files: Collection[str]) -> tuple[RoleKind, str]:
         if row.merges_with and not internals.is_loaded(*row.merges_with):
             return "standalone", "this version cannot merge workers"
         if row.kind == "lead" and not is_in_use(self._config, row, test_files):

@@ -6,10 +6,10 @@ from testlanes.model import events
 from testlanes.model.plan import Plan
 from testlanes.model.results import FileResult
 from testlanes.runner.state import Tally
-from testlanes.store.history import History, Lesson, Owed, Unfinished, selection_of
+from testlanes.store.history import FileUpdate, History, Owed, Unfinished, selection_of
 
 
-class Learner:
+class HistoryWriter:
     def __init__(self, all_rounds: Plan, carried: Mapping[int, FileResult]) -> None:
         self._jobs = {job.id: job for job in all_rounds.jobs}
         green = {job for job, file in carried.items() if not file.status.is_red}
@@ -25,15 +25,15 @@ class Learner:
 
     def conclude(self, plan: Plan, tally: Tally) -> None:
         suspects = {(it.lane, path) for it in tally.files.values() for path in it.suspects}
-        lessons = []
+        updates = []
         for job in plan.jobs:
             file, findings = tally.files[job.id], tally.findings[job.id]
             failed = {test.nodeid for test in file.tests if test.outcome.is_failure}
             has_stand_in = not failed.isdisjoint(findings.stand_ins)
             has_victim = any(test.passes_alone for test in file.tests)
             is_suspect = has_stand_in or has_victim or (job.lane, job.path) in suspects
-            lessons.append(Lesson(job, file, findings.passed_over, is_suspect))
-        History.update(plan.root, lessons)
+            updates.append(FileUpdate(job, file, findings.passed_over, is_suspect))
+        History.update(plan.root, updates)
 
     def close(self) -> None:
         self._unfinished.discard()
