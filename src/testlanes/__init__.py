@@ -1,7 +1,7 @@
 """Run a pytest suite whose tests crash, hang and leak: one process per file."""
 
 __all__ = ["__version__", "active_devices"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Not `typing.TYPE_CHECKING`: until `cli.start` runs, Ctrl-C in any import prints a traceback.
 TYPE_CHECKING = False

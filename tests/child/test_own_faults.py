@@ -76,3 +76,11 @@ def test_ctrl_c_during_our_imports(suite, module):
     suite.write({"test_a.py": PASSING, "patch/sitecustomize.py": patch, "old.xml": "<testsuites/>"})
     run = suite.run("--junit-xml=old.xml", env={"PYTHONPATH": str(suite.root / "patch")})
     assert (run.code, suite.has("old.xml")) == (130, False) and "interrupted" in run.err
+
+
+@pytest.mark.parametrize(("version", "is_said"), [((99, 0, 0), True), ((8, 0, 0), False)])
+def test_a_pytest_that_is_newer_than_those_tested_gets_a_warning(suite, version, is_said):
+    conftest = f"import pytest\npytest.version_tuple = {version}"
+    run = suite.write({"conftest.py": conftest, "test_a.py": PASSING}).run()
+    assert run.code == 0
+    assert ("the newest that run-tests was tested with" in run.out) == is_said

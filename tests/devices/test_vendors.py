@@ -177,7 +177,7 @@ def test_a_card_is_locked_by_what_it_is(suite, first, second, env, waits):
 
 
 @pytest.mark.parametrize("name", ["1", "GPU-bbbb"])
-def test_version_0_1_is_kept_out_under_either_name(suite, name):
+def test_a_run_without_the_vendors_tool_is_kept_out_under_either_name(suite, name):
     holder = install(suite, "nvidia-smi").write({"test_a.py": HOLDS}).start("--devices=GPU-bb")
     suite.wait_for("holding")
     path = os.path.join(suite.env["RUN_TESTS_LOCK_DIR"], f"{name}.lock")

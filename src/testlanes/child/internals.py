@@ -47,6 +47,18 @@ def is_tested_version() -> bool:
     return _OLDEST_TESTED <= pytest.version_tuple[:2] <= _NEWEST_TESTED
 
 
+def warning_about_version() -> str:
+    """Returns a warning if this pytest is newer than those tested, or else an empty text."""
+    if pytest.version_tuple[:2] <= _NEWEST_TESTED:
+        return ""
+    major, minor = _NEWEST_TESTED
+    return (
+        f"pytest {pytest.__version__} is newer than {major}.{minor}, the newest that run-tests was "
+        "tested with. If the results differ from plain pytest's, upgrade run-tests, or install "
+        f"'pytest<{major}.{minor + 1}'."
+    )
+
+
 def early_options(config: pytest.Config) -> argparse.Namespace:
     """Capture and pytest-cov start from these, before the options proper exist."""
     return config.known_args_namespace

@@ -83,7 +83,7 @@ class Link:
 
     async def exchange(self, level: StopLevel) -> None:
         async with self._in_order:
-            elapsed = time.monotonic() - self._host.began
+            elapsed = self._host.time_in_run(time.monotonic())
             for event in await self._ask(worker.exchange, self._briefing.run, level, elapsed):
                 if not self.is_lost:
                     self._post(event)

@@ -1,4 +1,4 @@
-"""`run-tests`: settings -> list -> filter -> pre-scan -> plan -> schedule -> verdict -> report.
+"""The `run` command, as a list of stages. Each takes what the ones before have returned.
 
 What few runs need is imported late, since imports are most of a short run.
 """
@@ -6,15 +6,15 @@ What few runs need is imported late, since imports are most of a short run.
 import functools
 import importlib.util
 import math
-import os
 import time
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
+from testlanes.commands import refusals
 from testlanes.commands.planning import plan_for
 from testlanes.commands.workspace import Workspace
 from testlanes.execute.backend import Backend, LocalBackend
-from testlanes.execute.host import Host
-from testlanes.execute.launch.commands import find_program
+from testlanes.execute.host import Host, RunPlaces
 from testlanes.features.changed.recording import note_reports, record_inputs
 from testlanes.features.lead.alone import needs_no_lead, plan_without_conftests
 from testlanes.features.lead.nodes import WithNodes
@@ -29,15 +29,16 @@ from testlanes.features.plugins.notes import (
 )
 from testlanes.features.plugins.one_process import plugin_problems, require_sound_plugins
 from testlanes.features.resume.carrying import Carried, plan_resuming
+from testlanes.features.resume.progress import Places
 from testlanes.features.resume.recording import Recording
 from testlanes.features.stacks.deaths import child_stacks_hints
 from testlanes.model.errors import SIGNAL_BASE, UsageError
 from testlanes.model.events import Event, RunStarted
 from testlanes.model.exit_code import is_refused, with_exit_code
-from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Plan
 from testlanes.model.results import RunResult
 from testlanes.model.settings import Settings
+from testlanes.plan.lister import Lister
 from testlanes.plan.planner import with_options_of_overrides
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope
@@ -51,77 +52,190 @@ from testlanes.runner.state import Tally
 from testlanes.store import stale
 from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import RunFolder
-from testlanes.system import system
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Planned:
+    """What is to run."""
+
+    project: Project
+    plan: Plan
+    # The plan with a job for each round of `--repeat`.
+    all_rounds: Plan
+    # Those jobs, less the ones that `--resume` has carried over.
+    owed: Plan
+    carried: Carried
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Placed:
+    """Where it is to run. `slots` is 0 for a cluster, whose workers have not joined yet."""
+
+    backend: WithNodes
+    slots: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Records:
+    """What keeps the run on disk while it goes."""
+
+    folder: RunFolder
+    recording: Recording
+    history_writer: HistoryWriter
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Finished:
+    """What has run. `plan` now also has what only the tests and the leads could show."""
+
+    plan: Plan
+    tally: Tally
+    result: RunResult
+    destinations: Destinations
 
 
 def run(workspace: Workspace, scopes: list[Scope]) -> int:
-    host, leads, sources = workspace.host, workspace.leads, workspace.lister.project.sources
-    settings = sources.run_settings([scope.lane for scope in scopes if scope.lane])
-    Destinations.of(settings).clear(is_sure_to_run=False)
-    _require_a_terminal(sources.invocation.pdb)
-    plan, carried = _planned(workspace, scopes, settings.resume)
-    project = workspace.lister.project
-    plan = _checked(project, workspace, plan)
-    all_rounds = repeated(plan)
-    owed = carried.owed(all_rounds)
-    place, slots = _backend_for(workspace, owed)
-    leads.assign(all_rounds.jobs, needs_none=needs_no_lead(plan, slots) and not carried.earlier)
-    plan = _with_notes_on_plugins(project, workspace, plan, slots)
-    carried.notes += _what_plugins_miss(plan) if carried.tally.files else []
-    backend = WithNodes(place, host, leads, bool(plan.settings.cluster))
-    destinations = Destinations.of(plan.settings, plan.suites)
-    destinations.clear()
-    folder, began = RunFolder.create(plan.root), host.began
-    host.logs = folder.logs.as_posix()
-    host.control.log.keep_in(folder.debug_log)
-    recording = Recording(project, host, folder, all_rounds, carried)
-    folder.prune_others(plan.settings.keep_runs)
-    plan = replace(plan, notes=plan.notes + folder.notes)
-    verbosity = sources.invocation.verbosity
-    patience = _PatienceWithReader(host, plan.settings)
-    terminal = Terminal(plan.settings.color, verbosity, host.control.interrupt, patience.is_over)
-    with terminal:
-        opening = replace(plan, jobs=owed.jobs, notes=(*plan.notes, *carried.notes))
-        terminal.handle(RunStarted(opening, slots, project.from_cwd(str(folder.logs))))
-        terminal.show_failures(carried.tally.files.values())
-        leads.start(slots)
-        history_writer = HistoryWriter(all_rounds, carried.tally.files)
-
-        def emit(event: Event) -> None:
-            recording.handle(event)
-            history_writer.handle(event)
-            terminal.handle(event)
-
-        backend.replay_ends({job: carried.tally.findings[job].parts for job in carried.tally.files})
-        control, keep = host.control, recording.keep
-        tally = Dispatcher(owed, backend, emit, control, began, carried.tally, keep).run()
-        tally = folded(all_rounds, tally)
-        tests_ended_at = time.time()
-        leads.finish(plan, tally)
-        plan = leads.with_junit_of_hooks(plan, tally)
-        lost = save_lost_files(plan, tally, Copies(host.parts), folder.replaced, tests_ended_at)
-        try:
-            destinations = Destinations.of(plan.settings, plan.suites)
-            result = recording.whole(_result(project, workspace, plan, tally, tuple(lost)))
-        except UsageError:
-            history_writer.close()
-            recording.close(is_refused=True)
-            raise
-        if not is_refused(result.problems):
-            history_writer.conclude(plan, tally)
-            # Nobody has seen what the files that were carried over read.
-            watched = replace(plan, jobs=()) if carried.earlier else plan
-            record_inputs(host, watched, tally, result, leads.parts_by_job)
-        history_writer.close()
-        result = publish(result, destinations.including(folder.results))
-        recording.close(is_refused(result.problems))
-        written = destinations.files.keys() - {destinations.keep}
-        note_reports(plan, written)
-        stale.remember(plan.root, sources.invocation.words, written)
+    """Runs the tests, writes the reports, and returns the exit code."""
+    planned = _plan(workspace, scopes)
+    placed = _place(workspace, planned)
+    planned = _with_notes_on_plugins(workspace, planned, placed.slots)
+    records = _open_records(workspace.host, planned)
+    planned = _with_notes(planned, records.folder.notes)
+    with _terminal_for(workspace.host, planned) as terminal:
+        _announce(terminal, planned, placed, records)
+        tally = _run_tests(workspace, planned, placed, records, terminal)
+        finished = _finish(workspace, planned, records, tally)
+        result = _save(workspace, planned, records, finished)
         terminal.summarize(result)
-    if terminal.has_lost_its_reader and host.control.signals:
-        return SIGNAL_BASE + host.control.signals[0]
+    signals = workspace.host.control.signals
+    if terminal.has_lost_its_reader and signals:
+        return SIGNAL_BASE + signals[0]
     return result.exit_code
+
+
+def _plan(workspace: Workspace, scopes: list[Scope]) -> _Planned:
+    lister = workspace.lister
+    sources = lister.project.sources
+    settings = sources.run_settings([scope.lane for scope in scopes if scope.lane])
+    # Already now, so that a run which is refused leaves no earlier report for CI to show as new.
+    Destinations.of(settings).clear(is_sure_to_run=False)
+    refusals.require_a_terminal(sources.invocation.pdb)
+
+    make_plan = functools.partial(plan_for, workspace, scopes)
+    if settings.resume:
+        project = lister.locate(scopes[0].arguments or (), scopes[0].settings)
+        plan, carried = plan_resuming(project, make_plan)
+    else:
+        plan, carried = plan_without_conftests(lister, scopes, make_plan), Carried()
+
+    plan = _checked(lister, plan)
+    if carried.tally.files:
+        carried = replace(carried, notes=[*carried.notes, *_what_plugins_miss(plan)])
+    all_rounds = repeated(plan)
+    return _Planned(
+        project=lister.project,
+        plan=plan,
+        all_rounds=all_rounds,
+        owed=carried.owed(all_rounds),
+        carried=carried,
+    )
+
+
+def _checked(lister: Lister, plan: Plan) -> Plan:
+    """Raises if the plan cannot work. Otherwise returns it, with warnings about the config."""
+    project = lister.project
+    plan = with_options_of_overrides(project, lister, plan)
+    refusals.require_supported_options(plan)
+    refusals.require_usable_wrappers(project, plan)
+    if project.config.known:
+        from testlanes.features.known.staleness import warnings_before
+
+        plan = replace(plan, cautions=(*plan.cautions, *warnings_before(project, plan)))
+    if plan.partitions:
+        from testlanes.plan.partitions import require_sound_partitions
+
+        notes = require_sound_partitions(project, lister.listings[0], plan)
+        plan = replace(plan, notes=plan.notes + notes)
+    return plan
+
+
+def _what_plugins_miss(plan: Plan) -> list[str]:
+    roles = [role for suite in plan.suites for role in suite.roles if role.calls_for_a_lead]
+    if not roles:
+        return []
+    names = ", ".join(dict.fromkeys(role.name for role in roles))
+    return [
+        f"{names}: the tests that were carried over reach these only as reports. What their "
+        "processes gathered or wrote in other ways, and their share of the time, may be missing"
+    ]
+
+
+def _place(workspace: Workspace, planned: _Planned) -> _Placed:
+    """Finds the slots and the devices, and gives each job its lead."""
+    host, leads, settings = workspace.host, workspace.leads, planned.plan.settings
+    if settings.cluster:
+        backend, slots = _cluster_backend(host, planned.owed), 0
+    else:
+        worker = local_worker(host, workspace.lister.listings, planned.owed)
+        backend, slots = LocalBackend(host, worker), worker.slots
+    needs_none = needs_no_lead(planned.plan, slots) and not planned.carried.earlier
+    leads.assign(planned.all_rounds.jobs, needs_none=needs_none)
+    return _Placed(backend=WithNodes(backend, host, leads, bool(settings.cluster)), slots=slots)
+
+
+def _cluster_backend(host: Host, plan: Plan) -> Backend:
+    if importlib.util.find_spec("distributed") is None:
+        raise UsageError(
+            "--cluster needs Dask, which is not installed",
+            "Install the cluster extra, here and on every worker: in a clone of testlanes, "
+            "pip install '.[cluster]'. Or add Dask alone: pip install distributed.",
+        )
+    from testlanes.cluster.backend import ClusterBackend
+
+    return ClusterBackend(host, plan)
+
+
+def _with_notes_on_plugins(workspace: Workspace, planned: _Planned, slots: int) -> _Planned:
+    """Raises for a plugin that cannot work with this many slots."""
+    plan = planned.plan
+    of_plugins = dict.fromkeys([*require_sound_plugins(plan, slots), *role_cautions(plan)])
+    plan = replace(plan, cautions=(*plan.cautions, *workspace.host.pool.cautions, *of_plugins))
+    is_verbose = planned.project.sources.invocation.verbosity > 0
+    notes = [*(role_notes(plan) if is_verbose else ()), *workspace.leads.notes()]
+    return _with_notes(replace(planned, plan=plan), notes)
+
+
+def _with_notes(planned: _Planned, notes: Iterable[str]) -> _Planned:
+    return replace(planned, plan=replace(planned.plan, notes=(*planned.plan.notes, *notes)))
+
+
+def _open_records(host: Host, planned: _Planned) -> _Records:
+    """Makes the run's folder, and has the host's processes write there from now on."""
+    plan, carried = planned.plan, planned.carried
+    Destinations.of(plan.settings, plan.suites).clear()
+    folder = RunFolder.create(plan.root)
+    places = Places(folder)
+    places.parts.mkdir(parents=True)
+    carried.copy_files_to(places)
+    host.move_to(
+        RunPlaces(
+            logs=folder.logs.as_posix(),
+            parts=str(places.parts),
+            debug_log=folder.debug_log,
+            earlier_roots=carried.other_roots(host.root),
+            earlier_seconds=carried.seconds,
+        )
+    )
+    recording = Recording(planned.project, host, places, planned.all_rounds, carried)
+    folder.prune_others(plan.settings.keep_runs)
+    history_writer = HistoryWriter(planned.all_rounds, carried.tally.files)
+    return _Records(folder=folder, recording=recording, history_writer=history_writer)
+
+
+def _terminal_for(host: Host, planned: _Planned) -> Terminal:
+    settings, verbosity = planned.plan.settings, planned.project.sources.invocation.verbosity
+    patience = _PatienceWithReader(host, settings)
+    return Terminal(settings.color, verbosity, host.control.interrupt, patience.is_over)
 
 
 class _PatienceWithReader:
@@ -138,127 +252,101 @@ class _PatienceWithReader:
         return now > self._deadline
 
 
-def _planned(workspace: Workspace, scopes: list[Scope], resumes: bool) -> tuple[Plan, Carried]:
-    make_plan = functools.partial(plan_for, workspace, scopes)
-    if not resumes:
-        return plan_without_conftests(workspace.lister, scopes, make_plan), Carried()
-    project = workspace.lister.locate(scopes[0].arguments or (), scopes[0].settings)
-    return plan_resuming(project, make_plan)
+def _announce(terminal: Terminal, planned: _Planned, placed: _Placed, records: _Records) -> None:
+    plan, carried = planned.plan, planned.carried
+    shown = replace(plan, jobs=planned.owed.jobs, notes=(*plan.notes, *carried.notes))
+    logs = planned.project.from_cwd(str(records.folder.logs))
+    terminal.handle(RunStarted(shown, placed.slots, logs))
+    terminal.show_failures(carried.tally.files.values())
 
 
-def _what_plugins_miss(plan: Plan) -> list[str]:
-    roles = [role for suite in plan.suites for role in suite.roles if role.calls_for_a_lead]
-    names = ", ".join(dict.fromkeys(role.name for role in roles))
-    note = (
-        f"{names}: the tests that were carried over reach these only as reports. What their "
-        "processes gathered or wrote in other ways, and their share of the time, may be missing"
+def _run_tests(
+    workspace: Workspace, planned: _Planned, placed: _Placed, records: _Records, terminal: Terminal
+) -> Tally:
+    host, carried = workspace.host, planned.carried.tally
+
+    def emit(event: Event) -> None:
+        records.recording.handle(event)
+        records.history_writer.handle(event)
+        terminal.handle(event)
+
+    workspace.leads.start(placed.slots)
+    placed.backend.replay_ends({job: carried.findings[job].parts for job in carried.files})
+    dispatcher = Dispatcher(
+        planned.owed,
+        placed.backend,
+        emit,
+        host.control,
+        host.began,
+        carried,
+        records.recording.keep,
     )
-    return [note] if roles else []
+    return folded(planned.all_rounds, dispatcher.run())
 
 
-def _checked(project: Project, workspace: Workspace, plan: Plan) -> Plan:
-    plan = with_options_of_overrides(project, workspace.lister, plan)
-    _require_supported_options(plan)
-    _require_usable_wrappers(project, plan)
-    if project.config.known:
-        from testlanes.features.known.staleness import warnings_before
+def _finish(workspace: Workspace, planned: _Planned, records: _Records, tally: Tally) -> _Finished:
+    """Ends the leads, merges what the processes have written, and makes the run's result."""
+    host, leads, project = workspace.host, workspace.leads, planned.project
+    tests_ended_at = time.time()
+    try:
+        plan = _with_empty_shard_checked(project, host, planned.plan, tally)
+        host.control.allow_last_steps()
+        leads.finish(plan, tally)
+        plan = leads.with_junit_of_hooks(plan, tally)
+        copies, replaced = Copies(host.parts), records.folder.replaced
+        lost_files = list(save_lost_files(plan, tally, copies, replaced, tests_ended_at))
+        destinations = Destinations.of(plan.settings, plan.suites)
+        result = records.recording.whole(_result(workspace, plan, tally, lost_files))
+    except UsageError:
+        records.history_writer.close()
+        records.recording.close(is_refused=True)
+        raise
+    return _Finished(plan=plan, tally=tally, result=result, destinations=destinations)
 
-        plan = replace(plan, cautions=(*plan.cautions, *warnings_before(project, plan)))
-    if not plan.partitions:
+
+def _with_empty_shard_checked(project: Project, host: Host, plan: Plan, tally: Tally) -> Plan:
+    if not plan.shard:
         return plan
-    from testlanes.plan.partitions import require_sound_partitions
+    from testlanes.runner.collect_only import checked_for_emptiness
 
-    notes = require_sound_partitions(project, workspace.lister.listings[0], plan)
-    return replace(plan, notes=plan.notes + notes)
-
-
-def _with_notes_on_plugins(project: Project, workspace: Workspace, plan: Plan, slots: int) -> Plan:
-    of_plugins = dict.fromkeys([*require_sound_plugins(plan, slots), *role_cautions(plan)])
-    roles = role_notes(plan) if project.sources.invocation.verbosity > 0 else ()
-    return replace(
-        plan,
-        cautions=(*plan.cautions, *workspace.host.pool.cautions, *of_plugins),
-        notes=(*plan.notes, *roles, *workspace.leads.notes()),
-    )
+    lanes = [checked_for_emptiness(project, host, plan, tally, lane) for lane in plan.lanes]
+    return replace(plan, lanes=tuple(lanes))
 
 
-def _result(
-    project: Project, workspace: Workspace, plan: Plan, tally: Tally, lost: tuple[str, ...]
-) -> RunResult:
-    host, leads = workspace.host, workspace.leads
-    lanes = plan.lanes
-    if plan.shard:
-        from testlanes.runner.collect_only import checked_for_emptiness
-
-        lanes = tuple(checked_for_emptiness(project, host, plan, tally, lane) for lane in lanes)
+def _result(workspace: Workspace, plan: Plan, tally: Tally, lost_files: list[str]) -> RunResult:
+    leads, project = workspace.leads, workspace.lister.project
     problems = [*leads.problems, *plugin_problems(plan, tally)]
-    listings = workspace.lister.listings
-    result = assemble(project, host, listings, replace(plan, lanes=lanes), tally, problems)
-    in_leads = [fact for lead in leads.all for fact in lead.observed[HOOK_FAILED]]
-    hints = (
-        *failed_hooks(plan, tally, in_leads),
-        *lost,
-        *killed_services(result.files),
-        *result.hints,
-    )
-    hints = *hints, *child_stacks_hints(plan, result)
+    result = assemble(project, workspace.host, workspace.lister.listings, plan, tally, problems)
+    hints: list[str] = []
     if project.config.known:
         from testlanes.features.known.staleness import warnings_after
 
-        hints = *warnings_after(project, plan, tally), *hints
-    return with_exit_code(replace(result, hints=hints, plugin_summary=leads.summary(tally)))
+        hints += warnings_after(project, plan, tally)
+    failed_in_leads = [fact for lead in leads.all for fact in lead.observed[HOOK_FAILED]]
+    hints += failed_hooks(plan, tally, failed_in_leads)
+    hints += lost_files
+    hints += killed_services(result.files)
+    hints += result.hints
+    hints += child_stacks_hints(plan, result)
+    return with_exit_code(replace(result, hints=tuple(hints), plugin_summary=leads.summary(tally)))
 
 
-def _backend_for(workspace: Workspace, plan: Plan) -> tuple[Backend, int]:
-    """The backend, and its slots if they are known before it opens."""
-    if not plan.settings.cluster:
-        worker = local_worker(workspace.host, workspace.lister.listings, plan)
-        return LocalBackend(workspace.host, worker), worker.slots
-    if importlib.util.find_spec("distributed") is None:
-        raise UsageError(
-            "--cluster needs Dask, which is not installed",
-            "Install the cluster extra, here and on every worker: in a clone of testlanes, "
-            "pip install '.[cluster]'. Or add Dask alone: pip install distributed.",
-        )
-    from testlanes.cluster.backend import ClusterBackend
+def _save(
+    workspace: Workspace, planned: _Planned, records: _Records, finished: _Finished
+) -> RunResult:
+    """Writes the history and the reports. Returns the result, with any failure to write them."""
+    plan, tally, destinations = finished.plan, finished.tally, finished.destinations
+    if not is_refused(finished.result.problems):
+        records.history_writer.conclude(plan, tally)
+        # `--changed` has no record of what the files that were carried over have read.
+        watched = replace(plan, jobs=()) if planned.carried.earlier else plan
+        record_inputs(workspace.host, watched, tally, finished.result, workspace.leads.parts_by_job)
+    records.history_writer.close()
 
-    return ClusterBackend(workspace.host, plan), 0
-
-
-def _require_a_terminal(wants_pdb: bool) -> None:
-    if wants_pdb and not (os.isatty(0) and os.isatty(1)):
-        raise UsageError(
-            "--pdb needs a terminal, for both input and output",
-            "Run it in one, with no pipe or redirection; over ssh or docker, pass -t.",
-        )
-
-
-def _require_supported_options(plan: Plan) -> None:
-    for flag in (flag for suite in plan.suites for flag in suite.unsupported):
-        if not (plan.settings.pdb and flag in ("--pdb", "--trace")):
-            raise UsageError(
-                f"pytest's addopts, PYTEST_ADDOPTS or pytest-args has {flag}, which run-tests "
-                "cannot honour there",
-                "Move it to the command line. For one run, unset the variable, or pass -o addopts=",
-            )
-    why = system.lacks.get("signal-timeouts")
-    if why and any(job.settings.timeout_method == "signal" for job in plan.jobs):
-        raise UsageError(why, "Set timeout-method to thread, or leave it out.")
-
-
-def _require_usable_wrappers(project: Project, plan: Plan) -> None:
-    for settings in {id(job.settings): job.settings for job in plan.jobs}.values():
-        if not settings.wrapper or settings.cluster:
-            continue
-        program, path = settings.wrapper[0], settings.env.get("PATH")
-        folders = project.sources.cwd, project.root
-        if not placeholders_in(program) and not find_program(program, *folders, path=path):
-            raise UsageError(
-                f"the wrapper {program} cannot be found, or is not executable",
-                "Install it, or correct its name or PATH.",
-            )
-        if "device_count" in placeholders_in(*settings.wrapper) and not settings.devices:
-            raise UsageError(
-                "the wrapper has {device_count}, but there is no pool to count devices in",
-                "Pass --devices. Without real ones, any ids will do, as in --devices 0-3.",
-            )
+    result = publish(finished.result, destinations.including(records.folder.results))
+    # Only now, since a run that is killed before its reports are written must be resumable.
+    records.recording.close(is_refused(result.problems))
+    written = destinations.files.keys() - {destinations.keep}
+    note_reports(plan, written)
+    stale.remember(plan.root, planned.project.sources.invocation.words, written)
+    return result

@@ -240,7 +240,8 @@ def _one_card(machine: _Machine, name: str) -> Device:
     card = machine.card(name)
     if card is None or not card.uuid:
         return Device(card=card, memory=card.memory if card else 0, lock=name)
-    # Version 0.1 locks whichever name it was given. Another container's card may have this index.
+    # A run that lacks the vendor's tool locks the name that it was given. These locks are shared,
+    # since another container's card may have the same index.
     aliases = {name, card.index, *([card.parent.index, card.parent.uuid] if card.parent else ())}
     shared = tuple(sorted(aliases - {card.uuid, ""}))
     return Device(card=card, memory=card.memory, lock=card.uuid, shared_locks=shared)

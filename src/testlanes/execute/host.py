@@ -77,6 +77,18 @@ class Extensions:
     revised: Callable[[Journal, str, CaseResult], CaseResult]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunPlaces:
+    """Where test processes write once the run has a folder, in place of the scratch folder."""
+
+    logs: str
+    parts: str
+    debug_log: Path
+    # Of a run that this one resumes: where its checkout was, if not here, and how long it took.
+    earlier_roots: Sequence[str] = ()
+    earlier_seconds: float = 0
+
+
 @dataclass
 class StartedProcess:
     """A supervised process, with its folder and its own arguments and environment."""
@@ -113,6 +125,7 @@ class Host:
         self.worker = worker
         self.emit = emit
         self.began, self.began_at = time.monotonic(), time.time()
+        self._earlier_seconds = 0.0
         self.control = Control()
         self.scratch = os.path.realpath(self._scratch.name)
         # What each process leaves for the runner to merge.
@@ -140,6 +153,16 @@ class Host:
         self.run_id = uuid.uuid4().hex
         # The processes that have ended, and left a server to the rest of the run.
         self._with_servers: list[tuple[Process, Reaper]] = []
+
+    def move_to(self, places: RunPlaces) -> None:
+        self.logs, self.parts = places.logs, places.parts
+        self.control.log.keep_in(places.debug_log)
+        self.path_aliases |= dict.fromkeys(places.earlier_roots, self.root)
+        self._earlier_seconds = places.earlier_seconds
+
+    def time_in_run(self, moment: float) -> float:
+        """Returns a monotonic time as the results count it: on from a run that this one resumes."""
+        return moment - self.began + self._earlier_seconds
 
     def close(self) -> None:
         for process, reaper in self._with_servers:

@@ -61,6 +61,11 @@ class Control:
     # Ctrl-C then belongs to the debugger, which gets it too.
     is_terminal_lent: bool = False
 
+    def allow_last_steps(self) -> None:
+        """Lets the leads and the merge of coverage run after a stop, unless it was a kill."""
+        if not self.signals[1:]:
+            self.level = StopLevel.RUN
+
     def interrupt(self, number: int) -> None:
         """The first signal stops the tests, and the second kills them."""
         if self.is_terminal_lent and number == signal.SIGINT:

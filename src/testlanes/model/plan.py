@@ -98,6 +98,8 @@ class SuiteOptions:
     xdist: bool = False
     random_seed: int | None = None
     hide_warnings: bool = False
+    # A warning for the user, if this pytest is newer than those that run-tests was tested with.
+    untested_pytest: str = ""
     # It has an option such as `-s` or `--setup-show`, whose output is for the user to watch.
     shows_output: bool = False
     max_warnings: int | None = None

@@ -95,6 +95,7 @@ def surprises(project: Project, choices: list[Choice], jobs: list[Job]) -> Itera
 
 def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
     yield from project.config.cautions
+    yield from filter(None, (choice.listing.options.untested_pytest for choice in choices))
     yield from _taken_options(project, choices)
     for path in paths_outside(project, [choice.scope for choice in choices])[:_NAMED]:
         yield f"{path} lies outside the lanes' paths, and does not run"

@@ -12,7 +12,7 @@ from testlanes.child.protocol import MARKER_IN_USE
 from testlanes.execute.facts.journal import merge_warning
 from testlanes.execute.host import Host
 from testlanes.execute.work import Findings
-from testlanes.model.control import StopLevel, Stopped
+from testlanes.model.control import Stopped
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import is_refused, too_many_warnings
 from testlanes.model.plan import Job, Listing, Plan
@@ -76,7 +76,7 @@ def assemble(
     for signal in host.control.signals[:1]:
         message = f"interrupted by {signal_name(signal)}"
         problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
-    duration = time.monotonic() - host.began
+    duration = host.time_in_run(time.monotonic())
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
     options = _options(project, tally)
     timing = _timing(plan, tally)
@@ -194,7 +194,6 @@ def _coverages(host: Host, plan: Plan, files: Sequence[FileResult]) -> Iterator[
     measured = {job.suite.coverage_options: job for job in plan.jobs if job.suite.coverage}
     run_failed = any(file.status.is_red for file in files)
     is_shard = plan.shard is not None and plan.shard.total > 1
-    host.control.level = StopLevel.RUN
     with contextlib.suppress(Stopped):
         for job in measured.values():
             yield merge_coverage(host, job, run_failed, is_shard)

@@ -96,6 +96,7 @@ def limits(config: pytest.Config) -> dict[str, object]:
     return {
         "maxfail": config.option.maxfail or 0,
         "max_warnings": None if max_warnings is None else int(max_warnings),
+        "untested_pytest": internals.warning_about_version(),
         "hide_warnings": getattr(config.option, "disable_warnings", False),
     }
 

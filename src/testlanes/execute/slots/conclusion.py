@@ -82,7 +82,7 @@ def _attempt_of(
     startup = journal.collection.at - began if journal.collection else duration
     peak = process.memory() if ending.lives_on else max(process.peak_memory, process.peak_of_tree)
     return Attempt(
-        started=round(began - host.began, 6),
+        started=round(host.time_in_run(began), 6),
         duration=round(duration, 6),
         startup=round(min(max(startup, 0), duration), 6),
         exit_code=None if ending.cause_of_death else code,

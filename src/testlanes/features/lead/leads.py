@@ -14,7 +14,7 @@ from testlanes.execute.host import Host
 from testlanes.features.lead.alone import summary_of
 from testlanes.features.lead.messages import FinalFile, FinalResults, FinalTest
 from testlanes.features.lead.process import Lead, connect
-from testlanes.model.control import StopLevel, Stopped
+from testlanes.model.control import Stopped
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, LeadRequirements, Plan, SuiteOptions
 from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, Problem, Status
@@ -115,7 +115,6 @@ class Leads:
         for lead in self.all:
             if control.signals[1:]:
                 return
-            control.level = StopLevel.RUN
             jobs = [job for job in plan.jobs if self.by_job.get(job.id) is lead]
             jobs.sort(key=lambda job: job.id)
             with contextlib.suppress(Stopped):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from testlanes.execute.facts.verdict import Verdict
-from testlanes.execute.host import Host
 from testlanes.execute.work import Findings
 from testlanes.features.resume.fingerprint import (
     Difference,
@@ -71,8 +70,17 @@ class Carried:
         jobs.sort(key=lambda job: self.files[job.id].is_suspect)
         return replace(all_rounds, jobs=tuple(jobs))
 
-    def move_in(self, places: Places, host: Host) -> None:
-        """Copies the logs and the parts of its files. The run's clock goes on from the earlier."""
+    @property
+    def seconds(self) -> float:
+        return self.earlier.duration if self.earlier else 0
+
+    def other_roots(self, root: str) -> list[str]:
+        """Returns the root of the earlier run, if that was another folder."""
+        earlier_roots = [self.earlier.header.outline.root] if self.earlier else []
+        return [it for it in earlier_roots if it != paths.slashed(root)]
+
+    def copy_files_to(self, places: Places) -> None:
+        """Copies the logs and the parts of the files that are carried over into the new run."""
         if self.earlier is None:
             return
         old = self.earlier.places
@@ -84,9 +92,6 @@ class Carried:
                 Path(it) for a in attempts for it in (a.log, *a.rank_logs, a.artifacts) if it
             }:
                 _copy(old.run.logs / new.name, new)
-        host.began -= self.earlier.duration
-        if (old_root := self.earlier.header.outline.root) != paths.slashed(host.root):
-            host.path_aliases[old_root] = host.root
 
     def _as_owed(self, job: Job) -> Job:
         if not self.files[job.id].is_suspect:

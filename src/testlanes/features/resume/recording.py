@@ -26,7 +26,7 @@ from testlanes.plan.project import Project
 from testlanes.runner.assembly import outline
 from testlanes.runner.attempts import Entry
 from testlanes.store.files import load_state, save_state
-from testlanes.store.runs import RunFolder, runs_in
+from testlanes.store.runs import runs_in
 from testlanes.system import system
 
 _SYNCED_EVERY = 5.0
@@ -39,10 +39,10 @@ _OF_THE_KERNEL = ("/dev/", "/proc/", "/sys/", "/run/")
 
 class Recording:
     def __init__(
-        self, project: Project, host: Host, folder: RunFolder, all_rounds: Plan, carried: Carried
+        self, project: Project, host: Host, places: Places, all_rounds: Plan, carried: Carried
     ) -> None:
         self._host, self._plan, self._carried = host, all_rounds, carried
-        self._places, self._tally = Places(folder), carried.tally
+        self._places, self._tally = places, carried.tally
         self._words = project.sources.invocation.words
         self._problems_kept = 0
         self._is_stopped = self._is_broken = False
@@ -58,9 +58,6 @@ class Recording:
         self._loaded: set[str] = set()
         self._writing = threading.Lock()
 
-        self._places.parts.mkdir(parents=True)
-        host.parts = str(self._places.parts)
-        carried.move_in(self._places, host)
         self._records = self._places.records.open("ab", buffering=0)
         self._alive = self._places.alive.open("wb", buffering=0)
         self._begin(project)
@@ -202,7 +199,7 @@ class Recording:
         with contextlib.suppress(OSError):
             self._alive.seek(0)
             self._alive.write(
-                b"[%20.3f, %20.3f]" % (time.time() + _ALIVE_FOR, now - self._host.began)
+                b"[%20.3f, %20.3f]" % (time.time() + _ALIVE_FOR, self._host.time_in_run(now))
             )
             if now - self._synced_at > _SYNCED_EVERY:
                 self._synced_at = now
