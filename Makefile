@@ -80,8 +80,9 @@ soak: .venv-demo/ready ## In each mode: 1,000 files with random faults, then 100
 matrix: .venv/whole ## Test on Python 3.10, 3.13 and 3.14, with the oldest and newest dependencies
 	$(BIN)/python tools/matrix.py $(ARGS)
 
-generated: .venv/ready .venv-demo/ready ## Rewrite the results' schema and the README's picture
+generated: .venv/ready .venv-demo/ready ## Rewrite the two schemas and the README's picture
 	$(BIN)/python tools/schema.py > docs/results.schema.json
+	$(BIN)/python tools/config_schema.py > docs/config.schema.json
 	.venv-demo/bin/python tools/picture.py > docs/run.svg
 
 lock: .venv/whole ## Update the lock files

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
 from dataclasses import fields
 
 import click
@@ -14,17 +15,18 @@ from testlanes import variables
 from testlanes.cli.main import main
 from testlanes.config.file import load_config
 from testlanes.config.keys import KEYS
-from testlanes.config.tables import SECTIONS
 from testlanes.model.settings import Settings
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
-    for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+    for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 }
 REFERENCE = PAGES[REPOSITORY / "docs/reference.md"]
 CONFIGS = {
-    f"{path.name}-{index}": block
+    f"{path.parent.name}/{path.name}-{index}": block
     for path, text in PAGES.items()
+    # tests/project/test_config_reference.py reads that page's examples.
+    if path.name != "config.md"
     for index, block in enumerate(re.findall(r"```toml\n(.*?)```", text, re.DOTALL))
 }
 OPTIONS = {
@@ -34,6 +36,8 @@ OPTIONS = {
     if isinstance(option, click.Option)
     for name in option.opts
 }
+# Those of pytest, its plugins and a made-up conftest, which the examples pass on.
+OF_PYTEST = {"--tb", "--cov", "--cov-report", "--platform"}
 
 
 @pytest.mark.e2e
@@ -75,26 +79,13 @@ def test_the_example_suite(suite):
 
 
 def test_the_reference_has_exactly_the_real_options_and_variables():
-    table = REFERENCE[REFERENCE.index("| Flag |") : REFERENCE.index("The default is one job")]
+    table = REFERENCE[REFERENCE.index("| Flag |") : REFERENCE.index("`--jobs` is 1 by default")]
     rows = [row.split("|") for row in table.splitlines()[2:] if row]
     assert {it for row in rows for it in re.findall(r"`(-[\w-]+)", row[1])} == set(OPTIONS)
     assert {it for row in rows for it in re.findall(r"`(\w+)`", row[2])} == {
         *variables.OWN,
         "NO_COLOR",
         "FORCE_COLOR",
-    }
-
-
-def test_the_reference_has_each_key_under_the_tables_that_take_it():
-    table = REFERENCE[REFERENCE.index("| Taken by |") : REFERENCE.index("A key with a flag's name")]
-    documented = {
-        key: (tuple(it for it in ("top", "lane", "override") if it in takers), "agree" in takers)
-        for takers, keys in (row.split("|")[1:3] for row in table.splitlines()[2:] if row)
-        for key in re.findall(r"`([\w-]+)`", keys)
-    }
-    real = {name: (key.tables, key.is_shared) for name, key in KEYS.items()}
-    assert documented == real | dict.fromkeys(SECTIONS, (("top",), False)) | {
-        "files": (("override",), False)
     }
 
 
@@ -106,20 +97,50 @@ def test_keys_settings_and_flags_agree():
     } <= {*KEYS, "pdb"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_commands_use_real_options_and_links_lead_somewhere(page):
     commands = [it.split(" -- ")[0] for it in re.findall(r"\brun-tests ([^`'\n]*)", PAGES[page])]
     assert {it for command in commands for it in re.findall(r"(?<!\S)--\w[\w-]*", command)} <= {
         *OPTIONS,
+        *OF_PYTEST,
         "--help",
     }
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
         headings = [
-            re.sub(r"[?,]", "", it).lower().replace(" ", "-")
+            re.sub(r"[^\w\s-]", "", it).lower().replace(" ", "-")
             for it in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings
+
+
+def test_the_readme_links_every_page():
+    readme = PAGES[REPOSITORY / "README.md"]
+    pages = [page.relative_to(REPOSITORY).as_posix() for page in PAGES if page.name != "README.md"]
+    assert [page for page in pages if f"]({page})" not in readme] == []
+
+
+@pytest.mark.e2e
+def test_getting_started_shows_what_its_suite_gives(suite):
+    page = PAGES[REPOSITORY / "docs/getting-started.md"]
+    files = dict(re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", page))
+    simulator = {"tests/test_sim.py": files.pop("tests/test_sim.py")}
+    first = suite.write(files).run()
+    marked = suite.write(simulator).run("-m", "gpu")
+    totals = ("files:", "tests:", "rerun:")
+    lines = [line for line in (*first.listed, *marked.listed) if line.startswith(totals)]
+    assert len(lines) == 5 and [line for line in lines if f"    {line}\n" not in page] == []
+
+
+@pytest.mark.e2e
+def test_the_recipe_for_plain_coverage_measures_every_process(suite, start):
+    pytest.importorskip("coverage", minversion="7.10")
+    page = PAGES[REPOSITORY / "docs/coverage.md"].partition("## With plain")[2]
+    config, commands = map(textwrap.dedent, re.findall(r"(?m)(?:^    .*\n)+", page))
+    suite.write({"pyproject.toml": config, "mypackage/__init__.py": "def a():\n 1\ndef b():\n 2"})
+    suite.write({f"test_{it}.py": f"import mypackage\ndef test(): mypackage.{it}()" for it in "ab"})
+    run = suite.shell(commands.replace("-j 4", f"-j 2 {start}"))
+    assert re.search(r"TOTAL +4 +0 +100%", run.out) and "Warning" not in run.text
 
 
 def test_each_popular_plugin_has_a_row():
@@ -128,11 +149,13 @@ def test_each_popular_plugin_has_a_row():
     )
     named = set(re.findall(r'"([\w-]+)"', group[1])) - {"test"}
     assert len(named) > 50
-    assert named <= set(re.findall(r"[\w-]+", PAGES[REPOSITORY / "docs/plugins.md"].lower()))
+    assert named <= set(
+        re.findall(r"[\w-]+", PAGES[REPOSITORY / "docs/reference/plugins.md"].lower())
+    )
 
 
 def test_the_map_of_the_source_leads_to_real_files():
-    page = PAGES[REPOSITORY / "docs/how-it-works.md"]
+    page = "".join(PAGES[REPOSITORY / f"docs/{it}.md"] for it in ("how-it-works", "contributing"))
     names = re.findall(r"`(\w+/[\w/]+\.py)`", page)
     places = REPOSITORY, REPOSITORY / "src/testlanes"
     assert names and [it for it in names if not any((at / it).exists() for at in places)] == []

@@ -1,4 +1,4 @@
-"""The rows of the table in docs/plugins.md, each with the real plugin."""
+"""The rows of the table in docs/reference/plugins.md, each with the real plugin."""
 
 import html
 import json
