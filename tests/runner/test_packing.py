@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from testlanes.model.plan import Worker
-from testlanes.runner.ordering import Load, packing_order, play
+from testlanes.runner.ordering import Load, packing_order, simulate
 from testlanes.runner.scheduler import Need, Scheduler
 
 
@@ -96,18 +96,19 @@ def lower_bound(cards, loads):
 
     def work(least):
         shares = [
-            1 if it.share > 1 - least + 1e-9 else it.share * (it.share >= least) for it in loads
+            1 if it.fraction > 1 - least + 1e-9 else it.fraction * (it.fraction >= least)
+            for it in loads
         ]
         return sum(
             share * it.seconds * it.need.devices for share, it in zip(shares, loads, strict=True)
         )
 
     def with_its_rivals(small):
-        rivals = [small, *(it for it in loads if it.share > 1 - small.share + 1e-9)]
+        rivals = [small, *(it for it in loads if it.fraction > 1 - small.fraction + 1e-9)]
         return sum(it.seconds * it.need.devices for it in rivals)
 
-    smalls = [load for load in loads if load.share <= 0.5]
-    filled = [*map(work, {0, *(load.share for load in smalls)}), *map(with_its_rivals, smalls)]
+    smalls = [load for load in loads if load.fraction <= 0.5]
+    filled = [*map(work, {0, *(load.fraction for load in smalls)}), *map(with_its_rivals, smalls)]
     return max(max(load.seconds for load in loads), max(filled) / cards)
 
 
@@ -116,6 +117,6 @@ def test_a_run_is_near_the_lower_bound():
     for seed in range(200):
         sizes, loads = simulated_suite(seed)
         order = packing_order(loads, len(sizes), scheduler_for(sizes).idle_copy)
-        ratios.append(play(order, scheduler_for(sizes))[0] / lower_bound(len(sizes), loads))
+        ratios.append(simulate(order, scheduler_for(sizes))[0] / lower_bound(len(sizes), loads))
     best, *_, second_worst, worst = sorted(ratios)
     assert best >= 1 - 1e-9 and second_worst <= 1.15 and worst <= 1.17

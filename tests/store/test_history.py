@@ -43,7 +43,7 @@ def run(history, lane, selected=TESTS, failing=(), fault=False, present=TESTS, i
         fault=Fault(status=Status.CRASHED, message="") if has_crashed else None,
         deselected=len(set(present) - set(selected)),
     )
-    history.learn(
+    history.record(
         FileUpdate(job, file, [it for it in job.red_before if it in present and it not in ran])
     )
     return file

@@ -12,7 +12,7 @@ INTERRUPTED = "interrupted"
 _PYTESTS_FRAME = re.compile(r"^(?!E  )(\S.{0,500}?:\d+):(?: |$)", re.MULTILINE)
 _PYTHONS_FRAME = re.compile(r'^ +File (".*", line \d+)', re.MULTILINE)
 # --tb=native shows these too.
-_OF_A_FRAMEWORK = re.compile(r"[/\\](?:unittest|_pytest|pluggy)[/\\]")
+_FRAMEWORK_PATH = re.compile(r"[/\\](?:unittest|_pytest|pluggy)[/\\]")
 _RANKS = r"(?:ranks? [\d, ]+: )?"
 # An exception whose text starts with a line break, as numpy's do.
 _TYPE_ALONE = re.compile(rf"^({_RANKS}[\w.]+:) *\n\s*")
@@ -25,7 +25,7 @@ _ERROR_CODE = re.compile(
     re.IGNORECASE,
 )
 # These say that a check failed, and not why, so only their place tells two of them apart.
-_OF_A_CHECK = re.compile(rf"{_RANKS}(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
+_FAILED_CHECK = re.compile(rf"{_RANKS}(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,17 +74,17 @@ class Causes:
     """Sorts failures as they come."""
 
     def __init__(self) -> None:
-        self._by_sign: dict[object, Cause] = {}
+        self._by_signature: dict[object, Cause] = {}
         self.all: list[Cause] = []
 
     def add(self, name: str, blamed: CaseResult | Fault) -> Cause:
-        signs = _signs(name, blamed)
-        cause = next(filter(None, map(self._by_sign.get, signs)), None)
+        signatures = _signatures(name, blamed)
+        cause = next(filter(None, map(self._by_signature.get, signatures)), None)
         if cause is None:
             cause = Cause(word_of(blamed), headline_of(blamed), name)
             self.all.append(cause)
-        for sign in signs:
-            self._by_sign.setdefault(sign, cause)
+        for signature in signatures:
+            self._by_signature.setdefault(signature, cause)
         cause.count += 1
         return cause
 
@@ -120,7 +120,7 @@ def headline_of(blamed: CaseResult | Fault) -> str:
     return message.partition("\n")[0].rstrip()
 
 
-def _signs(name: str, blamed: CaseResult | Fault) -> list[object]:
+def _signatures(name: str, blamed: CaseResult | Fault) -> list[object]:
     """Two failures that share any of these have one cause."""
     word, headline = word_of(blamed), headline_of(blamed)
     if blamed.function:
@@ -132,15 +132,15 @@ def _signs(name: str, blamed: CaseResult | Fault) -> list[object]:
     # With --tb=no there are none, and only a test's own parameters are known to be alike.
     innermost = frames[-1] if frames else name.partition("[")[0]
     is_vague = (
-        word in ("crashed", "timeout", INTERRUPTED) or not headline or _OF_A_CHECK.match(headline)
+        word in ("crashed", "timeout", INTERRUPTED) or not headline or _FAILED_CHECK.match(headline)
     )
-    signs: list[object] = [
+    signatures: list[object] = [
         (word, headline, innermost) if is_vague else (word, _NUMBER.sub("N", headline), codes)
     ]
     if frames and word in ("failed", "error"):
         kind = re.split(r"[: ]", headline.replace("assert", "AssertionError", 1))[0]
-        signs.append((word, kind, frames, codes))
-    return signs
+        signatures.append((word, kind, frames, codes))
+    return signatures
 
 
 def _frames(detail: str) -> tuple[str, ...]:
@@ -150,4 +150,4 @@ def _frames(detail: str) -> tuple[str, ...]:
     if "most recent call first" in dump:
         return tuple(_PYTHONS_FRAME.findall(dump)[:1])
     frames = _PYTESTS_FRAME.findall(detail) or _PYTHONS_FRAME.findall(detail)
-    return tuple(frame for frame in frames if not _OF_A_FRAMEWORK.search(frame))
+    return tuple(frame for frame in frames if not _FRAMEWORK_PATH.search(frame))

@@ -496,9 +496,11 @@ class RunResult:
     def ran_nowhere(self) -> list[LeftOut]:
         """Each file that no lane has run, once, with the reason that says most."""
         ran = {file.path for file in self.files}
-        telling = {SKIP_LIST: 0, UNCHANGED: 1, SHARD: 2}
+        preference = {SKIP_LIST: 0, UNCHANGED: 1, SHARD: 2}
         by_path: dict[str, LeftOut] = {}
-        for left in sorted(self.left_out, key=lambda left: telling.get(left.step, len(telling))):
+        for left in sorted(
+            self.left_out, key=lambda left: preference.get(left.step, len(preference))
+        ):
             if left.path not in ran:
                 by_path.setdefault(left.path, left)
         return list(by_path.values())

@@ -62,7 +62,7 @@ def assemble(
 ) -> RunResult:
     files = tuple(file for _, file in sorted(tally.files.items()))
     coverages = list(_coverages(host, plan, files))
-    problems = [*tally.problems, *_unlisted(listings, plan), *of_features]
+    problems = [*tally.problems, *_listing_problems(listings, plan), *of_features]
     problems += dict.fromkeys(_wrong_prescans(plan, tally))
     problems += dict.fromkeys(coverage.problem for coverage in coverages if coverage.problem)
     try:
@@ -90,7 +90,7 @@ def assemble(
         devices=tuple(tally.devices),
         notes=(*plan.notes, *plan.cautions, *tally.notes),
         hints=(
-            *(story.partition("\n")[0] for story in tally.retirements),
+            *(text.partition("\n")[0] for text in tally.retirements),
             *dict.fromkeys(it for coverage in coverages for it in _coverage_hints(tally, coverage)),
             *closing_hints(plan, timing, is_quiet=project.sources.invocation.verbosity < 0),
         ),
@@ -150,7 +150,7 @@ def _wrong_prescans(plan: Plan, tally: Tally) -> Iterator[Problem]:
             yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
-def _unlisted(listings: Sequence[Listing], plan: Plan) -> Iterator[Problem]:
+def _listing_problems(listings: Sequence[Listing], plan: Plan) -> Iterator[Problem]:
     """A hook that broke the listing may never fail for a single file, yet hide other files."""
     # A conftest that runs the tests its own way ends every session, the listing's too.
     are_all_trusted = bool(plan.jobs) and all(job.settings.trust_exit_code for job in plan.jobs)

@@ -88,10 +88,10 @@ class FileLog:
 
     def append(self, entry: Entry) -> None:
         self.entries.append(entry)
-        facts, own, index = entry.facts, self._log_of(entry.of_try), self._add_attempt(entry)
+        facts, this_try, index = entry.facts, self._log_of(entry.of_try), self._add_attempt(entry)
         for key, found in facts.tests.items():
             test = replace(found, attempt=index)
-            own.tests[key] = max(own.tests.get(key, test), test, key=_weight)
+            this_try.tests[key] = max(this_try.tests.get(key, test), test, key=_severity)
             if test.outcome.is_failure or (test.known and test.known.happened.is_failure):
                 self.red_facts.append(self._fact_of_test(entry, key, test))
         self.red_facts += [self._fact_of_fault(entry, fault) for fault in facts.faults]
@@ -101,14 +101,14 @@ class FileLog:
                     what=facts.allowed_exit, key=None, seen_in=entry.of_try, is_allowed_exit=True
                 )
             )
-        own.selected = facts.selected or own.selected
-        own.has_fault |= bool(facts.faults)
-        if entry.is_of_whole_file or (own.collection is None and facts.tests):
-            own.collection = facts
+        this_try.selected = facts.selected or this_try.selected
+        this_try.has_fault |= bool(facts.faults)
+        if entry.is_of_whole_file or (this_try.collection is None and facts.tests):
+            this_try.collection = facts
         # A known failure is no restart to count, since their list is finite.
-        own.restarts += facts.needs_a_restart and facts.is_red
-        own.is_over |= facts.forbids_restart
-        own.gave_up_because = own.gave_up_because or entry.gave_up_because
+        this_try.restarts += facts.needs_a_restart and facts.is_red
+        this_try.is_over |= facts.forbids_restart
+        this_try.gave_up_because = this_try.gave_up_because or entry.gave_up_because
 
     def _fact_of_test(self, entry: Entry, key: str, test: CaseResult) -> RedFact:
         kind: RetryKind = "sticky" if test.is_sticky else _retry_kind(test.outcome.value)
@@ -162,7 +162,7 @@ def _retry_kind(status: str) -> RetryKind:
     return kinds.get(status, "failure")
 
 
-def _weight(test: CaseResult) -> tuple[bool, bool]:
+def _severity(test: CaseResult) -> tuple[bool, bool]:
     return test.outcome.is_failure, test.outcome is Outcome.FLAKY
 
 

@@ -84,11 +84,11 @@ def check_by_collection(
         for partition, takers, nodeid in _misplaced(project, job.path, found, lanes):
             wrong[partition, takers].append(nodeid)
     for (partition, takers), nodeids in wrong.items():
-        fate = f"in {' and '.join(takers)}" if takers else "in no lane"
+        where = f"in {' and '.join(takers)}" if takers else "in no lane"
         findings.append(
             Finding(
                 kind="overlap" if takers else "hole",
-                message=f"partition {partition}: {counted(len(nodeids), 'test')} {fate}",
+                message=f"partition {partition}: {counted(len(nodeids), 'test')} {where}",
                 hint="Change the lanes or the markers, so that exactly one lane takes each.",
                 lanes=takers,
                 examples=tuple(nodeids),
@@ -104,7 +104,7 @@ def _jobs(
     selections: tuple[tuple[str, str], ...],
     conftests: tuple[str, ...],
 ) -> list[Job]:
-    live = [it for it in suite.files.items() if project.config.skip_reason(it[0]) is None]
+    not_skipped = [it for it in suite.files.items() if project.config.skip_reason(it[0]) is None]
     return [
         Job(
             id=number,
@@ -117,7 +117,7 @@ def _jobs(
             other_conftests=conftests,
             collect_only=selections,
         )
-        for number, (path, absolute) in enumerate(live)
+        for number, (path, absolute) in enumerate(not_skipped)
     ]
 
 
@@ -152,10 +152,10 @@ def _misplaced(
 ) -> Iterator[tuple[str, tuple[str, ...], str]]:
     taken = {lane: set(keys) for lane, keys in zip(lanes, found.taken, strict=False)}
     for partition, members in project.config.partitions.items():
-        walkers = [lane for lane in members if lanes[lane].shape.walks(path)]
+        lanes_with_file = [lane for lane in members if lanes[lane].shape.walks(path)]
         is_covered = any(lanes[lane].shape.covers(path) for lane in members)
         for key in found.collected if is_covered else ():
-            if len(takers := tuple(lane for lane in walkers if key in taken[lane])) != 1:
+            if len(takers := tuple(lane for lane in lanes_with_file if key in taken[lane])) != 1:
                 yield partition, takers, nodeid_of(key)
 
 

@@ -62,8 +62,8 @@ class Dispatcher:
         limits = [suite.maxfail for suite in plan.suites if suite.maxfail]
         self._maxfail = plan.settings.maxfail or min(limits, default=0)
         # By reservation: how many failures its running unit has announced, and its red facts.
-        self._announced: Counter[int] = Counter()
-        self._seen: dict[int, list[Verdict]] = defaultdict(list)
+        self._failures_announced: Counter[int] = Counter()
+        self._red_facts: dict[int, list[Verdict]] = defaultdict(list)
         self._lost_workers: Counter[int] = Counter()
         self._next_tick = 0.0
 
@@ -101,7 +101,7 @@ class Dispatcher:
         self._state.finish_what_is_done()
         # After a stop, processes end without showing how they would have exited.
         if self._level is StopLevel.RUN:
-            self._state.announce_what_forbids_restart()
+            self._state.announce_final_files()
         return bool(self._state.ledgers or self._reservations.placed)
 
     def _look_for_reasons_to_stop(self) -> None:
@@ -166,10 +166,12 @@ class Dispatcher:
             case events.MemoryInUse(worker, budget, used):
                 self._scheduler.note_memory(worker, budget, used)
             case events.RedFactsSeen(_, reservation, tests, faults):
-                self._seen[reservation].append(Verdict(selected=None, tests=tests, faults=faults))
+                self._red_facts[reservation].append(
+                    Verdict(selected=None, tests=tests, faults=faults)
+                )
                 self._emit(message)
             case events.CaseFailed(job, reservation):
-                self._announced[reservation] += 1
+                self._failures_announced[reservation] += 1
                 self._state.count_failures(job, 1)
                 self._emit(message)
             case _:
@@ -192,17 +194,17 @@ class Dispatcher:
         work = self._reservations.placed[done.reservation].work
         assert work is not None
         worker = work.placement.worker
-        failures = self._announced.pop(done.reservation, 0)
-        self._seen.pop(done.reservation, None)
+        failures = self._failures_announced.pop(done.reservation, 0)
+        self._red_facts.pop(done.reservation, None)
         if done.busy:
             device, why = done.busy
             self._scheduler.note_held_elsewhere(worker, device)
             self._note(f"device {device} {why}: waiting")
         for device, why in done.retired.items():
             self._scheduler.retire(worker, device)
-            story = f"device {device}{worker and ' of ' + worker} was retired: {why}"
-            self._tally.retirements[story] = None
-            self._note(story)
+            text = f"device {device}{worker and ' of ' + worker} was retired: {why}"
+            self._tally.retirements[text] = None
+            self._note(text)
         if done.left_survivors:
             self._scheduler.note_survivors(worker)
         if done.findings.bug and not self._has_met_a_bug:
@@ -236,14 +238,14 @@ class Dispatcher:
 
     def _on_worker_lost(self, name: str, why: str) -> None:
         self._note(f"worker {name} was lost: {why}")
-        concerned: set[int] = set()
+        affected: set[int] = set()
         for reservation in self._scheduler.remove_worker(name):
             for job in self._lose(reservation):
-                concerned.add(job)
+                affected.add(job)
                 # Its unit starts afresh, and so counts once.
-                self._state.count_failures(job, -self._announced.pop(reservation, 0))
-        self._lost_workers.update(concerned)
-        for job in concerned:
+                self._state.count_failures(job, -self._failures_announced.pop(reservation, 0))
+        self._lost_workers.update(affected)
+        for job in affected:
             if self._lost_workers[job] >= WORKERS_PER_FILE:
                 message = f"{WORKERS_PER_FILE} workers were lost while they ran it"
                 self._state.abandon(job, message, Fault(status=Status.CRASHED, message=message))
@@ -251,7 +253,9 @@ class Dispatcher:
 
     def _lose(self, reservation: int) -> list[int]:
         self._splitter.note_end(reservation)
-        return self._reservations.lose(reservation, Verdict.joined(self._seen.pop(reservation, ())))
+        return self._reservations.lose(
+            reservation, Verdict.joined(self._red_facts.pop(reservation, ()))
+        )
 
     def _fail(self, error: BaseException) -> None:
         problem = Problem.of(error)

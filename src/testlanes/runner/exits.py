@@ -56,7 +56,7 @@ class OwedExits:
         self,
         is_done: Callable[[int], bool],
         is_red: Callable[[int], bool],
-        is_redeemed: Callable[[int, str], bool],
+        has_passed_on_retry: Callable[[int, str], bool],
     ) -> ProcessTests:
         """The tests to run again. Where a failure stands, the run is red whatever their exit."""
         due, waiting = ProcessTests(), []
@@ -64,7 +64,7 @@ class OwedExits:
             if not all(map(is_done, process_tests.tests)):
                 waiting.append(process_tests)
                 continue
-            victims = {victim for victim in process_tests.victims if is_redeemed(*victim)}
+            victims = {victim for victim in process_tests.victims if has_passed_on_retry(*victim)}
             if victims or not any(map(is_red, process_tests.tests)):
                 due.victims |= victims
                 for job, keys in process_tests.tests.items():

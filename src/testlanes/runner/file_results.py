@@ -46,7 +46,7 @@ def result_of(
     )
 
     collection = collection or Verdict(selected=None)
-    statuses = [status_of(test) for test in tests] or [collection.bare_status]
+    statuses = [_status_of(test) for test in tests] or [collection.bare_status]
     if fault:
         statuses.append(fault.status)
     if was_stopped:
@@ -72,7 +72,7 @@ def result_of(
     )
 
 
-def status_of(test: CaseResult) -> Status:
+def _status_of(test: CaseResult) -> Status:
     if test.outcome is Outcome.ERROR and test.phase:
         # A fixture's error is an ordinary failure, in a complete journal.
         return Status.FAILED
@@ -110,15 +110,15 @@ def _result(
         if blamed.key in blamed.seen_in.victims:
             note = "It passes alone, and has twice failed after the tests before it."
             shown = replace(shown, message=f"{shown.message}\n{note}", passes_alone=True)
-        return _after([it for it in failures if it is not blamed.what], shown)
+        return _with_earlier_failures([it for it in failures if it is not blamed.what], shown)
     if failures:
-        redeeming = next(filter(is_a_pass, reversed(tests)))
-        return _after(failures, replace(redeeming, outcome=Outcome.FLAKY))
-    telling = {Outcome.FLAKY: 0, Outcome.SKIPPED: 2, Outcome.NOT_RUN: 3}
-    return min(tests, key=lambda test: telling.get(test.outcome, 1))
+        last_pass = next(filter(is_a_pass, reversed(tests)))
+        return _with_earlier_failures(failures, replace(last_pass, outcome=Outcome.FLAKY))
+    preference = {Outcome.FLAKY: 0, Outcome.SKIPPED: 2, Outcome.NOT_RUN: 3}
+    return min(tests, key=lambda test: preference.get(test.outcome, 1))
 
 
-def _after(failures: Sequence[CaseResult], test: CaseResult) -> CaseResult:
+def _with_earlier_failures(failures: Sequence[CaseResult], test: CaseResult) -> CaseResult:
     """Each may have earlier tries of its own, which a plugin has made."""
     earlier = [
         it for failure in failures for it in (*failure.earlier, replace(failure, earlier=()))

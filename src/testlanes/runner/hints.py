@@ -17,7 +17,7 @@ from testlanes.system import system
 
 # Advice must save this many seconds of the run, and this share of it.
 _WORTH_SAVING = 10.0
-_SHARE_WORTH_SAVING = 0.2
+_FRACTION_WORTH_SAVING = 0.2
 # Less is worth it in a run that someone repeats while they edit.
 _WORTH_SAVING_BY_HAND = 2.0
 _MODULES_NAMED, _FILES_NAMED = 3, 5
@@ -52,7 +52,7 @@ class Timing:
         return max(map(seconds_of, whole), default=0)
 
     def is_worth(self, saving: float, at_least: float | None = None) -> bool:
-        return saving >= max(self.seconds * _SHARE_WORTH_SAVING, at_least or _WORTH_SAVING)
+        return saving >= max(self.seconds * _FRACTION_WORTH_SAVING, at_least or _WORTH_SAVING)
 
     def estimate(self, saving: float) -> str:
         return f"{duration_text(saving)} of {duration_text(self.seconds)}"
@@ -60,7 +60,7 @@ class Timing:
 
 def closing_hints(plan: Plan, timing: Timing, is_quiet: bool) -> Iterator[str]:
     yield from _wrong_environment(plan, timing)
-    yield from _idle_memory_markers(plan, timing)
+    yield from _ineffective_memory_markers(plan, timing)
     yield from _slow_session_fixtures(timing)
     yield from _unknown_parameters(timing)
     yield from _one_failing_device(timing)
@@ -145,7 +145,7 @@ def _wrong_environment(plan: Plan, timing: Timing) -> Iterator[str]:
         yield hint
 
 
-def _idle_memory_markers(plan: Plan, timing: Timing) -> Iterator[str]:
+def _ineffective_memory_markers(plan: Plan, timing: Timing) -> Iterator[str]:
     sizes = [attempt.device_memory for _, file in timing.files for attempt in file.attempts]
     smallest, capacities = min(filter(None, sizes), default=0), timing.capacities
     if not smallest or len(timing.files) <= len(capacities):
@@ -198,7 +198,7 @@ def _share_a_process(timing: Timing) -> Iterator[str]:
     ]
     if len(files) <= timing.slots:
         return
-    outside_tests = sum(file.duration - _in_tests(file) for file in files)
+    outside_tests = sum(file.duration - _seconds_in_tests(file) for file in files)
     in_fixtures, name, processes = _costliest(timing.findings.fixture_seconds)
     less_work = (outside_tests + in_fixtures) * (1 - timing.slots / len(files))
     # The longest file's process still starts once, and sets the fixtures up.
@@ -258,7 +258,7 @@ def _more_jobs(timing: Timing) -> Iterator[str]:
         )
 
 
-def _in_tests(file: FileResult) -> float:
+def _seconds_in_tests(file: FileResult) -> float:
     return sum(each.duration for test in file.tests for each in (test, *test.earlier))
 
 

@@ -27,18 +27,18 @@ class Ledger:
         self._waiting: deque[RunRequest] = deque()
         # For each request that waits or is out: the tests that it and its successors answer for.
         # None is all that the file selects.
-        self._shares: dict[int, Keys | None] = {}
+        self._remaining: dict[int, Keys | None] = {}
         self._numbers = itertools.count(1)
         self._attempt_of_request: dict[int, int] = {}
         # Until a process that collected only its own tests has failed to find them.
         self._may_prune = True
         # The tests that were retried since the last `retry-delay`. One pause serves them all.
         self._retried_since_pause: set[Keys | None] = set()
-        self._request(Try(), "first", None, spent=0)
+        self._add_request(Try(), "first", None, spent=0)
 
     @property
     def is_settled(self) -> bool:
-        return not self._shares
+        return not self._remaining
 
     def take(self) -> RunRequest | None:
         return self._waiting.popleft() if self._waiting else None
@@ -48,24 +48,26 @@ class Ledger:
         return result_of(self._log, job.path, job.lane, job.part, stopped_because)
 
     def record(self, request: RunRequest, facts: Verdict, attempt: Attempt) -> None:
-        share = self._shares.pop(request.number)
+        remaining = self._remaining.pop(request.number)
         self._attempt_of_request[request.number] = len(self._log.attempts)
         # Only a process that had the whole file to itself knows all that the file selects.
-        kept = facts if share is None else replace(facts, selected=None)
+        kept = facts if remaining is None else replace(facts, selected=None)
         is_whole = request.only is None
         self._append(
             Entry(of_try=request.of_try, facts=kept, attempt=attempt, is_of_whole_file=is_whole)
         )
         was_overpruned = request.may_prune and _lacks_tests(request, facts)
         self._may_prune &= not was_overpruned
-        own = self._log.tries[request.of_try.number]
-        rest = rest_after(own, share, facts, was_overpruned, self._job.settings)
+        this_try = self._log.tries[request.of_try.number]
+        rest = rest_after(this_try, remaining, facts, was_overpruned, self._job.settings)
         if isinstance(rest, Rest):
-            self._request(own.asked, rest.reason, rest.tests, request.spent + attempt.duration)
+            self._add_request(
+                this_try.asked, rest.reason, rest.tests, request.spent + attempt.duration
+            )
         elif rest:
             self._append(rest)
         if self.is_settled:
-            self._begin(next_retry(self._log, self._job.settings.retries))
+            self._begin_try(next_retry(self._log, self._job.settings.retries))
 
     def record_cut_short(
         self, request: RunRequest, facts: Verdict, attempt: Attempt | None
@@ -75,8 +77,8 @@ class Ledger:
         if attempt or red.tests or red.faults:
             attempt = attempt and replace(attempt, fault=red.fault)
             self._append(Entry(of_try=request.of_try, facts=red, attempt=attempt))
-        self._request(
-            request.of_try, request.reason, self._shares.pop(request.number), request.spent
+        self._add_request(
+            request.of_try, request.reason, self._remaining.pop(request.number), request.spent
         )
         return self._waiting.pop()
 
@@ -104,41 +106,41 @@ class Ledger:
     def check_exit(
         self, keys: Collection[str], victims: Collection[str], has_other_files: bool
     ) -> None:
-        self._begin(exit_check(self._log, keys, victims, has_other_files))
+        self._begin_try(exit_check(self._log, keys, victims, has_other_files))
 
     def split(
         self, request: RunRequest, tests: Keys, positions: Sequence[int], elapsed: float
     ) -> None:
         """The process, which has these `tests`, stops at the first position. Others take over."""
-        if self._shares[request.number] is None:
+        if self._remaining[request.number] is None:
             self._append(Entry(of_try=request.of_try, facts=Verdict(selected=tests)))
         given = set(tests[positions[0] :])
-        own = self._shares[request.number] or tests
-        self._shares[request.number] = tuple(key for key in own if key not in given)
+        remaining = self._remaining[request.number] or tests
+        self._remaining[request.number] = tuple(key for key in remaining if key not in given)
         for start, end in itertools.pairwise([*positions, len(tests)]):
-            self._request(request.of_try, "split", tests[start:end], request.spent + elapsed)
+            self._add_request(request.of_try, "split", tests[start:end], request.spent + elapsed)
 
     def halve_waiting(self) -> None:
         """Where each test has a process anyway, no process need give anything up."""
         collection = self._log.tries[0].collection
         block_starts = collection.block_starts if collection else ()
         for request in self._waiting:
-            share = self._shares[request.number] or ()
-            starts = [at for at, key in enumerate(share) if at and key in block_starts]
+            remaining = self._remaining[request.number] or ()
+            starts = [at for at, key in enumerate(remaining) if at and key in block_starts]
             if starts and request.of_try.purpose != "test retry":
-                middle = min(starts, key=lambda start: abs(start - len(share) / 2))
-                self._shares[request.number] = share[:middle]
-                self._request(request.of_try, "split", share[middle:], request.spent)
+                middle = min(starts, key=lambda start: abs(start - len(remaining) / 2))
+                self._remaining[request.number] = remaining[:middle]
+                self._add_request(request.of_try, "split", remaining[middle:], request.spent)
                 return
 
     def _append(self, entry: Entry) -> None:
         self._log.append(entry)
         self._keep(entry)
 
-    def _begin(self, asked: Try | None) -> None:
+    def _begin_try(self, asked: Try | None) -> None:
         if asked:
             self._append(Entry(of_try=asked))
-            self._request(asked, "retry", asked.tests, spent=0, delay=self._delay_before(asked))
+            self._add_request(asked, "retry", asked.tests, spent=0, delay=self._delay_before(asked))
 
     def _delay_before(self, asked: Try) -> float:
         """Returns the pause before this try: one for each round of retries, however many failed."""
@@ -153,21 +155,23 @@ class Ledger:
         retried.add(asked.tests)
         return self._job.settings.retry_delay if begins_a_round else 0
 
-    def _request(
-        self, of_try: Try, reason: Reason, share: Keys | None, spent: float, delay: float = 0
+    def _add_request(
+        self, of_try: Try, reason: Reason, remaining: Keys | None, spent: float, delay: float = 0
     ) -> None:
-        number, only = next(self._numbers), share
-        self._shares[number] = share
+        number, only = next(self._numbers), remaining
+        self._remaining[number] = remaining
         isolates = self._job.settings.isolate == "test"
-        if share and isolates:
-            only = tuple(key for key in inseparable_from(share[0], self._log) if key in share)
+        if remaining and isolates:
+            only = tuple(
+                key for key in inseparable_from(remaining[0], self._log) if key in remaining
+            )
         request = RunRequest(
             number=number,
             of_try=of_try,
             reason=reason,
             only=only,
             first_only=isolates,
-            may_prune=self._may_prune and share is not None,
+            may_prune=self._may_prune and remaining is not None,
             spent=spent,
             delay=delay,
         )

@@ -20,7 +20,7 @@ from testlanes.sizes import parse_size
 _WITHOUT_DEVICES = "\0without devices"
 
 # Where the text shows no size, this many files may share a device.
-_FILES_A_DEVICE = 16
+_FILES_PER_DEVICE = 16
 _ALL_MEMORY = 2**62
 
 
@@ -84,7 +84,7 @@ class Needs:
         loads = [
             Load(
                 self.of(job, movable[job], demand),
-                share=demand.memory / self.capacities[0] or undeclared,
+                fraction=demand.memory / self.capacities[0] or undeclared,
                 seconds=movable[job].expected_duration or 0,
             )
             for job, demand in demands.items()
@@ -101,7 +101,7 @@ class Needs:
             return None
         if job.id not in self._xdist_groups:
             # A shared process finds all its files' at once, before any of them starts.
-            text = b"" if job.settings.isolate == "slot" else text_of(job.target)
+            text = b"" if job.settings.isolate == "slot" else _source_of(job.target)
             names = re.findall(rb"""xdist_group\(\s*(?:name\s*=\s*)?["']([\w -]+)["']\s*\)""", text)
             self._xdist_groups[job.id] = tuple(sorted({name.decode() for name in names}))
         return self._xdist_groups[job.id]
@@ -123,11 +123,11 @@ class Needs:
         """Whether only one process with its settings can run at a time."""
         if self._plan.settings.cluster:
             return self._slots == 1
-        shares = self.pool_size * self._plan.settings.processes_per_device
+        places = self.pool_size * self._plan.settings.processes_per_device
         limits = [self._slots, _lane_limit(job), self._plan.groups.get(job.settings.group)]
         if demand.memory and all(self.capacities):
-            shares = sum(capacity // demand.memory for capacity in self.capacities)
-        return job.settings.exclusive or 1 in limits or 0 < shares < 2 * demand.devices
+            places = sum(capacity // demand.memory for capacity in self.capacities)
+        return job.settings.exclusive or 1 in limits or 0 < places < 2 * demand.devices
 
     def may_split(self, job: Job, demand: Demand) -> bool:
         settings = job.settings
@@ -151,24 +151,26 @@ class Needs:
         """Its devices, by its text. If collection disagrees, the file starts again."""
         need, memory = self.default_need(job), 0
         if self.uses_pool(job) and self.pool_size:
-            text = text_of(job.target)
+            text = _source_of(job.target)
             counts = [int(it) for it in re.findall(rb"device_count\((\d+)\)", text)]
             is_for_all = re.search(rb"(?m)^pytestmark.*device_count\(\d+\)", text)
             need = max(counts if is_for_all else [need, *counts])
             count = min(need, self.pool_size)
             limit = self.capacities[count - 1] or math.inf
-            memory = max((size for size in sizes_in(text) if count and size <= limit), default=0)
+            memory = max(
+                (size for size in _marked_sizes(text) if count and size <= limit), default=0
+            )
         return Demand(min(need, self.pool_size), memory)
 
 
-def sizes_in(text: bytes) -> Iterator[int]:
+def _marked_sizes(text: bytes) -> Iterator[int]:
     """Those of its `device_memory` markers."""
     for size in re.findall(rb"""device_memory\(\s*(?:\w+\s*=\s*)?["']?([\w. ]+)["']?\s*\)""", text):
         with contextlib.suppress(ValueError):
             yield parse_size(size.decode())
 
 
-def text_of(path: str) -> bytes:
+def _source_of(path: str) -> bytes:
     try:
         return Path(path).read_bytes()
     except OSError:
@@ -213,14 +215,14 @@ def _files_that_fit(listings: list[Listing], plan: Plan, memory: dict[str, int])
     if not memory:
         return 0
     conftests = [path for listing in listings for path in listing.conftests]
-    texts = [text_of(path) for path in (*conftests, *(job.target for job in plan.jobs))]
-    sizes = [[size for size in sizes_in(text) if size] for text in texts]
+    texts = [_source_of(path) for path in (*conftests, *(job.target for job in plan.jobs))]
+    sizes = [[size for size in _marked_sizes(text) if size] for text in texts]
     known = [size for each in sizes for size in each]
     count = sum(total // min(known) for total in memory.values()) if known else 0
     is_computed = any(
         b"device_memory" in text and not own for text, own in zip(texts, sizes, strict=True)
     )
     if is_computed or (plan.settings.device_memory and not known):
-        count = max(count, _FILES_A_DEVICE * len(memory))
+        count = max(count, _FILES_PER_DEVICE * len(memory))
     may_split = any(job.settings.split for job in plan.jobs)
-    return min(count, max(len(plan.jobs), may_split * _FILES_A_DEVICE), MAX_JOBS)
+    return min(count, max(len(plan.jobs), may_split * _FILES_PER_DEVICE), MAX_JOBS)

@@ -25,34 +25,42 @@ class Rest(NamedTuple):
 
 
 def rest_after(
-    own: TryLog, share: Keys | None, facts: Verdict, was_overpruned: bool, settings: Settings
+    this_try: TryLog,
+    remaining: Keys | None,
+    facts: Verdict,
+    was_overpruned: bool,
+    settings: Settings,
 ) -> Rest | Entry | None:
-    """After an attempt that was to run `share`. An entry says why the rest is given up."""
-    if own.asked.purpose == "test retry":
-        return Rest("retry", share) if was_overpruned else None
+    """After an attempt that was to run `remaining`. An entry says why the rest is given up."""
+    if this_try.asked.purpose == "test retry":
+        return Rest("retry", remaining) if was_overpruned else None
     # After a fault of a shared process, a new one has none of what may have caused it.
-    if facts.is_shared_fault and facts.selected is None and not own.selected:
+    if facts.is_shared_fault and facts.selected is None and not this_try.selected:
         return Rest("resume", None)
-    share = (facts.selected or ()) if share is None else share
-    owed = own.lacks(share)
-    if not owed or own.is_over:
+    remaining = (facts.selected or ()) if remaining is None else remaining
+    owed = this_try.lacks(remaining)
+    if not owed or this_try.is_over:
         return None
-    has_got_further = any(key in facts.tests for key in share)
+    has_got_further = any(key in facts.tests for key in remaining)
     if not (has_got_further or was_overpruned or facts.is_shared_fault):
         why = "a fresh process did not collect it again"
         lost = Verdict(selected=None, faults=(_OTHER_NODE_IDS,))
-        return None if own.has_fault else Entry(of_try=own.asked, facts=lost, gave_up_because=why)
-    if own.restarts > settings.max_restarts:
+        return (
+            None
+            if this_try.has_fault
+            else Entry(of_try=this_try.asked, facts=lost, gave_up_because=why)
+        )
+    if this_try.restarts > settings.max_restarts:
         why = f"the file reached its max-restarts of {settings.max_restarts}"
-        return Entry(of_try=own.asked, gave_up_because=why)
+        return Entry(of_try=this_try.asked, gave_up_because=why)
     is_isolated = settings.isolate == "test" or bool(settings.isolate_by)
     return Rest("isolate" if is_isolated and not facts.needs_a_restart else "resume", owed)
 
 
 def next_retry(log: FileLog, retries: int) -> Try | None:
     standing = standing_facts(log) if retries else []
-    hopeless = {fact.key for fact in standing if fact.key and not may_be_retried(fact)}
-    facts = [it for it in standing if may_be_retried(it) and it.key not in hopeless]
+    unretryable = {fact.key for fact in standing if fact.key and not may_be_retried(fact)}
+    facts = [it for it in standing if may_be_retried(it) and it.key not in unretryable]
     # A fault in a test's own retry goes with that test's failure.
     has_fault = any(it.key is None and it.seen_in.purpose != "test retry" for it in facts)
     if has_fault or any(fact.is_stand_in for fact in facts):
@@ -61,7 +69,7 @@ def next_retry(log: FileLog, retries: int) -> Try | None:
         is_allowed = len(log.file_retries) < retries and not has_final_fault
         return Try(number=len(log.tries), purpose="file retry") if is_allowed else None
     # Each alone, so that a failure cannot poison its neighbours a second time.
-    used = {fact.key: _retries_of(fact.key, log) for fact in facts if fact.key}
+    used = {fact.key: _retries_used(fact.key, log) for fact in facts if fact.key}
     due = min(used, key=used.__getitem__, default=None)
     if due is None or used[due] >= retries:
         return None
@@ -74,7 +82,7 @@ def exit_check(
     """Runs these tests together again, since no process of theirs was seen to end well."""
     if not has_other_files and any(_has_ended_well(retry, log) for retry in log.file_retries):
         return None
-    wanted = set(keys).difference(_hiding_the_exit(log)).union(victims)
+    wanted = set(keys).difference(_tests_that_hide_the_exit(log)).union(victims)
     selected = (key for each in (log.tries[0], *log.file_retries) for key in each.selected)
     if tests := tuple(key for key in dict.fromkeys(selected) if key in wanted):
         number, victims = len(log.tries), tuple(sorted(victims))
@@ -91,7 +99,7 @@ def inseparable_from(key: str, log: FileLog) -> Keys:
     return (key,)
 
 
-def _retries_of(key: str, log: FileLog) -> int:
+def _retries_used(key: str, log: FileLog) -> int:
     """Those since its first failure."""
     count, has_failed = 0, False
     for each in log.tries_with(key):
@@ -107,7 +115,7 @@ def _has_ended_well(retry: TryLog, log: FileLog) -> bool:
     )
 
 
-def _hiding_the_exit(log: FileLog) -> set[str]:
+def _tests_that_hide_the_exit(log: FileLog) -> set[str]:
     """Known failures, and flaky tests that have failed in an exit check, would end it again."""
     keys = {key for each in log.tries for key, it in each.tests.items() if it.is_known_failure}
     for fact in log.red_facts:

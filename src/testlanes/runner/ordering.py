@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from testlanes.runner.scheduler import Need, Scheduler
 
 # With more files, the first order leaves few gaps, and trying the others would take seconds.
-_MOST_FILES_TRIED = 400
+_MAX_FILES_SIMULATED = 400
 # Times the work that there is. A history is no more exact than this.
 _GOOD_ENOUGH = 1.1
 _REPAIRS = 24
@@ -19,7 +19,7 @@ _REPAIRS = 24
 class Load:
     need: Need
     # Of a card: 1 is all of it.
-    share: float
+    fraction: float
     # 0 is not known.
     seconds: float
 
@@ -32,15 +32,15 @@ def packing_order(
     Where large should end differs from suite to suite, so with a history a few are played through.
     """
     known = [load.seconds for load in loads if load.seconds]
-    if not known or len(loads) > _MOST_FILES_TRIED:
+    if not known or len(loads) > _MAX_FILES_SIMULATED:
         return next(_orders(loads))
     typical = statistics.median(known)
     loads = [replace(load, seconds=load.seconds or typical) for load in loads]
-    work = sum(load.seconds * load.share * load.need.devices for load in loads) / cards
+    work = sum(load.seconds * load.fraction * load.need.devices for load in loads) / cards
     good_enough = _GOOD_ENOUGH * max(work, *known)
     shortest, best, straggler = math.inf, loads, loads[0]
     for order in _orders(loads):
-        seconds, last = play(order, new_scheduler())
+        seconds, last = simulate(order, new_scheduler())
         if seconds < shortest:
             shortest, best, straggler = seconds, order, last
         if shortest <= good_enough:
@@ -51,13 +51,13 @@ def packing_order(
         others = [load for load in order if load is not straggler]
         position = order.index(straggler) // 2
         order = [*others[:position], straggler, *others[position:]]
-        seconds, straggler = play(order, new_scheduler())
+        seconds, straggler = simulate(order, new_scheduler())
         if seconds < shortest:
             shortest, best = seconds, order
     return best
 
 
-def play(order: Sequence[Load], scheduler: Scheduler) -> tuple[float, Load]:
+def simulate(order: Sequence[Load], scheduler: Scheduler) -> tuple[float, Load]:
     """How long they would take, and which would end last."""
     by_reservation = {load.need.reservation: load for load in order}
     for load in order:
@@ -83,8 +83,8 @@ def _orders(loads: Sequence[Load]) -> Iterator[list[Load]]:
 
 def _ordered(loads: Sequence[Load], large: float, is_wide_first: bool) -> list[Load]:
     def rank(load: Load) -> tuple[float, int, float]:
-        is_large = load.share > large
+        is_large = load.fraction > large
         width = load.need.devices if is_large or is_wide_first else 0
-        return -load.share if is_large else 0, -width, -load.seconds
+        return -load.fraction if is_large else 0, -width, -load.seconds
 
     return sorted(loads, key=rank)

@@ -69,13 +69,17 @@ def folded_file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult
         duration=round(sum(file.duration for file in rounds), 6),
         fault=next((file.fault for file in rounds if file.fault), None),
     )
-    whole = replace(whole, tests=tuple(_test(each, whole) for each in tries.values()))
+    whole = replace(whole, tests=tuple(_folded_test(each, whole) for each in tries.values()))
     if whole.status.is_red:
         return whole
     if not whole.tests and whole.status is Status.PASSED:
         # It is judged by its exit code.
         runs = sum(file.status is Status.PASSED for file in rounds)
-        return whole if runs == len(rounds) else _short(whole, f"it {_ran_only(runs, len(rounds))}")
+        return (
+            whole
+            if runs == len(rounds)
+            else _as_not_run(whole, f"it {_ran_only(runs, len(rounds))}")
+        )
     shortfalls = [
         _shortfall(each, len(rounds) if are_ids_fixed else len(each)) for each in tries.values()
     ]
@@ -86,7 +90,7 @@ def folded_file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult
         for test, why in zip(whole.tests, shortfalls, strict=True)
     )
     first = next(test for test in tests if test.outcome is Outcome.NOT_RUN)
-    return _short(replace(whole, tests=tests), f"{first.nodeid} {first.message}")
+    return _as_not_run(replace(whole, tests=tests), f"{first.nodeid} {first.message}")
 
 
 def _shortfall(tries: Sequence[CaseResult], times: int) -> str:
@@ -102,7 +106,7 @@ def _ran_only(runs: int, times: int) -> str:
     return f"ran only {runs:,} of {times:,} times"
 
 
-def _short(file: FileResult, why: str) -> FileResult:
+def _as_not_run(file: FileResult, why: str) -> FileResult:
     return replace(file, status=Status.NOT_RUN, message=why)
 
 
@@ -113,7 +117,7 @@ def _shifted(test: CaseResult, offset: int) -> CaseResult:
     )
 
 
-def _test(tries: Sequence[CaseResult], file: FileResult) -> CaseResult:
+def _folded_test(tries: Sequence[CaseResult], file: FileResult) -> CaseResult:
     ran = [test for test in tries if test.outcome is not Outcome.NOT_RUN]
     failed = [test for test in ran if test.outcome.is_failure]
     flaky = [test for test in ran if test.outcome is Outcome.FLAKY]

@@ -137,7 +137,7 @@ class Reservations:
             self._forget_process(reservation, was_fault=True)
         if isinstance(work, Unit):
             concerned = [work.job.id]
-            self._state.let_go(work.job.id)
+            self._state.release(work.job.id)
             ledger = self._state.ledgers[work.job.id]
             reservation.request = ledger.record_cut_short(work.request, facts, attempt)
             reservation.job = work.job
@@ -365,7 +365,7 @@ class Reservations:
 
     def _unit_done(self, reservation: Reservation, unit: Unit, done: WorkDone) -> None:
         job, ledger = unit.job, self._state.ledgers[unit.job.id]
-        self._state.let_go(job.id)
+        self._state.release(job.id)
         if not (done.verdict and done.attempt):
             self._unit_did_not_run(reservation, unit, done)
             return
@@ -433,7 +433,7 @@ class Reservations:
             for request in batch.waiting.pop(job, ()):
                 self._blamed.add(job)
                 self._state.ledgers[job].record(request, verdict, attempt)
-                self._state.look_at(job)
+                self._state.mark_changed(job)
                 self._state.count_if_settled(job)
                 self._submit_waiting(self._state.jobs[job], first=True)
         if self._blamed.isdisjoint(culprits):
@@ -478,7 +478,7 @@ class Reservations:
         if last:
             self._state.hold_for_exit(last[0])
         if process.last:
-            self._state.let_go(process.last[0])
+            self._state.release(process.last[0])
         process.last = last
 
 

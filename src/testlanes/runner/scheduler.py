@@ -42,18 +42,18 @@ class Cards:
         return bool(self._spare)
 
     def free(self, memory: int, devices: Iterable[str]) -> list[str]:
-        return [device for device in devices if self._share(memory, device) <= self._room(device)]
+        return [device for device in devices if self._load_of(memory, device) <= self._room(device)]
 
     def set_aside(
-        self, count: int, memory: int, devices: Sequence[str], passers: Iterable[Placement]
+        self, count: int, memory: int, devices: Sequence[str], overtakers: Iterable[Placement]
     ) -> None:
         """Keep room for a need on the cards where least stands before it.
 
-        `passers` have started while it waited. They may take only what it will not need, so it
+        `overtakers` have started while it waited. They may take only what it will not need, so it
         fits once the others have ended.
         """
-        passed = self._loads_of(passers)
-        spare = {name: _WHOLE - self._share(memory, name) - passed[name] for name in devices}
+        passed = self._loads_of(overtakers)
+        spare = {name: _WHOLE - self._load_of(memory, name) - passed[name] for name in devices}
         nearest = sorted(
             devices, key=lambda name: (spare[name] < 0, self.loads[name] - passed[name])
         )
@@ -63,10 +63,10 @@ class Cards:
         loads: dict[str, int] = defaultdict(int)
         for placement in placed:
             for device in placement.devices:
-                loads[device] += self._share(placement.memory, device)
+                loads[device] += self._load_of(placement.memory, device)
         return loads
 
-    def _share(self, memory: int, device: str) -> int:
+    def _load_of(self, memory: int, device: str) -> int:
         total = self._totals.get(device, 0)
         return memory * _WHOLE // total if memory and total else self._undeclared
 
@@ -109,7 +109,7 @@ class Scheduler:
 
     def __init__(self, group_limits: Mapping[str, int], processes_per_device: int = 1) -> None:
         self._group_limits = group_limits
-        self._share = processes_per_device
+        self._processes_per_device = processes_per_device
         self._workers: dict[str, Worker] = {}
         self._waiting: deque[Need] = deque()
         self._running: dict[int, _Running] = {}
@@ -124,9 +124,9 @@ class Scheduler:
         self._last_peaks: deque[int] = deque(maxlen=_PEAKS_REMEMBERED)
 
     def idle_copy(self) -> "Scheduler":
-        twin = Scheduler(self._group_limits, self._share)
-        twin._workers = dict(self._workers)
-        return twin
+        idle = Scheduler(self._group_limits, self._processes_per_device)
+        idle._workers = dict(self._workers)
+        return idle
 
     def add_worker(self, worker: Worker) -> None:
         self._workers[worker.name] = worker
@@ -176,7 +176,9 @@ class Scheduler:
 
     def withdraw_impossible(self) -> list[Need]:
         """The needs that none of the present workers could ever take."""
-        impossible = [it for it in self._waiting if self._workers and not any(self._able(it))]
+        impossible = [
+            it for it in self._waiting if self._workers and not any(self._able_workers(it))
+        ]
         for need in impossible:
             self._waiting.remove(need)
         return impossible
@@ -194,14 +196,14 @@ class Scheduler:
             if need.kind in blocked:
                 continue
             blocked.add(need.kind)
-            if self._is_hopeless(need, cards):
+            if self._can_only_wait(need, cards):
                 continue
             open_workers = {
                 it for it in open_workers if (self._workers[it].host, _EVERYTHING) not in set_aside
             }
             if not open_workers:
                 break
-            able = list(self._able(need))
+            able = list(self._able_workers(need))
             for worker in sorted(able, key=lambda it: busy[it.name] / it.slots):
                 devices = self._choose_devices(need, worker, cards[worker.host])
                 is_open = worker.name in open_workers and len(devices) == need.devices
@@ -253,13 +255,13 @@ class Scheduler:
             size = self._host_memory(need, worker)
             budget.set_aside(1, size, _BUDGET, self._memory_on(worker, since))
 
-    def _able(self, need: Need) -> Iterator[Worker]:
+    def _able_workers(self, need: Need) -> Iterator[Worker]:
         for worker in self._workers.values():
-            is_crowded = need.exclusive and worker.host in self._hosts_with_survivors
-            if need.devices <= len(self._fit_devices(need, worker)) and not is_crowded:
+            is_never_alone = need.exclusive and worker.host in self._hosts_with_survivors
+            if need.devices <= len(self._suitable_devices(need, worker)) and not is_never_alone:
                 yield worker
 
-    def _is_hopeless(self, need: Need, cards: Mapping[str, Cards]) -> bool:
+    def _can_only_wait(self, need: Need, cards: Mapping[str, Cards]) -> bool:
         """For speed, in a long line: it can neither start now, nor have anything set aside."""
         if not need.devices or need.exclusive or need.groups or need.xdist_groups:
             return False
@@ -268,7 +270,7 @@ class Scheduler:
             for it in self._workers.values()
         )
 
-    def _fit_devices(self, need: Need, worker: Worker) -> list[str]:
+    def _suitable_devices(self, need: Need, worker: Worker) -> list[str]:
         """Those that are healthy, and large enough."""
         healthy = [name for name in worker.devices if (worker.host, name) not in self._retired]
         return [name for name in healthy if need.memory <= worker.memory.get(name, need.memory)]
@@ -276,7 +278,8 @@ class Scheduler:
     def _is_allowed(self, need: Need, host: str, set_aside: set[tuple[str, str]]) -> bool:
         return (
             not any(
-                (host, name) in set_aside for name in (*need.groups, *_marked(need.xdist_groups))
+                (host, name) in set_aside
+                for name in (*need.groups, *_xdist_keys(need.xdist_groups))
             )
             and not (need.exclusive and self._on_host(host))
             and not self._full_groups(need, host)
@@ -292,18 +295,18 @@ class Scheduler:
         # The first in the line is enough: each comes to be that.
         if need.devices and not cards.has_set_aside:
             since = self._waits_since.setdefault(need.reservation, self._placed_so_far)
-            passers = [it.placement for it in self._on_host(worker.host) if it.number >= since]
-            fit = self._fit_devices(need, worker)
-            ours = [name for name in fit if (worker.host, name) not in self._held_elsewhere]
-            cards.set_aside(need.devices, need.memory, ours, passers)
-        return (*need.groups, *_marked(need.xdist_groups))
+            overtakers = [it.placement for it in self._on_host(worker.host) if it.number >= since]
+            fit = self._suitable_devices(need, worker)
+            available = [name for name in fit if (worker.host, name) not in self._held_elsewhere]
+            cards.set_aside(need.devices, need.memory, available, overtakers)
+        return (*need.groups, *_xdist_keys(need.xdist_groups))
 
     def _full_groups(self, need: Need, host: str) -> tuple[str, ...]:
         members = [group for it in self._on_host(host) for group in it.need.groups]
         full = [it for it in need.groups if members.count(it) >= self._group_limits[it]]
-        rivals = [it.need for it in self._running.values() if it.need.owner != need.owner]
-        taken = {name for rival in rivals for name in rival.xdist_groups}
-        return (*full, *_marked(taken.intersection(need.xdist_groups)))
+        others = [it.need for it in self._running.values() if it.need.owner != need.owner]
+        taken = {name for other in others for name in other.xdist_groups}
+        return (*full, *_xdist_keys(taken.intersection(need.xdist_groups)))
 
     def _on_host(self, host: str) -> list[_Running]:
         return [it for it in self._running.values() if it.host == host]
@@ -311,12 +314,14 @@ class Scheduler:
     def _cards_of(self, host: str) -> Cards:
         workers = [worker for worker in self._workers.values() if worker.host == host]
         totals = {name: size for worker in workers for name, size in worker.memory.items()}
-        return Cards(totals, self._share, [it.placement for it in self._on_host(host)])
+        return Cards(
+            totals, self._processes_per_device, [it.placement for it in self._on_host(host)]
+        )
 
     def _choose_devices(self, need: Need, worker: Worker, cards: Cards) -> list[str]:
         """The least loaded, then the least used, which spreads files over the pool."""
         host = worker.host
-        fit = self._fit_devices(need, worker) if need.devices else []
+        fit = self._suitable_devices(need, worker) if need.devices else []
         free = cards.free(need.memory, [it for it in fit if (host, it) not in self._held_elsewhere])
         # With a long line, the fullest come first, to keep room for large needs.
         sign = -1 if need.memory and len(self._waiting) > len(fit) else 1
@@ -342,6 +347,6 @@ class Scheduler:
         return placement
 
 
-def _marked(xdist_groups: Iterable[str]) -> list[str]:
+def _xdist_keys(xdist_groups: Iterable[str]) -> list[str]:
     """Apart from the config's groups of the same names."""
     return [f"\0xdist_group {name}" for name in xdist_groups]

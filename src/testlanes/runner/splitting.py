@@ -9,8 +9,8 @@ from testlanes.model.events import Cut, Pace, Splittable
 from testlanes.runner.reservations import Reservations
 from testlanes.runner.state import RunState
 
-# A share that is shorter is not worth a message, even to a process that is running.
-_SHORTEST_SHARE = 0.3
+# A share that is shorter is not min_seconds a message, even to a process that is running.
+_MIN_SECONDS_PER_HELPER = 0.3
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Splitter:
     def __init__(self, reservations: Reservations, state: RunState) -> None:
         self._reservations, self._state = reservations, state
         self._running: dict[int, _Running] = {}
-        self._asked: tuple[int, list[int]] | None = None
+        self._pending_cut: tuple[int, list[int]] | None = None
 
     def note_offer(self, offer: Splittable) -> None:
         unit = self._reservations.placed[offer.reservation].work
@@ -36,14 +36,14 @@ class Splitter:
 
     def note_end(self, reservation: int) -> None:
         self._running.pop(reservation, None)
-        if self._asked and self._asked[0] == reservation:
-            self._asked = None
+        if self._pending_cut and self._pending_cut[0] == reservation:
+            self._pending_cut = None
 
     def choose(self, pace: Pace) -> tuple[Unit, int] | None:
         """The unit and the position to cut at, if idle slots should take over its last tests."""
         running = self._running[pace.reservation]
         running.pace = pace
-        if self._asked or not (cuts := self._cuts(pace.reservation)):
+        if self._pending_cut or not (cuts := self._cuts(pace.reservation)):
             return None
         # The unit with most left goes first, when its own pace comes.
         own = seconds_left(pace, len(running.tests))
@@ -54,12 +54,12 @@ class Splitter:
                 and self._cuts(reservation)
             ):
                 return None
-        self._asked = pace.reservation, cuts
+        self._pending_cut = pace.reservation, cuts
         return running.unit, cuts[0]
 
     def note_answer(self, cut: Cut) -> None:
-        assert self._asked is not None
-        (reservation, positions), self._asked = self._asked, None
+        assert self._pending_cut is not None
+        (reservation, positions), self._pending_cut = self._pending_cut, None
         running = self._running[reservation]
         if cut.is_taken and running.pace:
             job, request = running.unit.job, running.unit.request
@@ -95,16 +95,16 @@ def choose_cuts(
     free = cut_points[
         bisect.bisect_left(cut_points, pace.done + 2) : bisect.bisect_left(cut_points, end)
     ]
-    worth = max(cost, _SHORTEST_SHARE)
+    min_seconds = max(cost, _MIN_SECONDS_PER_HELPER)
     for count in range(min(helpers, len(free)), 0, -1):
         # So that the helpers and the process itself all end together.
-        share = (seconds_left(pace, end) - cost) / (count + 1)
-        if share <= worth:
+        seconds_each = (seconds_left(pace, end) - cost) / (count + 1)
+        if seconds_each <= min_seconds:
             continue
-        tests_each = share / pace.seconds_per_test
+        tests_each = seconds_each / pace.seconds_per_test
         cuts = sorted({_nearest(free, end - number * tests_each) for number in range(1, count + 1)})
         sizes = [stop - start for start, stop in zip(cuts, [*cuts[1:], end], strict=True)]
-        if min(sizes) * pace.seconds_per_test > worth:
+        if min(sizes) * pace.seconds_per_test > min_seconds:
             return cuts
     return []
 

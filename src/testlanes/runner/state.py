@@ -57,7 +57,7 @@ class RunState:
         tally.findings |= {job.id: Findings() for job in jobs}
         self.exits = OwedExits()
         # Those of finished files. One that shared a process may yet owe that process's exit.
-        self._closed: dict[int, Ledger] = {}
+        self._finished_ledgers: dict[int, Ledger] = {}
         # The units that run a file now, and the shared processes whose end it awaits.
         self._holds: Counter[int] = Counter()
         self._shown_running: set[int] = set()
@@ -83,11 +83,11 @@ class RunState:
         self.hold(job)
         self._emit(ExitAwaited(job))
 
-    def let_go(self, job: int) -> None:
+    def release(self, job: int) -> None:
         self._holds[job] -= 1
-        self.look_at(job)
+        self.mark_changed(job)
 
-    def look_at(self, job: int) -> None:
+    def mark_changed(self, job: int) -> None:
         self._changed[job] = None
 
     def abandon(self, job: int, why: str, fault: Fault | None = None) -> None:
@@ -95,7 +95,7 @@ class RunState:
         self._abandoned.setdefault(job, why)
         if fault and job in self.ledgers:
             self.ledgers[job].record_fault(fault)
-        self.look_at(job)
+        self.mark_changed(job)
 
     def abandon_all(self, why: str) -> None:
         for job in self.ledgers:
@@ -116,7 +116,7 @@ class RunState:
         """The files that have new requests, because all that hid an exit has been redeemed."""
 
         def ledger_of(job: int) -> Ledger:
-            return self.ledgers.get(job) or self._closed[job]
+            return self.ledgers.get(job) or self._finished_ledgers[job]
 
         def is_done(job: int) -> bool:
             return not self._holds[job] and (ledger_of(job).is_settled or job in self._abandoned)
@@ -126,16 +126,16 @@ class RunState:
         def is_red(job: int) -> bool:
             return bool(result_of(job).status.is_red)
 
-        def is_redeemed(job: int, key: str) -> bool:
+        def has_passed_on_retry(job: int, key: str) -> bool:
             flaky = (test for test in result_of(job).tests if test.outcome is Outcome.FLAKY)
             return nodeid_of(key) in (test.nodeid for test in flaky)
 
-        due = self.exits.take_due(is_done, is_red, is_redeemed)
+        due = self.exits.take_due(is_done, is_red, has_passed_on_retry)
         for job, keys in due.tests.items():
             self.ledgers[job] = ledger_of(job)
             victims = {key for own, key in due.victims if own == job}
             self.ledgers[job].check_exit(keys, victims, has_other_files=len(due.tests) > 1)
-            self.look_at(job)
+            self.mark_changed(job)
             yield self.jobs[job]
 
     def finish_what_is_done(self) -> None:
@@ -149,25 +149,25 @@ class RunState:
                 self._shown_running.remove(job)
                 self._emit(FilePaused(job))
 
-    def announce_what_forbids_restart(self) -> None:
+    def announce_final_files(self) -> None:
         candidates, self._just_finished = self._just_finished, set()
         if self.exits.changes != self._exits_seen:
             self._exits_seen = self.exits.changes
             candidates, self._awaiting = candidates | self._awaiting, set()
         self._awaiting |= set(filter(self.exits.awaits, candidates))
-        final = [job for job in candidates - self._awaiting if self._is_whole(job)]
+        final = [job for job in candidates - self._awaiting if self._ran_to_its_end(job)]
         # One may be red for the others' exit, and the runner may die between two.
         for job in sorted(final, key=lambda job: self.tally.files[job].status.rank):
             self._emit(FileFinal(job))
 
-    def _is_whole(self, job: int) -> bool:
+    def _ran_to_its_end(self, job: int) -> bool:
         return job not in self.ledgers and job not in self._abandoned
 
     def _finish(self, job: int) -> None:
         self._just_finished.add(job)
-        self._closed[job] = self.ledgers.pop(job)
+        self._finished_ledgers[job] = self.ledgers.pop(job)
         self._shown_running.discard(job)
-        result = self._closed[job].result(self._abandoned.get(job, ""))
+        result = self._finished_ledgers[job].result(self._abandoned.get(job, ""))
         self.tally.files[job] = result
         self.count_failures(job, _failures_in(result) - self._failures[job])
         self._emit(FileFinished(job, result))

@@ -61,7 +61,7 @@ class _Entry:
     def red(self) -> list[str]:
         return [_THE_FILE] * self.red_as_a_whole + self.red_tests
 
-    def add_whole(self, selection: str) -> None:
+    def mark_file_red(self, selection: str) -> None:
         self.red_as_a_whole = True
         self.red_under = list(dict.fromkeys([*self.red_under, selection]))
         self.green_without_lane = [it for it in self.green_without_lane if it != _THE_FILE]
@@ -85,7 +85,7 @@ class History:
     @classmethod
     def load(cls, root: str) -> "History":
         history = cls._read(root)
-        history._take_over(of_killed_runs(root))
+        history._mark_as_red(_owed_by_killed_runs(root))
         return history
 
     @classmethod
@@ -93,10 +93,10 @@ class History:
         # The run's own results report a disk that is full or read-only.
         with contextlib.suppress(OSError), system.holding_lock(str(Path(root, STORE, "runs.lock"))):
             # Read again, since another run may have ended in the meantime.
-            history, killed = cls._read(root), of_killed_runs(root)
-            history._take_over(killed)
+            history, killed = cls._read(root), _owed_by_killed_runs(root)
+            history._mark_as_red(killed)
             for update in updates:
-                history.learn(update)
+                history.record(update)
             write_atomically(_path(root), [json.dumps(msgspec.to_builtins(history._stored))])
             for path in killed:
                 path.unlink()
@@ -119,7 +119,7 @@ class History:
         red = tuple(self._red(lane, path))
         return () if _THE_FILE in red else red
 
-    def learn(self, update: FileUpdate) -> None:
+    def record(self, update: FileUpdate) -> None:
         job, file = update.job, update.file
         entry = self._stored.entry(file.lane, file.path)
         red = [test.nodeid for test in file.tests if test.outcome.is_red]
@@ -134,7 +134,7 @@ class History:
             set(entry.green_without_lane).intersection(entry.red) - {*red}
         )
         if is_broken:
-            entry.add_whole(selection_of(job))
+            entry.mark_file_red(selection_of(job))
         for lane, other in self._stored.files[file.path].items() if not file.lane else ():
             if lane != _NO_LANE:
                 gone = _seen_to_be_gone(other, update, is_broken)
@@ -153,9 +153,9 @@ class History:
             return cls(notes=(f"the history in {path} is damaged, and was ignored",))
         return cls(stored)
 
-    def _take_over(self, killed: dict[Path, list[Owed]]) -> None:
+    def _mark_as_red(self, killed: dict[Path, list[Owed]]) -> None:
         for owed in (owed for files in killed.values() for owed in files):
-            self._stored.entry(owed.lane, owed.path).add_whole(owed.selection)
+            self._stored.entry(owed.lane, owed.path).mark_file_red(owed.selection)
 
     def _entries(self, lane: str | None, path: str) -> list[_Entry]:
         """A lane's own, or for a run without lanes those of all."""
@@ -239,7 +239,7 @@ class Unfinished:
             os.write(self._descriptor, "".join(json.dumps(it) + "\n" for it in lines).encode())
 
 
-def of_killed_runs(root: str) -> dict[Path, list[Owed]]:
+def _owed_by_killed_runs(root: str) -> dict[Path, list[Owed]]:
     """By the list that names them."""
     found = {}
     for path in Path(root, STORE, _FOLDER).glob("*"):

@@ -46,7 +46,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
     ]
     accepted = tuple(missing) if partial else ()
     merged = replace(
-        _joined(runs),
+        _joined_metadata(runs),
         shard=runs[0].shard if missing and len(runs) == 1 else None,
         files=files,
         left_out=_left_out(runs, files),
@@ -61,7 +61,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
     return with_exit_code(merged)
 
 
-def _joined(runs: list[RunResult]) -> RunResult:
+def _joined_metadata(runs: list[RunResult]) -> RunResult:
     """The first run, with whatever of the others needs no proof."""
     is_alone = len(runs) == 1
     options = {run.options for run in runs if run.rerun}
@@ -90,7 +90,7 @@ def _joined(runs: list[RunResult]) -> RunResult:
 
 def _files(runs: list[RunResult]) -> tuple[FileResult, ...]:
     files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
-    # A file that is doubled counts once, at its worst. `_doubles` makes the run red.
+    # A file that is doubled counts once, at its worst. `_duplicates` makes the run red.
     best_first = sorted(joined(files), key=lambda file: -file.status.rank)
     by_key = {(file.lane or "", file.path): file for file in best_first}
     return tuple(by_key[key] for key in sorted(by_key))
@@ -128,7 +128,7 @@ def _defects(named: Sequence[Named], files: Sequence[FileResult]) -> Iterator[Pr
     for message in (
         *_unfinished(named),
         *_mismatches(named),
-        *_doubles(named),
+        *_duplicates(named),
         *defects(files),
     ):
         yield Problem(exit_code=ExitCode.FAILED, message=message)
@@ -238,7 +238,7 @@ def _mismatches(named: Sequence[Named]) -> Iterator[str]:
                 )
 
 
-def _doubles(named: Sequence[Named]) -> Iterator[str]:
+def _duplicates(named: Sequence[Named]) -> Iterator[str]:
     for of_lane, group in _by_lane(named).items():
         names = defaultdict(list)
         for name, run in group:
@@ -246,11 +246,11 @@ def _doubles(named: Sequence[Named]) -> Iterator[str]:
         for part, sources in names.items():
             if sources[1:]:
                 yield f"{part}{of_lane} is doubled, in {' and '.join(sources)}. Give each once."
-    homes: dict[tuple[str | None, str], list[Named]] = defaultdict(list)
+    runs_of_file: dict[tuple[str | None, str], list[Named]] = defaultdict(list)
     for name, run in named:
         for file in (file for file in run.files if not file.part):
-            homes[file.lane, file.path].append((name, run))
-    for (_, path), holders in homes.items():
+            runs_of_file[file.lane, file.path].append((name, run))
+    for (_, path), holders in runs_of_file.items():
         if len({run.shard for _, run in holders}) > 1:
             yield f"{path} is doubled, in {' and '.join(name for name, _ in holders)}."
             break

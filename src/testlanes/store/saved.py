@@ -51,7 +51,7 @@ def read_results(path: str) -> RunResult:
         _require_consistency(run)
     except (msgspec.ValidationError, ValueError) as error:
         raise _refusal(path, f"it is not a run's results ({error})") from None
-    return run if "accepted_gaps" in document else _with_kinds(run)
+    return run if "accepted_gaps" in document else _migrated_from_0_1(run)
 
 
 def shard_in(path: Path) -> tuple[str, Shard] | None:
@@ -63,7 +63,7 @@ def shard_in(path: Path) -> tuple[str, Shard] | None:
     return (run.plan, run.shard) if run and run.shard else None
 
 
-def _with_kinds(run: RunResult) -> RunResult:
+def _migrated_from_0_1(run: RunResult) -> RunResult:
     """Version 0.1.0 told a merge's own findings from the runs' only by their words."""
     problems = [
         replace(problem, kind="missing") if problem.message.endswith(ADD_THE_MISSING) else problem

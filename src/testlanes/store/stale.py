@@ -26,16 +26,16 @@ Record = dict[str, dict[str, int]]
 
 def remember(root: str, words: Sequence[str], reports: Iterable[Path]) -> None:
     path = Path(root, STORE, _RECORD)
-    configured = set(reports).difference(_named(words, _REPORT_FLAGS))
+    configured = set(reports).difference(_paths_after(words, _REPORT_FLAGS))
     with contextlib.suppress(OSError):
         if configured or path.exists():
             stamps = {str(report): report.stat().st_mtime_ns for report in configured}
-            save_state(path, _read(path) | {_choice(words): stamps})
+            save_state(path, _read(path) | {_record_key(words): stamps})
 
 
 def discard(words: Sequence[str], *, is_run: bool) -> None:
     """`words` is the command line, after the command's name."""
-    named = _named(words, _REPORT_FLAGS)
+    named = _paths_after(words, _REPORT_FLAGS)
     mentioned = [Path(os.path.abspath(os.path.expanduser(word))) for word in _split(words)]
     # One that is named once more is an input too, as of --durations-from.
     reports = {path for path in named if mentioned.count(path) == named.count(path)}
@@ -48,12 +48,12 @@ def discard(words: Sequence[str], *, is_run: bool) -> None:
 
 
 def _remembered(words: Sequence[str]) -> set[Path]:
-    configs = _named(words, ["--config"])
+    configs = _paths_after(words, ["--config"])
     start = configs[-1].parent if configs else Path.cwd()
     records = [folder / STORE / _RECORD for folder in (start, *start.parents)]
     record = next((_read(path) for path in records if os.path.exists(path)), {})
     unchanged = set()
-    for path, stamp in record.get(_choice(words), {}).items():
+    for path, stamp in record.get(_record_key(words), {}).items():
         with contextlib.suppress(OSError):
             if os.stat(path).st_mtime_ns == stamp:
                 unchanged.add(Path(path))
@@ -62,23 +62,25 @@ def _remembered(words: Sequence[str]) -> set[Path]:
 
 def _configured_inputs(words: Sequence[str]) -> set[Path]:
     try:
-        config = load_config(next(iter(_values(words, ["--config"])), None), Path.cwd())
+        config = load_config(next(iter(_values_after(words, ["--config"])), None), Path.cwd())
     except UsageError:
         return set()
     layers = [config.top, *config.lanes.values()]
     return {Path(layer["durations-from"]) for layer in layers if layer.get("durations-from")}
 
 
-def _choice(words: Sequence[str]) -> str:
-    lanes = _values(words, ["--lane"]) or [os.environ.get(variables.LANE, "")]
-    return " ".join([*lanes, *_values(words, ["--config"])])
+def _record_key(words: Sequence[str]) -> str:
+    lanes = _values_after(words, ["--lane"]) or [os.environ.get(variables.LANE, "")]
+    return " ".join([*lanes, *_values_after(words, ["--config"])])
 
 
-def _named(words: Sequence[str], flags: Sequence[str]) -> list[Path]:
-    return [Path(os.path.abspath(os.path.expanduser(value))) for value in _values(words, flags)]
+def _paths_after(words: Sequence[str], flags: Sequence[str]) -> list[Path]:
+    return [
+        Path(os.path.abspath(os.path.expanduser(value))) for value in _values_after(words, flags)
+    ]
 
 
-def _values(words: Sequence[str], flags: Sequence[str]) -> list[str]:
+def _values_after(words: Sequence[str], flags: Sequence[str]) -> list[str]:
     split = _split(words)
     return [value for flag, value in itertools.pairwise(split) if flag in flags and value]
 

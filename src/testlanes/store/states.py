@@ -28,7 +28,7 @@ LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|dylib)")
 # A larger file holds no path of the checkout, and its digest is worth keeping for the next run.
 _SMALL_FILE = 2**18
 # They differ from one command or job to the next.
-_RESTLESS = re.compile(r"_|PWD|OLDPWD|SHLVL|TMPDIR|TEMP|TMP")
+_VOLATILE_VARIABLES = re.compile(r"_|PWD|OLDPWD|SHLVL|TMPDIR|TEMP|TMP")
 
 _PYTHON_SOURCE = (".py", ".pyi")
 
@@ -99,7 +99,9 @@ class States:
         # Where paths have no letter case, variables have none either.
         pattern = re.compile(re.escape(folded(name)).replace(r"\*", ".*"))
         names = [it for it in self._environment if pattern.fullmatch(folded(it))]
-        names = [it for it in names if name != EVERY_VARIABLE or not _RESTLESS.fullmatch(it)]
+        names = [
+            it for it in names if name != EVERY_VARIABLE or not _VOLATILE_VARIABLES.fullmatch(it)
+        ]
         return digest([(it, self.without_places(self._environment[it])) for it in sorted(names)])
 
     def _content(self, path: str) -> str:
