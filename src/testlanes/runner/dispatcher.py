@@ -54,7 +54,7 @@ class Dispatcher:
         self._tally = self._state.tally
         self._needs = Needs(plan)
         self._scheduler = Scheduler(self._needs.group_limits, plan.settings.processes_per_device)
-        self._reservations = Reservations(plan, self._state, self._needs, self._scheduler)
+        self._reservations = Reservations(self._state, self._needs, self._scheduler)
         self._splitter = Splitter(self._reservations, self._state)
         self._is_submitted = False
         self._has_met_a_bug = False

@@ -142,6 +142,9 @@ class Needs:
             bool(job.settings.devices or self._plan.settings.cluster) and job.collect_only is None
         )
 
+    def capacities_for(self, job: Job) -> tuple[int, ...] | None:
+        return self.capacities if self.uses_pool(job) else None
+
     def default_need(self, job: Job) -> int:
         # Workers without devices still run what asks for none in particular.
         need = job.settings.devices_per_process

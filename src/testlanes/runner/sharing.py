@@ -64,6 +64,8 @@ class Batch:
     # Its tests have shared a process, and are to do so again, in the same order.
     is_for_exit_check: bool = False
     waiting: dict[int, deque[RunRequest]] = field(default_factory=dict)
+    # A reservation for the batch waits for a slot.
+    is_queued: bool = False
     faults: int = 0
     window: int = _SMALLEST_WINDOW
 
