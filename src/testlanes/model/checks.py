@@ -10,7 +10,7 @@ Trend = Literal["broken", "flaky", "fixed"]
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """Which lanes take a test that lies in `region` and has exactly these markers."""
+    """A row of a partition's proof: the lanes that take a test in `region` with these markers."""
 
     region: str
     markers: tuple[str, ...]
@@ -23,7 +23,7 @@ class Finding:
     message: str
     hint: str = ""
     lanes: tuple[str, ...] = ()
-    # The tests or files that it concerns today.
+    # The existing tests or files that the finding applies to.
     examples: tuple[str, ...] = ()
     fails: bool = True
     is_from_collection: bool = False
@@ -62,13 +62,13 @@ class LaneEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Bisection:
-    """`culprit` is a node id, or a file whose import is enough. Two are only in `culprits`."""
+    """What `bisect` found. `culprit` is a single culprit: a node id, or a file to import."""
 
     test: str
     verdict: Literal["test", "import", "two", "many", "flaky", "same"]
     culprit: str | None
     culprits: tuple[str, ...]
-    # The test's outcome alone, and in the company that changes it.
+    # The test's outcome alone, and after the tests or imports that change it.
     alone: str
     in_company: str
     message: str
@@ -78,21 +78,18 @@ class Bisection:
 
 @dataclass(frozen=True, kw_only=True)
 class TestHistory:
-    """`since` is the start of a broken test's streak, and of any other's first failure."""
-
     __test__ = False
 
     nodeid: str
     lane: str | None
     runs: int
     failures: int
-    # The oldest first.
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[Outcome, ...]  # the oldest first
     trend: Trend
+    # When a broken test's streak of failures began, or when any other test first failed.
     since: str
-    # Its failures on each.
-    devices: dict[str, int]
-    # The reason of its `[[known]]` entry.
+    devices: dict[str, int]  # the number of failures on each
+    # The reason given in the test's `[[known]]` entry.
     known: str
 
 

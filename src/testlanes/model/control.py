@@ -14,7 +14,7 @@ TICK = 0.1
 
 
 class DebugLog:
-    """Lines wait in memory until there is a run folder, or on a worker until they are taken."""
+    """A log whose lines wait in memory until there is a run folder, or a worker sends them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,7 +30,7 @@ class DebugLog:
             self._waiting += lines
             if self._path:
                 lines, self._waiting = self._waiting, []
-                # The run's own results report a disk that is full.
+                # A full disk is reported when the results are written.
                 with contextlib.suppress(OSError), self._path.open("ab") as file:
                     file.write("".join(lines).encode(errors="backslashreplace"))
 
@@ -58,25 +58,25 @@ class Control:
     log: DebugLog = field(default_factory=DebugLog)
     signals: list[int] = field(default_factory=list)
     on_signal: Callable[[], None] = lambda: None
-    # Ctrl-C then belongs to the debugger, which gets it too.
+    # A debugger has the terminal. It gets Ctrl-C too, so the runner ignores that.
     is_terminal_lent: bool = False
 
     def allow_last_steps(self) -> None:
         """Lets the leads and the merge of coverage run after a stop, unless it was a kill."""
-        if not self.signals[1:]:
+        if len(self.signals) < 2:
             self.level = StopLevel.RUN
 
     def interrupt(self, number: int) -> None:
-        """The first signal stops the tests, and the second kills them."""
+        """Handles a signal: the first stops the tests, and the second kills them."""
         if self.is_terminal_lent and number == signal.SIGINT:
             return
         self.signals.append(number)
-        self.level = StopLevel.KILL if self.signals[1:] else StopLevel.STOP
+        self.level = StopLevel.KILL if len(self.signals) > 1 else StopLevel.STOP
         self.on_signal()
 
 
 class Stopped(Exception):
-    """The process is not to start, since the run has ended or its device was retired."""
+    """Raised in place of starting a process, once the run has ended or a device is retired."""
 
 
 @dataclass(frozen=True)

@@ -6,25 +6,25 @@ from dataclasses import dataclass, field
 
 from testlanes.model.results import CaseResult, Change, Fault, FileResult, RunResult, Status
 
-# What is said of a test or a process that was running when the run was stopped.
+# The status shown for a test or a process that was running when the run was stopped.
 INTERRUPTED = "interrupted"
-# A frame as pytest prints it, from the outermost on; and as Python does.
+# A traceback's frame in pytest's format, and in Python's.
 _PYTESTS_FRAME = re.compile(r"^(?!E  )(\S.{0,500}?:\d+):(?: |$)", re.MULTILINE)
 _PYTHONS_FRAME = re.compile(r'^ +File (".*", line \d+)', re.MULTILINE)
-# --tb=native shows these too.
+# --tb=native also shows the frames of the test frameworks.
 _FRAMEWORK_PATH = re.compile(r"[/\\](?:unittest|_pytest|pluggy)[/\\]")
 _RANKS = r"(?:ranks? [\d, ]+: )?"
 # An exception whose text starts with a line break, as numpy's do.
 _TYPE_ALONE = re.compile(rf"^({_RANKS}[\w.]+:) *\n\s*")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|\b\d+")
-# Unlike a size or an address, such a number says what went wrong.
+# An error code says what went wrong, unlike a size or an address.
 _ERROR_CODE = re.compile(
     r"(?:\b(?:err(?:or|no)?|code|status|signal|result|ret(?:urn(?:ed)?)?|rc|xid)|[a-z]_error"
     r"|(?:err(?:or)?|ret|exit|return)_?code|cudaError_t|CUresult)\b"
     r"(?: is| was)?[ :=#(\[]{0,3}(-?(?:0x[0-9a-f]+|\d+))\b",
     re.IGNORECASE,
 )
-# These say that a check failed, and not why, so only their place tells two of them apart.
+# Headlines that do not say why a check failed. Only their places tell two of them apart.
 _FAILED_CHECK = re.compile(rf"{_RANKS}(?:assert\b|AssertionError|Failed\b|[\w.]+:?$)")
 
 
@@ -50,7 +50,7 @@ class Culprit:
 
     @property
     def argument(self) -> str:
-        """As a command line names it, from the root."""
+        """The culprit as a command-line argument, relative to the root."""
         name = self.nodeid.partition("::")[2]
         return f"{self.file.path}::{name}" if name else self.file.path
 
@@ -61,7 +61,7 @@ class Culprit:
 
 @dataclass(eq=False)
 class Cause:
-    """`first` names the failure that showed it first."""
+    """Failures that seem to have one cause. `word` is their status; `first` names the first."""
 
     word: str
     headline: str
@@ -71,7 +71,7 @@ class Cause:
 
 
 class Causes:
-    """Sorts failures as they come."""
+    """Groups failures by cause, as they come."""
 
     def __init__(self) -> None:
         self._by_signature: dict[object, Cause] = {}
@@ -97,17 +97,17 @@ def culprits_of(run: RunResult) -> Iterator[Culprit]:
 
 
 def causes_of(run: RunResult) -> list[Cause]:
-    """Those with a new failure come first, then the worst kind, and then the most failures."""
+    """Returns the causes: those with a new failure first, then the worst, then the commonest."""
     causes = Causes()
     for culprit in culprits_of(run):
         causes.add(culprit.name, culprit.blamed).culprits.append(culprit)
     new = set(run.comparison.new if run.comparison else ())
 
-    def place(cause: Cause) -> tuple[bool, int, int]:
-        is_known = new.isdisjoint(culprit.as_change for culprit in cause.culprits)
-        return is_known, Status(cause.word).rank, -cause.count
+    def rank(cause: Cause) -> tuple[bool, int, int]:
+        is_old = new.isdisjoint(culprit.as_change for culprit in cause.culprits)
+        return is_old, Status(cause.word).rank, -cause.count
 
-    return sorted(causes.all, key=place)
+    return sorted(causes.all, key=rank)
 
 
 def word_of(blamed: CaseResult | Fault) -> str:
@@ -121,22 +121,20 @@ def headline_of(blamed: CaseResult | Fault) -> str:
 
 
 def _signatures(name: str, blamed: CaseResult | Fault) -> list[object]:
-    """Two failures that share any of these have one cause."""
-    word, headline = word_of(blamed), headline_of(blamed)
+    """Returns a failure's signatures. Two failures with one in common have the same cause."""
+    word, headline, bare_name = word_of(blamed), headline_of(blamed), name.partition("[")[0]
     if blamed.function:
-        # Tests of different files may have one name, and each has its own top level.
-        is_own = blamed.function in (*name.partition("[")[0].split("::"), "<module>")
-        return [(word, blamed.function, name.partition("[")[0] if is_own else "")]
+        # Tests of different files may have one name, and each file has its own top level.
+        is_own = blamed.function in (*bare_name.split("::"), "<module>")
+        return [(word, blamed.function, bare_name if is_own else "")]
     codes = tuple(_ERROR_CODE.findall(headline))
     frames = _frames(blamed.detail)
-    # With --tb=no there are none, and only a test's own parameters are known to be alike.
-    innermost = frames[-1] if frames else name.partition("[")[0]
-    is_vague = (
-        word in ("crashed", "timeout", INTERRUPTED) or not headline or _FAILED_CHECK.match(headline)
-    )
-    signatures: list[object] = [
-        (word, headline, innermost) if is_vague else (word, _NUMBER.sub("N", headline), codes)
-    ]
+    signatures: list[object] = []
+    if word in ("crashed", "timeout", INTERRUPTED) or not headline or _FAILED_CHECK.match(headline):
+        # Under --tb=no there are no frames, so only the cases of one test are grouped.
+        signatures.append((word, headline, frames[-1] if frames else bare_name))
+    else:
+        signatures.append((word, _NUMBER.sub("N", headline), codes))
     if frames and word in ("failed", "error"):
         kind = re.split(r"[: ]", headline.replace("assert", "AssertionError", 1))[0]
         signatures.append((word, kind, frames, codes))
@@ -144,7 +142,7 @@ def _signatures(name: str, blamed: CaseResult | Fault) -> list[object]:
 
 
 def _frames(detail: str) -> tuple[str, ...]:
-    """From the outermost to the innermost."""
+    """Returns the places of a traceback's frames, from the outermost to the innermost."""
     # A dump of all threads has the one that crashed under this heading.
     dump = detail[max(detail.find("Current thread"), 0) :]
     if "most recent call first" in dump:

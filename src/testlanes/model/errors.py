@@ -38,7 +38,7 @@ class UsageError(CommandError):
 
 
 class UnknownOptions(UsageError):
-    """pytest's parser has refused these words. It has the flags in `known`."""
+    """Arguments that pytest's parser has refused. `known` lists the flags that it accepts."""
 
     def __init__(self, words: list[str], known: list[str]) -> None:
         super().__init__(f"unrecognized arguments: {' '.join(words)}")
@@ -50,7 +50,7 @@ class RunnerError(CommandError):
 
 
 class OutputError(RunnerError):
-    """It stops a run as a signal would, but must still be told as an error."""
+    """The output cannot be written. The run stops as at a signal, but reports an error."""
 
 
 class EmptySelection(CommandError):
@@ -66,7 +66,7 @@ class Interrupted(BaseException):
 
 
 def explained(error: BaseException) -> CommandError:
-    """Any error, as a message and an exit code. Only a bug of ours shows a traceback."""
+    """Returns any error as a `CommandError`. Only a bug of ours shows a traceback."""
     if isinstance(error, CommandError):
         return error
     is_shortage = isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.ENOMEM)
@@ -83,12 +83,13 @@ def explained(error: BaseException) -> CommandError:
 
 
 def bug(detail: str, where: str = "") -> RunnerError:
-    """`detail` is a traceback of our own code."""
-    return RunnerError(f"a bug in run-tests{where and ', in ' + where}:\n{detail}")
+    """Returns the error for a bug in run-tests, whose traceback is `detail`."""
+    place = f", in {where}" if where else ""
+    return RunnerError(f"a bug in run-tests{place}:\n{detail}")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence with the name that was probably meant, or else the nearest few, if any."""
+    """Returns a sentence that offers the name probably meant, or else the nearest few."""
     known = sorted(set(known))
     if meant := lookalike(name, known):
         return f"Did you mean {meant!r}?"

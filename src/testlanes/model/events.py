@@ -1,4 +1,4 @@
-"""The ordered stream that the dispatcher gives to reporters."""
+"""The ordered events that the dispatcher gives to reporters. `job` and `reservation` are ids."""
 
 from dataclasses import dataclass
 
@@ -52,7 +52,7 @@ class CaseFailed:
     reservation: int
     test: CaseResult
     command: str
-    # Its name among the run's logs.
+    # The name of the process's log, among the run's logs.
     log: str = ""
 
 
@@ -85,13 +85,13 @@ class Pace:
     elapsed: float
     # The seconds that another process would spend before its first test of this file.
     cost: float
-    # And those that a new shared process would spend before that.
+    # The seconds that a new shared process would spend on top of `cost`, to start.
     reopening: float = 0
 
 
 @dataclass(frozen=True)
 class Cut:
-    """The answer to a cut. It is not taken if the process had claimed those tests."""
+    """The answer to a request to split. It is not taken if the process has claimed the tests."""
 
     job: int
     reservation: int
@@ -106,7 +106,7 @@ class Output:
 
 @dataclass(frozen=True)
 class RedFactsSeen:
-    """New ones of a unit that is still running, in case its end is never heard of."""
+    """New failures and faults of a running unit, sent early in case its end never arrives."""
 
     job: int
     reservation: int

@@ -19,7 +19,7 @@ _PRECEDENCE = (ExitCode.USAGE, ExitCode.INTERNAL, ExitCode.FAILED, ExitCode.EMPT
 
 
 def with_exit_code(run: RunResult) -> RunResult:
-    """The run, with the exit code that its files, lanes and problems call for."""
+    """Returns the run with the exit code that its files, lanes and problems call for."""
     codes = {problem.exit_code for problem in all_problems(run)}
     if any(_is_red(file) for file in run.files):
         codes.add(ExitCode.FAILED)
@@ -29,7 +29,7 @@ def with_exit_code(run: RunResult) -> RunResult:
 
 
 def all_problems(run: RunResult) -> list[Problem]:
-    """The problems met on the way, and those that follow from each lane's results."""
+    """Returns the problems met on the way, and those that follow from each lane's results."""
     problems = list(run.problems)
     is_whole = run.shard is None or run.shard.total == 1
     empty = {}
@@ -51,17 +51,17 @@ def too_many_warnings(gates: Iterable[WarningGate]) -> Iterator[Problem]:
 
 
 def is_refused(problems: Sequence[Problem]) -> bool:
-    """Such a run says nothing of the tests, so it must not change what --last-failed runs."""
+    """Returns whether a usage error ended the run, which then must not affect --last-failed."""
     return any(problem.exit_code == ExitCode.USAGE for problem in problems)
 
 
 def holds_tests(file: FileResult) -> bool:
-    """False only if the file is known to have no selected test."""
+    """Returns False only if the file is known to have no selected test."""
     return file.status not in (Status.EMPTY, Status.SKIPPED)
 
 
 def emptiness_messages(lanes: Sequence[LaneResult], empty: Mapping[str | None, str]) -> list[str]:
-    """`empty` has the reason for each lane that selected no test."""
+    """Returns a message for each lane that may not be empty. `empty` maps lanes to reasons."""
     is_all_empty = len(empty) == len(lanes)
     return [
         f"{_subject(lane)} selected no test: {empty[lane.name]}. {_way_out(lane)}"
@@ -89,9 +89,8 @@ def _lane_problems(
 ) -> Iterator[Problem]:
     subject = _subject(lane)
     count = unchanged + sum(len(file.tests) for file in files)
-    if lane.fail_on_flaky and any(
-        file.status is Status.FLAKY or file.counts[Outcome.FLAKY] for file in files
-    ):
+    flaky = (file for file in files if file.status is Status.FLAKY or file.counts[Outcome.FLAKY])
+    if lane.fail_on_flaky and any(flaky):
         message = f"{subject} has flaky tests, and fail-on-flaky is set"
         yield Problem(exit_code=ExitCode.FAILED, message=message)
     expected = lane.expect_tests

@@ -1,4 +1,4 @@
-"""`{devices}` and its kin, in `env`, `pytest-args` and commands. `{{` and `}}` are braces."""
+"""Placeholders such as `{devices}` in `env`, `pytest-args` and commands. `{{` is a brace."""
 
 import re
 from collections.abc import Mapping
@@ -17,6 +17,6 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def escape_other_braces(text: str) -> str:
-    """For a command line's pytest arguments, where only a known placeholder is one."""
+    """Doubles each brace that is not part of a known placeholder, for typed pytest arguments."""
     known_or_brace = rf"\{{(?:{'|'.join(PLACEHOLDERS)})\}}|([{{}}])"
-    return re.sub(known_or_brace, lambda match: match[0] * (2 if match[1] else 1), text)
+    return re.sub(known_or_brace, lambda match: match[0] * 2 if match[1] else match[0], text)

@@ -15,25 +15,25 @@ Values = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class LeadRequirements:
-    """Who in a suite needs a session that sees the whole run."""
+    """The plugins and flags of a suite that need a lead, and what they need of it."""
 
     plugins: tuple[str, ...] = ()
-    # pytest's own, such as `-r`.
+    # pytest's own flags that need a lead, such as `-r`.
     flags: tuple[str, ...] = ()
-    # One of them asks whether a process is a worker, so each must be one, with one job too.
+    # A plugin asks whether a process is an xdist worker, so each must be one, even with -j 1.
     needs_workers: bool = False
-    # One of them gathers the results of a run, which only a lead has if a process dies.
+    # A plugin gathers the run's results, and only a lead has them all if a process dies.
     gathers: bool = False
-    # Those of the plugins whose work in a controller the tests count on.
+    # The plugins that set something up in xdist's controller, which the tests rely on.
     sets_up: tuple[str, ...] = ()
-    # One of them may set something in the lead that reaches the workers.
+    # A plugin may set something in the lead for the workers, so those wait for its start.
     is_awaited: bool = False
     conftests: tuple[str, ...] = ()
-    # One of the suite's own that may fail the run by what all its tests did together.
+    # A plugin of the suite's own that may fail the run by what all its tests did together.
     judge: str = ""
     # A conftest that takes a port, a lock or a device before any session starts.
     holds: str = ""
-    # The options and variables that those which set up have a use for, and the others.
+    # The options and variables that the `sets_up` plugins use; then the options of reports.
     setup_values: Values = ()
     report_values: Values = ()
     # Each plugin that writes a report, with the paths that it is given.
@@ -53,17 +53,17 @@ class LeadRequirements:
 
 @dataclass(frozen=True, kw_only=True)
 class Refusal:
-    """What a plugin cannot do here. With no `way_out`, it can if one process has all the tests."""
+    """A use of a plugin that is refused. With no `way_out`, it works in a single process."""
 
     problem: str
     way_out: str = ""
-    # A pattern for the code that uses it, if only those files count.
+    # If set, the refusal holds only where a test file or a conftest matches this pattern.
     used_by: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OneProcessPlugins:
-    """What is in use of the plugins that are right only if one process has all the tests."""
+    """The suite's use of plugins that work properly only if one process has all the tests."""
 
     refusals: tuple[Refusal, ...] = ()
     benchmark_saving: str = ""
@@ -93,14 +93,14 @@ class SuiteOptions:
     cache_dir: str = ""
     coverage: bool = False
     has_coverage_gate: bool = False
-    # Equal where pytest-cov is to report and judge in the same way.
+    # A key that is equal for suites whose coverage is reported and judged in the same way.
     coverage_options: str = ""
     xdist: bool = False
     random_seed: int | None = None
     hide_warnings: bool = False
     # A warning for the user, if this pytest is newer than those that run-tests was tested with.
     untested_pytest: str = ""
-    # It has an option such as `-s` or `--setup-show`, whose output is for the user to watch.
+    # An option such as `-s` or `--setup-show` is set, whose output the user wants to watch.
     shows_output: bool = False
     max_warnings: int | None = None
     strict_markers: bool = False
@@ -115,12 +115,12 @@ class SuiteOptions:
     tmp_keeps_only_failed: bool = False
     lead: LeadRequirements = LeadRequirements()
     one_process_plugins: OneProcessPlugins = OneProcessPlugins()
-    # It has conftests, which were left to the run's only process. All this is without them.
+    # The listing left the conftests to the run's only process, so these options lack theirs.
     lacks_conftests: bool = False
-    # The words among its arguments that pytest takes for paths or modules.
+    # The arguments that pytest takes for paths or modules.
     positionals: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
-    # The keys of `plugin-roles` that name none of them.
+    # The keys of `plugin-roles` that name no plugin of the suite.
     idle_role_keys: tuple[str, ...] = ()
     # Patterns for files that each name a server which is to outlive its process.
     server_pid_files: tuple[str, ...] = ()
@@ -135,11 +135,11 @@ class MarkerInUse:
     """The `-m` expression that pytest selects by, after the hooks of conftests and plugins."""
 
     expression: str = ""
-    # One of them has set it, or seems to for another expression.
+    # A hook has set the expression, or looks as if it would set a different one.
     may_be_set: bool = False
-    # A hook that seems to set it by the tests that it meets, so that it cannot be foreseen.
+    # A hook that seems to set the expression from the tests, so that it cannot be foreseen.
     may_change_in: str = ""
-    # The sources of those that name the option.
+    # The source files of the plugins that mention `markexpr`.
     files: tuple[str, ...] = ()
 
 
@@ -154,14 +154,14 @@ class Listing:
     initial_conftests: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
     unreadable: dict[str, str] = field(default_factory=dict)
-    # The options that pytest has there, and those given that only a skipped conftest may have.
+    # The flags that pytest accepts; and given ones that only a skipped conftest may add.
     flags: tuple[str, ...] = ()
     dropped_options: tuple[str, ...] = ()
     # Conftests that could not be loaded, and why. Their folders were listed by file name.
     broken: dict[str, str] = field(default_factory=dict)
     # A hook ended the listing on purpose, as one does that runs the tests its own way.
     was_exited: bool = False
-    # What becomes of the expression that it was listed with; and of any, in any lane.
+    # What the hooks make of the listing's own `-m`; and of any expression, in any lane.
     own_marker: MarkerInUse = MarkerInUse()
     marker_in_use: Callable[[str, str | None], MarkerInUse] = field(
         default=lambda marker, lane: MarkerInUse(expression=marker), compare=False
@@ -170,7 +170,7 @@ class Listing:
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """Of a file that shards divide: which of its `total` pieces, and its tests' known times."""
+    """A shard's pieces of a divided file, out of `total`, and its tests' known durations."""
 
     indexes: tuple[int, ...]
     total: int
@@ -179,7 +179,7 @@ class Piece:
 
 @dataclass(frozen=True, kw_only=True)
 class Try:
-    """One go through a file, or through these `tests` of it, in as many processes as it takes.
+    """A go through a file, or through these `tests` of it, in as many processes as it takes.
 
     An exit check runs tests that have their results, to show how a process of theirs ends.
     """
@@ -187,7 +187,7 @@ class Try:
     number: int = 0
     purpose: Literal["first", "file retry", "test retry", "exit check"] = "first"
     tests: tuple[str, ...] | None = None
-    # For an exit check: tests that have crashed after others, and have since passed alone.
+    # In an exit check: the tests that have crashed after others, and have since passed alone.
     victims: tuple[str, ...] = ()
 
     @property
@@ -202,13 +202,14 @@ class RunRequest:
     number: int = 1
     reason: Reason = "first"
     only: tuple[str, ...] | None = None
+    # Under `--isolate test`: run only the first test, with those inseparable from it.
     first_only: bool = False
     # The process need not collect the file's other tests.
     may_prune: bool = False
     of_try: Try = Try()
     # How much of the file-timeout earlier units have used.
     spent: float = 0
-    # The seconds that must pass before it starts.
+    # The seconds of `retry-delay` that must pass before the request starts.
     delay: float = 0
 
     @property
@@ -218,7 +219,7 @@ class RunRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One file of one lane. `path` is relative to the root; `target` and `arguments` to the cwd."""
+    """A file of one lane. `path` is relative to the root; `target` and `arguments` to the cwd."""
 
     id: int
     path: str
@@ -228,39 +229,36 @@ class Job:
     arguments: tuple[str, ...] = ()
     marker: str = ""
     keyword: str = ""
-    # The marker by which the pre-scan has left other files out, if it has.
+    # The marker expression by which the pre-scan left other files out, if it did.
     scanned_for: str | None = None
     suite: SuiteOptions = SuiteOptions()
-    # The marker and the keyword of its lane, before any flag has narrowed them.
+    # The lane's marker and keyword, before any flag has narrowed them.
     lane_selection: tuple[str, str] = ("", "")
-    # It is the last of its lane's files in pytest's order.
+    # The file is the last of its lane in pytest's order.
     ends_the_suite: bool = False
-    # Its tests that are still red from earlier runs, and under `--lf` those to run.
+    # The file's tests that are still red from earlier runs; and the ones that `--lf` runs.
     red_before: tuple[str, ...] = ()
     last_failed: tuple[str, ...] = ()
-    # Those of its tests' markers that an override asks for.
+    # The markers in this file that an override's `marker` asks for.
     override_markers: tuple[str, ...] = ()
     implicit_imports: tuple[str, ...] = ()
-    # Those of other folders, whose hooks may mark this file's tests.
+    # Conftests of other folders, whose hooks may mark this file's tests.
     other_conftests: tuple[str, ...] = ()
     # What `--preload auto` tries, after the modules that are named.
     auto_preload: tuple[str, ...] = ()
     piece: Piece | None = None
     expected_duration: float | None = None
-    # Its peak in bytes. 0 is not known.
-    expected_memory: int = 0
-    # It failed last time, or has a node id to check.
+    expected_memory: int = 0  # the peak in bytes, or 0 if not known
+    # The file goes first, since it failed last time or has a node id to check.
     is_urgent: bool = False
-    # The patterns of `[[known]]` that may match its tests; and whether it is to run only those.
+    # The `[[known]]` patterns that may match the file's tests; and whether to run only those.
     known: tuple[KnownTest, ...] = ()
     only_known: bool = False
-    # Under `--repeat`, which time this is, from 0.
-    round: int = 0
-    # Under `--changed`: why it runs, and the digests of what it runs with.
+    round: int = 0  # under `--repeat`, counted from 0
+    # Under `--changed`: why the file runs, and the digests of what it runs with.
     changed_because: str = ""
     cache_key: dict[str, str] = field(default_factory=dict)
-    # From `-s`, and from `-v`.
-    no_capture: bool = False
+    no_capture: bool = False  # from `-s`
     verbosity: int = 0
     # Collect without running, and say which of these (marker, keyword) pairs take each test.
     collect_only: tuple[tuple[str, str], ...] | None = None
@@ -272,17 +270,17 @@ class Job:
 
     @property
     def node_ids(self) -> list[str]:
-        """Those among the arguments that name its tests."""
+        """The arguments that name tests of this file."""
         return [argument for argument in self.arguments if argument.startswith(f"{self.target}::")]
 
     @property
     def part(self) -> FilePart | None:
-        """This shard's, if shards divide the file. Only collection shows the whole."""
+        """This shard's part, if shards divide the file. Collection fills in `whole`."""
         piece = self.piece
         return FilePart(indexes=piece.indexes, total=piece.total, whole="") if piece else None
 
     def file_id(self, root: str) -> str:
-        """The file's own node id."""
+        """Returns the file's own node id."""
         return paths.relative(os.path.join(root, self.path), self.suite.rootdir)
 
 
@@ -303,7 +301,7 @@ class Plan:
     digest: str = ""
     selected_by: dict[str, str] = field(default_factory=dict)
     config_digest: str = ""
-    # Settings that do not do what they seem to.
+    # Warnings about settings that do not do what they seem to.
     cautions: tuple[str, ...] = ()
     # Lanes and overrides may each give pytest other options.
     suites: tuple[SuiteOptions, ...] = (SuiteOptions(),)
@@ -317,15 +315,13 @@ class Worker:
     host: str = ""
     slots: int
     devices: tuple[str, ...] = ()
-    # The bytes that each device holds, where that is known.
-    memory: dict[str, int] = field(default_factory=dict)
-    # For all its test processes together. 0 is none.
-    memory_budget: int = 0
+    memory: dict[str, int] = field(default_factory=dict)  # bytes by device, where known
+    memory_budget: int = 0  # in bytes, for all test processes together; 0 is no limit
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a process needs of the pool. With a `memory` of 0 it has not said how much."""
+    """How many devices a process needs, and the bytes on each, or 0 if it declares none."""
 
     devices: int = 0
     memory: int = 0
@@ -337,5 +333,4 @@ class Placement:
     worker: str = ""
     slot: int = 0
     devices: tuple[str, ...] = ()
-    # What it has declared, and is given, on each of them.
-    memory: int = 0
+    memory: int = 0  # the bytes that the process has declared, and gets, on each device

@@ -1,4 +1,7 @@
-"""Results of a test, a process, a file and a run. Saved results are these, as JSON."""
+"""Results of a test, a process, a file and a run, which are also saved as JSON.
+
+The docstrings of these classes are the descriptions in `docs/results.schema.json`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +23,7 @@ Reason = Literal["first", "resume", "isolate", "retry", "split"]
 
 
 class Outcome(str, Enum):
-    """What became of a test."""
+    """The outcome of a test."""
 
     PASSED = "passed"
     FAILED = "failed"
@@ -46,7 +49,7 @@ _FAILURES = frozenset({Outcome.FAILED, Outcome.ERROR, Outcome.CRASHED, Outcome.T
 
 
 class Status(str, Enum):
-    """What became of a file, worst first."""
+    """The status of a file. The values are defined from worst to best."""
 
     TIMEOUT = "timeout"
     CRASHED = "crashed"
@@ -72,18 +75,18 @@ _RANKS = {status: rank for rank, status in enumerate(Status)}
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Repeats:
-    """Under `--repeat`: how often a test ran and failed, and how often on each device."""
+    """How often a test ran and failed under `--repeat`, with its failures on each device."""
 
     runs: int
     failures: int
     failures_by_device: dict[str, int] = field(default_factory=dict)
-    # For a test that `[[known]]` lists: how often it really passed.
+    # How often a test that `[[known]]` lists really passed.
     known_passes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Known:
-    """The `[[known]]` entry that has applied to a test, and its outcome had there been none."""
+    """The `[[known]]` entry that matched a test. `happened` is the outcome without the entry."""
 
     reason: str
     expect: Expect
@@ -96,7 +99,10 @@ class Known:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CaseResult:
-    """One test. `attempt` indexes its file's attempts; `earlier` holds its failed tries."""
+    """The result of a test.
+
+    `attempt` is an index into its file's `attempts`. `earlier` has its earlier, failed tries.
+    """
 
     nodeid: str
     outcome: Outcome
@@ -108,21 +114,21 @@ class CaseResult:
     line: int | None = None
     attempt: int | None = None
     properties: tuple[tuple[str, str], ...] = ()
-    # For its JUnit `testcase`: from `record_xml_attribute`, and under xunit1 `file` and `line`.
+    # Attributes of the JUnit `testcase`: from `record_xml_attribute`, and xunit1's file and line.
     junit_attributes: tuple[tuple[str, str], ...] = ()
-    # Without its fixtures' time. It is kept only under `junit_duration_report = call`.
+    # The duration without fixtures, kept only under `junit_duration_report = call`.
     call_duration: float | None = None
     earlier: "tuple[CaseResult, ...]" = ()
     repeats: Repeats | None = None
-    # The innermost function of the user's own code, where it or its child has crashed or hung.
+    # The innermost function of the user's code in which the test or a child crashed or hung.
     function: str = ""
-    # A child has crashed whose native frames `child-stacks` would show.
+    # A child process has crashed, and `child-stacks` would show its native frames.
     lacks_child_stacks: bool = False
-    # Its failure matches `restart-on`.
+    # The failure matches `restart-on`.
     is_sticky: bool = False
-    # It has passed on a retry, and failed again after the tests that came before it.
+    # The test passed on a retry, and failed again after the tests that came before it.
     passes_alone: bool = False
-    # It may have taken the blame for a wider fixture's teardown, or has for a wider deadline.
+    # The test may have been blamed for a wider fixture's teardown, or was for a wider deadline.
     is_stand_in: bool = False
     known: Known | None = None
 
@@ -140,7 +146,14 @@ class CaseResult:
 
     @property
     def may_be_a_victim(self) -> bool:
+        """Whether an earlier test may be the cause, as when device work is asynchronous."""
         return self.outcome is Outcome.CRASHED or (self.is_sticky and self.outcome.is_failure)
+
+    def after_attempts(self, count: int) -> "CaseResult":
+        """Returns the result for a list of attempts that has `count` others put in front."""
+        attempt = None if self.attempt is None else self.attempt + count
+        earlier = tuple(test.after_attempts(count) for test in self.earlier)
+        return replace(self, attempt=attempt, earlier=earlier)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -155,7 +168,7 @@ class Fault:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Artifact:
-    """A file in a process's artifacts folder. One that was too large has been deleted."""
+    """A file in a process's artifacts folder. With `was_too_large`, it has been deleted."""
 
     name: str
     size: int
@@ -163,14 +176,16 @@ class Artifact:
 
     def __str__(self) -> str:
         size = size_text(self.size) if self.size >= 2**20 else f"{self.size:,} bytes"
-        return f"{self.name} ({size}{', deleted: over the limit' * self.was_too_large})"
+        remark = ", deleted: over the limit" if self.was_too_large else ""
+        return f"{self.name} ({size}{remark})"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Attempt:
-    """One process, or one file's time in a shared one, which has no exit code unless it ends there.
+    """A process that ran tests of a file, or the file's turn in a shared process.
 
-    `started` counts from the run's start; `startup` ends with collection.
+    A turn has an exit code only if the process ended there. Times are in seconds: `started` counts
+    from the run's start, and `startup` lasts until collection has ended.
     """
 
     started: float
@@ -185,42 +200,44 @@ class Attempt:
     slot: int = 0
     worker: str | None = None
     peak_memory: int = 0
-    # What the memory budget sets aside for it: its peak without mapped files, and with its share
-    # of what the machine has lost to device allocations, where those come from the same memory.
+    # What the memory budget sets aside: the peak without mapped files, plus the process's part of
+    # any device allocations that come from the machine's own memory.
     memory_needed: int = 0
     leaked: tuple[str, ...] = ()
     fault: Fault | None = None
-    # A hang, a crash or an `os._exit` after its last test, which `allow-at-exit` has excused.
+    # A hang, a crash or an `os._exit` after the last test, which `allow-at-exit` has excused.
     allowed_exit: Fault | None = None
     command: str = ""
-    # That for which `command` is quoted.
-    shell: ShellName = "sh"
-    # After a fault that any of them may have caused: the files that its process had served.
+    shell: ShellName = "sh"  # the shell that `command` is quoted for
+    # The files that a shared process had served, if any of them may have caused its fault.
     served: tuple[str, ...] = ()
-    # Bytes on a device: what its markers declared, the most that the vendor's tool saw it take,
-    # and what was still taken once it had ended. 0 is none, or not known.
+    # Bytes on a device: what the file's markers declared, the most that the vendor's tool saw the
+    # process take, and what was still taken after its end. 0 is none, or not known.
     device_memory: int = 0
     peak_device_memory: int = 0
     device_memory_left: int = 0
-    # If a wrapper started several ranks. `log` then has the wrapper's own output.
+    # The log of each rank, if a wrapper started several. `log` then has the wrapper's output.
     rank_logs: tuple[str, ...] = ()
-    # Its artifacts folder, if that was kept, and what it held.
+    # The artifacts folder, if it was kept, and the files in it.
     artifacts: str = ""
     artifact_files: tuple[Artifact, ...] = ()
 
     def with_logs_in(self, folder: str) -> "Attempt":
         def moved(path: str) -> str:
-            return path and f"{folder}/{path.replace(chr(92), '/').rpartition('/')[2]}"
+            name = path.replace("\\", "/").rpartition("/")[2]
+            return f"{folder}/{name}" if path else ""
 
-        rank_logs = tuple(map(moved, self.rank_logs))
-        return replace(
-            self, log=moved(self.log), rank_logs=rank_logs, artifacts=moved(self.artifacts)
-        )
+        log, rank_logs = moved(self.log), tuple(map(moved, self.rank_logs))
+        return replace(self, log=log, rank_logs=rank_logs, artifacts=moved(self.artifacts))
+
+
+def _memory_needed_migrated_from_0_2(attempt: Attempt) -> int:
+    return attempt.memory_needed or attempt.peak_memory  # version 0.2 saved only the peak
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FilePart:
-    """Which of a file's `total` pieces a shard has. `whole` is the digest of all its tests."""
+    """A shard's pieces of a file, out of `total`. `whole` is a digest of all the file's tests."""
 
     indexes: tuple[int, ...]
     total: int
@@ -233,7 +250,7 @@ def digest_of_tests(nodeids: Iterable[str]) -> str:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FileResult:
-    """One file of one lane. `message` says why it was skipped or did not run."""
+    """The result of a file in one lane. `message` says why it was skipped or did not run."""
 
     path: str
     lane: str | None
@@ -261,8 +278,7 @@ class FileResult:
 
     @property
     def memory_needed(self) -> int:
-        # Results of version 0.2 have only the peak.
-        return max((it.memory_needed or it.peak_memory for it in self.attempts), default=0)
+        return max(map(_memory_needed_migrated_from_0_2, self.attempts), default=0)
 
     @property
     def interruptions(self) -> list[tuple[Attempt, CaseResult | Fault]]:
@@ -282,31 +298,30 @@ class FileResult:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LeftOut:
-    """A file that pytest would collect and the run did not start."""
+    """A file that pytest would collect, but that a `step` of the selection left out."""
 
     path: str
     lane: str | None
     step: str
     reason: str
-    # For one that is unchanged: how many tests it had.
-    tests: int = 0
+    tests: int = 0  # how many the file had, if `--changed` left it out
 
 
-# Steps that more than one stage names.
+# The values of `LeftOut.step` that several modules use.
 SKIP_LIST, SHARD, PRE_SCAN, UNCHANGED = "skip list", "shard", "pre-scan", "unchanged"
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaneResult:
-    """A lane of the run, or with no name the run's one selection."""
+    """A lane of the run. A run without lanes has one entry, whose `name` is null."""
 
     name: str | None
     allow_empty: bool = False
     fail_on_flaky: bool = False
     narrowed: bool = False
-    # A digest of what narrowed it. The lanes of a partition are whole only if theirs are equal.
+    # A digest of the flags that narrowed the lane. All lanes of a partition must have the same.
     narrowed_by: str = ""
-    # One of several default lanes that the user narrowed: it may be empty if another is not.
+    # The user narrowed several default lanes, so this one may be empty if another is not.
     is_optional: bool = False
     expect_tests: Expectation | None = None
     emptied_by: str = ""
@@ -315,7 +330,7 @@ class LaneResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """The `index`-th of `total` parts, which together hold `files` files."""
+    """Shard number `index` of `total`, counted from 1. All shards together hold `files` files."""
 
     index: int
     total: int
@@ -335,7 +350,7 @@ class Problem:
 
     exit_code: int
     message: str
-    # One that has a kind is judged on the whole, and a merge works it out afresh.
+    # A problem with a kind concerns the whole run, so a merge works it out afresh.
     kind: Literal["", "missing", "coverage", "warnings"] = ""
 
     @classmethod
@@ -356,7 +371,7 @@ class WarningGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class FileCoverage:
-    """How many statements and branches it has, and those that did not run: `7`, or `7>9`."""
+    """A file's count of statements and branches, and those missed: line `7`, or branch `7>9`."""
 
     size: int
     missed: tuple[str, ...]
@@ -364,7 +379,7 @@ class FileCoverage:
 
 @dataclass(frozen=True, kw_only=True)
 class CoverageGate:
-    """A shard's part of the data on which `report` judges coverage's `fail_under`."""
+    """A shard's coverage, from which `run-tests report` judges `fail_under` over all shards."""
 
     fail_under: float
     precision: int
@@ -375,7 +390,7 @@ class CoverageGate:
 class WarningGate:
     """The warnings that count towards pytest's `max_warnings`.
 
-    One from outside any test, as from a conftest, comes again in every process, and counts once.
+    `elsewhere` has those from outside any test. Every process repeats them, so each counts once.
     """
 
     limit: int
@@ -385,7 +400,7 @@ class WarningGate:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What a run was given, less its choice of files and lanes, and its reports."""
+    """The run's options, without those that choose files and lanes or name reports."""
 
     words: tuple[str, ...]
     pytest_args: tuple[str, ...]
@@ -394,7 +409,10 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Change:
-    """A test, or with no `nodeid` a whole file. The seconds are for one that got slower."""
+    """A test that differs from the baseline, or a file if `nodeid` is empty.
+
+    The two times are set only for a test that got slower.
+    """
 
     lane: str | None
     path: str
@@ -439,7 +457,7 @@ class RunResult:
     # The missing shards and lanes that `report --partial` accepted. Each has a hint too.
     accepted_gaps: tuple[str, ...] = ()
     rerun: str = ""
-    # The command for a test that may have died of what an earlier one did.
+    # A `bisect` command, for a test that may have died of what an earlier one did.
     bisect: str = ""
     warnings: tuple[WarningGroup, ...] = ()
     coverage: str = ""
@@ -453,12 +471,9 @@ class RunResult:
     properties: tuple[tuple[str, str], ...] = ()
     # Some processes ended after their atexit handlers, so a later crash went unseen.
     skip_shutdown: bool = False
-    # The commit that was checked out, if the root lies in a git checkout.
-    commit: str = ""
-    # The root, from the top of its git checkout.
-    root_in_checkout: str | None = None
-    # None if merged runs differ in them.
-    options: Options | None = None
+    commit: str = ""  # empty outside a git checkout
+    root_in_checkout: str | None = None  # the root's path from the top of its git checkout
+    options: Options | None = None  # None if merged runs had different options
     comparison: Comparison | None = None
 
     @property
@@ -471,7 +486,7 @@ class RunResult:
 
     @property
     def known_failures(self) -> dict[str, list[CaseResult]]:
-        """By reason, the most frequent first."""
+        """The known failures by reason, the most frequent reason first."""
         groups: dict[str, list[CaseResult]] = {}
         for test in (test for file in self.files for test in file.tests):
             if test.known and test.is_known_failure:
@@ -494,13 +509,11 @@ class RunResult:
 
     @property
     def ran_nowhere(self) -> list[LeftOut]:
-        """Each file that no lane has run, once, with the reason that says most."""
+        """Each file that no lane has run, once, with its most informative reason."""
         ran = {file.path for file in self.files}
         preference = {SKIP_LIST: 0, UNCHANGED: 1, SHARD: 2}
         by_path: dict[str, LeftOut] = {}
-        for left in sorted(
-            self.left_out, key=lambda left: preference.get(left.step, len(preference))
-        ):
+        for left in sorted(self.left_out, key=lambda it: preference.get(it.step, len(preference))):
             if left.path not in ran:
                 by_path.setdefault(left.path, left)
         return list(by_path.values())

@@ -13,7 +13,6 @@ DEFAULT_CHANGED_IGNORE = (
     *(".git*", ".pre-commit-config.yaml", ".editorconfig", ".idea/", ".vscode/"),
 )
 
-
 RetryKind = Literal["startup", "crash", "timeout", "sticky", "failure"]
 UncleanExit = Literal["hang", "crash", "os-exit"]
 
@@ -49,7 +48,7 @@ class Expectation:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """One field for each config key. Times are seconds, 0 is no limit, and paths are absolute."""
+    """A field for each config key. Times are seconds, 0 is no limit, and paths are absolute."""
 
     paths: tuple[str, ...] = ()
     exclude_paths: tuple[str, ...] = ()
@@ -63,8 +62,7 @@ class Settings:
     changed: bool = False
     resume: bool = False
     resume_ignore_env: tuple[str, ...] = ()
-    # None is not declared.
-    inputs: tuple[str, ...] | None = None
+    inputs: tuple[str, ...] | None = None  # None: not declared
     changed_ignore: tuple[str, ...] = DEFAULT_CHANGED_IGNORE
     allow_empty: bool = False
     expect_tests: Expectation | None = None
@@ -99,8 +97,7 @@ class Settings:
     run_timeout: float = 0
     grace: float = 5
     memory_limit: int = 0
-    # None is what the cgroup and the machine leave.
-    memory_budget: int | None = None
+    memory_budget: int | None = None  # None: what the cgroup and the machine leave
     on_hang: tuple[str, ...] = ()
     on_crash: tuple[str, ...] = ()
     child_stacks: bool = False
@@ -121,8 +118,7 @@ class Settings:
     processes_per_device: int = 1
     device_mask: str = ""
     device_memory: int = 0
-    # None is the vendor's own variable.
-    device_env: tuple[str, ...] | None = None
+    device_env: tuple[str, ...] | None = None  # None: the vendor's own variable
     device_check: tuple[str, ...] = ()
     device_reset: tuple[str, ...] = ()
     device_free_timeout: float = 30
@@ -137,8 +133,7 @@ class Settings:
     color: Literal["auto", "always", "never"] = "auto"
     keep_runs: int = 30
 
-    # From `--pdb`, which is no key.
-    pdb: bool = False
+    pdb: bool = False  # from `--pdb`, which has no config key
 
     @property
     def has_shard_mask(self) -> bool:

@@ -9,7 +9,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def limit_text(seconds: float) -> str:
-    """A limit, as a user would have typed it."""
+    """Returns a time limit as a user would have typed it."""
     for unit, size in (("h", 3600), ("m", 60)):
         if seconds > 600 and seconds % size == 0:
             return f"{seconds / size:g}{unit}"
