@@ -1,4 +1,4 @@
-"""Holds a run against an earlier one."""
+"""Compares a run with an earlier one, for `report --baseline`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,7 +30,7 @@ def compared(run: RunResult, baseline: RunResult, name: str) -> RunResult:
     comparison = Comparison(
         baseline=name,
         new=tuple(change for change in failing if change not in failed),
-        # What was skipped, flaky or left out is not known to be fixed.
+        # A test that was skipped, flaky or left out is not known to be fixed.
         fixed=tuple(change for change in failed if change in passing or change in sound_files),
         slower=tuple(slower),
     )
@@ -41,7 +41,7 @@ def compared(run: RunResult, baseline: RunResult, name: str) -> RunResult:
 
 
 def _in_the_lanes_of(run: RunResult, baseline: RunResult) -> RunResult:
-    """A local run without a lane may be held against CI's lane, or the reverse."""
+    """Returns the baseline with the run's lanes, if one of the two ran without any lane."""
     ours, theirs = ({file.lane for file in each.files} for each in (run, baseline))
     if ours == theirs or {None} not in (ours, theirs):
         return baseline

@@ -31,15 +31,15 @@ def write_atomically(path: Path, chunks: Iterable[str]) -> None:
 
 
 def load_state(path: Path, kind: type[State]) -> State | None:
-    """None if it is missing or damaged."""
+    """Returns a JSON file's contents as `kind`, or None if the file is missing or damaged."""
     try:
-        # Not msgspec's own decoder, which refuses the lone surrogates of undecodable paths.
+        # msgspec's own decoder would refuse the lone surrogates of undecodable paths.
         return msgspec.convert(json.loads(path.read_bytes()), kind)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError):
         return None
 
 
 def save_state(path: Path, state: object) -> None:
-    """The run's own results report a disk that is full or read-only."""
+    """Writes JSON if it can. A full or read-only disk is reported when the results are written."""
     with contextlib.suppress(OSError):
         write_atomically(path, [json.dumps(msgspec.to_builtins(state))])

@@ -1,6 +1,6 @@
-"""What earlier runs here have taught: each file's duration and memory, and what is still red.
+"""What earlier runs here have shown: each file's duration and memory, and what is still red.
 
-A failure is forgotten only when a run has witnessed that it is gone.
+A failure is forgotten only when a run has seen that it is gone.
 """
 
 import contextlib
@@ -22,9 +22,8 @@ from testlanes.store.runs import STORE
 from testlanes.system import system
 
 _NO_LANE = ""
-# Among node ids, it stands for the file as a whole.
+# In a list of node ids, the empty one stands for the file as a whole.
 _THE_FILE = ""
-
 _FOLDER = "unfinished"
 
 
@@ -36,13 +35,13 @@ class Owed(NamedTuple):
 
 @dataclass(frozen=True)
 class FileUpdate:
-    """One file of a finished run."""
+    """What a finished run has shown of one file."""
 
     job: Job
     file: FileResult
     # Tests that were red before, and that the run did not select.
     passed_over: Collection[str] = ()
-    # Its failure may come from other tests than those that took the blame.
+    # The file's failure may come from other tests than those that took the blame.
     is_suspect: bool = False
 
 
@@ -54,12 +53,12 @@ class _Entry:
     red_as_a_whole: bool = False
     red_under: list[str] = field(default_factory=list)
     red_tests: list[str] = field(default_factory=list)
-    # Of a lane's failures, those that a run without lanes has since seen pass. The lane has not.
+    # The lane's failures that a run without lanes has since seen pass, while the lane has not.
     green_without_lane: list[str] = field(default_factory=list)
 
     @property
     def red(self) -> list[str]:
-        return [_THE_FILE] * self.red_as_a_whole + self.red_tests
+        return [_THE_FILE, *self.red_tests] if self.red_as_a_whole else list(self.red_tests)
 
     def mark_file_red(self, selection: str) -> None:
         self.red_as_a_whole = True
@@ -90,7 +89,7 @@ class History:
 
     @classmethod
     def update(cls, root: str, updates: Collection[FileUpdate]) -> None:
-        # The run's own results report a disk that is full or read-only.
+        # A full or read-only disk is reported when the results are written.
         with contextlib.suppress(OSError), system.holding_lock(str(Path(root, STORE, "runs.lock"))):
             # Read again, since another run may have ended in the meantime.
             history, killed = cls._read(root), _owed_by_killed_runs(root)
@@ -115,7 +114,7 @@ class History:
         return tuple(filter(None, self._red(lane, path)))
 
     def failed_tests(self, lane: str | None, path: str) -> tuple[str, ...]:
-        """Nothing, if the whole file is to run again."""
+        """Returns the tests that `--lf` runs, or none if the whole file is to run again."""
         red = tuple(self._red(lane, path))
         return () if _THE_FILE in red else red
 
@@ -126,17 +125,16 @@ class History:
         is_broken = update.is_suspect or file.fault is not None or (file.status.is_red and not red)
         gone = _seen_to_be_gone(entry, update, is_broken)
         entry.red_as_a_whole &= _THE_FILE not in gone
-        entry.red_under = entry.red_under if entry.red_as_a_whole else []
-        entry.red_tests = list(
-            dict.fromkeys([*(it for it in entry.red_tests if it not in gone), *red])
-        )
-        entry.green_without_lane = list(
-            set(entry.green_without_lane).intersection(entry.red) - {*red}
-        )
+        if not entry.red_as_a_whole:
+            entry.red_under = []
+        still_red = [nodeid for nodeid in entry.red_tests if nodeid not in gone]
+        entry.red_tests = list(dict.fromkeys([*still_red, *red]))
+        still_green = set(entry.green_without_lane).intersection(entry.red) - {*red}
+        entry.green_without_lane = list(still_green)
         if is_broken:
             entry.mark_file_red(selection_of(job))
-        for lane, other in self._stored.files[file.path].items() if not file.lane else ():
-            if lane != _NO_LANE:
+        for lane, other in self._stored.files[file.path].items():
+            if not file.lane and lane != _NO_LANE:
                 gone = _seen_to_be_gone(other, update, is_broken)
                 other.green_without_lane = sorted(gone.union(other.green_without_lane))
 
@@ -158,7 +156,7 @@ class History:
             self._stored.entry(owed.lane, owed.path).mark_file_red(owed.selection)
 
     def _entries(self, lane: str | None, path: str) -> list[_Entry]:
-        """A lane's own, or for a run without lanes those of all."""
+        """Returns the lane's entry for the file. If it has none, returns those of all lanes."""
         by_lane = self._stored.files.get(path, {})
         return [by_lane[lane]] if lane and lane in by_lane else list(by_lane.values())
 
@@ -169,23 +167,21 @@ class History:
 
 
 def selection_of(job: Job) -> str:
-    """A digest of whatever chooses among the file's tests."""
+    """Returns a digest of all that chooses among the file's tests."""
     names = [node_id.partition("::")[2] for node_id in job.node_ids]
-    piece = job.piece and (job.piece.indexes, job.piece.total)
+    piece = (job.piece.indexes, job.piece.total) if job.piece else None
     mask = job.settings.device_mask
-    only = ["--known only"] * job.only_known
+    only = ["--known only"] if job.only_known else []
     return digest([job.marker, job.keyword, names, piece, mask, _deselections(job), *only])
 
 
 def _seen_to_be_gone(entry: _Entry, update: FileUpdate, is_broken: bool) -> set[str]:
-    """Those of its failures that have passed, or whose tests are no longer the lane's."""
+    """Returns the entry's failures that have passed, or whose tests are no longer the lane's."""
     job, file = update.job, update.file
     gone = {test.nodeid for test in file.tests if not test.outcome.is_red}
     # A file that skips at import, or gets a node id, does not show which other tests it has.
-    has_shown_all = not (
-        is_broken or job.node_ids or job.piece or (file.message and not file.tests)
-    )
-    if has_shown_all:
+    has_only_a_message = file.message and not file.tests
+    if not (is_broken or job.node_ids or job.piece or has_only_a_message):
         known = {*update.passed_over, *(test.nodeid for test in file.tests)}
         gone |= set(job.red_before) - known
     is_narrowed = _picks_tests(job) or _deselections(job) or file.masked
@@ -210,10 +206,10 @@ def _path(root: str) -> Path:
 
 
 class Unfinished:
-    """`.run-tests/unfinished/`: the files that a live run still owes, in case it is killed.
+    """A live run's list of the files that it still owes, in case it is killed.
 
-    Its list starts with a line for every job, and gains a line for each that ends green. The run's
-    own results report a disk that is full.
+    The list is in `.run-tests/unfinished/`. It starts with a line for every job, and gains one as
+    each ends. A full disk is ignored here, and reported when the results are written.
     """
 
     def __init__(self, root: str, files: Mapping[int, Owed]) -> None:
@@ -229,7 +225,7 @@ class Unfinished:
         self._append([[job, self._files[job] if is_owed else None]])
 
     def discard(self) -> None:
-        """The history has learned all of it."""
+        """Removes the list, once the history has recorded the run."""
         with contextlib.suppress(OSError):
             os.close(self._descriptor)
             os.remove(self._path)
@@ -240,11 +236,11 @@ class Unfinished:
 
 
 def _owed_by_killed_runs(root: str) -> dict[Path, list[Owed]]:
-    """By the list that names them."""
+    """Returns the files that each killed run still owed, by the path of its list."""
     found = {}
     for path in Path(root, STORE, _FOLDER).glob("*"):
         with contextlib.suppress(OSError):
-            # An empty one is about to be locked.
+            # An empty list belongs to a run that is about to lock it.
             if path.stat().st_size and system.is_abandoned(path):
                 found[path] = _owed_in(path.read_bytes())
     return found
@@ -253,8 +249,8 @@ def _owed_by_killed_runs(root: str) -> dict[Path, list[Owed]]:
 def _owed_in(text: bytes) -> list[Owed]:
     by_job: dict[int, Owed | None] = {}
     for line in text.splitlines():
-        # The kill may have cut the last one short.
+        # The kill may have cut the last line short.
         with contextlib.suppress(ValueError, TypeError):
             job, owed = json.loads(line)
-            by_job[job] = owed and Owed(*owed)
+            by_job[job] = Owed(*owed) if owed else None
     return list(filter(None, by_job.values()))

@@ -1,6 +1,6 @@
 """Merges the results of shards and lanes, and says what keeps them from being the whole."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -9,7 +9,6 @@ from testlanes.model.exit_code import too_many_warnings, with_exit_code
 from testlanes.model.results import (
     ADD_THE_MISSING,
     SHARD,
-    CaseResult,
     CoverageGate,
     FileCoverage,
     FileResult,
@@ -30,20 +29,19 @@ _SHARDS_NAMED = 20
 
 
 def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
-    """With `partial`, missing shards and lanes are told, but are no problem."""
+    """Returns the runs as one. With `partial`, a missing shard or lane is only a hint."""
     runs = [run for _, run in named]
     missing_shards = list(_missing_shards(named))
     missing = [*missing_shards, *_missing_lanes(runs)]
-    gates = tuple(combined(gate for run in runs for gate in run.coverage_gates))
+    gates = tuple(_combined_coverage(gate for run in runs for gate in run.coverage_gates))
     warning_gates = tuple(_warning_gates(runs))
     files = _files(runs)
-    problems = [
-        *_defects(named, files),
-        *too_many_warnings(warning_gates),
-        *([] if partial else _as_problems(missing)),
-        *([] if missing else _coverage_problems(gates)),
-        *_problems_of_the_runs(runs),
-    ]
+    problems = [*_defects(named, files), *too_many_warnings(warning_gates)]
+    if not missing:
+        problems += _coverage_problems(gates)
+    elif not partial:
+        problems += _as_problems(missing)
+    problems += _problems_of_the_runs(runs)
     accepted = tuple(missing) if partial else ()
     merged = replace(
         _joined_metadata(runs),
@@ -62,7 +60,7 @@ def merge(named: Sequence[Named], partial: bool = False) -> RunResult:
 
 
 def _joined_metadata(runs: list[RunResult]) -> RunResult:
-    """The first run, with whatever of the others needs no proof."""
+    """Returns the first run, with the fields of the others that can simply be added."""
     is_alone = len(runs) == 1
     options = {run.options for run in runs if run.rerun}
     shards = {run.shard.as_selection for run in runs if run.shard and not is_alone}
@@ -71,9 +69,7 @@ def _joined_metadata(runs: list[RunResult]) -> RunResult:
         plugin_summary="\n\n".join(filter(None, (run.plugin_summary for run in runs))),
         started_at=min(run.started_at for run in runs),
         duration=max(run.duration for run in runs),
-        selections=_once_each(
-            text for run in runs for text in run.selections if text not in shards
-        ),
+        selections=_once_each(it for run in runs for it in run.selections if it not in shards),
         partitions=_partitions(runs),
         devices=runs[0].devices if is_alone else (),
         notes=_once_each(note for run in runs for note in run.notes),
@@ -89,26 +85,26 @@ def _joined_metadata(runs: list[RunResult]) -> RunResult:
 
 
 def _files(runs: list[RunResult]) -> tuple[FileResult, ...]:
-    files = [_labelled(file, run, len(runs)) for run in runs for file in run.files]
+    files = [_labelled(it, run) if len(runs) > 1 else it for run in runs for it in run.files]
     # A file that is doubled counts once, at its worst. `_duplicates` makes the run red.
-    best_first = sorted(joined(files), key=lambda file: -file.status.rank)
+    best_first = sorted(_with_parts_joined(files), key=lambda file: -file.status.rank)
     by_key = {(file.lane or "", file.path): file for file in best_first}
     return tuple(by_key[key] for key in sorted(by_key))
 
 
 def _warning_gates(runs: list[RunResult]) -> Iterator[WarningGate]:
-    """Shards of one plan share a limit. Any other run was held to its own."""
+    """Yields one gate for all shards of a plan, and the own gates of any other run."""
     by_plan: dict[tuple[str, int], list[WarningGate]] = defaultdict(list)
     for run in runs:
-        if not run.shard:
-            yield from run.warning_gates
-        for gate in run.warning_gates if run.shard else ():
-            by_plan[run.plan, gate.limit].append(gate)
+        for gate in run.warning_gates:
+            if run.shard:
+                by_plan[run.plan, gate.limit].append(gate)
+            else:
+                yield gate
     for (_, limit), gates in by_plan.items():
         elsewhere = _once_each(message for gate in gates for message in gate.elsewhere)
-        yield WarningGate(
-            limit=limit, in_tests=sum(it.in_tests for it in gates), elsewhere=elsewhere
-        )
+        in_tests = sum(gate.in_tests for gate in gates)
+        yield WarningGate(limit=limit, in_tests=in_tests, elsewhere=elsewhere)
 
 
 def _left_out(runs: list[RunResult], files: Sequence[FileResult]) -> tuple[LeftOut, ...]:
@@ -124,13 +120,9 @@ def _partitions(runs: list[RunResult]) -> dict[str, tuple[str, ...]]:
 
 
 def _defects(named: Sequence[Named], files: Sequence[FileResult]) -> Iterator[Problem]:
-    """What no further results can mend."""
-    for message in (
-        *_unfinished(named),
-        *_mismatches(named),
-        *_duplicates(named),
-        *defects(files),
-    ):
+    """Yields the problems that no further results can mend."""
+    messages = [*_unfinished(named), *_mismatches(named), *_duplicates(named)]
+    for message in (*messages, *_wrongly_divided(files)):
         yield Problem(exit_code=ExitCode.FAILED, message=message)
 
 
@@ -141,8 +133,8 @@ def _as_problems(missing: Sequence[str]) -> Iterator[Problem]:
 
 def _problems_of_the_runs(runs: list[RunResult]) -> Iterator[Problem]:
     for problem in (problem for run in runs for problem in run.problems):
-        # An interruption shows as an unfinished run; the merge itself was not interrupted.
-        # And what is judged on the whole is worked out afresh.
+        # An interruption shows as an unfinished run, since the merge itself was not interrupted. A
+        # problem with a kind is worked out afresh.
         if problem.exit_code < SIGNAL_BASE and not problem.kind:
             yield problem
 
@@ -152,23 +144,20 @@ def _hints_of_the_runs(runs: list[RunResult]) -> tuple[str, ...]:
     return _once_each(hint for run in runs for hint in run.hints if hint not in outdated)
 
 
-def _coverage_problems(gates: Sequence[CoverageGate]) -> list[Problem]:
-    return [
-        Problem(
-            exit_code=ExitCode.FAILED,
-            message=f"coverage is {percentage(gate):.2f}% over all shards, below the "
-            f"fail-under of {gate.fail_under:g}%",
-            kind="coverage",
-        )
-        for gate in gates
-        if not is_met(gate)
-    ]
+def _coverage_problems(gates: Sequence[CoverageGate]) -> Iterator[Problem]:
+    for gate in gates:
+        if not _meets_fail_under(gate):
+            message = (
+                f"coverage is {_percentage(gate):.2f}% over all shards, below the "
+                f"fail-under of {gate.fail_under:g}%"
+            )
+            yield Problem(exit_code=ExitCode.FAILED, message=message, kind="coverage")
 
 
 def _coverage_report(gates: Sequence[CoverageGate], is_partial: bool) -> str:
     scope = "a part of the run, so not judged" if is_partial else "all shards"
     return "\n".join(
-        f"coverage: {percentage(gate):.2f}% over {scope}; fail-under {gate.fail_under:g}%"
+        f"coverage: {_percentage(gate):.2f}% over {scope}; fail-under {gate.fail_under:g}%"
         for gate in gates
     )
 
@@ -183,14 +172,11 @@ def _lanes(runs: list[RunResult], is_whole: bool) -> tuple[LaneResult, ...]:
     return tuple(it if is_whole else replace(it, narrowed=True, allow_empty=True) for it in lanes)
 
 
-def _labelled(file: FileResult, run: RunResult, runs: int) -> FileResult:
-    """Each run had its own machine, so its slots and devices are its own."""
-    if runs == 1:
-        return file
+def _labelled(file: FileResult, run: RunResult) -> FileResult:
+    """Names the run as each attempt's worker, since its slots and devices were its own."""
     label = _describe(run)
-    return replace(
-        file, attempts=tuple(replace(it, worker=it.worker or label) for it in file.attempts)
-    )
+    attempts = tuple(replace(it, worker=it.worker or label) for it in file.attempts)
+    return replace(file, attempts=attempts)
 
 
 def _describe(run: RunResult) -> str:
@@ -199,7 +185,7 @@ def _describe(run: RunResult) -> str:
 
 
 def _by_lane(named: Sequence[Named]) -> dict[str, list[Named]]:
-    """Each lane's results, under words that name the lane."""
+    """Groups the results by lane. A key is a phrase for messages, such as " of lane gpu"."""
     groups = defaultdict(list)
     for name, run in named:
         for lane in [it.name for it in run.lanes] or [None]:
@@ -244,7 +230,7 @@ def _duplicates(named: Sequence[Named]) -> Iterator[str]:
         for name, run in group:
             names[str(run.shard or "the run")].append(name)
         for part, sources in names.items():
-            if sources[1:]:
+            if len(sources) > 1:
                 yield f"{part}{of_lane} is doubled, in {' and '.join(sources)}. Give each once."
     runs_of_file: dict[tuple[str | None, str], list[Named]] = defaultdict(list)
     for name, run in named:
@@ -263,7 +249,7 @@ def _missing_shards(named: Sequence[Named]) -> Iterator[str]:
                 if any(left.step == SHARD for left in run.left_out):
                     yield f"{name} was merged without some shards{of_lane}. Merge them all at once."
             continue
-        indexes = Counter(run.shard.index for _, run in group if run.shard)
+        indexes = {run.shard.index for _, run in group if run.shard}
         absent = [f"{it}/{shard.total}" for it in range(1, shard.total + 1) if it not in indexes]
         files = sum(len(run.files) + len(run.unchanged) for _, run in group)
         if absent:
@@ -289,8 +275,8 @@ def _missing_lanes(runs: list[RunResult]) -> Iterator[str]:
                 yield f"partition {name} has only a part of lane {', '.join(cut)}."
 
 
-def combined(gates: Iterable[CoverageGate]) -> Iterator[CoverageGate]:
-    """A statement or a branch is missed only if every shard that measured its file missed it."""
+def _combined_coverage(gates: Iterable[CoverageGate]) -> Iterator[CoverageGate]:
+    """Joins the gates. A line or branch is missed if each shard that has its file missed it."""
     by_limit: dict[tuple[float, int], dict[str, FileCoverage]] = defaultdict(dict)
     for gate in gates:
         files = by_limit[gate.fail_under, gate.precision]
@@ -302,7 +288,7 @@ def combined(gates: Iterable[CoverageGate]) -> Iterator[CoverageGate]:
         yield CoverageGate(fail_under=fail_under, precision=precision, files=files)
 
 
-def percentage(gate: CoverageGate) -> float:
+def _percentage(gate: CoverageGate) -> float:
     size = sum(file.size for file in gate.files.values())
     missed = sum(len(file.missed) for file in gate.files.values())
     if not size:
@@ -310,28 +296,28 @@ def percentage(gate: CoverageGate) -> float:
     return 100 * (size - missed) / size
 
 
-def is_met(gate: CoverageGate) -> bool:
-    """As py judges: rounded, but only a true 100 meets 100."""
-    total = percentage(gate)
+def _meets_fail_under(gate: CoverageGate) -> bool:
+    """Judges as coverage.py does: by the rounded total, but only a true 100 meets 100."""
+    total = _percentage(gate)
     if gate.fail_under == 100:
         return total == 100
     return round(total, gate.precision) >= gate.fail_under
 
 
-def joined(files: Iterable[FileResult]) -> Iterator[FileResult]:
+def _with_parts_joined(files: Iterable[FileResult]) -> Iterator[FileResult]:
     parts: dict[tuple[str | None, str], list[FileResult]] = defaultdict(list)
     for file in files:
         if file.part:
             parts[file.lane, file.path].append(file)
         else:
             yield file
-    yield from map(_as_one, parts.values())
+    yield from map(_joined_parts, parts.values())
 
 
-def defects(files: Iterable[FileResult]) -> Iterator[str]:
-    """For joined files. Pieces that are absent show as a missing shard, and a red file is red."""
+def _wrongly_divided(files: Iterable[FileResult]) -> Iterator[str]:
     for file in files:
         part = file.part
+        # An absent piece is reported as a missing shard, and a red file needs no second reason.
         if part and set(part.indexes) == set(range(part.total)) and not file.status.is_red:
             found = digest_of_tests(test.nodeid for test in file.tests)
             if found != part.whole:
@@ -341,7 +327,7 @@ def defects(files: Iterable[FileResult]) -> Iterator[str]:
                 )
 
 
-def _as_one(parts: list[FileResult]) -> FileResult:
+def _joined_parts(parts: list[FileResult]) -> FileResult:
     whole = parts[0]
     for other in parts[1:]:
         assert whole.part and other.part
@@ -352,7 +338,7 @@ def _as_one(parts: list[FileResult]) -> FileResult:
             status=worse.status,
             duration=round(whole.duration + other.duration, 6),
             attempts=whole.attempts + other.attempts,
-            tests=whole.tests + tuple(_later(test, len(whole.attempts)) for test in other.tests),
+            tests=whole.tests + tuple(it.after_attempts(len(whole.attempts)) for it in other.tests),
             fault=worse.fault or whole.fault or other.fault,
             message=worse.message,
             part=replace(
@@ -362,11 +348,3 @@ def _as_one(parts: list[FileResult]) -> FileResult:
             ),
         )
     return whole
-
-
-def _later(test: CaseResult, attempts_before: int) -> CaseResult:
-    return replace(
-        test,
-        attempt=None if test.attempt is None else test.attempt + attempts_before,
-        earlier=tuple(_later(earlier, attempts_before) for earlier in test.earlier),
-    )

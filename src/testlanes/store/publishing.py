@@ -21,9 +21,9 @@ _START_OF_A_REPORT = re.compile(rb'\{\s*"format"|(<\?xml[^>]*>\s*)?<testsuite|<!
 
 @dataclass(frozen=True)
 class Destinations:
-    # JSON comes last, so that it can tell of a report that could not be written.
+    # JSON comes last, so that it can record that another report could not be written.
     files: dict[Path, Renderer]
-    keep: Path | None = None
+    keep: Path | None = None  # an input of the run, which `clear` must not remove
 
     @classmethod
     def of(cls, settings: Settings, suites: Sequence[SuiteOptions] = ()) -> "Destinations":
@@ -34,7 +34,7 @@ class Destinations:
             (settings.json, json_chunks),
         ]
         log_files = [suite.log_file for suite in suites]
-        for path in filter(os.path.isdir, [*log_files, *(path for path, _ in wanted)]):
+        if path := next(filter(os.path.isdir, [*log_files, *(path for path, _ in wanted)]), ""):
             raise UsageError(f"cannot write a report to {path}, which is a folder", "Name a file.")
         for path, render in wanted:
             if path.endswith((".py", ".toml")):
@@ -49,14 +49,14 @@ class Destinations:
         return replace(self, files=self.files | {results: json_chunks})
 
     def clear(self, *, is_sure_to_run: bool = True) -> None:
-        """If this run is killed, an earlier run's report must not pass for its own."""
+        """Removes earlier reports, which would pass for this run's own if it were killed."""
         for path in self.files.keys() - {self.keep}:
             if is_sure_to_run or is_report(path):
                 remove_report(path)
 
 
 def is_report(path: Path) -> bool:
-    """Until the command is known to be right, a path may name a user's file by mistake."""
+    """Returns whether the file starts as a report does. A mistyped path may be a user's file."""
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -15,8 +15,8 @@ from testlanes.system import system
 
 STORE = ".run-tests"
 _RESULTS, _LOCK = "results.json", "lock"
-_NAME = "%Y%m%d-%H%M%S.%f"
-_AWAITS_RESUMING_FOR = 14 * 24 * 3600
+_NAME_FORMAT = "%Y%m%d-%H%M%S.%f"
+_SECONDS_KEPT_FOR_RESUME = 14 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class RunFolder:
 
     @property
     def replaced(self) -> Path:
-        """It has the earlier contents of the files that hooks have replaced."""
+        """The folder with the earlier contents of the files that hooks have replaced."""
         return self.path / "replaced"
 
     @property
@@ -43,12 +43,12 @@ class RunFolder:
 
     @property
     def progress(self) -> Path:
-        """It is gone once the run has ended, unless that was cut short."""
+        """The folder that `--resume` reads. A run that is not cut short removes it."""
         return self.path / "progress"
 
     @property
     def command(self) -> Path:
-        """It says which command `--resume` finishes the run for, until another run takes over."""
+        """The file that says which command can resume the run, until another run takes over."""
         return self.progress / "command"
 
     @property
@@ -57,7 +57,7 @@ class RunFolder:
 
     @property
     def has_no_results(self) -> bool:
-        """It is a run's folder, and that run is still going, or was killed."""
+        """Whether this is the folder of a run that is still going, or was killed."""
         return (self.path / _LOCK).exists() and not self.results.exists()
 
     def prune_others(self, runs_kept: int) -> None:
@@ -73,7 +73,7 @@ class RunFolder:
             (store / "runs").mkdir(parents=True, exist_ok=True)
             if not (store / ".gitignore").exists():
                 (store / ".gitignore").write_text("*\n")
-            # One run at a time: a folder that is made but not yet locked looks abandoned.
+            # The lock keeps other runs from pruning the new folder before it has its own lock.
             with system.holding_lock(str(store / "runs.lock")):
                 folder = cls(_new_run(store))
                 folder.logs.mkdir()
@@ -90,7 +90,7 @@ class RunFolder:
 def _new_run(store: Path) -> Path:
     path = store / "runs" / _next_name([run.name for run in _runs(store)])
     path.mkdir()
-    # Held until this process ends, so that another run does not prune a live one.
+    # The lock is held until this process ends, so that no other run prunes a live one.
     lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     with contextlib.suppress(OSError):
         system.try_lock(lock)
@@ -98,17 +98,17 @@ def _new_run(store: Path) -> Path:
 
 
 def _next_name(names: Sequence[str]) -> str:
-    """The time; but names give the runs' order, so it follows the others if the clock went back."""
-    now = datetime.datetime.now(datetime.timezone.utc).strftime(_NAME)
+    """Returns the time as a name that sorts after all others, even if the clock went back."""
+    now = datetime.datetime.now(datetime.timezone.utc).strftime(_NAME_FORMAT)
     for name in sorted((name for name in names if name >= now), reverse=True):
         with contextlib.suppress(ValueError):
-            latest = datetime.datetime.strptime(name, _NAME)
-            return (latest + datetime.timedelta(microseconds=1)).strftime(_NAME)
+            latest = datetime.datetime.strptime(name, _NAME_FORMAT)
+            return (latest + datetime.timedelta(microseconds=1)).strftime(_NAME_FORMAT)
     return now
 
 
 def kept_runs(start: Path) -> list[RunFolder]:
-    """Those in the nearest store at or above `start`, the oldest first."""
+    """Returns the runs of the nearest store at or above `start`, the oldest first."""
     for folder in (start, *start.parents):
         if runs := runs_in(folder):
             return runs
@@ -124,10 +124,8 @@ def _runs(store: Path) -> list[Path]:
 
 
 def results_in(path: Path) -> list[Path]:
-    """A file itself, the folder of a run without results, or all the results below a folder."""
-    if not path.is_dir():
-        return [path]
-    if RunFolder(path).has_no_results:
+    """Returns the JSON files below a folder. A file or an unfinished run stands for itself."""
+    if not path.is_dir() or RunFolder(path).has_no_results:
         return [path]
     # Tests may have left JSON among their artifacts.
     found = [
@@ -142,16 +140,16 @@ def results_in(path: Path) -> list[Path]:
 
 
 def _prune(store: Path, runs_kept: int) -> None:
-    """One in which nothing ran stays only while it is the latest, for `report`."""
+    """Removes old runs. A run in which nothing ran stays only while it is the latest."""
     *earlier, latest = _runs(store)
     with_logs = [run for run in earlier if any(run.glob("logs/[0-9]*"))]
     kept = {*[*with_logs, latest][-runs_kept:]}
-    for old in (run for run in earlier if run not in kept):
-        if system.is_abandoned(old / _LOCK) and not _awaits_resuming(RunFolder(old)):
-            shutil.rmtree(old, ignore_errors=True)
+    for run in earlier:
+        if run not in kept and system.is_abandoned(run / _LOCK) and not _awaits_resuming(run):
+            shutil.rmtree(run, ignore_errors=True)
 
 
-def _awaits_resuming(run: RunFolder) -> bool:
+def _awaits_resuming(run: Path) -> bool:
     with contextlib.suppress(OSError):
-        return time.time() - run.command.stat().st_mtime < _AWAITS_RESUMING_FOR
+        return time.time() - RunFolder(run).command.stat().st_mtime < _SECONDS_KEPT_FOR_RESUME
     return False

@@ -14,11 +14,10 @@ from testlanes.model.invocation import MAX_SHARDS
 from testlanes.model.results import ADD_THE_MISSING, FORMAT, RunResult, Shard, partial_hint
 
 _LARGEST_NUMBER = 2**53
-_OVERLAP = re.compile(" is doubled, in | is from another plan than ")
 
 
 def json_chunks(run: RunResult) -> Iterator[str]:
-    """A line for each file, so that no second copy of all results is ever in memory."""
+    """Yields the JSON a file at a time, so that no second copy of all results is in memory."""
     head = msgspec.to_builtins(replace(run, files=()))
     del head["files"]
     yield json.dumps(head).removesuffix("}") + ', "files": ['
@@ -55,7 +54,7 @@ def read_results(path: str) -> RunResult:
 
 
 def shard_in(path: Path) -> tuple[str, Shard] | None:
-    """The plan and the shard whose results the file holds, if it does."""
+    """Returns the plan's digest and the shard, if the file holds a shard's results."""
     try:
         run = read_results(str(path)) if path.is_file() else None
     except UsageError:
@@ -64,7 +63,7 @@ def shard_in(path: Path) -> tuple[str, Shard] | None:
 
 
 def _migrated_from_0_1(run: RunResult) -> RunResult:
-    """Version 0.1.0 told a merge's own findings from the runs' only by their words."""
+    """Fills in `Problem.kind` and `accepted_gaps`, which version 0.1.0 had only as text."""
     problems = [
         replace(problem, kind="missing") if problem.message.endswith(ADD_THE_MISSING) else problem
         for problem in run.problems
@@ -72,6 +71,12 @@ def _migrated_from_0_1(run: RunResult) -> RunResult:
     prefix = partial_hint("")
     gaps = [hint.removeprefix(prefix) for hint in run.hints if hint.startswith(prefix)]
     return replace(run, problems=tuple(problems), accepted_gaps=tuple(gaps))
+
+
+def _is_overlap_to_migrate_from_0_1(run: RunResult) -> bool:
+    """Returns whether this is a red merge of overlapping runs, which 0.1.0 saved with doubles."""
+    overlap = re.compile(" is doubled, in | is from another plan than ")
+    return any(overlap.search(problem.message) for problem in run.problems)
 
 
 def _in_range(text: str) -> float:
@@ -84,11 +89,9 @@ def _require_consistency(run: RunResult) -> None:
     if run.shard and not 1 <= run.shard.index <= run.shard.total <= MAX_SHARDS:
         raise ValueError(f"there is no {run.shard}")
     entries = Counter((file.lane, file.path) for file in run.files)
-    # Version 0.1.0 kept both entries in a merge of overlapping results, which it made red.
-    is_known = any(_OVERLAP.search(problem.message) for problem in run.problems)
-    for (_, path), count in entries.most_common(1):
-        if count > 1 and not is_known:
-            raise ValueError(f"the file {path} is doubled: it has {count} entries")
+    if len(entries) < len(run.files) and not _is_overlap_to_migrate_from_0_1(run):
+        (_, path), count = entries.most_common(1)[0]
+        raise ValueError(f"the file {path} is doubled: it has {count} entries")
     for file in run.files:
         for test in file.tests:
             if test.attempt is not None and test.attempt not in range(len(file.attempts)):

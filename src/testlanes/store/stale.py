@@ -18,13 +18,14 @@ from testlanes.store.runs import STORE
 from testlanes.store.saved import shard_in
 
 _REPORT_FLAGS = ("--junit-xml", "--junitxml", "--json", "--html")
-# For each choice of lanes: the reports that the config or pytest's addopts named last time.
+# This file has, for each choice of lanes, the reports that the config or addopts last named.
 _RECORD = "reports.json"
 
 Record = dict[str, dict[str, int]]
 
 
 def remember(root: str, words: Sequence[str], reports: Iterable[Path]) -> None:
+    """Records the reports that were written though the command line did not name them."""
     path = Path(root, STORE, _RECORD)
     configured = set(reports).difference(_paths_after(words, _REPORT_FLAGS))
     with contextlib.suppress(OSError):
@@ -34,10 +35,10 @@ def remember(root: str, words: Sequence[str], reports: Iterable[Path]) -> None:
 
 
 def discard(words: Sequence[str], *, is_run: bool) -> None:
-    """`words` is the command line, after the command's name."""
+    """Removes stale reports. `words` is the command line, after the command's name."""
     named = _paths_after(words, _REPORT_FLAGS)
     mentioned = [Path(os.path.abspath(os.path.expanduser(word))) for word in _split(words)]
-    # One that is named once more is an input too, as of --durations-from.
+    # A path that the command line also has elsewhere is an input, as of --durations-from.
     reports = {path for path in named if mentioned.count(path) == named.count(path)}
     if is_run:
         reports |= _remembered(words).difference(mentioned)
@@ -75,9 +76,7 @@ def _record_key(words: Sequence[str]) -> str:
 
 
 def _paths_after(words: Sequence[str], flags: Sequence[str]) -> list[Path]:
-    return [
-        Path(os.path.abspath(os.path.expanduser(value))) for value in _values_after(words, flags)
-    ]
+    return [Path(os.path.abspath(os.path.expanduser(it))) for it in _values_after(words, flags)]
 
 
 def _values_after(words: Sequence[str], flags: Sequence[str]) -> list[str]:
@@ -86,7 +85,7 @@ def _values_after(words: Sequence[str], flags: Sequence[str]) -> list[str]:
 
 
 def _split(words: Sequence[str]) -> list[str]:
-    """With `--flag=value` as two words."""
+    """Returns the words, with each `--flag=value` as two."""
     return [part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
 
 

@@ -1,4 +1,4 @@
-"""What an input is now, as a digest that is the same in any clone."""
+"""The present state of a test's inputs, as digests that are the same in any clone."""
 
 import contextlib
 import functools
@@ -19,27 +19,27 @@ from testlanes.system import git, paths
 from testlanes.system.paths import folded
 
 FILE, PRESENCE, LISTING, MODULE, VARIABLE = "file", "presence", "listing", "module", "variable"
-# What the loader could find in a folder; and a file that a test wrote, whose state is no input.
+# Two more kinds: the native libraries in a folder, and a file that a test wrote (no input).
 LIBRARIES, OUTPUT = "libraries", "output"
 EVERY_VARIABLE = "*"
 ABSENT = "absent"
 LIBRARY = re.compile(r".*\.(so(\.\d+)*|dll|dylib)")
 
-# A larger file holds no path of the checkout, and its digest is worth keeping for the next run.
+# A larger file is not searched for paths, and its digest is cached for the next run.
 _SMALL_FILE = 2**18
-# They differ from one command or job to the next.
+# Variables that differ from one command or CI job to the next.
 _VOLATILE_VARIABLES = re.compile(r"_|PWD|OLDPWD|SHLVL|TMPDIR|TEMP|TMP")
 
 _PYTHON_SOURCE = (".py", ".pyi")
 
 
 class States:
-    """A key is a kind, a space and a name. Each state is found out once."""
+    """Computes and caches the state of each key, which is a kind, a space and a name."""
 
     def __init__(self, root: str, environment: Mapping[str, str], cache: str = "digests") -> None:
         self._environment = environment
         places = {"<env>": sys.prefix, "<python>": sys.base_prefix, "<root>": root}
-        # The innermost first, as a virtual environment may lie in the root, or the root in one.
+        # The longest path first, as a virtual environment may lie in the root, or the reverse.
         self._places = sorted(places.items(), key=lambda place: -len(place[1]))
         self._cache_path = Path(root, STORE, f"{cache}.json")
         self._large = load_state(self._cache_path, dict[str, str]) or {}
@@ -50,7 +50,8 @@ class States:
 
     def without_places(self, text: str) -> str:
         for token, place in self._places:
-            text = re.sub(re.escape(place) + r"(?![\w.-])", token, text) if place in text else text
+            if place in text:
+                text = re.sub(re.escape(place) + r"(?![\w.-])", token, text)
         return text
 
     def local(self, name: str) -> str:
@@ -88,36 +89,37 @@ class States:
                 return digest(sorted(_libraries_in(path)))
             if kind == LISTING:
                 return digest(names_in_folder(path))
-            return self._content(path) if kind == FILE else "there" if os.stat(path) else ABSENT
+            if kind == FILE:
+                return self._content(path)
+            os.stat(path)
+            return "there"
         except (FileNotFoundError, NotADirectoryError):
             return ABSENT
         except OSError as error:
             return f"error {error.errno}"
 
     def _variable(self, name: str) -> str:
-        """A name is a pattern, for those that native code reads."""
+        """Returns a digest of the variables that match `name`, a pattern for native reads."""
         # Where paths have no letter case, variables have none either.
         pattern = re.compile(re.escape(folded(name)).replace(r"\*", ".*"))
         names = [it for it in self._environment if pattern.fullmatch(folded(it))]
-        names = [
-            it for it in names if name != EVERY_VARIABLE or not _VOLATILE_VARIABLES.fullmatch(it)
-        ]
+        if name == EVERY_VARIABLE:
+            names = [it for it in names if not _VOLATILE_VARIABLES.fullmatch(it)]
         return digest([(it, self.without_places(self._environment[it])) for it in sorted(names)])
 
     def _content(self, path: str) -> str:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             return f"kind {stat.S_IFMT(status.st_mode)}"
-        is_executable = "x" * bool(status.st_mode & stat.S_IXUSR)
+        mode = "x" if status.st_mode & stat.S_IXUSR else ""
         if status.st_size <= _SMALL_FILE:
-            # An editable install names the checkout.
+            # An editable install's files contain the path of the checkout.
             text = self.without_places(Path(path).read_bytes().decode(errors="surrogateescape"))
-            return digest(text.encode(errors="surrogateescape")) + is_executable
-        stamp = digest(
-            [path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        )
+            return digest(text.encode(errors="surrogateescape")) + mode
+        times = status.st_mtime_ns, status.st_ctime_ns
+        stamp = digest([path, status.st_ino, status.st_size, *times])
         self._large_in_use[stamp] = self._large.get(stamp) or _digest_of_large(path)
-        return self._large_in_use[stamp] + is_executable
+        return self._large_in_use[stamp] + mode
 
 
 def _digest_of_large(path: str) -> str:
@@ -129,7 +131,7 @@ def _digest_of_large(path: str) -> str:
 
 
 def _libraries_in(folder: str) -> Iterator[tuple[str, int, int]]:
-    """By size and time, since a toolkit's folder holds gigabytes."""
+    """Yields each library's name, size and time. A toolkit's gigabytes are too much to hash."""
     with os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):
@@ -138,7 +140,7 @@ def _libraries_in(folder: str) -> Iterator[tuple[str, int, int]]:
 
 
 def _by_stem(folder: str) -> dict[str, list[str]]:
-    """What an import could find there: a package, a source file or a native module."""
+    """Returns the packages, sources and native modules in a folder, by the name to import."""
     found: dict[str, list[str]] = {}
     with contextlib.suppress(OSError):
         for name in names_in_folder(folder):
@@ -148,7 +150,7 @@ def _by_stem(folder: str) -> dict[str, list[str]]:
 
 
 def files_below(folder: str) -> Iterator[str]:
-    """Those that git ignores too, since a build's output may be an input."""
+    """Yields the files, with those that git ignores, since a build's output may be an input."""
     for parent, _, names in paths.walk(folder, {".git", *BY_PRODUCTS}.__contains__):
         yield from (os.path.join(parent, name) for name in names if name != ".git")
 
@@ -159,9 +161,9 @@ class Checkout:
         self.snapshot = functools.cache(self._snapshot)
 
     def _snapshot(self, ignored: tuple[str, ...]) -> dict[str, str]:
-        """The state of each, by its key. `ignored` are the patterns of `changed-ignore`."""
+        """Returns the state of each file by key, less Python sources and `ignored` patterns."""
         patterns = Patterns(ignored)
-        # Above the root, a pattern that is not anchored holds too.
+        # Unanchored patterns also apply above the root, so `../` gets an ordinary name.
         kept = [it for it in self._files if not patterns.match(it.replace("../", "above/"))]
         keys = [f"{FILE} <root>/{path}" for path in kept]
         return {key: self._states.of(key) for key in keys}
@@ -181,13 +183,13 @@ def top_of_checkout(root: str) -> str:
 
 
 def files_of_checkout(root: str) -> list[str]:
-    """From the root. Of what git ignores, only the code, which a build puts there."""
+    """Returns paths from the root. Of what git ignores, only code counts, as builds make it."""
     top = top_of_checkout(root)
     try:
         ignored = {os.path.normpath(os.path.join(top, name)) for name in git.ignored(top)}
     except git.GitFailed:
         ignored = set()
-    # To a repository that ignores the whole project, none of its files would count.
+    # If the repository ignores the whole project, none of its files would count.
     if is_within(root, ignored):
         top, ignored = root, set()
     return [
