@@ -36,19 +36,8 @@ from testlanes.system.git import commit_of, path_in_checkout
 from testlanes.system.paths import slashed
 
 _FILES_NAMED = 5
-_NOT_FOR_A_RERUN = (
-    "include-files",
-    "junit-xml",
-    "json",
-    "html",
-    "durations-from",
-    "maxfail",
-    "color",
-    "changed",
-    "resume",
-)
-
-
+_OF_OUTPUT = ("junit-xml", "json", "html", "color")
+_NOT_FOR_A_RERUN = (*_OF_OUTPUT, "include-files", "durations-from", "maxfail", "changed", "resume")
 _NOT_FOR_BISECT = ("cluster", "cluster-source", "cluster-timeout", "keep-runs", "repeat", "retries")
 
 
@@ -73,9 +62,9 @@ def assemble(
         problems.append(Problem.of(error))
     warning_gates = tuple(_warning_gates(plan, tally))
     problems += too_many_warnings(warning_gates)
-    for signal in host.control.signals[:1]:
-        message = f"interrupted by {signal_name(signal)}"
-        problems.insert(0, Problem(exit_code=SIGNAL_BASE + signal, message=message))
+    if signals := host.control.signals:
+        message = f"interrupted by {signal_name(signals[0])}"
+        problems.insert(0, Problem(exit_code=SIGNAL_BASE + signals[0], message=message))
     duration = host.time_in_run(time.monotonic())
     started_at = datetime.now(timezone.utc) - timedelta(seconds=duration)
     options = _options(project, tally)
@@ -105,7 +94,7 @@ def assemble(
 
 
 def outline(plan: Plan) -> RunResult:
-    """What is known of a run's result before any test has run."""
+    """Returns what is known of a run's result before any test has run."""
     junit = next((suite for suite in plan.suites if suite.junit_path), plan.suites[0])
     return RunResult(
         format=FORMAT,
@@ -151,7 +140,7 @@ def _wrong_prescans(plan: Plan, tally: Tally) -> Iterator[Problem]:
 
 
 def _listing_problems(listings: Sequence[Listing], plan: Plan) -> Iterator[Problem]:
-    """A hook that broke the listing may never fail for a single file, yet hide other files."""
+    """Yields a problem if a hook broke the listing, which may hide files though none fails."""
     # A conftest that runs the tests its own way ends every session, the listing's too.
     are_all_trusted = bool(plan.jobs) and all(job.settings.trust_exit_code for job in plan.jobs)
     causes = [
@@ -176,7 +165,7 @@ def _warnings(tally: Tally, jobs: Iterable[Job]) -> list[WarningGroup]:
 
 
 def _warning_gates(plan: Plan, tally: Tally) -> Iterator[WarningGate]:
-    """Each limit holds for all the files that run under it, together."""
+    """Yields a gate for each `max_warnings`, over all the files that run under it."""
     limits = {suite.max_warnings for suite in plan.suites}
     for limit in sorted(limit for limit in limits if limit is not None):
         warnings = _warnings(tally, [job for job in plan.jobs if job.suite.max_warnings == limit])
@@ -188,7 +177,7 @@ def _warning_gates(plan: Plan, tally: Tally) -> Iterator[WarningGate]:
 
 
 def _coverages(host: Host, plan: Plan, files: Sequence[FileResult]) -> Iterator[Coverage]:
-    """All the data, reported and judged once for each set of pytest-cov's options."""
+    """Reports and judges all coverage data, once for each set of pytest-cov's options."""
     if host.control.signals or not any(file.attempts for file in files):
         return
     measured = {job.suite.coverage_options: job for job in plan.jobs if job.suite.coverage}
@@ -202,7 +191,7 @@ def _coverages(host: Host, plan: Plan, files: Sequence[FileResult]) -> Iterator[
 def _coverage_hints(tally: Tally, coverage: Coverage) -> Iterator[str]:
     lost = [tally.files[job].path for job, it in sorted(tally.findings.items()) if it.lost_coverage]
     if lost:
-        names = ", ".join(lost[:_FILES_NAMED]) + ", ..." * (len(lost) > _FILES_NAMED)
+        names = ", ".join(lost[:_FILES_NAMED]) + (", ..." if len(lost) > _FILES_NAMED else "")
         yield f"coverage is incomplete: a process that was killed or crashed lost its data: {names}"
     elif coverage.is_empty:
         yield "coverage has no data: check the module or folder that --cov names"
@@ -225,20 +214,30 @@ def _merge_pytest_caches(plan: Plan, tally: Tally) -> None:
 def _options(project: Project, tally: Tally) -> Options:
     invocation = project.sources.invocation
     dropped = {*_NOT_FOR_A_RERUN, *tally.fatal_settings}
-    words = ["--config", invocation.config] if invocation.config else []
+    words = _option("--config", invocation.config)
     words += _flags(project, without=dropped)
-    words += ["--known", invocation.known] * (invocation.known != "apply")
+    if invocation.known != "apply":
+        words += ["--known", invocation.known]
     return Options(words=tuple(words), pytest_args=invocation.pytest_args, shell=system.shell.name)
 
 
+def _option(flag: str, value: str | None) -> list[str]:
+    return [flag, value] if value else []
+
+
 def _flags(project: Project, without: Collection[str]) -> Iterator[str]:
+    """Yields the settings that were typed, as the words of a command line."""
     for key, typed in project.sources.typed.items():
-        for value in () if key in without else typed if isinstance(typed, tuple) else [typed]:
-            yield from ["-k" if key == "k" else f"--{key}", *([] if value is True else [value])]
+        if key in without:
+            continue
+        for value in typed if isinstance(typed, tuple) else [typed]:
+            yield "-k" if key == "k" else f"--{key}"
+            if value is not True:
+                yield value
 
 
 def _bisect_command(project: Project, files: Sequence[FileResult]) -> str:
-    """For a test that may have died of an earlier one's work. No other failure points that way."""
+    """Returns a `bisect` command if a test may have died of an earlier one's work."""
     invocation = project.sources.invocation
     victims = [(file, test) for file in files for test in _victims_in(file)]
     if not victims:
@@ -246,12 +245,12 @@ def _bisect_command(project: Project, files: Sequence[FileResult]) -> str:
     file, test = max(victims, key=lambda victim: victim[1].passes_alone)
     target = project.from_cwd(os.path.join(project.root, file.path))
     words = ["run-tests", "bisect", f"{target}::{test.nodeid.partition('::')[2]}"]
-    words += ["--lane", file.lane] if file.lane else []
-    words += ["--config", invocation.config] if invocation.config else []
+    words += _option("--lane", file.lane) + _option("--config", invocation.config)
     words += _flags(project, without=(*_NOT_FOR_A_RERUN, *_NOT_FOR_BISECT))
-    # It takes no paths of its own.
-    arguments = [*invocation.paths, *invocation.pytest_args]
-    return system.shell.join([*words, *["--"] * bool(arguments), *arguments])
+    # `bisect` takes no paths of its own, so they go to pytest.
+    if arguments := [*invocation.paths, *invocation.pytest_args]:
+        words += ["--", *arguments]
+    return system.shell.join(words)
 
 
 def _victims_in(file: FileResult) -> Iterator[CaseResult]:
@@ -265,7 +264,7 @@ def _victims_in(file: FileResult) -> Iterator[CaseResult]:
 
 
 def _rerun_command(project: Project, options: Options, files: tuple[FileResult, ...]) -> str:
-    """It works here by the history, and in another checkout by the files' names."""
+    """Returns a command for the red files. It names them, for a checkout with no history."""
     red_files = [file for file in files if file.status.is_red]
     red = list(dict.fromkeys(path for file in red_files for path in (*file.suspects, file.path)))
     if not red:
@@ -279,8 +278,8 @@ def _rerun_command(project: Project, options: Options, files: tuple[FileResult, 
         paths, named = tuple(it for it in paths if of_path[it] in red), None
     words = ["run-tests", "--last-failed", *paths]
     lanes = dict.fromkeys(file.lane for file in red_files if file.lane)
-    words += ["--lane", ",".join(lanes)] if lanes else []
-    words += options.words
-    words += ["--include-files", named] if named else []
-    words += ["--", *options.pytest_args] if options.pytest_args else []
+    words += [*_option("--lane", ",".join(lanes)), *options.words]
+    words += _option("--include-files", named)
+    if options.pytest_args:
+        words += ["--", *options.pytest_args]
     return system.shell.join(words)

@@ -18,33 +18,33 @@ Keys = tuple[str, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """The facts of one attempt. One without `attempt` has only what the runner itself knows."""
+    """The facts of one attempt. Without `attempt`, they are the runner's own, not a process's."""
 
     of_try: Try = field(default_factory=Try)
     facts: Verdict = field(default_factory=lambda: Verdict(selected=None))
     attempt: Attempt | None = None
-    # Its process was to collect the whole file.
+    # The process was asked to collect the whole file.
     is_of_whole_file: bool = False
-    # It is the end of the shared process that has served the attempt with this index.
+    # If the entry is the exit of a shared process: the index of the last attempt that it served.
     ends_attempt: int | None = None
-    # Why the rest of its try is not run.
+    # Why the rest of the try is not run.
     gave_up_because: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RedFact:
-    """A test's failure, with its key; or else a fault of its process."""
+    """A test's failure, with the test's key; or a fault of a process, with no key."""
 
     what: CaseResult | Fault
     key: str | None
     seen_in: Try
     # A test took the blame for a fixture that other tests have set up or used.
     is_stand_in: bool = False
-    # Other files of a shared process may have caused it.
+    # Other files of a shared process may be the cause.
     is_shared: bool = False
-    # `retry-on` and `retry-match` allow a retry of it.
+    # `retry-on` and `retry-match` allow a retry.
     fits_retry_rule: bool = True
-    # It is an unclean exit that `allow-at-exit` lists.
+    # The fault is an unclean exit that `allow-at-exit` lists.
     is_allowed_exit: bool = False
 
 
@@ -54,7 +54,7 @@ class TryLog:
 
     asked: Try
     selected: Keys = ()
-    # Of each test, the result that says most.
+    # The worst result of each test.
     tests: dict[str, CaseResult] = field(default_factory=dict)
     has_fault: bool = False
     # The facts of the process that has collected the file.
@@ -76,7 +76,7 @@ class FileLog:
         self.attempts: list[Attempt] = []
         self.red_facts: list[RedFact] = []
         self.tries = [TryLog(Try())]
-        # For each test, the later tries that were asked to run it by name.
+        # The later tries that were asked to run a test by name, by its key.
         self._tries_of_test: dict[str, list[TryLog]] = defaultdict(list)
         self.file_retries: list[TryLog] = []
         for entry in entries:
@@ -95,18 +95,16 @@ class FileLog:
             if test.outcome.is_failure or (test.known and test.known.happened.is_failure):
                 self.red_facts.append(self._fact_of_test(entry, key, test))
         self.red_facts += [self._fact_of_fault(entry, fault) for fault in facts.faults]
-        if facts.allowed_exit:
-            self.red_facts.append(
-                RedFact(
-                    what=facts.allowed_exit, key=None, seen_in=entry.of_try, is_allowed_exit=True
-                )
-            )
+        if allowed := facts.allowed_exit:
+            fact = RedFact(what=allowed, key=None, seen_in=entry.of_try, is_allowed_exit=True)
+            self.red_facts.append(fact)
         this_try.selected = facts.selected or this_try.selected
         this_try.has_fault |= bool(facts.faults)
         if entry.is_of_whole_file or (this_try.collection is None and facts.tests):
             this_try.collection = facts
-        # A known failure is no restart to count, since their list is finite.
-        this_try.restarts += facts.needs_a_restart and facts.is_red
+        # A restart after a known failure does not count, since their list is finite.
+        if facts.needs_a_restart and facts.is_red:
+            this_try.restarts += 1
         this_try.is_over |= facts.forbids_restart
         this_try.gave_up_because = this_try.gave_up_because or entry.gave_up_because
 
@@ -150,9 +148,8 @@ class FileLog:
         if entry.ends_attempt is None:
             self.attempts.append(entry.attempt)
             return len(self.attempts) - 1
-        self.attempts[entry.ends_attempt] = _with_end(
-            self.attempts[entry.ends_attempt], entry.attempt
-        )
+        last_served = self.attempts[entry.ends_attempt]
+        self.attempts[entry.ends_attempt] = _with_end(last_served, entry.attempt)
         return entry.ends_attempt
 
 
@@ -167,7 +164,7 @@ def _severity(test: CaseResult) -> tuple[bool, bool]:
 
 
 def _with_end(attempt: Attempt, end: Attempt) -> Attempt:
-    """Reports show a shared process's end as a part of the last attempt that it has served."""
+    """Returns the last attempt of a shared process, joined with that process's exit."""
     return replace(
         attempt,
         exit_code=end.exit_code,

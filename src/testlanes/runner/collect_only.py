@@ -27,7 +27,7 @@ from testlanes.selection.prescan import Prescan, far_reaching_conftests
 
 @dataclass(frozen=True)
 class Collected:
-    """Every file of the suite. Its `taken` starts with each lane's tests, in the config's order."""
+    """Every file's collection. `Findings.taken` starts with the lanes, in the config's order."""
 
     jobs: list[Job]
     tally: Tally
@@ -40,7 +40,7 @@ class Collected:
 def check_by_collection(
     project: Project, host: Host, suite: Suite, lanes: dict[str, LaneDefinition], scan: Prescan
 ) -> tuple[Collected, list[Finding]]:
-    """The tests, and what is wrong with them."""
+    """Collects the suite, and finds broken files, pre-scan misses, holes and overlaps."""
     # Each registered marker alone is tried too, since any may be given to --marker.
     markers = [it for it in suite.listing.markers if it.isidentifier()]
     selections = [(lane.marker, lane.keyword) for lane in lanes.values()]
@@ -74,27 +74,22 @@ def check_by_collection(
             if taken and not its_scan.may_match(parse(marker), suite.files[job.path])
         ]
         if missed:
-            findings.append(
-                Finding(
-                    kind="prescan-miss",
-                    message=f"the pre-scan would wrongly drop {job.path} for {missed[0]!r}",
-                    hint="Spell the marker as pytest.mark.NAME in the file, or set no-prescan.",
-                )
-            )
+            message = f"the pre-scan would wrongly drop {job.path} for {missed[0]!r}"
+            hint = "Spell the marker as pytest.mark.NAME in the file, or set no-prescan."
+            findings.append(Finding(kind="prescan-miss", message=message, hint=hint))
         for partition, takers, nodeid in _misplaced(project, job.path, found, lanes):
             wrong[partition, takers].append(nodeid)
     for (partition, takers), nodeids in wrong.items():
         where = f"in {' and '.join(takers)}" if takers else "in no lane"
-        findings.append(
-            Finding(
-                kind="overlap" if takers else "hole",
-                message=f"partition {partition}: {counted(len(nodeids), 'test')} {where}",
-                hint="Change the lanes or the markers, so that exactly one lane takes each.",
-                lanes=takers,
-                examples=tuple(nodeids),
-                is_from_collection=True,
-            )
+        finding = Finding(
+            kind="overlap" if takers else "hole",
+            message=f"partition {partition}: {counted(len(nodeids), 'test')} {where}",
+            hint="Change the lanes or the markers, so that exactly one lane takes each.",
+            lanes=takers,
+            examples=tuple(nodeids),
+            is_from_collection=True,
         )
+        findings.append(finding)
     return Collected(jobs, tally), findings
 
 
@@ -122,7 +117,7 @@ def _jobs(
 
 
 def collect(project: Project, host: Host, jobs: list[Job]) -> Tally:
-    """Each job has `collect_only`, so it runs nothing."""
+    """Collects these jobs. Each must have `collect_only` set, so that no test runs."""
     settings = replace(project.sources.run_settings([]), maxfail=0, cluster="")
     plan = Plan(
         root=project.root,
@@ -153,8 +148,9 @@ def _misplaced(
     taken = {lane: set(keys) for lane, keys in zip(lanes, found.taken, strict=False)}
     for partition, members in project.config.partitions.items():
         lanes_with_file = [lane for lane in members if lanes[lane].shape.walks(path)]
-        is_covered = any(lanes[lane].shape.covers(path) for lane in members)
-        for key in found.collected if is_covered else ():
+        if not any(lanes[lane].shape.covers(path) for lane in members):
+            continue
+        for key in found.collected:
             if len(takers := tuple(lane for lane in lanes_with_file if key in taken[lane])) != 1:
                 yield partition, takers, nodeid_of(key)
 
@@ -162,7 +158,7 @@ def _misplaced(
 def checked_for_emptiness(
     project: Project, host: Host, plan: Plan, tally: Tally, lane: LaneResult
 ) -> LaneResult:
-    """A shard may be empty only if the whole is not, so an empty one looks for a test."""
+    """Returns the lane, marked as emptied if neither this shard nor another has a test."""
     own = [file for file in tally.files.values() if file.lane == lane.name]
     if any(left.tests for left in plan.left_out if left.lane == lane.name):
         return lane

@@ -9,7 +9,7 @@ class Delays:
         self._deadlines: list[tuple[float, Callable[[], None]]] = []
 
     def call_after(self, seconds: float, action: Callable[[], None]) -> None:
-        """The seconds count from the next call of `advance_to`, so a pause is never too short."""
+        """Schedules the action. Time counts from the next `advance_to`, so it is never early."""
         self._new.append((seconds, action))
 
     def advance_to(self, now: float) -> None:

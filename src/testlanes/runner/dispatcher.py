@@ -4,7 +4,6 @@ import contextlib
 import queue
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 from testlanes.execute.backend import (
     Backend,
@@ -26,7 +25,7 @@ from testlanes.runner.needs import Needs
 from testlanes.runner.reservations import Reservations
 from testlanes.runner.scheduler import Scheduler
 from testlanes.runner.splitting import Splitter
-from testlanes.runner.state import KeepEntry, RunState, Tally
+from testlanes.runner.state import Emit, KeepEntry, RunState, Tally
 
 # How many workers may be lost while they run one file.
 WORKERS_PER_FILE = 3
@@ -34,13 +33,13 @@ _TICK = 0.25
 
 
 class Dispatcher:
-    """`began` is the run's start, on the monotonic clock. It fills `tally`, or a new one."""
+    """Runs a plan's jobs, and fills a tally. `began` is the run's start on the monotonic clock."""
 
     def __init__(
         self,
         plan: Plan,
         backend: Backend,
-        emit: Callable[[events.Event], None],
+        emit: Emit,
         control: Control,
         began: float,
         tally: Tally | None = None,
@@ -86,7 +85,7 @@ class Dispatcher:
         return time.monotonic() - self._began
 
     def _step(self) -> bool:
-        """Returns whether the run goes on."""
+        """Starts the work that can start, finishes files, and returns whether the run goes on."""
         if self._elapsed >= self._next_tick:
             self._next_tick = self._elapsed + _TICK
             self._scheduler.forget_held_elsewhere()
@@ -94,10 +93,10 @@ class Dispatcher:
             self._emit(events.Tick(self._elapsed))
         self._look_for_reasons_to_stop()
         self._reservations.delays.advance_to(self._elapsed)
-        failures_left = self._maxfail and max(self._maxfail - self._state.failures, 1)
+        failures_left = max(self._maxfail - self._state.failures, 1) if self._maxfail else 0
         for work in self._reservations.next_work(failures_left):
             self._backend.start(work)
-        # Only now, so that no slot waits while a line is printed.
+        # Files are finished after work has started, so that no slot waits for the terminal.
         self._state.finish_what_is_done()
         # After a stop, processes end without showing how they would have exited.
         if self._level is StopLevel.RUN:
@@ -107,7 +106,7 @@ class Dispatcher:
     def _look_for_reasons_to_stop(self) -> None:
         signals, run_timeout = self._control.signals, self._settings.run_timeout
         if signals:
-            level = StopLevel.KILL if signals[1:] else StopLevel.STOP
+            level = StopLevel.KILL if len(signals) > 1 else StopLevel.STOP
             self._stop(level, f"the run was interrupted by {signal_name(signals[0])}")
         elif run_timeout and self._elapsed > run_timeout and self._level < StopLevel.EXPIRE:
             why = f"the run-timeout of {limit_text(run_timeout)} passed"
@@ -115,9 +114,8 @@ class Dispatcher:
             self._tally.fatal_settings.add("run-timeout")
             self._stop(StopLevel.EXPIRE, why)
         elif 0 < self._maxfail <= self._state.failures:
-            self._stop(
-                StopLevel.DRAIN, f"the run stopped after {counted(self._maxfail, 'failure')}"
-            )
+            why = f"the run stopped after {counted(self._maxfail, 'failure')}"
+            self._stop(StopLevel.DRAIN, why)
 
     def _stop(self, level: StopLevel, why: str) -> None:
         if level <= self._level:
@@ -127,7 +125,7 @@ class Dispatcher:
         self._emit(events.Stopping(level))
         self._backend.set_level(level)
         if level is StopLevel.STOP and self._reservations.placed and self._control.signals:
-            self._emit(events.Notice(f"{why}: stopping the tests. Once more kills them at once."))
+            self._emit(events.Notice(f"{why}: stopping the tests. Interrupt again to kill them."))
         self._reservations.stop()
         self._state.abandon_all(why)
 
@@ -166,9 +164,8 @@ class Dispatcher:
             case events.MemoryInUse(worker, budget, used):
                 self._scheduler.note_memory(worker, budget, used)
             case events.RedFactsSeen(_, reservation, tests, faults):
-                self._red_facts[reservation].append(
-                    Verdict(selected=None, tests=tests, faults=faults)
-                )
+                facts = Verdict(selected=None, tests=tests, faults=faults)
+                self._red_facts[reservation].append(facts)
                 self._emit(message)
             case events.CaseFailed(job, reservation):
                 self._failures_announced[reservation] += 1
@@ -202,7 +199,8 @@ class Dispatcher:
             self._note(f"device {device} {why}: waiting")
         for device, why in done.retired.items():
             self._scheduler.retire(worker, device)
-            text = f"device {device}{worker and ' of ' + worker} was retired: {why}"
+            name = f"{device} of {worker}" if worker else device
+            text = f"device {name} was retired: {why}"
             self._tally.retirements[text] = None
             self._note(text)
         if done.left_survivors:
@@ -232,7 +230,7 @@ class Dispatcher:
             f"{work.job.path} was stopped at {size_text(peak)}, and runs again when there is "
             f"room: {why}"
         )
-        # Its unit starts afresh, and so counts once.
+        # The unit runs again, so its failures must not count twice.
         self._state.count_failures(work.job.id, -failures)
         self._reservations.evict(done)
 
@@ -242,7 +240,7 @@ class Dispatcher:
         for reservation in self._scheduler.remove_worker(name):
             for job in self._lose(reservation):
                 affected.add(job)
-                # Its unit starts afresh, and so counts once.
+                # The unit runs again, so its failures must not count twice.
                 self._state.count_failures(job, -self._failures_announced.pop(reservation, 0))
         self._lost_workers.update(affected)
         for job in affected:
@@ -253,9 +251,8 @@ class Dispatcher:
 
     def _lose(self, reservation: int) -> list[int]:
         self._splitter.note_end(reservation)
-        return self._reservations.lose(
-            reservation, Verdict.joined(self._red_facts.pop(reservation, ()))
-        )
+        facts = Verdict.joined(self._red_facts.pop(reservation, ()))
+        return self._reservations.lose(reservation, facts)
 
     def _fail(self, error: BaseException) -> None:
         problem = Problem.of(error)

@@ -26,7 +26,7 @@ _UNSEEN_END = Fault(
 def result_of(
     log: FileLog, path: str, lane: str | None, part: FilePart | None, stopped_because: str = ""
 ) -> FileResult:
-    """Whatever is still owed is `not-run`. `part` is this shard's, if shards divide the file."""
+    """Returns the file's result, in which a test without a result is `not-run`."""
     standing = standing_facts(log)
     faults = [fact.what for fact in standing if isinstance(fact.what, Fault)]
     last = log.tries[-1]
@@ -68,7 +68,7 @@ def result_of(
         message=message,
         deselected=collection.deselected,
         masked=collection.masked,
-        part=part and replace(part, whole=whole),
+        part=replace(part, whole=whole) if part else None,
     )
 
 
@@ -81,7 +81,7 @@ def _status_of(test: CaseResult) -> Status:
 
 
 def _collection_of(log: FileLog) -> Verdict | None:
-    """That of the first try, unless a retry of the file has got further."""
+    """Returns the collection of the first try, unless a retry of the file got further."""
     collection = log.tries[0].collection
     for retry in log.file_retries:
         if is_sound(retry, log) or (retry.selected and not log.tries[0].selected):
@@ -98,7 +98,7 @@ def _results_of_tests(log: FileLog, standing: Sequence[RedFact]) -> dict[str, Ca
     for fact in log.red_facts:
         if isinstance(fact.what, CaseResult) and fact.what.outcome.is_failure:
             failures[fact.key].append(fact.what)
-    # The last that stands, unless one stands that no retry can speak for.
+    # A test shows its last standing failure, preferring one that no retry could excuse.
     blamed = {fact.key: fact for fact in sorted(standing, key=lambda it: not may_be_retried(it))}
     return {key: _result(tests, failures[key], blamed.get(key)) for key, tests in seen.items()}
 
@@ -119,8 +119,8 @@ def _result(
 
 
 def _with_earlier_failures(failures: Sequence[CaseResult], test: CaseResult) -> CaseResult:
-    """Each may have earlier tries of its own, which a plugin has made."""
-    earlier = [
-        it for failure in failures for it in (*failure.earlier, replace(failure, earlier=()))
-    ]
+    """Returns the test with these failures, and any reruns by a plugin, as its `earlier`."""
+    earlier: list[CaseResult] = []
+    for failure in failures:
+        earlier += [*failure.earlier, replace(failure, earlier=())]
     return replace(test, earlier=(*earlier, *test.earlier))

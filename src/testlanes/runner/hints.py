@@ -15,10 +15,10 @@ from testlanes.model.wording import counted, device_name, duration_text
 from testlanes.plan.project import other_environment
 from testlanes.system import system
 
-# Advice must save this many seconds of the run, and this share of it.
+# Advice is given only if it saves this many seconds, and this fraction of the run.
 _WORTH_SAVING = 10.0
 _FRACTION_WORTH_SAVING = 0.2
-# Less is worth it in a run that someone repeats while they edit.
+# The lower limit for a run that someone repeats while they edit.
 _WORTH_SAVING_BY_HAND = 2.0
 _MODULES_NAMED, _FILES_NAMED = 3, 5
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -47,7 +47,7 @@ class Timing:
         return min(spread, self.seconds - longest_after)
 
     def longest(self, seconds_of: Callable[[FileResult], float]) -> float:
-        """Returns the most that any file would take which cannot be split."""
+        """Returns the longest time among the files that cannot be split."""
         whole = [file for job, file in self.files if not job.settings.split]
         return max(map(seconds_of, whole), default=0)
 
@@ -92,7 +92,7 @@ def _unknown_parameters(timing: Timing) -> Iterator[str]:
 
 
 def _one_failing_device(timing: Timing) -> Iterator[str]:
-    """A bad card fails whatever runs on it, and the failures look like the tests' own."""
+    """Hints at a bad device, whose failures would look like the tests' own."""
     failed_on: list[set[str]] = []
     failed_files: set[str] = set()
     used: set[str] = set()
@@ -113,7 +113,7 @@ def _one_failing_device(timing: Timing) -> Iterator[str]:
     if len(common) != 1 or len(used) == 1:
         return
     (device,) = common
-    # One file that fails has been on one device anyway.
+    # A single failing file has run on one device anyway, so it needs more evidence.
     if len(failed_files) > 1 or device not in passed_on:
         yield (
             f"every failure of this run was on device {device}, of {len(used)} devices. If it is "
@@ -122,7 +122,7 @@ def _one_failing_device(timing: Timing) -> Iterator[str]:
 
 
 def _name_the_files(timing: Timing) -> Iterator[str]:
-    """`-k` can only be judged by importing every file."""
+    """Suggests naming the files, since `-k` has to import every file to select from it."""
     empty = [file for job, file in timing.files if job.keyword and file.status is Status.EMPTY]
     others = [file for _, file in timing.files if file.status is not Status.EMPTY]
     paths = list(dict.fromkeys(file.path for file in others))
@@ -158,21 +158,19 @@ def _ineffective_memory_markers(plan: Plan, timing: Timing) -> Iterator[str]:
 
 
 def _preload(timing: Timing) -> Iterator[str]:
-    """It names each module, since `auto` may find a reason against every one."""
+    """Suggests preloading slow imports by name, since `auto` may reject every one of them."""
     processes = timing.findings.import_seconds
     if not all(_may_take_a_preload(job, file) for job, file in timing.files):
         return
     tried = {name for job, _ in timing.files for name in (*job.settings.preload, *job.auto_preload)}
-    totals: Counter[str] = Counter()
-    for costs in processes:
-        totals.update(costs)
+    totals = _totals(processes)
     counts = Counter(name for costs in processes for name in costs)
     # Each process has to shut a preloaded module down, also one that has no use for it.
     names = [it for it, _ in totals.most_common() if 2 * counts[it] > len(processes)]
     names = [it for it in names if it.partition(".")[0] not in sys.stdlib_module_names]
     names = [it for it in names if it not in tried][:_MODULES_NAMED]
     once = sum(totals[name] / counts[name] for name in names)
-    # No slot starts before the template has imported them.
+    # No slot starts before the template has imported the modules once.
     longest = timing.longest(lambda file: file.duration - once * len(file.attempts))
     saving = timing.saved_by(sum(totals[name] for name in names), longest) - once
     if timing.is_worth(saving):
@@ -199,13 +197,16 @@ def _share_a_process(timing: Timing) -> Iterator[str]:
     if len(files) <= timing.slots:
         return
     outside_tests = sum(file.duration - _seconds_in_tests(file) for file in files)
-    in_fixtures, name, processes = _costliest(timing.findings.fixture_seconds)
+    by_fixture = _totals(timing.findings.fixture_seconds)
+    in_fixtures = by_fixture.total()
     less_work = (outside_tests + in_fixtures) * (1 - timing.slots / len(files))
     # The longest file's process still starts once, and sets the fixtures up.
     saving = timing.saved_by(less_work, timing.longest(lambda file: file.duration))
     if timing.is_worth(saving):
         cause = "starting and ending processes"
         if in_fixtures > outside_tests:
+            name = by_fixture.most_common(1)[0][0] if by_fixture else ""
+            processes = sum(name in costs for costs in timing.findings.fixture_seconds)
             cause = f"session fixtures, most of all {name} ({counted(processes, 'time')}),"
         yield (
             f"{cause} took much of the run. If files may share a process, --isolate slot would "
@@ -262,10 +263,8 @@ def _seconds_in_tests(file: FileResult) -> float:
     return sum(each.duration for test in file.tests for each in (test, *test.earlier))
 
 
-def _costliest(processes: Sequence[dict[str, float]]) -> tuple[float, str, int]:
-    """The seconds of all costs, the name of the greatest, and how many processes paid it."""
+def _totals(processes: Sequence[dict[str, float]]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for costs in processes:
         totals.update(costs)
-    name = totals.most_common(1)[0][0] if totals else ""
-    return totals.total(), name, sum(name in costs for costs in processes)
+    return totals

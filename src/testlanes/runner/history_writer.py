@@ -1,4 +1,4 @@
-"""Tells the history of a run: while it goes, in case it is killed, and at its end."""
+"""Records a run in the history: while it goes, in case it is killed, and at its end."""
 
 from collections.abc import Mapping
 

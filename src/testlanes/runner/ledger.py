@@ -1,4 +1,4 @@
-"""A file's account in a run: its attempts so far, and the requests that wait or are out."""
+"""The record of a file in a run: its attempts so far, and its waiting and running requests."""
 
 import itertools
 from collections import deque
@@ -14,7 +14,7 @@ from testlanes.runner.next_tries import Rest, exit_check, inseparable_from, next
 
 
 class Ledger:
-    """`earlier` are the entries from a run that this one resumes. `keep` gets each new one."""
+    """A file's ledger. It starts with a resumed run's `earlier` entries; `keep` saves new ones."""
 
     def __init__(
         self,
@@ -25,14 +25,14 @@ class Ledger:
         self._job, self._keep = job, keep
         self._log = FileLog(earlier, job.settings.retry_rule)
         self._waiting: deque[RunRequest] = deque()
-        # For each request that waits or is out: the tests that it and its successors answer for.
-        # None is all that the file selects.
+        # By the number of each waiting or running request: the tests that remain for it and for the
+        # requests that follow from it. None is all that the file selects.
         self._remaining: dict[int, Keys | None] = {}
         self._numbers = itertools.count(1)
         self._attempt_of_request: dict[int, int] = {}
-        # Until a process that collected only its own tests has failed to find them.
+        # Pruning stops once a process that collected only its own tests has failed to find them.
         self._may_prune = True
-        # The tests that were retried since the last `retry-delay`. One pause serves them all.
+        # The tests retried since the last `retry-delay`. A single pause serves them all.
         self._retried_since_pause: set[Keys | None] = set()
         self._add_request(Try(), "first", None, spent=0)
 
@@ -48,22 +48,20 @@ class Ledger:
         return result_of(self._log, job.path, job.lane, job.part, stopped_because)
 
     def record(self, request: RunRequest, facts: Verdict, attempt: Attempt) -> None:
+        """Appends an attempt, and requests what follows: the rest of its try, or a retry."""
         remaining = self._remaining.pop(request.number)
         self._attempt_of_request[request.number] = len(self._log.attempts)
         # Only a process that had the whole file to itself knows all that the file selects.
         kept = facts if remaining is None else replace(facts, selected=None)
-        is_whole = request.only is None
-        self._append(
-            Entry(of_try=request.of_try, facts=kept, attempt=attempt, is_of_whole_file=is_whole)
-        )
+        of_try, is_whole = request.of_try, request.only is None
+        self._append(Entry(of_try=of_try, facts=kept, attempt=attempt, is_of_whole_file=is_whole))
         was_overpruned = request.may_prune and _lacks_tests(request, facts)
         self._may_prune &= not was_overpruned
-        this_try = self._log.tries[request.of_try.number]
+        this_try = self._log.tries[of_try.number]
         rest = rest_after(this_try, remaining, facts, was_overpruned, self._job.settings)
         if isinstance(rest, Rest):
-            self._add_request(
-                this_try.asked, rest.reason, rest.tests, request.spent + attempt.duration
-            )
+            spent = request.spent + attempt.duration
+            self._add_request(this_try.asked, rest.reason, rest.tests, spent)
         elif rest:
             self._append(rest)
         if self.is_settled:
@@ -72,18 +70,17 @@ class Ledger:
     def record_cut_short(
         self, request: RunRequest, facts: Verdict, attempt: Attempt | None
     ) -> RunRequest:
-        """Its process was evicted or lost. Returns the request by which all its tests run again."""
+        """Keeps an evicted or lost process's red facts. Returns a request for all its tests."""
         red = facts.red_facts()
         if attempt or red.tests or red.faults:
-            attempt = attempt and replace(attempt, fault=red.fault)
+            attempt = replace(attempt, fault=red.fault) if attempt else None
             self._append(Entry(of_try=request.of_try, facts=red, attempt=attempt))
-        self._add_request(
-            request.of_try, request.reason, self._remaining.pop(request.number), request.spent
-        )
+        remaining = self._remaining.pop(request.number)
+        self._add_request(request.of_try, request.reason, remaining, request.spent)
         return self._waiting.pop()
 
     def record_exit(self, request: RunRequest, facts: Verdict, end: Attempt | None) -> None:
-        """The end of the shared process whose last unit was this request."""
+        """Appends the exit of the shared process whose last unit was this request."""
         facts = Verdict(
             selected=None,
             faults=facts.faults,
@@ -99,7 +96,7 @@ class Ledger:
         self.record_exit(request, Verdict(selected=None, faults=(fault,)), None)
 
     def record_fault(self, fault: Fault) -> None:
-        """One that is of no single attempt."""
+        """Appends a fault that belongs to no single attempt."""
         facts = Verdict(selected=None, faults=(fault,))
         self._append(Entry(of_try=self._log.tries[-1].asked, facts=facts))
 
@@ -111,7 +108,7 @@ class Ledger:
     def split(
         self, request: RunRequest, tests: Keys, positions: Sequence[int], elapsed: float
     ) -> None:
-        """The process, which has these `tests`, stops at the first position. Others take over."""
+        """Cuts a running request's `tests` at these positions. All but the first part wait."""
         if self._remaining[request.number] is None:
             self._append(Entry(of_try=request.of_try, facts=Verdict(selected=tests)))
         given = set(tests[positions[0] :])
@@ -121,7 +118,7 @@ class Ledger:
             self._add_request(request.of_try, "split", tests[start:end], request.spent + elapsed)
 
     def halve_waiting(self) -> None:
-        """Where each test has a process anyway, no process need give anything up."""
+        """Divides a waiting request in two. Under `--isolate test`, this is how a file splits."""
         collection = self._log.tries[0].collection
         block_starts = collection.block_starts if collection else ()
         for request in self._waiting:
@@ -147,9 +144,8 @@ class Ledger:
         if not asked.is_retry:
             return 0
         retried = self._retried_since_pause
-        begins_a_round = (
-            not retried or asked.tests is None or asked.tests in retried or None in retried
-        )
+        has_file_retry = asked.tests is None or None in retried
+        begins_a_round = not retried or has_file_retry or asked.tests in retried
         if begins_a_round:
             retried.clear()
         retried.add(asked.tests)
@@ -162,9 +158,8 @@ class Ledger:
         self._remaining[number] = remaining
         isolates = self._job.settings.isolate == "test"
         if remaining and isolates:
-            only = tuple(
-                key for key in inseparable_from(remaining[0], self._log) if key in remaining
-            )
+            first_group = inseparable_from(remaining[0], self._log)
+            only = tuple(key for key in first_group if key in remaining)
         request = RunRequest(
             number=number,
             of_try=of_try,
@@ -179,7 +174,7 @@ class Ledger:
 
 
 def _lacks_tests(request: RunRequest, facts: Verdict) -> bool:
-    """Whether a process that was sound did not find all that it was to run."""
+    """Returns whether a process without a fault did not find all that it was to run."""
     if facts.selected is None or facts.faults or facts.forbids_restart:
         return False
     return not set(facts.selected).issuperset(request.only or ())

@@ -8,16 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from testlanes.child.protocol import (
-    COVERAGE_SUFFIX,
-    INPUTS_SUFFIX,
-    LOG_FILE_SUFFIX,
-    LOG_TARGET_SUFFIX,
-    OUTPUT_SUFFIX,
-    REPORTS_SUFFIX,
-    CoverageTask,
-    Node,
-)
+from testlanes.child import protocol
+from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX
 from testlanes.execute.host import Host
 from testlanes.execute.listing import ask_pytest, complaint_in
 from testlanes.model.errors import ExitCode
@@ -25,10 +17,10 @@ from testlanes.model.plan import Job
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
 from testlanes.store.files import load_state, save_state, write_atomically
 
-# A test file's own name may have ".coverage" in it.
+# Other parts match the glob for coverage data if a test file's own name has ".coverage" in it.
 _NO_COVERAGE_DATA = (
-    *(LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX, REPORTS_SUFFIX, OUTPUT_SUFFIX, INPUTS_SUFFIX),
-    "-journal",
+    *(LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX, "-journal"),
+    *(protocol.REPORTS_SUFFIX, protocol.OUTPUT_SUFFIX, protocol.INPUTS_SUFFIX),
 )
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
@@ -49,12 +41,11 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
         for path in sorted(Path(folder).glob(f"*{COVERAGE_SUFFIX}*"))
         if not path.name.endswith(_NO_COVERAGE_DATA)
     ]
-    task = CoverageTask(
+    task = protocol.CoverageTask(
         data_files=parts, path_aliases=host.path_aliases, run_failed=run_failed, is_shard=is_shard
     )
-    journal, ending = ask_pytest(
-        host, job.arguments, job.settings, task, Node(roles=job.suite.roles)
-    )
+    node = protocol.Node(roles=job.suite.roles)
+    journal, ending = ask_pytest(host, job.arguments, job.settings, task, node)
     if (answer := journal.answer) is None:
         message = (
             f"pytest-cov could not write the coverage report: {complaint_in(ending.log_tail)}\n"
@@ -62,12 +53,10 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
         )
         return Coverage(problem=Problem(exit_code=ExitCode.INTERNAL, message=message))
     problem = None
-    if answer["required"] is not None:
-        message = (
-            f"coverage is {answer['total']:.2f}%, below the fail-under of {answer['required']:g}%"
-        )
+    if (required := answer["required"]) is not None:
+        message = f"coverage is {answer['total']:.2f}%, below the fail-under of {required:g}%"
         problem = Problem(exit_code=ExitCode.FAILED, message=message)
-    gate = answer["gate"] and msgspec.convert(answer["gate"], CoverageGate)
+    gate = msgspec.convert(answer["gate"], CoverageGate) if answer["gate"] else None
     return Coverage(answer["report"].strip(), problem, answer["lost"], answer["is_empty"], gate)
 
 
@@ -89,7 +78,7 @@ def merge_log_files(host: Host) -> None:
 
 
 def merge_pytest_cache(cache_dir: str, files: Sequence[tuple[str, FileResult]]) -> None:
-    """Keep `pytest --lf` and `--nf` working. Each file comes with its own node id."""
+    """Updates pytest's cache for its `--lf` and `--nf`. Each file comes with its node id."""
     folder = Path(cache_dir, "v", "cache")
     failed = load_state(folder / "lastfailed", dict[str, bool]) or {}
     known = load_state(folder / "nodeids", set[str]) or set()

@@ -14,12 +14,11 @@ from testlanes.model.plan import Demand, Job, Listing, Plan, Worker
 from testlanes.model.wording import counted
 from testlanes.runner.ordering import Load, packing_order
 from testlanes.runner.scheduler import Need, Scheduler
-from testlanes.runner.sharing import Batch
+from testlanes.runner.sharing import Batch, is_spread
 from testlanes.sizes import parse_size
 
 _WITHOUT_DEVICES = "\0without devices"
-
-# Where the text shows no size, this many files may share a device.
+# If no file's source shows a `device_memory` size, this many files may share a device.
 _FILES_PER_DEVICE = 16
 _ALL_MEMORY = 2**62
 
@@ -33,14 +32,13 @@ class Needs:
         limits = {_lane_group(job): _lane_limit(job) for job in plan.jobs}
         self.group_limits = plan.groups | {name: limit for name, limit in limits.items() if limit}
         self._xdist_groups: dict[int, tuple[str, ...]] = {}
-        # What each file that was stopped for memory is to be given.
+        # By job: the memory to set aside for a file that has been evicted.
         self._after_eviction: dict[int, int] = {}
 
     def add_worker(self, worker: Worker) -> None:
         offered = sorted((worker.memory.get(name, 0) for name in worker.devices), reverse=True)
-        self.capacities = tuple(
-            map(max, itertools.zip_longest(self.capacities, offered, fillvalue=0))
-        )
+        pairs = itertools.zip_longest(self.capacities, offered, fillvalue=0)
+        self.capacities = tuple(map(max, pairs))
         self._slots += worker.slots
         # Slots that were added for small needs are not for files that need no device.
         held = self.pool_size * self._plan.settings.processes_per_device
@@ -51,17 +49,16 @@ class Needs:
         return len(self.capacities)
 
     def of(self, reservation: int, job: Job, demand: Demand, batch: Batch | None = None) -> Need:
-        groups = [job.settings.group, _lane_group(job) if _lane_limit(job) else ""]
-        if job.settings.devices and not (
-            demand.devices or job.settings.jobs or job.settings.cluster
-        ):
+        settings = job.settings
+        groups = [settings.group, _lane_group(job) if _lane_limit(job) else ""]
+        if settings.devices and not (demand.devices or settings.jobs or settings.cluster):
             groups.append(_WITHOUT_DEVICES)
         return Need(
             reservation=reservation,
             devices=demand.devices,
             memory=demand.memory,
             host_memory=self._after_eviction.get(job.id, job.expected_memory),
-            exclusive=job.settings.exclusive,
+            exclusive=settings.exclusive,
             groups=tuple(filter(None, groups)),
             xdist_groups=batch.xdist_groups if batch else self.xdist_groups(job) or (),
             # The parts of a split file have no group in common.
@@ -69,12 +66,12 @@ class Needs:
         )
 
     def note_eviction(self, job: Job, peak: int) -> None:
-        """It was still growing. The second time, it runs alone."""
+        """Gives the file more than its peak, as it was still growing; the second time, all."""
         at_least = max(peak * 3 // 2, job.expected_memory)
         self._after_eviction[job.id] = _ALL_MEMORY if job.id in self._after_eviction else at_least
 
     def in_packing_order(self, scheduler: Scheduler) -> list[Job]:
-        """The plan's order, unless files share cards by memory. The urgent stay first."""
+        """Returns the plan's jobs, reordered if they share cards. Urgent ones stay first."""
         jobs = self._plan.jobs
         movable = {job.id: job for job in jobs if not (job.is_urgent or job.settings.exclusive)}
         demands = {job.id: self.guess(job) for job in movable.values() if any(self.capacities)}
@@ -96,11 +93,11 @@ class Needs:
         return [*urgent, *packed, *(job for job in fixed if not job.is_urgent)]
 
     def xdist_groups(self, job: Job) -> tuple[str, ...] | None:
-        """By its text, until collection says more. None if nothing runs beside it anyway."""
+        """Returns the groups that source and collection show, or None if they do not matter."""
         if (self._slots == 1 and not self._plan.settings.cluster) or job.collect_only is not None:
             return None
         if job.id not in self._xdist_groups:
-            # A shared process finds all its files' at once, before any of them starts.
+            # A shared process reports all its files' groups, before any of them starts.
             text = b"" if job.settings.isolate == "slot" else _source_of(job.target)
             names = re.findall(rb"""xdist_group\(\s*(?:name\s*=\s*)?["']([\w -]+)["']\s*\)""", text)
             self._xdist_groups[job.id] = tuple(sorted({name.decode() for name in names}))
@@ -111,7 +108,7 @@ class Needs:
             self._xdist_groups[job] = tuple(sorted({*self._xdist_groups.get(job, ()), *names}))
 
     def linked_xdist_groups(self, job: Job) -> tuple[str, ...]:
-        """Its own, and those of every file that a chain of groups ties it to."""
+        """Returns the file's groups, and those of every file that a chain of groups ties to it."""
         linked = set(self.xdist_groups(job) or ())
         known = set(self._xdist_groups.values()) if linked else set()
         while touching := {names for names in known if linked.intersection(names)}:
@@ -120,7 +117,7 @@ class Needs:
         return tuple(sorted(linked))
 
     def runs_alone(self, job: Job, demand: Demand) -> bool:
-        """Whether only one process with its settings can run at a time."""
+        """Returns whether only one process with the job's settings can run at a time."""
         if self._plan.settings.cluster:
             return self._slots == 1
         places = self.pool_size * self._plan.settings.processes_per_device
@@ -131,16 +128,14 @@ class Needs:
 
     def may_split(self, job: Job, demand: Demand) -> bool:
         settings = job.settings
-        # Under a spread mask, its node ids depend on the device that it gets.
-        is_spread = demand.devices > 0 and settings.has_shard_mask
-        is_tied = settings.exclusive or is_spread or self._plan.groups.get(settings.group) == 1
+        is_serial = settings.exclusive or self._plan.groups.get(settings.group) == 1
+        is_tied = is_serial or is_spread(job, demand)
         # Ranks could not agree on where to stop.
         return settings.split and not is_tied and not settings.wrapper and job.collect_only is None
 
     def uses_pool(self, job: Job) -> bool:
-        return (
-            bool(job.settings.devices or self._plan.settings.cluster) and job.collect_only is None
-        )
+        has_pool = bool(job.settings.devices or self._plan.settings.cluster)
+        return has_pool and job.collect_only is None
 
     def capacities_for(self, job: Job) -> tuple[int, ...] | None:
         return self.capacities if self.uses_pool(job) else None
@@ -151,7 +146,7 @@ class Needs:
         return need if self.uses_pool(job) and (self.pool_size or need > 1) else 0
 
     def guess(self, job: Job) -> Demand:
-        """Its devices, by its text. If collection disagrees, the file starts again."""
+        """Guesses the demand from the source. If collection disagrees, the file starts again."""
         need, memory = self.default_need(job), 0
         if self.uses_pool(job) and self.pool_size:
             text = _source_of(job.target)
@@ -160,14 +155,13 @@ class Needs:
             need = max(counts if is_for_all else [need, *counts])
             count = min(need, self.pool_size)
             limit = self.capacities[count - 1] or math.inf
-            memory = max(
-                (size for size in _marked_sizes(text) if count and size <= limit), default=0
-            )
+            if count:
+                memory = max((size for size in _marked_sizes(text) if size <= limit), default=0)
         return Demand(min(need, self.pool_size), memory)
 
 
 def _marked_sizes(text: bytes) -> Iterator[int]:
-    """Those of its `device_memory` markers."""
+    """Yields the sizes of the `device_memory` markers in a file's source."""
     for size in re.findall(rb"""device_memory\(\s*(?:\w+\s*=\s*)?["']?([\w. ]+)["']?\s*\)""", text):
         with contextlib.suppress(ValueError):
             yield parse_size(size.decode())
@@ -185,9 +179,9 @@ def _lane_group(job: Job) -> str:
 
 
 def _lane_limit(job: Job) -> int | None:
-    """A lane's own `jobs` holds like a group's limit, when other lanes give the run more."""
-    settings = job.settings
-    return settings.jobs or (None if settings.devices or settings.cluster else 1)
+    """Returns the lane's own `jobs`, which holds even if other lanes give the run more slots."""
+    default = None if job.settings.devices or job.settings.cluster else 1
+    return job.settings.jobs or default
 
 
 def local_worker(host: Host, listings: list[Listing], plan: Plan) -> Worker:
@@ -203,18 +197,15 @@ def local_worker(host: Host, listings: list[Listing], plan: Plan) -> Worker:
                 f"has {len(pool)}: {', '.join(pool)}",
                 "Widen --devices, or lower devices-per-process.",
             )
-        held = (
-            len(pool) * plan.settings.processes_per_device // max(need, 1)
-            if settings.devices
-            else 1
-        )
+        places = len(pool) * plan.settings.processes_per_device
+        held = places // max(need, 1) if settings.devices else 1
         slots = max(slots, settings.jobs or max(held, packed))
     budget = host.memory.begin(plan.settings.memory_budget, slots)
     return Worker(slots=slots, devices=pool, memory=found.memory, memory_budget=budget)
 
 
 def _files_that_fit(listings: list[Listing], plan: Plan, memory: dict[str, int]) -> int:
-    """At most, by the smallest `device_memory` that the suite's text has."""
+    """Returns the most files that the devices could hold, by the smallest `device_memory`."""
     if not memory:
         return 0
     conftests = [path for listing in listings for path in listing.conftests]
@@ -227,5 +218,5 @@ def _files_that_fit(listings: list[Listing], plan: Plan, memory: dict[str, int])
     )
     if is_computed or (plan.settings.device_memory and not known):
         count = max(count, _FILES_PER_DEVICE * len(memory))
-    may_split = any(job.settings.split for job in plan.jobs)
-    return min(count, max(len(plan.jobs), may_split * _FILES_PER_DEVICE), MAX_JOBS)
+    parts = _FILES_PER_DEVICE if any(job.settings.split for job in plan.jobs) else 0
+    return min(count, max(len(plan.jobs), parts), MAX_JOBS)

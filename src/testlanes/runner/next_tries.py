@@ -25,34 +25,27 @@ class Rest(NamedTuple):
 
 
 def rest_after(
-    this_try: TryLog,
-    remaining: Keys | None,
-    facts: Verdict,
-    was_overpruned: bool,
-    settings: Settings,
+    log: TryLog, remaining: Keys | None, facts: Verdict, was_overpruned: bool, settings: Settings
 ) -> Rest | Entry | None:
-    """After an attempt that was to run `remaining`. An entry says why the rest is given up."""
-    if this_try.asked.purpose == "test retry":
+    """Returns what a try has left to run after an attempt, or an entry that gives it up."""
+    if log.asked.purpose == "test retry":
         return Rest("retry", remaining) if was_overpruned else None
     # After a fault of a shared process, a new one has none of what may have caused it.
-    if facts.is_shared_fault and facts.selected is None and not this_try.selected:
+    if facts.is_shared_fault and facts.selected is None and not log.selected:
         return Rest("resume", None)
-    remaining = (facts.selected or ()) if remaining is None else remaining
-    owed = this_try.lacks(remaining)
-    if not owed or this_try.is_over:
+    if remaining is None:
+        remaining = facts.selected or ()
+    owed = log.lacks(remaining)
+    if not owed or log.is_over:
         return None
     has_got_further = any(key in facts.tests for key in remaining)
     if not (has_got_further or was_overpruned or facts.is_shared_fault):
         why = "a fresh process did not collect it again"
         lost = Verdict(selected=None, faults=(_OTHER_NODE_IDS,))
-        return (
-            None
-            if this_try.has_fault
-            else Entry(of_try=this_try.asked, facts=lost, gave_up_because=why)
-        )
-    if this_try.restarts > settings.max_restarts:
+        return None if log.has_fault else Entry(of_try=log.asked, facts=lost, gave_up_because=why)
+    if log.restarts > settings.max_restarts:
         why = f"the file reached its max-restarts of {settings.max_restarts}"
-        return Entry(of_try=this_try.asked, gave_up_because=why)
+        return Entry(of_try=log.asked, gave_up_because=why)
     is_isolated = settings.isolate == "test" or bool(settings.isolate_by)
     return Rest("isolate" if is_isolated and not facts.needs_a_restart else "resume", owed)
 
@@ -61,14 +54,14 @@ def next_retry(log: FileLog, retries: int) -> Try | None:
     standing = standing_facts(log) if retries else []
     unretryable = {fact.key for fact in standing if fact.key and not may_be_retried(fact)}
     facts = [it for it in standing if may_be_retried(it) and it.key not in unretryable]
-    # A fault in a test's own retry goes with that test's failure.
+    # A fault in a test's own retry is retried along with that test, not as a file.
     has_fault = any(it.key is None and it.seen_in.purpose != "test retry" for it in facts)
     if has_fault or any(fact.is_stand_in for fact in facts):
         # A file that has passed its file-timeout, say, is not started again for an earlier fault.
         has_final_fault = any(it.key is None and not it.fits_retry_rule for it in standing)
         is_allowed = len(log.file_retries) < retries and not has_final_fault
         return Try(number=len(log.tries), purpose="file retry") if is_allowed else None
-    # Each alone, so that a failure cannot poison its neighbours a second time.
+    # Each test is retried alone, so that a failure cannot poison its neighbours a second time.
     used = {fact.key: _retries_used(fact.key, log) for fact in facts if fact.key}
     due = min(used, key=used.__getitem__, default=None)
     if due is None or used[due] >= retries:
@@ -79,9 +72,10 @@ def next_retry(log: FileLog, retries: int) -> Try | None:
 def exit_check(
     log: FileLog, keys: Collection[str], victims: Collection[str], has_other_files: bool
 ) -> Try | None:
-    """Runs these tests together again, since no process of theirs was seen to end well."""
+    """Returns a try that reruns these tests together to see their exit, if one is needed."""
     if not has_other_files and any(_has_ended_well(retry, log) for retry in log.file_retries):
         return None
+    # Tests that would fail again are left out, since they would hide the exit again.
     wanted = set(keys).difference(_tests_that_hide_the_exit(log)).union(victims)
     selected = (key for each in (log.tries[0], *log.file_retries) for key in each.selected)
     if tests := tuple(key for key in dict.fromkeys(selected) if key in wanted):
@@ -91,32 +85,33 @@ def exit_check(
 
 
 def inseparable_from(key: str, log: FileLog) -> Keys:
-    """The test with those that it never runs without, such as a notebook's other cells."""
+    """Returns the test with those that it never runs without, such as a notebook's cells."""
     for each in (*reversed(log.file_retries), log.tries[0]):
-        for group in each.collection.inseparable if each.collection else ():
+        if each.collection is None:
+            continue
+        for group in each.collection.inseparable:
             if key in group:
                 return group
     return (key,)
 
 
 def _retries_used(key: str, log: FileLog) -> int:
-    """Those since its first failure."""
+    """Returns how many retries the test has had since its first failure."""
     count, has_failed = 0, False
     for each in log.tries_with(key):
-        count += has_failed and each.asked.is_retry
+        if has_failed and each.asked.is_retry:
+            count += 1
         has_failed |= key in each.tests and each.tests[key].outcome.is_failure
     return count
 
 
 def _has_ended_well(retry: TryLog, log: FileLog) -> bool:
-    tests = retry.tests.values()
-    return is_sound(retry, log) and not any(
-        it.outcome.is_failure or it.is_known_failure for it in tests
-    )
+    has_failure = any(it.outcome.is_failure or it.is_known_failure for it in retry.tests.values())
+    return is_sound(retry, log) and not has_failure
 
 
 def _tests_that_hide_the_exit(log: FileLog) -> set[str]:
-    """Known failures, and flaky tests that have failed in an exit check, would end it again."""
+    """Returns the known failures, and the flaky tests that have failed in an exit check."""
     keys = {key for each in log.tries for key, it in each.tests.items() if it.is_known_failure}
     for fact in log.red_facts:
         is_ordinary = isinstance(fact.what, CaseResult) and not fact.what.may_be_a_victim

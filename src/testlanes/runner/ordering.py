@@ -10,7 +10,7 @@ from testlanes.runner.scheduler import Need, Scheduler
 
 # With more files, the first order leaves few gaps, and trying the others would take seconds.
 _MAX_FILES_SIMULATED = 400
-# Times the work that there is. A history is no more exact than this.
+# An order is good enough within this factor of the lower bound. Durations are no more exact.
 _GOOD_ENOUGH = 1.1
 _REPAIRS = 24
 
@@ -18,18 +18,16 @@ _REPAIRS = 24
 @dataclass(frozen=True)
 class Load:
     need: Need
-    # Of a card: 1 is all of it.
-    fraction: float
-    # 0 is not known.
-    seconds: float
+    fraction: float  # of a card
+    seconds: float  # 0 if not known
 
 
 def packing_order(
     loads: Sequence[Load], cards: int, new_scheduler: Callable[[], Scheduler]
 ) -> list[Load]:
-    """Large needs first, which small ones then fill in around; and among those, the longest.
+    """Orders the loads: large ones first, for small ones to fill in around, then the longest.
 
-    Where large should end differs from suite to suite, so with a history a few are played through.
+    What counts as large differs by suite, so with known durations a few orders are simulated.
     """
     known = [load.seconds for load in loads if load.seconds]
     if not known or len(loads) > _MAX_FILES_SIMULATED:
@@ -58,7 +56,7 @@ def packing_order(
 
 
 def simulate(order: Sequence[Load], scheduler: Scheduler) -> tuple[float, Load]:
-    """How long they would take, and which would end last."""
+    """Returns how long the loads would take in this order, and which would end last."""
     by_reservation = {load.need.reservation: load for load in order}
     for load in order:
         scheduler.submit(load.need)
@@ -66,9 +64,8 @@ def simulate(order: Sequence[Load], scheduler: Scheduler) -> tuple[float, Load]:
     ends: list[tuple[float, int]] = []
     while True:
         while placement := scheduler.place_next():
-            heapq.heappush(
-                ends, (now + by_reservation[placement.reservation].seconds, placement.reservation)
-            )
+            end = now + by_reservation[placement.reservation].seconds
+            heapq.heappush(ends, (end, placement.reservation))
         if not ends:
             return now, by_reservation[last]
         now, last = heapq.heappop(ends)

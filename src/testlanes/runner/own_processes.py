@@ -11,7 +11,7 @@ from testlanes.model.plan import Demand, Job, RunRequest
 from testlanes.runner.needs import Needs
 from testlanes.runner.reservation_queue import OwnReservation, ReservationQueue
 from testlanes.runner.scheduler import Scheduler
-from testlanes.runner.sharing import sharing_key
+from testlanes.runner.sharing import is_spread, sharing_key
 from testlanes.runner.state import RunState
 
 
@@ -75,4 +75,4 @@ def _may_name_devices(job: Job, demand: Demand) -> bool:
     """Returns whether the file's node ids may depend on the devices that it gets."""
     settings = job.settings
     is_handed_ids = "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
-    return demand.devices > 0 and (settings.has_shard_mask or is_handed_ids)
+    return is_spread(job, demand) or (demand.devices > 0 and is_handed_ids)

@@ -15,14 +15,14 @@ MAX_JOBS = 200_000
 
 
 def repeated(plan: Plan) -> Plan:
-    """The first round keeps its ids."""
+    """Returns the plan with a job for each round of each file. The first round keeps its ids."""
     times = plan.settings.repeat
     if times > 1 and times * len(plan.jobs) > MAX_JOBS:
         raise UsageError(
             f"--repeat {times} would run {times * len(plan.jobs):,} files, over {MAX_JOBS:,}",
             "Repeat less often, or select fewer files.",
         )
-    # Not by their order, which follows the history.
+    # New ids derive from the old ones, not from the jobs' order, which follows the history.
     step = max((job.id for job in plan.jobs), default=0) + 1
     more = [
         replace(job, id=job.id + round * step, round=round)
@@ -61,7 +61,7 @@ def folded_file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult
         for test in file.tests:
             # Two tests of a file may have one node id.
             seen[test.nodeid] += 1
-            tries[test.nodeid, seen[test.nodeid]].append(_shifted(test, offset))
+            tries[test.nodeid, seen[test.nodeid]].append(test.after_attempts(offset))
         offset += len(file.attempts)
     whole = replace(
         min(rounds, key=lambda file: file.status.rank),
@@ -73,13 +73,11 @@ def folded_file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult
     if whole.status.is_red:
         return whole
     if not whole.tests and whole.status is Status.PASSED:
-        # It is judged by its exit code.
+        # Under `trust-exit-code`, a file passes without any test result.
         runs = sum(file.status is Status.PASSED for file in rounds)
-        return (
-            whole
-            if runs == len(rounds)
-            else _as_not_run(whole, f"it {_ran_only(runs, len(rounds))}")
-        )
+        if runs == len(rounds):
+            return whole
+        return _as_not_run(whole, f"it {_ran_only(runs, len(rounds))}")
     shortfalls = [
         _shortfall(each, len(rounds) if are_ids_fixed else len(each)) for each in tries.values()
     ]
@@ -94,12 +92,12 @@ def folded_file(rounds: Sequence[FileResult], are_ids_fixed: bool) -> FileResult
 
 
 def _shortfall(tries: Sequence[CaseResult], times: int) -> str:
-    """Why a test has not run as often as was asked. One that is always skipped never runs."""
+    """Returns why a test ran less often than asked, if so. An always skipped test is fine."""
     runs = sum(test.outcome is not Outcome.SKIPPED for test in tries)
     if runs in (0, times):
         return ""
-    fate = "skipped" if len(tries) == times else "not collected"
-    return f"{_ran_only(runs, times)}, and was {fate} in the others"
+    otherwise = "skipped" if len(tries) == times else "not collected"
+    return f"{_ran_only(runs, times)}, and was {otherwise} in the others"
 
 
 def _ran_only(runs: int, times: int) -> str:
@@ -108,13 +106,6 @@ def _ran_only(runs: int, times: int) -> str:
 
 def _as_not_run(file: FileResult, why: str) -> FileResult:
     return replace(file, status=Status.NOT_RUN, message=why)
-
-
-def _shifted(test: CaseResult, offset: int) -> CaseResult:
-    attempt = None if test.attempt is None else test.attempt + offset
-    return replace(
-        test, attempt=attempt, earlier=tuple(_shifted(it, offset) for it in test.earlier)
-    )
 
 
 def _folded_test(tries: Sequence[CaseResult], file: FileResult) -> CaseResult:
@@ -130,7 +121,8 @@ def _folded_test(tries: Sequence[CaseResult], file: FileResult) -> CaseResult:
     )
     failed.sort(key=lambda test: test.fails_by_passing)
     excused = [test for test in ran if test.is_known_failure]
-    return replace((failed or flaky or excused or ran or tries)[0], repeats=repeats)
+    worst_first = [*failed, *flaky, *excused, *ran, *tries]
+    return replace(worst_first[0], repeats=repeats)
 
 
 def _devices(test: CaseResult, file: FileResult) -> Iterator[str]:

@@ -41,7 +41,7 @@ class SharedReservation(Reservation):
 
     batch: Batch
     process: SharedState | None = None
-    # The file that the last process died in. It goes on here, as its node ids may name the devices.
+    # The file that the last process died in, which resumes here: its ids may name the devices.
     died_in: int | None = None
 
 
@@ -89,10 +89,8 @@ class ReservationQueue:
             return
         if batch.waiting and not (batch.is_queued or self.is_stopped):
             batch.is_queued = True
-            number = next(self.numbers)
-            self._enqueue(
-                SharedReservation(number, batch.sample, batch.demand, batch), first, batch
-            )
+            reservation = SharedReservation(next(self.numbers), batch.sample, batch.demand, batch)
+            self._enqueue(reservation, first, batch)
 
     def stop_sharing(self, batch: Batch) -> None:
         """Gives each waiting file of the batch its own process from now on."""
@@ -116,12 +114,11 @@ class ReservationQueue:
 
     def requeue(self, reservation: Reservation) -> None:
         """Queues again what a reservation still had to do when it lost its slot."""
-        match reservation:
-            case OwnReservation(request=request) if request:
-                self.submit(reservation.job, request)
-            case SharedReservation(batch=batch) if reservation.must_leave or not self.serving(
-                batch
-            ):
+        if isinstance(reservation, OwnReservation) and reservation.request:
+            self.submit(reservation.job, reservation.request)
+        elif isinstance(reservation, SharedReservation):
+            batch = reservation.batch
+            if reservation.must_leave or not self.serving(batch):
                 self.reserve_for(batch)
         if reservation.must_leave:
             self.give_up_on_impossible()

@@ -18,14 +18,14 @@ _EVERYTHING = "\0everything"
 _BUDGET = ("\0budget",)
 _PEAKS_REMEMBERED = 5
 
-# So fine that rounding down never lets a byte too many in.
+# The load of a full card, in units so fine that rounding down never admits a byte too many.
 _WHOLE = 2**64
 
 
 class Cards:
-    """For one round of placing. `memory` is a need's bytes on each card, or 0 if it has not said.
+    """The loads of a host's devices, during one round of placing.
 
-    Loads are shares of a card, of which `_WHOLE` fills it.
+    A load is a part of `_WHOLE`. `memory` is a need's bytes on each card, or 0 if it declares none.
     """
 
     def __init__(
@@ -47,16 +47,14 @@ class Cards:
     def set_aside(
         self, count: int, memory: int, devices: Sequence[str], overtakers: Iterable[Placement]
     ) -> None:
-        """Keep room for a need on the cards where least stands before it.
+        """Keeps room for a waiting need on the cards where least stands before it.
 
         `overtakers` have started while it waited. They may take only what it will not need, so it
         fits once the others have ended.
         """
         passed = self._loads_of(overtakers)
         spare = {name: _WHOLE - self._load_of(memory, name) - passed[name] for name in devices}
-        nearest = sorted(
-            devices, key=lambda name: (spare[name] < 0, self.loads[name] - passed[name])
-        )
+        nearest = sorted(devices, key=lambda it: (spare[it] < 0, self.loads[it] - passed[it]))
         self._spare = {name: spare[name] for name in nearest[:count]}
 
     def _loads_of(self, placed: Iterable[Placement]) -> dict[str, int]:
@@ -78,20 +76,19 @@ class Cards:
 class Need:
     reservation: int
     devices: int = 0
-    # Bytes on each device. With 0 it has one alone, or as `processes_per_device` says.
+    # Bytes on each device. With 0, devices are shared only as `processes_per_device` allows.
     memory: int = 0
-    # Its peak on the host. 0 is not known.
-    host_memory: int = 0
+    host_memory: int = 0  # the expected peak in bytes, or 0 if not known
     exclusive: bool = False
     groups: tuple[str, ...] = ()
-    # Only one owner at a time holds each of these, over all hosts.
+    # Only one `owner` at a time holds each xdist group, over all hosts.
     xdist_groups: tuple[str, ...] = ()
     owner: object = None
 
     @functools.cached_property
     def kind(self) -> Hashable:
-        """Where one of a kind must wait, so must those behind it."""
-        groups = self.groups, self.xdist_groups, self.xdist_groups and self.owner
+        """A key for needs that are alike: if one of them must wait, so must those behind it."""
+        groups = self.groups, self.xdist_groups, self.owner if self.xdist_groups else None
         return self.devices, self.memory, self.host_memory.bit_length(), self.exclusive, groups
 
 
@@ -100,12 +97,11 @@ class _Running:
     need: Need
     placement: Placement
     host: str
-    # How many were placed before it.
-    number: int
+    number: int  # how many reservations were placed before this one
 
 
 class Scheduler:
-    """Slots belong to a worker. Devices, groups and `exclusive` belong to its host."""
+    """Places needs. Slots belong to a worker; devices, groups and `exclusive` to its host."""
 
     def __init__(self, group_limits: Mapping[str, int], processes_per_device: int = 1) -> None:
         self._group_limits = group_limits
@@ -118,7 +114,7 @@ class Scheduler:
         self._held_elsewhere: set[tuple[str, str]] = set()
         self._hosts_with_survivors: set[str] = set()
         self._placed_so_far = 0
-        # That count, when each reservation first had devices set aside.
+        # By reservation: `_placed_so_far` when it first had room set aside.
         self._waits_since: dict[int, int] = {}
         self._memory_in_use: dict[int, int] = {}
         self._last_peaks: deque[int] = deque(maxlen=_PEAKS_REMEMBERED)
@@ -132,11 +128,9 @@ class Scheduler:
         self._workers[worker.name] = worker
 
     def remove_worker(self, name: str) -> list[int]:
-        """Returns the reservations that were running there."""
+        """Forgets the worker, and returns the reservations that were running there."""
         self._workers.pop(name, None)
-        lost = [
-            reservation for reservation, it in self._running.items() if it.placement.worker == name
-        ]
+        lost = [number for number, it in self._running.items() if it.placement.worker == name]
         for reservation in lost:
             self.finish(reservation)
         return lost
@@ -154,7 +148,7 @@ class Scheduler:
         self._memory_in_use |= {key: size for key, size in used.items() if key in self._running}
 
     def note_peak(self, size: int) -> None:
-        """A file without a history is taken to be like the last few."""
+        """Remembers a process's peak memory, as an estimate for files without a history."""
         self._last_peaks.append(size)
 
     def retire(self, worker: str, device: str) -> None:
@@ -167,7 +161,7 @@ class Scheduler:
         self._held_elsewhere.clear()
 
     def note_survivors(self, worker: str) -> None:
-        """A process there cannot be killed, so nothing can be the only one alive any more."""
+        """Notes a process that cannot be killed, which rules out exclusive needs on its host."""
         self._hosts_with_survivors.add(self._workers[worker].host)
 
     def withdraw_all(self) -> list[Need]:
@@ -175,10 +169,10 @@ class Scheduler:
         return withdrawn
 
     def withdraw_impossible(self) -> list[Need]:
-        """The needs that none of the present workers could ever take."""
-        impossible = [
-            it for it in self._waiting if self._workers and not any(self._able_workers(it))
-        ]
+        """Removes and returns the needs that none of the present workers could ever take."""
+        if not self._workers:
+            return []
+        impossible = [need for need in self._waiting if not any(self._able_workers(need))]
         for need in impossible:
             self._waiting.remove(need)
         return impossible
@@ -186,9 +180,7 @@ class Scheduler:
     def place_next(self) -> Placement | None:
         busy = Counter(it.placement.worker for it in self._running.values())
         set_aside = {(it.host, _EVERYTHING) for it in self._running.values() if it.need.exclusive}
-        open_workers = {
-            worker.name for worker in self._workers.values() if busy[worker.name] < worker.slots
-        }
+        open_workers = {name for name, it in self._workers.items() if busy[name] < it.slots}
         cards = {worker.host: self._cards_of(worker.host) for worker in self._workers.values()}
         budgets = {name: self._budget_of(self._workers[name]) for name in open_workers}
         blocked: set[Hashable] = set()
@@ -212,14 +204,14 @@ class Scheduler:
                         self._waiting.remove(need)
                         return self._place(need, worker, devices)
                     self._set_memory_aside(need, worker, budgets[worker.name])
-            # Always on the first able worker, so that the same one drains each time.
-            for worker in able[:1]:
-                names = self._set_aside(need, worker, cards[worker.host])
-                set_aside.update((worker.host, name) for name in names)
+            # Room is always set aside on the first able worker, so that the same one drains.
+            if able:
+                names = self._set_aside(need, able[0], cards[able[0].host])
+                set_aside.update((able[0].host, name) for name in names)
         return None
 
     def room_for(self, need: Need) -> int:
-        """How many more like it could start now."""
+        """Returns how many more needs like this one could start now."""
         trial = copy.copy(self)
         trial._running, trial._leases_so_far = dict(self._running), Counter()
         trial._waits_since = {}
@@ -240,14 +232,14 @@ class Scheduler:
                 yield Placement(reservation=key, devices=_BUDGET, memory=size)
 
     def _host_memory(self, need: Need, worker: Worker) -> int:
-        """One that needs more than the budget has all of it."""
+        """Returns the bytes that a need takes of the budget, which is at most all of it."""
         peaks = sorted(self._last_peaks) or [1]
         return max(min(need.host_memory or peaks[len(peaks) // 2], worker.memory_budget), 1)
 
     def _fits_budget(self, need: Need, worker: Worker, budget: Cards) -> bool:
-        return not worker.memory_budget or bool(
-            budget.free(self._host_memory(need, worker), _BUDGET)
-        )
+        if not worker.memory_budget:
+            return True
+        return bool(budget.free(self._host_memory(need, worker), _BUDGET))
 
     def _set_memory_aside(self, need: Need, worker: Worker, budget: Cards) -> None:
         if not budget.has_set_aside:
@@ -262,7 +254,7 @@ class Scheduler:
                 yield worker
 
     def _can_only_wait(self, need: Need, cards: Mapping[str, Cards]) -> bool:
-        """For speed, in a long line: it can neither start now, nor have anything set aside."""
+        """Returns whether a need can neither start nor set room aside. Skipping it saves time."""
         if not need.devices or need.exclusive or need.groups or need.xdist_groups:
             return False
         return all(
@@ -271,28 +263,24 @@ class Scheduler:
         )
 
     def _suitable_devices(self, need: Need, worker: Worker) -> list[str]:
-        """Those that are healthy, and large enough."""
+        """Returns the devices that are healthy, and large enough."""
         healthy = [name for name in worker.devices if (worker.host, name) not in self._retired]
         return [name for name in healthy if need.memory <= worker.memory.get(name, need.memory)]
 
     def _is_allowed(self, need: Need, host: str, set_aside: set[tuple[str, str]]) -> bool:
-        return (
-            not any(
-                (host, name) in set_aside
-                for name in (*need.groups, *_xdist_keys(need.xdist_groups))
-            )
-            and not (need.exclusive and self._on_host(host))
-            and not self._full_groups(need, host)
-        )
+        groups = (*need.groups, *_xdist_keys(need.xdist_groups))
+        if any((host, name) in set_aside for name in groups):
+            return False
+        return not (need.exclusive and self._on_host(host)) and not self._full_groups(need, host)
 
     def _set_aside(self, need: Need, worker: Worker, cards: Cards) -> tuple[str, ...]:
-        """Returns the names of what it waits for, besides devices."""
+        """Sets devices aside for a waiting need, and returns the names of what else it awaits."""
         if need.exclusive:
             return (_EVERYTHING,)
         if full := self._full_groups(need, worker.host):
             # Until its group has room, holding devices back would only idle them.
             return full
-        # The first in the line is enough: each comes to be that.
+        # Only the first need in the queue gets devices set aside. Each comes to be first.
         if need.devices and not cards.has_set_aside:
             since = self._waits_since.setdefault(need.reservation, self._placed_so_far)
             overtakers = [it.placement for it in self._on_host(worker.host) if it.number >= since]
@@ -314,16 +302,15 @@ class Scheduler:
     def _cards_of(self, host: str) -> Cards:
         workers = [worker for worker in self._workers.values() if worker.host == host]
         totals = {name: size for worker in workers for name, size in worker.memory.items()}
-        return Cards(
-            totals, self._processes_per_device, [it.placement for it in self._on_host(host)]
-        )
+        placed = [running.placement for running in self._on_host(host)]
+        return Cards(totals, self._processes_per_device, placed)
 
     def _choose_devices(self, need: Need, worker: Worker, cards: Cards) -> list[str]:
-        """The least loaded, then the least used, which spreads files over the pool."""
+        """Returns free devices: the least loaded, then the least used, to spread the files."""
         host = worker.host
         fit = self._suitable_devices(need, worker) if need.devices else []
         free = cards.free(need.memory, [it for it in fit if (host, it) not in self._held_elsewhere])
-        # With a long line, the fullest come first, to keep room for large needs.
+        # With a long queue, the fullest come first, to keep room for large needs.
         sign = -1 if need.memory and len(self._waiting) > len(fit) else 1
         free.sort(key=lambda name: (sign * cards.loads[name], self._leases_so_far[host, name]))
         return free[: need.devices]
@@ -340,13 +327,12 @@ class Scheduler:
             devices=tuple(device for device in worker.devices if device in chosen),
             memory=need.memory,
         )
-        self._running[need.reservation] = _Running(
-            need, placement, worker.host, self._placed_so_far
-        )
+        running = _Running(need, placement, worker.host, self._placed_so_far)
+        self._running[need.reservation] = running
         self._placed_so_far += 1
         return placement
 
 
 def _xdist_keys(xdist_groups: Iterable[str]) -> list[str]:
-    """Apart from the config's groups of the same names."""
+    """Returns names for xdist groups that cannot clash with the config's groups."""
     return [f"\0xdist_group {name}" for name in xdist_groups]

@@ -1,6 +1,5 @@
 """Which files share a process, and which of them a shared process takes next. Decisions only."""
 
-import itertools
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -13,19 +12,17 @@ _FAULTS_WITH_ALL_FILES = 2
 _SMALLEST_WINDOW = 16
 
 
+def is_spread(job: Job, demand: Demand) -> bool:
+    """Returns whether a spread mask makes the file's node ids depend on its device."""
+    return demand.devices > 0 and job.settings.has_shard_mask
+
+
 def sharing_key(job: Job, demand: Demand) -> Hashable | None:
-    """Equal for files that one process can serve. None for one that needs its own."""
+    """Returns a key that is equal for files that one process can serve, or None if none can."""
     settings = job.settings
-    # Under a spread mask, a file's node ids depend on the device that it gets.
-    is_spread = demand.devices > 0 and settings.has_shard_mask
-    if (
-        settings.isolate != "slot"
-        or settings.trust_exit_code
-        or settings.wrapper
-        or settings.isolate_by
-        or job.collect_only is not None
-        or is_spread
-    ):
+    needs_own_process = settings.trust_exit_code or settings.wrapper or settings.isolate_by
+    may_share = settings.isolate == "slot" and job.collect_only is None
+    if not may_share or needs_own_process or is_spread(job, demand):
         return None
     return (
         job.lane,
@@ -56,12 +53,12 @@ def sharing_key(job: Job, demand: Demand) -> Hashable | None:
 class Batch:
     """The requests that wait for a shared process."""
 
-    sample: Job
+    sample: Job  # any one of the jobs, for its settings
     demand: Demand
-    # Only one process can serve it, which then keeps to pytest's own order.
+    # Only one process can serve the batch, and it keeps to pytest's own order.
     is_solo: bool
     xdist_groups: tuple[str, ...] = ()
-    # Its tests have shared a process, and are to do so again, in the same order.
+    # The tests have shared a process, and are to do so again, in the same order.
     is_for_exit_check: bool = False
     waiting: dict[int, deque[RunRequest]] = field(default_factory=dict)
     # A reservation for the batch waits for a slot.
@@ -79,16 +76,17 @@ class Batch:
         return owed if self.faults <= _FAULTS_WITH_ALL_FILES else owed[: self.window]
 
     def note_end(self, served: int, was_fault: bool) -> None:
-        self.faults += was_fault
+        if was_fault:
+            self.faults += 1
         self.window = max(_SMALLEST_WINDOW, 2 * served)
 
     def take(self, process: "SharedState") -> tuple[int, RunRequest] | None:
-        """The next request among the files that the process has collected."""
+        """Returns the next job and request among the files that the process has collected."""
         while process.route and process.route[0] not in self.waiting:
             process.route.popleft()
-        in_order = [process.route.popleft()] if process.route else []
         collected = (job for job in self.waiting if job in process.collected)
-        if (job := next(itertools.chain(in_order, collected), None)) is None:
+        job = process.route.popleft() if process.route else next(collected, None)
+        if job is None:
             return None
         request = self.waiting[job].popleft()
         if not self.waiting[job]:
@@ -101,9 +99,9 @@ class SharedState:
     """What the dispatcher knows of a shared process that is alive."""
 
     collected: set[int]
-    # The files that it is to take first, in this order.
+    # The files that the process is to take first, in this order.
     route: deque[int]
     served: int = 0
-    # Its last file stays unfinished until it takes another, or has ended well.
+    # The last job and request served. That file is unfinished until another follows, or the exit.
     last: tuple[int, RunRequest] | None = None
     must_close: bool = False

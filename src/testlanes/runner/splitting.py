@@ -9,7 +9,7 @@ from testlanes.model.events import Cut, Pace, Splittable
 from testlanes.runner.reservations import Reservations
 from testlanes.runner.state import RunState
 
-# A share that is shorter is not min_seconds a message, even to a process that is running.
+# Less work than this is not worth a message, even to a process that is already running.
 _MIN_SECONDS_PER_HELPER = 0.3
 
 
@@ -22,7 +22,7 @@ class _Running:
 
 
 class Splitter:
-    """One cut is under way at a time, so that no idle slot is counted twice."""
+    """Splits running units, one at a time, so that no idle slot is counted twice."""
 
     def __init__(self, reservations: Reservations, state: RunState) -> None:
         self._reservations, self._state = reservations, state
@@ -40,19 +40,16 @@ class Splitter:
             self._pending_cut = None
 
     def choose(self, pace: Pace) -> tuple[Unit, int] | None:
-        """The unit and the position to cut at, if idle slots should take over its last tests."""
+        """Returns the unit and the position to cut at, if idle slots should take its last tests."""
         running = self._running[pace.reservation]
         running.pace = pace
         if self._pending_cut or not (cuts := self._cuts(pace.reservation)):
             return None
-        # The unit with most left goes first, when its own pace comes.
+        # A unit with more time left is cut first, when it next reports its pace.
         own = seconds_left(pace, len(running.tests))
         for reservation, other in self._running.items():
-            if (
-                other.pace
-                and seconds_left(other.pace, len(other.tests)) > own
-                and self._cuts(reservation)
-            ):
+            has_more_left = other.pace and seconds_left(other.pace, len(other.tests)) > own
+            if has_more_left and self._cuts(reservation):
                 return None
         self._pending_cut = pace.reservation, cuts
         return running.unit, cuts[0]
@@ -63,9 +60,8 @@ class Splitter:
         running = self._running[reservation]
         if cut.is_taken and running.pace:
             job, request = running.unit.job, running.unit.request
-            self._state.ledgers[job.id].split(
-                request, running.tests, positions, running.pace.elapsed
-            )
+            ledger = self._state.ledgers[job.id]
+            ledger.split(request, running.tests, positions, running.pace.elapsed)
             running.tests = running.tests[: positions[0]]
             self._reservations.hand_out_tail(self._reservations.placed[reservation], job)
 
@@ -73,9 +69,8 @@ class Splitter:
         running = self._running[reservation]
         pace = running.pace
         assert pace is not None
-        helpers, are_new = self._reservations.helpers_for(
-            self._reservations.placed[reservation], running.unit
-        )
+        placed = self._reservations.placed[reservation]
+        helpers, are_new = self._reservations.helpers_for(placed, running.unit)
         cost = pace.cost + (pace.reopening if are_new else 0)
         return choose_cuts(pace, running.cut_points, len(running.tests), helpers, cost)
 
@@ -87,17 +82,16 @@ def seconds_left(pace: Pace, end: int) -> float:
 def choose_cuts(
     pace: Pace, cut_points: Sequence[int], end: int, helpers: int, cost: float
 ) -> list[int]:
-    """The position at which each helper starts, in order. The unit has the tests up to `end`.
+    """Returns the position at which each helper starts. The unit has the tests up to `end`.
 
-    A helper first spends `cost` seconds on imports and fixtures, so its share must be longer.
+    A helper first spends `cost` seconds on imports and fixtures, so its tests must take longer.
     """
     # The process is in one test, and has claimed the next.
-    free = cut_points[
-        bisect.bisect_left(cut_points, pace.done + 2) : bisect.bisect_left(cut_points, end)
-    ]
+    first_free = bisect.bisect_left(cut_points, pace.done + 2)
+    free = cut_points[first_free : bisect.bisect_left(cut_points, end)]
     min_seconds = max(cost, _MIN_SECONDS_PER_HELPER)
     for count in range(min(helpers, len(free)), 0, -1):
-        # So that the helpers and the process itself all end together.
+        # With this much each, the helpers and the process itself all end together.
         seconds_each = (seconds_left(pace, end) - cost) / (count + 1)
         if seconds_each <= min_seconds:
             continue

@@ -7,22 +7,16 @@ from dataclasses import dataclass, field
 
 from testlanes.execute.facts.journal import nodeid_of
 from testlanes.execute.work import Findings
-from testlanes.model.events import (
-    Event,
-    ExitAwaited,
-    FileFinal,
-    FileFinished,
-    FilePaused,
-    FileStarted,
-)
+from testlanes.model import events
 from testlanes.model.plan import Job
 from testlanes.model.results import Fault, FileResult, Outcome, Problem
 from testlanes.runner.attempts import Entry
 from testlanes.runner.exits import OwedExits
 from testlanes.runner.ledger import Ledger
 
-# It is given each job's new entries.
+# Saves a job's new entry, for `--resume`.
 KeepEntry = Callable[[int, Entry], None]
+Emit = Callable[[events.Event], None]
 
 
 @dataclass
@@ -42,11 +36,9 @@ class Tally:
 
 
 class RunState:
-    """The tally may hold the files of a run that this one resumes."""
+    """Tracks each file from its start to its end. `tally` may hold files of a resumed run."""
 
-    def __init__(
-        self, jobs: Sequence[Job], emit: Callable[[Event], None], tally: Tally, keep: KeepEntry
-    ) -> None:
+    def __init__(self, jobs: Sequence[Job], emit: Emit, tally: Tally, keep: KeepEntry) -> None:
         self._emit = emit
         self.jobs = {job.id: job for job in jobs}
         self.ledgers = {
@@ -56,9 +48,9 @@ class RunState:
         self.tally = tally
         tally.findings |= {job.id: Findings() for job in jobs}
         self.exits = OwedExits()
-        # Those of finished files. One that shared a process may yet owe that process's exit.
+        # A finished file keeps its ledger, since it may be reopened for an exit check.
         self._finished_ledgers: dict[int, Ledger] = {}
-        # The units that run a file now, and the shared processes whose end it awaits.
+        # By job: the units that run it now, plus the shared processes whose exit it awaits.
         self._holds: Counter[int] = Counter()
         self._shown_running: set[int] = set()
         self._abandoned: dict[int, str] = {}
@@ -77,11 +69,11 @@ class RunState:
         self._holds[job] += 1
         if job not in self._shown_running:
             self._shown_running.add(job)
-            self._emit(FileStarted(self.jobs[job]))
+            self._emit(events.FileStarted(self.jobs[job]))
 
     def hold_for_exit(self, job: int) -> None:
         self.hold(job)
-        self._emit(ExitAwaited(job))
+        self._emit(events.ExitAwaited(job))
 
     def release(self, job: int) -> None:
         self._holds[job] -= 1
@@ -91,7 +83,7 @@ class RunState:
         self._changed[job] = None
 
     def abandon(self, job: int, why: str, fault: Fault | None = None) -> None:
-        """Nothing more of it starts. What it still owes is `not-run`, for this reason."""
+        """Starts nothing more of the file. Its remaining tests are `not-run`, for this reason."""
         self._abandoned.setdefault(job, why)
         if fault and job in self.ledgers:
             self.ledgers[job].record_fault(fault)
@@ -106,14 +98,13 @@ class RunState:
         self.failures += count
 
     def count_if_settled(self, job: int) -> None:
-        """Before the file is finished, so that -x lets nothing else start in the meantime."""
+        """Counts a settled file's failures early, so that -x lets nothing else start."""
         ledger = self.ledgers[job]
         if ledger.is_settled:
-            result = ledger.result()
-            self.count_failures(job, _failures_in(result) - self._failures[job])
+            self.count_failures(job, _failures_in(ledger.result()) - self._failures[job])
 
     def reopen_for_exits(self) -> Iterator[Job]:
-        """The files that have new requests, because all that hid an exit has been redeemed."""
+        """Requests the exit checks that are due, and yields their jobs."""
 
         def ledger_of(job: int) -> Ledger:
             return self.ledgers.get(job) or self._finished_ledgers[job]
@@ -124,7 +115,7 @@ class RunState:
         result_of = functools.cache(lambda job: ledger_of(job).result())
 
         def is_red(job: int) -> bool:
-            return bool(result_of(job).status.is_red)
+            return result_of(job).status.is_red
 
         def has_passed_on_retry(job: int, key: str) -> bool:
             flaky = (test for test in result_of(job).tests if test.outcome is Outcome.FLAKY)
@@ -147,7 +138,7 @@ class RunState:
                 self._finish(job)
             elif job in self._shown_running:
                 self._shown_running.remove(job)
-                self._emit(FilePaused(job))
+                self._emit(events.FilePaused(job))
 
     def announce_final_files(self) -> None:
         candidates, self._just_finished = self._just_finished, set()
@@ -156,9 +147,9 @@ class RunState:
             candidates, self._awaiting = candidates | self._awaiting, set()
         self._awaiting |= set(filter(self.exits.awaits, candidates))
         final = [job for job in candidates - self._awaiting if self._ran_to_its_end(job)]
-        # One may be red for the others' exit, and the runner may die between two.
+        # Red files go first: one may be red for the others' exit, and the runner may die midway.
         for job in sorted(final, key=lambda job: self.tally.files[job].status.rank):
-            self._emit(FileFinal(job))
+            self._emit(events.FileFinal(job))
 
     def _ran_to_its_end(self, job: int) -> bool:
         return job not in self.ledgers and job not in self._abandoned
@@ -170,8 +161,9 @@ class RunState:
         result = self._finished_ledgers[job].result(self._abandoned.get(job, ""))
         self.tally.files[job] = result
         self.count_failures(job, _failures_in(result) - self._failures[job])
-        self._emit(FileFinished(job, result))
+        self._emit(events.FileFinished(job, result))
 
 
 def _failures_in(result: FileResult) -> int:
-    return sum(test.outcome.is_failure for test in result.tests) or int(result.fault is not None)
+    failures = sum(test.outcome.is_failure for test in result.tests)
+    return max(failures, 1) if result.fault else failures
