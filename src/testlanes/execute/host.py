@@ -9,7 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from testlanes import variables
@@ -48,11 +48,11 @@ from testlanes.execute.launch.environment import (
 )
 from testlanes.execute.launch.launcher import Launcher
 from testlanes.execute.launch.process import Process
-from testlanes.execute.watch.inspection import Inspector, why_no_native_stacks
+from testlanes.execute.watch.inspection import InspectedProcess, Inspector, why_no_native_stacks
 from testlanes.execute.watch.memory import MemoryGuard
 from testlanes.execute.watch.reaper import Reaper
 from testlanes.execute.watch.watchdog import Watch, Watchdog
-from testlanes.model.control import CommandResult, Control
+from testlanes.model.control import CommandResult, Control, RunCommand
 from testlanes.model.errors import RunnerError
 from testlanes.model.events import Event, Notice
 from testlanes.model.placeholders import fill, placeholders_in
@@ -72,7 +72,7 @@ class Extensions:
     # How one with a wrapper is started and followed.
     wrappers_environment: Callable[[Mapping[str, str]], dict[str, str]]
     wrappers_evidence: Callable[[Request, Journal], Evidence]
-    inspector: type[Inspector]
+    inspector: Callable[["Host", InspectedProcess], Inspector]
     # What becomes of a test's result, by its key.
     revised: Callable[[Journal, str, CaseResult], CaseResult]
 
@@ -89,18 +89,16 @@ class RunPlaces:
     earlier_seconds: float = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class StartedProcess:
-    """A supervised process, with its folder and its own arguments and environment."""
+    """A pytest process that has been launched, with all that is needed to supervise it."""
 
     process: Process
     request: Request
     lease: Lease
-    values: dict[str, str]
     evidence: Evidence
     artifacts: Artifacts
-    traps: TrapListener
-    inspector: Inspector = field(init=False)
+    inspector: Inspector
 
 
 class Host:
@@ -230,10 +228,13 @@ class Host:
             evidence = kind(request, Journal(self._budget))
             stack.callback(evidence.close)
             process = self.launcher.launch(request, key, settings, suite, locks)
-            started = StartedProcess(process, request, lease, values, evidence, kept, traps)
-            started.inspector = (self.extensions.inspector if is_test else Inspector)(self, started)
-            stack.callback(started.inspector.close)
-            yield started
+            run = self._command_runner(settings, {variables.ARTIFACTS: kept.folder})
+            inspected = InspectedProcess(process, request, evidence, traps, settings, values, run)
+            inspector = Inspector(inspected)
+            if is_test:
+                inspector = self.extensions.inspector(self, inspected)
+            stack.callback(inspector.close)
+            yield StartedProcess(process, request, lease, evidence, kept, inspector)
 
     def supervise(self, started: StartedProcess, watch: Watch) -> Ending:
         settings, process = started.lease.settings, started.process
@@ -260,18 +261,15 @@ class Host:
     def full_disk(self) -> RunnerError | None:
         return full_disk(self.scratch, self.logs)
 
-    def run_for(self, started: StartedProcess, command: Sequence[str]) -> CommandResult:
-        env = {variables.ARTIFACTS: started.artifacts.folder}
-        return self._run(command, started.lease.settings, env)
-
     def ask_tool(self, command: Sequence[str]) -> CommandResult:
-        return self._run(command, Settings(), {})
+        return self._command_runner(Settings(), {})(command)
 
     def find_pool(self, settings: Settings) -> Pool:
-        """Once, since a run has one."""
+        """Returns the run's pool of devices. Once there is one, later calls do not look again."""
         if not self.pool.devices:
-            self.pool = find_pool(settings, lambda command: self._run(command, settings, {}))
-            self.meter = Meter(self.pool, lambda command: self._run(command, settings, {}))
+            run = self._command_runner(settings, {})
+            self.pool = find_pool(settings, run)
+            self.meter = Meter(self.pool, run)
         return self.pool
 
     def check_device(self, device: str, lease: Lease, when: str, only_once: bool = False) -> None:
@@ -282,7 +280,7 @@ class Host:
             with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as tmp:
                 values = alone.values(tmp, tmp)
                 filled = [fill(word, values) for word in command]
-                return self._run(filled, lease.settings, alone.env(values))
+                return self._command_runner(lease.settings, alone.env(values))(filled)
 
         settings = lease.settings
         if settings.device_check and self.health.check(device, settings, when, run, only_once):
@@ -352,10 +350,9 @@ class Host:
             words[0] = find_program(words[0], self.cwd, self.root) or words[0]
         return words
 
-    def _run(
-        self, command: Sequence[str], settings: Settings, env: dict[str, str]
-    ) -> CommandResult:
-        return run_command(
+    def _command_runner(self, settings: Settings, env: dict[str, str]) -> RunCommand:
+        """Returns a function that runs a user's or a vendor's command in the project's root."""
+        return lambda command: run_command(
             command,
             limit=settings.command_timeout,
             control=self.control,

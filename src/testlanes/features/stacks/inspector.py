@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +14,14 @@ from testlanes.child.protocol import clip
 from testlanes.child.questions import open_questions
 from testlanes.child.recording.fault_handler import FATAL_SIGNALS
 from testlanes.execute.facts.evidence import Evidence
-from testlanes.execute.watch.inspection import Hang, Inspector
+from testlanes.execute.host import Host
+from testlanes.execute.launch.process import command_of
+from testlanes.execute.watch.inspection import (
+    Hang,
+    InspectedProcess,
+    Inspector,
+    why_no_native_stacks,
+)
 from testlanes.execute.watch.reaper import name_of, title_of
 from testlanes.features.stacks import QUESTIONS, rendering
 from testlanes.features.stacks.deaths import Death, deaths_in, remove_empty_dumps, with_deaths
@@ -34,7 +42,9 @@ _THREADS_FAULT_WITHIN, _DUMP_ENDS_WITHIN = 0.05, 1.0
 class StackInspector(Inspector):
     """Without a test, what it has seen is kept under the key ""."""
 
-    def begin(self) -> None:
+    def __init__(self, host: Host, inspected: InspectedProcess) -> None:
+        super().__init__(inspected)
+        self._host = host
         self._lines: list[TrapLine] = []
         self._hangs: dict[str, Hang] = {}
         # The stacks at pytest-timeout's signal, until its handler has run.
@@ -48,17 +58,17 @@ class StackInspector(Inspector):
             self._hang_up(line)
 
     def look(self, reads: bool = True) -> None:
-        self._lines += self.started.traps.new_lines()
+        self._lines += self._inspected.traps.new_lines()
         by_descriptor = {line.descriptor: line for line in self._lines}
         for descriptor in forks.readable(list(by_descriptor), 0) if by_descriptor else ():
             self._attend(by_descriptor[descriptor], reads)
-        for part in self.started.evidence.parts:
+        for part in self._evidence.parts:
             with contextlib.suppress(FileNotFoundError):
                 self._answer(os.path.join(part.folder, QUESTIONS), reads)
-        remove_empty_dumps(self.started.evidence)
+        remove_empty_dumps(self._evidence)
 
     def at_a_hang(self) -> Hang:
-        hang = self._take_all(self.settings.command_timeout)
+        hang = self._take_all(self._settings.command_timeout)
         if earlier := self._hangs.pop(self._key, None):
             # It has hung again, as in a teardown. The report keeps both.
             return replace(hang, report=f"{earlier.report}\n\nWhen it was killed:\n{hang.report}")
@@ -70,7 +80,7 @@ class StackInspector(Inspector):
     def revised(self, key: str, test: CaseResult) -> CaseResult:
         if not test.outcome.is_red:
             return test
-        deaths = deaths_in(self.started.evidence, key) | self._deaths.get(key, {})
+        deaths = deaths_in(self._evidence, key) | self._deaths.get(key, {})
         if deaths:
             test = with_deaths(test, deaths)
         if test.outcome is Outcome.TIMEOUT and (hang := self._hangs.get(key)):
@@ -82,7 +92,7 @@ class StackInspector(Inspector):
 
     @property
     def _key(self) -> str:
-        running = self.started.evidence.journal.running
+        running = self._evidence.journal.running
         return running.key if running else ""
 
     def _answer(self, folder: str, reads: bool) -> None:
@@ -91,7 +101,7 @@ class StackInspector(Inspector):
                 self._end_children(asked.question)
             elif reads and asked.question not in self._hangs:
                 hang = self._at_alarms.pop(asked.question, None)
-                hang = hang or self._take_all(self.settings.command_timeout)
+                hang = hang or self._take_all(self._settings.command_timeout)
                 self._hangs[asked.question] = self._with_on_hang(hang)
             asked.answer()
 
@@ -99,19 +109,25 @@ class StackInspector(Inspector):
         return replace(hang, report=_joined(super().at_a_hang().report, hang.report))
 
     def _end_children(self, pids: Sequence[int]) -> None:
-        process = self.started.process
-        for member in process.tree():
+        for member in self._process.tree():
             with contextlib.suppress(psutil.Error):
-                if member.pid in pids and not self.is_kept_alive(member):
+                if member.pid in pids and not self._is_kept_alive(member):
                     self.has_ended_children = True
-                    self.log(f"run-tests: killed {name_of(member)}, whose test had timed out")
+                    self._log(f"run-tests: killed {name_of(member)}, whose test had timed out")
                     for each in (*member.children(recursive=True), member):
                         with contextlib.suppress(psutil.Error):
                             each.kill()
 
+    def _is_kept_alive(self, member: psutil.Process) -> bool:
+        return any(re.search(pattern, command_of(member)) for pattern in self._settings.keep_alive)
+
+    def _log(self, text: str) -> None:
+        if text:
+            self._evidence.add_to_log(text)
+
     def _take_all(self, limit: float, is_stopping: bool = False) -> Hang:
-        pythons = self.started.evidence.pythons(self.started.process.pid)
-        tree = sorted(self.started.process.tree(), key=lambda it: (it.pid not in pythons, it.pid))
+        pythons = self._pytest_pids()
+        tree = sorted(self._process.tree(), key=lambda it: (it.pid not in pythons, it.pid))
         members = {member.pid: member for member in tree[:_PROCESSES_READ]}
         titles = {pid: self._title(member) for pid, member in members.items()}
         names = {pid: f"{title} (pid {pid})" for pid, title in titles.items()}
@@ -123,7 +139,7 @@ class StackInspector(Inspector):
         }
         shapes = {names[pid]: rendering.shape_of(it) for pid, it in threads.items()}
         whole = {names[pid]: rendering.whole_text(it) for pid, it in threads.items()}
-        self.log(rendering.by_process(whole, {}))
+        self._log(rendering.by_process(whole, {}))
         reasons = {it.why_not: names[pid] for pid, it in reversed(readings.items()) if it.why_not}
         gaps = [f"No native stack of {name}: {why}." for why, name in reasons.items()]
         with_python = {pid for pid, reading in readings.items() if reading.is_python}
@@ -137,13 +153,13 @@ class StackInspector(Inspector):
 
     def _attend(self, line: TrapLine, reads: bool) -> None:
         """Whatever arrives on a line, even its end, has stopped that line's process."""
-        self.started.evidence.read_journal()
-        members = [it for it in self.started.process.tree() if it.pid == line.pid]
+        self._evidence.read_journal()
+        members = [it for it in self._process.tree() if it.pid == line.pid]
         try:
             catches = line.catches()
         except EOFError:
             catches = []
-        if line.pid in self.started.evidence.pythons(self.started.process.pid):
+        if line.pid in self._pytest_pids():
             for catch in (catch for catch in catches if catch.is_fatal):
                 self.fatal_signal = signal_name(catch.number)
         try:
@@ -152,7 +168,7 @@ class StackInspector(Inspector):
             elif faults := [catch for catch in catches if catch.number in FATAL_SIGNALS]:
                 self._attend_fault(line, members[0], faults[0], reads)
             elif reads and self._key not in self._at_alarms and self._key not in self._hangs:
-                self._at_alarms[self._key] = self._take_all(self.settings.command_timeout)
+                self._at_alarms[self._key] = self._take_all(self._settings.command_timeout)
         finally:
             if line in self._lines:
                 line.let_pass(len(catches))
@@ -162,25 +178,25 @@ class StackInspector(Inspector):
     def _attend_fault(
         self, line: TrapLine, member: psutil.Process, catch: Catch, reads: bool
     ) -> None:
-        is_pytest = member.pid in self.started.evidence.pythons(self.started.process.pid)
+        is_pytest = member.pid in self._pytest_pids()
         is_wanted = reads and (is_pytest or len(self._deaths[self._key]) < _CHILDREN_READ_IN_A_TEST)
         name, reading, said = f"{self._title(member)} (pid {member.pid})", Reading(), ""
         if is_wanted and catch.is_fatal:
-            limit = self.settings.command_timeout
+            limit = self._settings.command_timeout
             limit = limit if is_pytest else min(limit or _CHILD_READ_WITHIN, _CHILD_READ_WITHIN)
             reading = self._read([member], limit)[member.pid]
         if is_wanted and member.pid not in self._crashed:
             self._crashed.add(member.pid)
-            said = self.run(self.settings.on_crash, member.pid)
+            said = self._run(self._settings.on_crash, member.pid)
         cause = signal_name(catch.number)
         threads = rendering.crashed(reading) if reading.threads else ()
         if threads:
-            self.log(rendering.by_process({name: rendering.whole_text(threads, cause)}, {}))
+            self._log(rendering.by_process({name: rendering.whole_text(threads, cause)}, {}))
         function = rendering.function_of(threads)
         stack = rendering.short_text(threads, reading.is_python, cause)
         gap = reading.why_not and f"No native stack: {reading.why_not}."
         if is_pytest:
-            self.has_seen_a_crash, self.crashed_in = True, self.crashed_in or function
+            self._has_seen_a_crash, self.crashed_in = True, self.crashed_in or function
             title = f"Fatal Python error: {signal.strsignal(catch.number)}" * reading.is_python
             for part in self._evidence_of(line):
                 part.add_stacks(_joined(title, stack, gap, said), replaces=reading.is_python)
@@ -195,7 +211,7 @@ class StackInspector(Inspector):
             self._hang_up(line)
 
     def _evidence_of(self, line: TrapLine) -> list[Evidence]:
-        return [part for part in self.started.evidence.parts if part.folder == line.label]
+        return [part for part in self._evidence.parts if part.folder == line.label]
 
     def _hang_up(self, line: TrapLine) -> None:
         self._lines.remove(line)
@@ -204,12 +220,12 @@ class StackInspector(Inspector):
     def _read(
         self, members: Sequence[psutil.Process], limit: float, is_stopping: bool = False
     ) -> dict[int, Reading]:
-        if why := self.why_no_native_stacks:
+        if why := why_no_native_stacks():
             return {member.pid: Reading(why_not=why) for member in members}
-        return read_stacks(self.host, self.started.process, members, limit, is_stopping)
+        return read_stacks(self._host, self._process, members, limit, is_stopping)
 
     def _title(self, member: psutil.Process) -> str:
-        pythons = self.started.evidence.pythons(self.started.process.pid)
+        pythons = self._pytest_pids()
         if member.pid not in pythons:
             return title_of(member)
         return f"rank {pythons.index(member.pid)}" if pythons[1:] else "pytest"
