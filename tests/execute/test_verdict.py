@@ -6,7 +6,8 @@ import pytest
 
 from journals import ATTEMPT, journal_of
 from testlanes.execute.facts.journal import Journal
-from testlanes.execute.facts.verdict import Ending, Terms, judge
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Ending, Terms
 from testlanes.model.exit_code import with_exit_code
 from testlanes.model.plan import Job
 from testlanes.model.results import (

@@ -9,7 +9,8 @@ import pytest
 
 from journals import ATTEMPT, journal_of
 from testlanes.execute.backend import WorkerLost, WorkersJoined
-from testlanes.execute.facts.verdict import Ending, Terms, judge
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Ending, Terms
 from testlanes.execute.work import Closing, Opening, Unit, WorkDone
 from testlanes.model import events
 from testlanes.model.control import Control, StopLevel

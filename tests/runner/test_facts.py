@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from journals import ATTEMPT, journal_of
-from testlanes.execute.facts.verdict import Ending, Terms, judge
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Ending, Terms
 from testlanes.model.plan import Job
 from testlanes.model.results import CaseResult, Fault, Outcome, Status
 from testlanes.model.settings import Settings

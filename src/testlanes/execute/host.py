@@ -251,10 +251,7 @@ class Host:
             reaper = Reaper(process, started.evidence, settings.grace, self.control)
             self._with_servers.append((process, reaper))
         # Now, before the process's files are removed and so make room.
-        has_failures = any(
-            it.outcome.is_failure for it in started.evidence.journal.results.values()
-        )
-        if has_failures or ending.returncode or ending.killed_for:
+        if started.evidence.journal.has_failures or ending.returncode or ending.killed_for:
             return replace(ending, full_disk=self.full_disk())
         return ending
 

@@ -23,7 +23,8 @@ from testlanes.child.protocol import (
 )
 from testlanes.execute.facts.evidence import Evidence
 from testlanes.execute.facts.journal import Journal
-from testlanes.execute.facts.verdict import Ending, Terms, judge
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Ending, Terms
 from testlanes.execute.host import Host
 from testlanes.execute.launch.environment import Lease
 from testlanes.execute.watch.watchdog import Watch

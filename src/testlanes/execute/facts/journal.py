@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -149,6 +150,20 @@ class Journal:
     @property
     def running(self) -> Trace | None:
         return next(reversed(self.open.values()), None)
+
+    @property
+    def has_failures(self) -> bool:
+        return any(test.outcome.is_failure for test in self.results.values())
+
+    @property
+    def faults(self) -> Iterator[Fault]:
+        """The faults that the journal itself shows. They hold even while the process runs."""
+        if self.bug:
+            yield Fault(status=Status.ERROR, message="run-tests itself failed in its process")
+        if self.is_damaged:
+            message = "something else wrote into the process's journal"
+            yield Fault(status=Status.ERROR, message=message)
+        yield from filter(None, [self.collection_error, self.teardown_error])
 
     @property
     def failed_across_files(self) -> set[str]:

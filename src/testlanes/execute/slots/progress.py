@@ -7,7 +7,6 @@ from collections.abc import Callable
 from testlanes.child.protocol import claim
 from testlanes.execute.facts.evidence import Evidence
 from testlanes.execute.facts.journal import Collection
-from testlanes.execute.facts.verdict import faults_in
 from testlanes.execute.work import Unit
 from testlanes.model import events
 from testlanes.model.results import CaseResult
@@ -100,7 +99,7 @@ class UnitProgress:
         # Its teardown may take long.
         if (running := journal.running) and running.failures and running.key not in self._reported:
             tests[running.key] = running.failures[0]
-        faults = tuple(fault for fault in faults_in(journal) if fault not in self._reported)
+        faults = tuple(fault for fault in journal.faults if fault not in self._reported)
         if tests or faults:
             self._reported.update(tests, faults)
             self._emit(events.RedFactsSeen(self._job, self._reservation, tests, faults))

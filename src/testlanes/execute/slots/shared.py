@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from testlanes.execute.connection import Connection
-from testlanes.execute.facts.verdict import Ending, Terms, Verdict, has_pytest_seen_a_failure, judge
+from testlanes.execute.facts.exits import has_pytest_seen_a_failure
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Ending, Terms, Verdict
 from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.slots import conclusion
 from testlanes.execute.slots.progress import UnitProgress

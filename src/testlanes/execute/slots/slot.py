@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from testlanes.devices.locks import DeviceBusy
-from testlanes.execute.facts.verdict import Terms, judge
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Terms
 from testlanes.execute.host import Host, StartedProcess
 from testlanes.execute.launch.environment import Lease
 from testlanes.execute.slots import conclusion

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from testlanes.child.protocol import STOP
+from testlanes.execute.facts.abnormal_ends import place_suffix
 from testlanes.execute.facts.evidence import Evidence, Parting
-from testlanes.execute.facts.verdict import Ending, place_of
+from testlanes.execute.facts.verdict import Ending
 from testlanes.execute.launch.process import Process
 from testlanes.execute.watch.inspection import Hang, Inspector
 from testlanes.execute.watch.reaper import Reaper
@@ -108,10 +109,8 @@ class Watchdog:
         signal = self._inspector.fatal_signal
         if not signal and "Fatal Python error" in self._evidence.stacks():
             signal = "a fatal signal"
-        place = "" if self._journal.running else f" {place_of(self._journal)}"
-        return (
-            Fault(status=Status.CRASHED, message=f"killed by {signal}{place}") if signal else None
-        )
+        message = f"killed by {signal}{place_suffix(self._journal)}"
+        return Fault(status=Status.CRASHED, message=message) if signal else None
 
     def _ended_by_another(self) -> Fault | None:
         """For memory; or by a job's scheduler, which signals all its processes, and the runner."""
@@ -233,7 +232,7 @@ class Watchdog:
         if level >= StopLevel.STOP:
             self._current_phase()
             seconds = duration_text(time.monotonic() - self._phase_began)
-            place = "" if self._journal.running else f" {place_of(self._journal)}"
+            place = place_suffix(self._journal)
             cause = Fault(status=Status.NOT_RUN, message=f"interrupted after {seconds}{place}")
         elif level is StopLevel.EXPIRE:
             cause = Fault(status=Status.TIMEOUT, message="killed when the run-timeout passed")

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from testlanes.child.protocol import Node
 from testlanes.devices.locks import DeviceBusy
 from testlanes.execute.facts.journal import Journal, nodeid_of
-from testlanes.execute.facts.verdict import Terms, Verdict, judge
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Terms, Verdict
 from testlanes.execute.host import Host
 from testlanes.execute.launch.environment import Lease
 from testlanes.execute.slots.reproduction import plain_command

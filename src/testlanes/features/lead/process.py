@@ -12,13 +12,9 @@ from typing import Any
 from testlanes import variables
 from testlanes.child.protocol import Node, clip, head_and_tail
 from testlanes.execute.connection import Connection
-from testlanes.execute.facts.verdict import (
-    Ending,
-    Terms,
-    codes_before_an_unclean_exit,
-    judge,
-    unclean_exit,
-)
+from testlanes.execute.facts.exits import codes_before_an_unclean_exit, unclean_exit
+from testlanes.execute.facts.judging import judge
+from testlanes.execute.facts.verdict import Ending, Terms
 from testlanes.execute.host import Host
 from testlanes.execute.launch.environment import Lease
 from testlanes.execute.listing import complaint_in
