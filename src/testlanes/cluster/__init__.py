@@ -1,1 +1,1 @@
-"""The same execution, on Dask workers."""
+"""Runs units on Dask workers, with the same `execute` package as on one machine."""

@@ -50,7 +50,7 @@ class ClusterBackend:
 
     def open(self, post: Callable[[Message], None]) -> None:
         self._post = post
-        # We say what went wrong ourselves, once.
+        # Dask's logs and warnings are silenced, since run-tests reports each failure itself, once.
         logging.disable(logging.CRITICAL)
         warnings.filterwarnings("ignore", module="distributed")
         self._thread.start()
@@ -118,25 +118,23 @@ class ClusterBackend:
             except Exception:
                 if time.monotonic() - last_heard > patience:
                     message = f"lost the scheduler at {self._settings.cluster}"
-                    raise CommandError(
-                        message, "Restart it, then rerun what did not run."
-                    ) from None
+                    hint = "Restart it, then rerun what did not run."
+                    raise CommandError(message, hint) from None
             else:
                 for address, link in list(self._links.items()):
                     if address not in present:
                         link.lose("it left the cluster")
-                    # One that was lost but is still there may join afresh.
+                    # A worker that was lost but is still there may join afresh.
                     if link.is_lost:
                         del self._links[address]
                 joining = self._welcome(client, [it for it in present if it not in self._links])
                 if is_first_round and present:
-                    # Together, so that needs are judged against all that are there at the start.
+                    # The first workers join together, so that needs are judged against them all.
                     is_first_round = False
                     await joining
                 else:
-                    self._spawn(self._welcome_late(joining)).add_done_callback(
-                        self._background.discard
-                    )
+                    task = self._spawn(self._welcome_late(joining))
+                    task.add_done_callback(self._background.discard)
                 last_heard = time.monotonic()
                 if any(link.offer for link in self._links.values()):
                     last_staffed = last_heard
@@ -179,12 +177,9 @@ class ClusterBackend:
 
     async def _shared_snapshot(self) -> bytes:
         if self._snapshot is None:
-            tests = [
-                os.path.normpath(os.path.join(self._host.cwd, it.target)) for it in self._plan.jobs
-            ]
-            self._snapshot = self._spawn(
-                asyncio.to_thread(snapshot.pack, self._briefing.base, tests)
-            )
+            base, cwd = self._briefing.base, self._host.cwd
+            tests = [os.path.normpath(os.path.join(cwd, job.target)) for job in self._plan.jobs]
+            self._snapshot = self._spawn(asyncio.to_thread(snapshot.pack, base, tests))
         return await asyncio.shield(self._snapshot)
 
     async def _close(self) -> None:

@@ -1,4 +1,4 @@
-"""The coordinator's line to one worker."""
+"""The coordinator's connection to one Dask worker."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ class Link:
         self._client, self._host, self._post = client, host, post
         self._briefing = replace(briefing, run=uuid.uuid4().hex)
         self._tasks: set[asyncio.Task[None]] = set()
-        # Held during an exchange, so that a file's end is posted after its events.
+        # The lock is held during an exchange, so that a file's end is posted after its events.
         self._in_order = asyncio.Lock()
         self.address = address
         self.offer: Worker | None = None
@@ -57,8 +57,8 @@ class Link:
         archive = None if is_shared else await snapshot()
 
         joined: tuple[Worker, str] = await self._call(worker.join, self._briefing, archive)
-        offer, its_base = joined
-        self._host.path_aliases[its_base + os.sep] = base + os.sep
+        offer, workers_base = joined
+        self._host.path_aliases[workers_base + os.sep] = base + os.sep
         await self.exchange(StopLevel.RUN)
         self.offer = offer
 
@@ -121,7 +121,7 @@ class Link:
 
     async def _run(self, work: Work) -> None:
         try:
-            # Pinned, with no retries: the dispatcher alone decides where a file runs again.
+            # The task is pinned and never retried: only the dispatcher moves a file elsewhere.
             delivery: worker.Delivery = await self._client.submit(
                 worker.run_task,
                 self._briefing.run,
@@ -159,7 +159,7 @@ class Link:
             self._post(message)
 
     async def _compare_versions(self) -> None:
-        """With the standard library's functions, which a worker has whatever else it lacks."""
+        """Raises if versions differ. Asks by standard functions, since a worker may lack ours."""
         pairs = {"Python": (platform.python_version(), await self._ask(platform.python_version))}
         for name in ("testlanes", "pytest"):
             try:
@@ -181,7 +181,7 @@ class Link:
 
 
 def version_differences(pairs: dict[str, tuple[str, str]]) -> list[str]:
-    """Python's patch releases may differ; nothing else may."""
+    """Describes each version that differs, except in Python's patch release."""
     return [
         f"{name} is {ours} here and {theirs} there"
         for name, (ours, theirs) in pairs.items()

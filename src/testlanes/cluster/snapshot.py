@@ -15,7 +15,7 @@ _NEVER_SENT = {".git", ".run-tests", "__pycache__", ".pytest_cache", "node_modul
 
 
 def pack(base: str, always: Iterable[str]) -> bytes:
-    """What git tracks or would, or without git every file; and `always`, even if git ignores it."""
+    """Archives what git tracks or would (without git, every file), and `always` in any case."""
     sizes: dict[str, int] = {}
     total = 0
     for path in (*_files(base), *always):
@@ -50,14 +50,13 @@ def _files(folder: str) -> Iterator[str]:
     except git.GitFailed:
         listed = []
     if not listed:
-        yield from _walk(folder)
+        for parent, folders, names in paths.walk(folder, _NEVER_SENT.__contains__):
+            yield from (os.path.join(parent, name) for name in (*folders, *names))
     for name in listed:
         path = os.path.normpath(os.path.join(folder, name))
         if _NEVER_SENT.isdisjoint(Path(name).parts) and path != folder:
-            # git names a submodule, but not its files.
-            yield from _files(path) if os.path.isdir(path) and not os.path.islink(path) else [path]
-
-
-def _walk(top: str) -> Iterator[str]:
-    for folder, folders, names in paths.walk(top, _NEVER_SENT.__contains__):
-        yield from (os.path.join(folder, name) for name in (*folders, *names))
+            if os.path.isdir(path) and not os.path.islink(path):
+                # git names a submodule, but not its files.
+                yield from _files(path)
+            else:
+                yield path

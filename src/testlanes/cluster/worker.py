@@ -58,6 +58,8 @@ class RunIsGone(Exception):
 
 
 class _Visit:
+    """A worker's part in one run: its host, its slots and any copy of the checkout."""
+
     def __init__(self, briefing: RunBriefing, archive: bytes | None, name: str) -> None:
         self._briefing = briefing
         self._copy = tempfile.TemporaryDirectory(prefix="run-tests-", ignore_cleanup_errors=True)
@@ -77,6 +79,7 @@ class _Visit:
         self.slots = Slots(self.host)
 
     def here(self, text: str) -> str:
+        """Replaces the coordinator's path of the checkout by this worker's."""
         return text.replace(self._briefing.base, self.base)
 
     def watch_for_silence(self) -> None:
@@ -85,7 +88,7 @@ class _Visit:
                 _leave(self._briefing.run)
 
     def take_events(self, work: Work | None = None) -> list[Event]:
-        """With work, only its own: another's could reach the dispatcher after that one's end."""
+        """Takes the waiting events, or only those of `work`: others might arrive out of order."""
         with self._changed:
             events, self._events = self._events, []
             if work is not None:
@@ -147,7 +150,7 @@ class _Visit:
         )
 
 
-# By the name that the coordinator gave this worker's part in a run.
+# The runs on this worker, by the name that the coordinator gave its part in each.
 _visits: dict[str, _Visit] = {}
 
 

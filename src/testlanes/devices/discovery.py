@@ -32,8 +32,12 @@ class _Machine:
     variable: str
     visible: tuple[str, ...]
 
+    @property
+    def vendors_variable(self) -> str:
+        return self.vendor.variable if self.vendor else variables.CUDA
+
     def card(self, name: str) -> Card | None:
-        """An index, or a UUID, which may be cut short."""
+        """Returns the card with that index, or with a UUID that starts so."""
         name = self._through_rocr(name)
         if name.isdecimal():
             return next((card for card in self.cards if card.index == name), None)
@@ -41,7 +45,7 @@ class _Machine:
         return matches[0] if len(matches) == 1 else None
 
     def lacks(self, name: str) -> bool:
-        """Whether the tool shows that there is no such device. It may not know every UUID."""
+        """Returns whether the tool shows that there is no such device. It may not know UUIDs."""
         knows_all_uuids = self.vendor is NVIDIA and all(card.uuid for card in self.cards)
         meant = self._through_rocr(name)
         is_index = meant.isdecimal() or meant == _NO_DEVICE
@@ -49,23 +53,22 @@ class _Machine:
         return bool(self.cards) and can_tell and not self.card(name)
 
     def _through_rocr(self, name: str) -> str:
-        """HIP counts among the devices that ROCR has left."""
-        is_by_hip = self.variable != variables.ROCR and (
-            self.vendor is None or variables.ROCR in self.vendor.variables
-        )
+        """Translates HIP's index, which counts among the devices that ROCR's variable leaves."""
+        may_be_amd = self.vendor is None or variables.ROCR in self.vendor.variables
+        is_by_hip = may_be_amd and self.variable != variables.ROCR
         if not (is_by_hip and name.isdecimal() and variables.ROCR in self.environment):
             return name
         left = _listed(self.environment[variables.ROCR])
         return left[int(name)] if int(name) < len(left) else _NO_DEVICE
 
     def same(self, name: str, among: Sequence[str]) -> str | None:
-        """The one of those that is the same device."""
+        """Returns the name in `among` that means the same device."""
         card = self.card(name)
         return next((it for it in among if it == name or (card and self.card(it) == card)), None)
 
 
 def find_pool(settings: Settings, run: RunCommand) -> Pool:
-    """The devices to lease: those named or found, and under a shard mask only its active ones."""
+    """Returns the devices that were named or found; under a shard mask, only its active ones."""
     if not settings.devices:
         return Pool()
     machine = _look_around(settings, run)
@@ -82,19 +85,18 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
         cautions.append(f"{machine.vendor.tool} knows no device {', '.join(unknown)}")
     ordinals = dict.fromkeys(ids, 0)
     if settings.has_shard_mask:
-        ordinals, shown = _spread(machine, ids, Mask(settings.device_mask))
-        env |= shown
-    is_unsure = _has_unknown_order(machine, env)
-    if is_unsure and any(name.isdecimal() for name in ordinals):
+        ordinals, visibility = _spread(machine, ids, Mask(settings.device_mask))
+        env |= visibility
+    is_order_unknown = _has_unknown_order(machine, env)
+    if is_order_unknown and any(name.isdecimal() for name in ordinals):
         cautions.append(
             "the GPUs differ, so CUDA may number them unlike nvidia-smi, and each is locked as if "
             f"it could be any. Set {variables.CUDA_ORDER}={_PCI_ORDER}, or use UUIDs."
         )
     devices = {}
     for name, ordinal in ordinals.items():
-        device = (
-            _any_card(machine, name) if is_unsure and name.isdecimal() else _one_card(machine, name)
-        )
+        may_be_any = is_order_unknown and name.isdecimal()
+        device = _any_card(machine, name) if may_be_any else _one_card(machine, name)
         device = replace(device, memory=settings.device_memory or device.memory, ordinal=ordinal)
         if machine.same(name, outer):
             device = replace(device, memory=outer_memory or device.memory, lock_folder=outer_folder)
@@ -114,7 +116,7 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
 def _present(
     machine: _Machine, ids: tuple[str, ...], settings: Settings
 ) -> tuple[tuple[str, ...], list[str]]:
-    """Less those that the machine lacks, on which tests would skip; and a caution for these."""
+    """Drops the ids that the machine lacks, on which tests would skip, with a caution for them."""
     is_auto = settings.devices == ("auto",)
     # Ids that hide no device may be made up, or be positions under a mask.
     is_own_naming = settings.device_env is not None or _is_handed_ids(settings)
@@ -124,7 +126,7 @@ def _present(
     if not (lacking and machine.vendor):
         return ids, []
     unknown = f"{machine.vendor.tool} knows no device {', '.join(lacking)}"
-    # The runtimes ignore what follows the first one in their variable.
+    # The runtimes ignore what follows the first unknown id in their variable.
     kept = ids[: ids.index(lacking[0])] if is_auto else tuple(it for it in ids if it not in lacking)
     if not kept:
         hint = "Name devices that it lists. For ids that are made up, set device-env = []."
@@ -138,7 +140,7 @@ def _is_handed_ids(settings: Settings) -> bool:
 
 
 def _listed(text: str) -> tuple[str, ...]:
-    """The runtimes ignore everything from the first invalid entry on, such as -1."""
+    """Returns the ids in a variable. As in the runtimes, an invalid one such as -1 ends them."""
     words = filter(None, map(str.strip, text.split(",")))
     is_valid = re.compile(r"\d+|\w+-[\w/-]+").fullmatch
     return tuple(dict.fromkeys(itertools.takewhile(is_valid, words)))
@@ -158,14 +160,14 @@ def _look_around(settings: Settings, run: RunCommand) -> _Machine:
             failure = failure or str(error)
     own = [*(settings.device_env or ()), *(vendor.variables if vendor else ())]
     others = [name for each in VENDORS for name in each.variables if name in environment]
-    # Launchers set those of every vendor, or hide those of the others.
+    # Launchers set every vendor's variable, or empty the others': those with devices come first.
     others.sort(key=lambda name: not _listed(environment[name]))
     variable = next((name for name in (*own, *others) if name in environment), "")
     if vendor and variable and variable not in own:
         vendor, cards = None, []
     is_amd = variable == variables.HIP or (vendor and variables.ROCR in vendor.variables)
     by_rocr = _listed(environment.get(variables.ROCR, "0"))
-    # A run above this one has set HIP's variable only to count what it has left in ROCR's.
+    # An outer run has set HIP's variable only to count the devices that it has left in ROCR's.
     is_leased_by_rocr = variables.ROCR in environment and by_rocr == _outer_lease()[0]
     if is_amd and (is_leased_by_rocr or not by_rocr):
         variable = variables.ROCR
@@ -174,7 +176,7 @@ def _look_around(settings: Settings, run: RunCommand) -> _Machine:
 
 
 def _outer_lease() -> tuple[tuple[str, ...], int, str]:
-    """Its devices, its bytes on each, and its folder."""
+    """Returns the devices, bytes on each and folder of the test that has started this run."""
     match = re.fullmatch(r"(\S*) (\d+) (.+)", os.environ.get(variables.LEASE, ""))
     if match is None or not os.path.isdir(match[3]):
         return (), 0, ""
@@ -218,19 +220,15 @@ def _require_distinct(machine: _Machine, ids: Sequence[str]) -> None:
 
 
 def _order(machine: _Machine, is_auto: bool) -> dict[str, str]:
-    """nvidia-smi counts in PCI order, and CUDA by default puts the fastest first."""
-    is_callers_choice = machine.variable or (
-        variables.CUDA_ORDER in machine.environment and not is_auto
-    )
-    return (
-        {variables.CUDA_ORDER: _PCI_ORDER}
-        if machine.vendor is NVIDIA and not is_callers_choice
-        else {}
-    )
+    """Has CUDA count in PCI order, as nvidia-smi does. By default it puts the fastest first."""
+    has_own_order = variables.CUDA_ORDER in machine.environment and not is_auto
+    if machine.vendor is not NVIDIA or machine.variable or has_own_order:
+        return {}
+    return {variables.CUDA_ORDER: _PCI_ORDER}
 
 
 def _has_unknown_order(machine: _Machine, env: Mapping[str, str]) -> bool:
-    """CUDA leaves cards of one model in PCI order."""
+    """Returns whether CUDA may reorder the cards. It leaves those of one model in PCI order."""
     order = {**machine.environment, **env}.get(variables.CUDA_ORDER)
     models = {card.model for card in machine.cards if not card.parent}
     return machine.vendor is NVIDIA and order != _PCI_ORDER and len(models) > 1
@@ -242,7 +240,9 @@ def _one_card(machine: _Machine, name: str) -> Device:
         return Device(card=card, memory=card.memory if card else 0, lock=name)
     # A run that lacks the vendor's tool locks the name that it was given. These locks are shared,
     # since another container's card may have the same index.
-    aliases = {name, card.index, *([card.parent.index, card.parent.uuid] if card.parent else ())}
+    aliases = {name, card.index}
+    if card.parent:
+        aliases |= {card.parent.index, card.parent.uuid}
     shared = tuple(sorted(aliases - {card.uuid, ""}))
     return Device(card=card, memory=card.memory, lock=card.uuid, shared_locks=shared)
 
@@ -257,7 +257,7 @@ def _outside_the_allocation(
     machine: _Machine, ids: Sequence[str], settings: Settings
 ) -> Iterator[str]:
     outside = [name for name in ids if not machine.same(name, machine.visible)]
-    # Otherwise no variable is changed, and the ids are positions among the visible devices.
+    # If nothing is hidden, no variable is changed, and ids are positions among the visible devices.
     is_hiding = not settings.has_shard_mask and settings.device_env != ()
     if machine.variable and outside and is_hiding:
         given = f"{machine.variable}={machine.environment[machine.variable]}"
@@ -271,21 +271,21 @@ def _lease_variables(machine: _Machine, settings: Settings, is_auto: bool) -> tu
     # A suite that is handed ids which the user has named picks among all devices itself.
     if _is_handed_ids(settings) and not is_auto:
         return (variables.CUDA,)
-    variable = machine.variable or (machine.vendor.variable if machine.vendor else variables.CUDA)
-    twins = (variables.CUDA, variables.HIP)
-    if variable in twins:
-        # HIP reads both, and frameworks refuse two that differ.
-        is_amd = machine.vendor and variables.HIP in machine.vendor.variables
-        in_use = {variable, *machine.environment, *([variables.HIP] if is_amd else [])}
-        return tuple(name for name in twins if name in in_use)
-    return (variable,)
+    variable = machine.variable or machine.vendors_variable
+    if variable not in (variables.CUDA, variables.HIP):
+        return (variable,)
+    # HIP reads both variables, and frameworks refuse two that differ.
+    in_use = {variable, *machine.environment}
+    if machine.vendor and variables.HIP in machine.vendor.variables:
+        in_use.add(variables.HIP)
+    return tuple(name for name in (variables.CUDA, variables.HIP) if name in in_use)
 
 
 def _spread(
     machine: _Machine, ids: Sequence[str], mask: Mask
 ) -> tuple[dict[str, int], dict[str, str]]:
-    """The position of each active device as a process sees it, and what makes it see them so."""
-    shown: dict[str, str] = {}
+    """Returns the N of `cuda:N` of each active device, and the variables that make it so."""
+    env: dict[str, str] = {}
     cards = [machine.card(name) for name in ids]
     indexes = [card.index if card else name for name, card in zip(ids, cards, strict=True)]
     if machine.variable:
@@ -293,22 +293,22 @@ def _spread(
     elif all(index.isdecimal() for index in indexes):
         ordinals = {name: int(index) for name, index in zip(ids, indexes, strict=True)}
     else:
-        shown = {machine.vendor.variable if machine.vendor else variables.CUDA: ",".join(ids)}
+        env = {machine.vendors_variable: ",".join(ids)}
         ordinals = {name: position for position, name in enumerate(ids)}
     if not (active := {name: at for name, at in ordinals.items() if mask.allows(f"cuda:{at}")}):
         raise UsageError(
             f"the device mask {mask.text} makes none of the devices {', '.join(ordinals)} active",
             "Position 0 of a mask is cpu, and position k is cuda:(k-1). Change one of the two.",
         )
-    return active, shown
+    return active, env
 
 
 def _among_the_visible(machine: _Machine, ids: Sequence[str], mask: Mask) -> dict[str, int]:
-    """A mask hides no device, so each must be one that the process sees anyway."""
+    """Returns each device's position among the visible ones, since a mask changes no variable."""
     visible = machine.visible
-    twins = {name: twin for name in ids if (twin := machine.same(name, visible))}
-    if len(twins) == len(ids):
-        return {name: visible.index(twin) for name, twin in twins.items()}
+    aliases = {name: alias for name in ids if (alias := machine.same(name, visible))}
+    if len(aliases) == len(ids):
+        return {name: visible.index(alias) for name, alias in aliases.items()}
     if all(name.isdecimal() and int(name) < len(visible) for name in ids):
         return {visible[int(position)]: int(position) for position in ids}
     raise UsageError(

@@ -9,20 +9,20 @@ from testlanes.model.settings import Settings
 
 
 class DeviceHealth:
-    """Processes are known by their reservations."""
+    """Knows which devices are in use, being checked or retired. A user is a reservation."""
 
     def __init__(self, control: Control) -> None:
         self._control = control
         self._changed = threading.Condition()
         self._users: dict[int, Sequence[str]] = {}
-        # No process starts on these.
+        # No process starts on a device while it is checked or reset.
         self._in_care: set[str] = set()
         self._retired: dict[str, str] = {}
         # Each device, with each `device-check` that has run on it.
         self._checked: set[tuple[str, tuple[str, ...]]] = set()
 
     def enter(self, reservation: int, devices: Sequence[str]) -> None:
-        """Before a process starts. It waits while one of them is checked or reset."""
+        """Registers a process that is about to start, once no check or reset has its devices."""
         with self._changed:
             self._changed.wait_for(lambda: self._in_care.isdisjoint(devices))
             self._users[reservation] = devices
@@ -59,8 +59,8 @@ class DeviceHealth:
             if results[0].failure and settings.device_reset and self._wait_until_unused(device):
                 results += [run(settings.device_reset), run(settings.device_check)]
             if results[-1].failure and self._control.level < StopLevel.STOP:
-                story = "\n".join(map(str, results))
-                self.retire(device, f"it failed its check {when}\n{story}")
+                outputs = "\n".join(map(str, results))
+                self.retire(device, f"it failed its check {when}\n{outputs}")
             self._checked.add((device, settings.device_check))
             return len(results) > 1 and not results[-1].failure
 
@@ -77,7 +77,7 @@ class DeviceHealth:
                 self._changed.notify_all()
 
     def _wait_until_unused(self, device: str) -> bool:
-        """False if the run is stopped first."""
+        """Waits until no process has the device. Returns False if the run is stopped first."""
         with self._changed:
             while self._control.level < StopLevel.STOP:
                 if not any(device in devices for devices in self._users.values()):

@@ -33,7 +33,7 @@ class DeviceLocks:
 
     @contextlib.contextmanager
     def holding(self, devices: Mapping[str, Device], holder: str) -> Iterator[list[int]]:
-        """All of them or none, so that two runs cannot each wait for the other."""
+        """Locks all the devices or none, so that two runs cannot each wait for the other."""
         with contextlib.ExitStack() as stack:
             for name, device in devices.items():
                 self._take(name, device, holder)
@@ -41,7 +41,7 @@ class DeviceLocks:
             yield [descriptor for name in devices for descriptor in self._held[name]]
 
     def keep(self, name: str) -> None:
-        """One that is held stays so until the run ends."""
+        """Keeps the lock of a device that is held until the run ends."""
         with self._guard:
             self._users[name] += 1
 
@@ -104,7 +104,7 @@ def _open_lock_file(device: str, outer_folder: str) -> int:
     path = os.path.join(folder, quote(device, safe="") + ".lock")
     flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
     try:
-        # Every user of the machine shares these.
+        # Every user of the machine shares the folder and its files.
         with contextlib.suppress(FileExistsError):
             os.makedirs(folder)
             os.chmod(folder, 0o1777)

@@ -17,7 +17,7 @@ from testlanes.model.wording import limit_text, size_text
 _ASKED_EVERY = 0.25
 # A slow tool is asked less often, so that it takes at most this share of one CPU.
 _SHARE_OF_TIME = 0.2
-# Less is within what a driver keeps for itself, or a tool rounds by.
+# A smaller difference is within what a driver keeps for itself, or a tool rounds by.
 _NOTICED_BYTES, _NOTICED_SHARE = 128 * 2**20, 0.011
 # A driver frees a dead process's memory a moment later.
 _FREED_WITHIN = 1.0
@@ -29,7 +29,7 @@ _MAX_FAILED_WAITS = 2
 class _Reading:
     cards: Sequence[str]
     pids: Callable[[], Collection[int]] = field(default=lambda: ())
-    # By the tool's list of processes; and by its cards' use while it had them alone.
+    # A process's peak by the tool's list of pids, and by its cards' use while it had them alone.
     listed: int = 0
     alone: int = 0
 
@@ -43,7 +43,7 @@ class _Leftover:
 
 
 class Meter:
-    """Processes are known by their reservations. On a shared card, only their pids tell."""
+    """Measures processes, each known by its reservation. On a shared card, it goes by pids."""
 
     def __init__(self, pool: Pool, run: RunCommand) -> None:
         self._vendor, self._run = pool.vendor, run
@@ -54,7 +54,7 @@ class Meter:
         self._readings: dict[int, _Reading] = {}
         # What each card had in use when none of ours was on it.
         self._idle: dict[str, int] = {}
-        # Both by card.
+        # Leftovers and failed waits are keyed by a card's index.
         self._leftovers: dict[str, _Leftover] = {}
         self._failed_waits: Counter[str] = Counter()
         # The processes whose memory is known not to be ours, and so counts towards no card's use.
@@ -63,7 +63,7 @@ class Meter:
         self._thread: threading.Thread | None = None
 
     def begin(self, reservation: int, devices: Sequence[str]) -> None:
-        """Before its process starts."""
+        """Starts to measure for a process that is about to start."""
         if not (cards := [self._cards[name].index for name in devices if name in self._cards]):
             return
         with self._guard:
@@ -80,7 +80,7 @@ class Meter:
             reading.pids = pids
 
     def take_peak(self, reservation: int) -> int:
-        """Since it was last taken."""
+        """Returns the process's peak since the last call."""
         with self._guard:
             if not (reading := self._readings.get(reservation)):
                 return 0
@@ -93,10 +93,10 @@ class Meter:
             return 0
         ended_at = time.monotonic()
         while True:
-            cards = [card for card in reading.cards if self._is_alone(reading, card)]
+            cards = self._cards_of_its_own(reading)
             used = self._used(self._ask()) if cards else {}
             with self._guard:
-                idle = [card for card in cards if card in used and self._is_alone(reading, card)]
+                idle = cards & used.keys() & self._cards_of_its_own(reading)
                 left = {card: self._noticed(card, used[card]) for card in idle}
                 if not any(left.values()) or time.monotonic() > ended_at + _FREED_WITHIN:
                     for card in idle:
@@ -128,17 +128,17 @@ class Meter:
             if left and time.monotonic() < leftover.since + limit:
                 raise DeviceBusy(device, f"has not got its memory back since {leftover.path}")
             holders = [pid for pid in _pids_on(card, usage) if pid not in self._other_pids]
-            self._other_pids.update(holders if left else ())
+            if left:
+                self._other_pids.update(holders)
             self._idle[card.index] = self._used(usage)[card.index]
             del self._leftovers[card.index]
             if not (left and limit):
                 return ""
             self._failed_waits[card.index] += 1
             is_last_wait = self._failed_waits[card.index] == _MAX_FAILED_WAITS
-        return (
-            f"still lacks {size_text(left)}, {limit_text(limit)} after {leftover.path} ended: "
-            f"{_holders_text(holders)}" + (". No later file waits for it." if is_last_wait else "")
-        )
+        text = f"still lacks {size_text(left)}, {limit_text(limit)} after {leftover.path} ended: "
+        text += _holders_text(holders)
+        return f"{text}. No later file waits for it." if is_last_wait else text
 
     def forget(self, reservation: int) -> None:
         with self._guard:
@@ -149,11 +149,8 @@ class Meter:
         if self._thread:
             self._thread.join()
 
-    def _is_alone(self, reading: _Reading, card: str) -> bool:
-        others = [other for other in list(self._readings.values()) if other is not reading]
-        return card in self._idle and not any(card in other.cards for other in others)
-
     def _noticed(self, card: str, used: int) -> int:
+        """Returns the bytes in use beyond the card's idle level, or 0 if they are too few."""
         total = next(it.memory for it in self._cards.values() if it.index == card)
         more = used - self._idle[card]
         return more if more > max(_NOTICED_BYTES, total * _NOTICED_SHARE) else 0
@@ -185,7 +182,9 @@ class Meter:
             pause = max(_ASKED_EVERY, (time.monotonic() - began) * (1 / _SHARE_OF_TIME - 1))
 
     def _cards_of_its_own(self, reading: _Reading) -> set[str]:
-        return {card for card in reading.cards if self._is_alone(reading, card)}
+        others = [other for other in list(self._readings.values()) if other is not reading]
+        shared = {card for other in others for card in other.cards}
+        return {card for card in reading.cards if card in self._idle and card not in shared}
 
     def _note(self, reading: _Reading, usage: Usage, pids: set[int], own: set[str]) -> None:
         by_card: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""One machine's devices: what each is, how it is locked, and how a process is given it."""
+"""The devices of a machine: what each is, how it is locked, and how a process is given it."""
 
 from dataclasses import dataclass, field
 
@@ -7,14 +7,14 @@ from testlanes.devices.vendors import Card, Vendor
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """`card` is None if no tool knows it."""
+    """A device of the pool. `card` is None if no vendor's tool knows it."""
 
     card: Card | None = None
     memory: int = 0
-    # Nobody else may hold this name; and nobody may hold these others as their own.
+    # The name of the exclusive lock, and the device's other names, which get shared locks.
     lock: str
     shared_locks: tuple[str, ...] = ()
-    # Where a run above this one, which holds it, has its children lock it.
+    # If an outer run holds the device: the folder in which the runs inside it lock the device.
     lock_folder: str = ""
     # The N of `cuda:N` under a spread mask.
     ordinal: int = 0
@@ -22,15 +22,15 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """The devices are by their ids, as they were named or found."""
+    """The devices that can be leased, by their ids as they were named or found."""
 
     devices: dict[str, Device] = field(default_factory=dict)
     vendor: Vendor | None = None
-    # Those that take a lease's ids, unless `device-env` names others.
+    # The variables that take a lease's ids, unless `device-env` names others.
     variables: tuple[str, ...] = ()
-    # Those that count among the devices which the others leave, and so take 0, 1 and on.
+    # The variables that index the devices which the others leave visible: they take 0, 1 and on.
     counting_variables: tuple[str, ...] = ()
-    # What else makes those ids mean the cards that were locked.
+    # Further variables that make those ids mean the cards that were locked.
     env: dict[str, str] = field(default_factory=dict)
     cautions: tuple[str, ...] = ()
 

@@ -24,32 +24,32 @@ class Card:
     uuid: str = ""
     model: str = ""
     memory: int = 0
-    # How the tool itself names it.
+    # How the vendor's tool itself names the card.
     address: tuple[str, ...] = ()
-    # For an AMD card: "vram", or "gtt" if its kernels use the system's memory.
+    # An AMD card has "gtt" here if its kernels use the system's memory.
     memory_pool: str = "vram"
-    # For a MIG instance, the GPU that it is a part of.
+    # The GPU that a MIG instance is a part of.
     parent: "Card | None" = None
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes in use: on each card, by its index; and by each process, on each card."""
+    """The bytes in use: by a card's index, and by a process's pid and its card's UUID."""
 
     cards: dict[str, int] = field(default_factory=dict)
     processes: dict[tuple[int, str], int] = field(default_factory=dict)
 
 
 class ToolFailed(Exception):
-    """Its text is the command, and what it printed."""
+    """A vendor's tool failed or listed no card. The message has its command and output."""
 
 
 @dataclass(frozen=True)
 class Vendor:
     tool: str
-    # Those that its runtime obeys, the one that wins first.
+    # The variables that the vendor's runtime obeys, the one that wins first.
     variables: tuple[str, ...]
-    # The one to lease through, if the caller has set none.
+    # The variable to lease through, if the user has set none.
     variable: str
     cards: Callable[[RunCommand], list[Card]]
     usage: Callable[[RunCommand, list[Card]], Usage]
@@ -76,7 +76,7 @@ def _rows(text: str, columns: int) -> list[list[str]]:
 
 
 def _mebibytes(value: object) -> int:
-    """0 for `[N/A]` and its kin."""
+    """Converts a tool's number of MiB to bytes. `[N/A]` and the like give 0."""
     number = re.match(r"\d+", str(value.get("value") if isinstance(value, dict) else value))
     return int(number[0]) * _MIB if number else 0
 
@@ -103,22 +103,16 @@ def _mig_instances(run: RunCommand, gpus: list[Card]) -> Iterator[Card]:
             mig := re.match(r"\s+MIG (\S+)\s+Device\s+(\d+):.*\(UUID: (MIG-[^)]+)\)", line)
         ):
             profile, number, uuid = mig.groups()
-            # Those like `1c.3g.20gb` share their memory with others.
-            memory = _nominal_size(profile) and (
-                sizes(parent.index).get(number) or _nominal_size(profile)
-            )
-            yield Card(
-                index=uuid,
-                uuid=uuid,
-                model=f"{parent.model} {profile}",
-                memory=memory,
-                parent=parent,
-            )
+            # A profile like `1c.3g.20gb` shares its memory with others, and has no size.
+            if memory := _nominal_size(profile):
+                memory = sizes(parent.index).get(number) or memory
+            model = f"{parent.model} {profile}"
+            yield Card(index=uuid, uuid=uuid, model=model, memory=memory, parent=parent)
 
 
 def _mig_sizes(run: RunCommand, gpu: str) -> dict[str, int]:
-    """By each instance's number on its GPU. Without the right to see them, the tool gives none."""
-    # Here, so that a run without MIG does not pay for it.
+    """Returns the bytes of each instance by its number, if the user has the right to see them."""
+    # Imported late, so that a run without MIG does not pay for it.
     import xml.etree.ElementTree as ET
 
     try:
@@ -132,7 +126,7 @@ def _mig_sizes(run: RunCommand, gpu: str) -> dict[str, int]:
 
 
 def _nominal_size(profile: str) -> int:
-    """A profile's name rounds up. Most hold at least that many gigabytes of 10⁹ bytes."""
+    """Returns the bytes by a profile's name, which rounds up: most hold that many times 10⁹."""
     match = re.match(r"\d+g\.(\d+)gb", profile)
     return _SHORT_PROFILES.get(match[0], int(match[1]) * 10**9) if match else 0
 
@@ -147,8 +141,8 @@ def _nvidia_usage(run: RunCommand, cards: list[Card]) -> Usage:
 
 
 def _amd_entries(text: str) -> list[dict[str, Any]]:
-    """A list until ROCm 6, and from 7 for some commands a list under `gpu_data`."""
-    # Warnings may stand before it and after it.
+    """Parses amd-smi's list of GPUs, which from ROCm 7 some commands put under `gpu_data`."""
+    # Warnings may stand before the JSON and after it.
     start = re.search(r"(?m)^[\[{]", text)
     try:
         data = json.JSONDecoder().raw_decode(text, start.start() if start else 0)[0]
@@ -170,8 +164,9 @@ def _amd_memory(run: RunCommand, kind: str) -> dict[str, dict[str, int]]:
 
 
 def _with_memory(card: Card, totals: dict[str, dict[str, int]]) -> Card:
-    """An APU's VRAM is a small carve-out, and its kernels use the system's memory through GTT.
+    """Returns the card with its size: that of its VRAM, or for an APU that of its GTT.
 
+    An APU's VRAM is a small carve-out, and its kernels use the system's memory through GTT.
     Discrete cards have a GTT too, often a larger one, so only the size of the VRAM tells.
     """
     sizes = totals.get(card.address[0], {})
@@ -196,13 +191,13 @@ def _amd_cards(run: RunCommand) -> list[Card]:
 
 
 def _counted_from_zero(cards: list[Card]) -> list[Card]:
-    """In a container with some of the cards, a tool keeps the host's numbers. No runtime does."""
+    """Renumbers cards as runtimes do. In a container with some, a tool keeps the host's numbers."""
     in_order = sorted(cards, key=lambda card: int(card.index))
     return [replace(card, index=str(position)) for position, card in enumerate(in_order)]
 
 
 def _told_apart(cards: list[Card]) -> list[Card]:
-    """The partitions of one AMD card may share its UUID."""
+    """Drops each UUID that several cards have, as the partitions of one AMD card may."""
     counts = Counter(card.uuid for card in cards)
     return [replace(card, uuid="") if counts[card.uuid] > 1 else card for card in cards]
 
@@ -212,7 +207,7 @@ def _amd_usage(run: RunCommand, cards: list[Card]) -> Usage:
 
 
 def _by_index(cards: list[Card], used: dict[str, dict[str, int]]) -> Usage:
-    """`used` is by the tool's own numbers, and by pool."""
+    """Converts `used`, which is by the tool's own numbers and by pool, to the cards' indexes."""
     sizes = {it.index: used.get(it.address[0], {}).get(it.memory_pool) for it in cards}
     return Usage({index: size for index, size in sizes.items() if size is not None})
 
@@ -245,7 +240,7 @@ def _rocm_usage(run: RunCommand, cards: list[Card]) -> Usage:
 
 
 def _ascend_memory(run: RunCommand, address: tuple[str, ...]) -> tuple[int, int]:
-    """What it holds, and what is used, which the tool gives in whole percent."""
+    """Returns a chip's total and used bytes. The tool gives the use in whole percent."""
     text = _output(run, "npu-smi", "info", "-t", "usages", *address)
     for kind in ("HBM", "DDR", "Memory"):
         total = re.search(rf"{kind} Capacity\(MB\)\s*: ([1-9]\d*)", text)
@@ -261,7 +256,7 @@ def _ascend_cards(run: RunCommand) -> list[Card]:
         board, chip = row["NPU ID"], row.get("Chip ID", "0")
         # A 950 has one chip a board, no logical ids, and a tool that refuses -c.
         index = row.get("Chip Logic ID", board)
-        address = ("-i", board, *(("-c", chip) if "Chip Logic ID" in row else ()))
+        address = ("-i", board, "-c", chip) if "Chip Logic ID" in row else ("-i", board)
         model = row.get("Chip Name", "")
         # A board's controller is a chip too.
         if index.isdecimal() and model != "Mcu":
@@ -273,13 +268,13 @@ def _ascend_cards(run: RunCommand) -> list[Card]:
 
 
 def _ascend_rows(text: str) -> Iterator[dict[str, str]]:
-    """By the names in the header, which differ from one generation to the next."""
+    """Yields each row by the names in the header, which differ between generations."""
     names: list[str] = []
     for line in text.splitlines():
         if "NPU ID" in line:
             names = re.findall(r"\S.*?(?:ID|Name|Count)\b|\S+", line)
         elif names and line.strip()[:1].isdecimal():
-            # The last, a chip's name, may have spaces.
+            # The last column, a chip's name, may have spaces.
             yield dict(zip(names, line.strip().split(maxsplit=len(names) - 1), strict=False))
 
 

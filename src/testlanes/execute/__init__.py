@@ -1,1 +1,1 @@
-"""One unit in one slot: launchers, the watchdog, reaping and the verdict."""
+"""Runs one unit in one slot: starts its process, watches it, ends it and judges it."""

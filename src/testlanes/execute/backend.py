@@ -1,4 +1,4 @@
-"""Where work is done, as the dispatcher sees it, and the local way to do it."""
+"""The dispatcher's interface to where work is done, and the backend for this machine."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ class WorkerLost:
 
 @dataclass(frozen=True)
 class WorkFailed:
-    """The runner's own fault: the work was not done, and the run ends."""
+    """An error in the runner, not in a test: the work was not done, and the run ends."""
 
     reservation: int
     error: BaseException
@@ -42,13 +42,13 @@ Message = Event | WorkersJoined | WorkerLost | WorkDone | WorkFailed | BackendFa
 
 class Backend(Protocol):
     def open(self, post: Callable[[Message], None]) -> None:
-        """Begin to post messages, from any thread: first of all the workers."""
+        """Begins to post messages, from any thread. The first names the workers."""
 
     def start(self, work: Work) -> None:
-        """Later, post its end or its failure, or the loss of its worker."""
+        """Starts the work, and later posts its end, its failure or the loss of its worker."""
 
     def cut(self, unit: Unit, position: int) -> None:
-        """Take its tests from `position` on. Unless it has ended, post the answer first."""
+        """Takes away the tests from `position` on. Any answer is posted before the unit's end."""
 
     def set_level(self, level: StopLevel) -> None: ...
 
@@ -56,7 +56,7 @@ class Backend(Protocol):
 
 
 class LocalBackend:
-    """A thread for each slot, which sleeps while its process runs."""
+    """Runs work on this machine, in a thread for each slot."""
 
     def __init__(self, host: Host, worker: Worker) -> None:
         self._host = host

@@ -1,4 +1,4 @@
-"""The runner's end of a process that lasts, which is handed message after message."""
+"""The runner's end of a shared process or a lead, which is handed message after message."""
 
 import contextlib
 import os
@@ -28,12 +28,12 @@ class Connection:
 
     def send(self, message: object) -> None:
         self.started.evidence.begin_unit()
-        with open(self._path(ASSIGNMENT), "ab") as mail:
-            mail.write(pickle.dumps(message))
+        with open(self._path(ASSIGNMENT), "ab") as file:
+            file.write(pickle.dumps(message))
         self._childs_bell.ring()
 
     def supervise(self, watch: Watch) -> Ending:
-        """Until it waits for the next message, or has ended."""
+        """Supervises the process until it waits for the next message, or has ended."""
         self.is_alive = False
         watch = replace(watch, bell=self._runners_bell)
         ending = self._host.supervise(self.started, watch)

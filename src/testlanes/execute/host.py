@@ -1,4 +1,4 @@
-"""One machine's part in a run: its scratch folder, launcher and locks."""
+"""A machine's part in a run: starts and supervises pytest processes, and holds its devices."""
 
 import contextlib
 import functools
@@ -33,19 +33,12 @@ from testlanes.devices.pool import Pool
 from testlanes.execute.facts.evidence import Evidence
 from testlanes.execute.facts.journal import DetailBudget, Journal
 from testlanes.execute.facts.verdict import Ending
-from testlanes.execute.folders import artifacts
 from testlanes.execute.folders.artifacts import Artifacts
 from testlanes.execute.folders.disks import full_disk
 from testlanes.execute.folders.tmp_paths import TmpPaths
+from testlanes.execute.launch import environment
 from testlanes.execute.launch.commands import find_program, run_command
-from testlanes.execute.launch.environment import (
-    Interpreter,
-    Lease,
-    TemplateKey,
-    bookkeeping,
-    recording,
-    sample_values,
-)
+from testlanes.execute.launch.environment import Interpreter, Lease, TemplateKey
 from testlanes.execute.launch.launcher import Launcher
 from testlanes.execute.launch.process import Process
 from testlanes.execute.watch.inspection import InspectedProcess, Inspector, why_no_native_stacks
@@ -67,13 +60,13 @@ _MAY_CONFIGURE_PYTEST = (".ini", ".toml", ".cfg", "setup.py")
 
 @dataclass(frozen=True)
 class Extensions:
-    """The features' parts in running a process."""
+    """What the features add to running a process. `features/joined.py` fills it in."""
 
-    # How one with a wrapper is started and followed.
+    # The extra variables of a process with a wrapper, and the reader of its ranks' files.
     wrappers_environment: Callable[[Mapping[str, str]], dict[str, str]]
     wrappers_evidence: Callable[[Request, Journal], Evidence]
     inspector: Callable[["Host", InspectedProcess], Inspector]
-    # What becomes of a test's result, by its key.
+    # Takes a test's key and result, and returns the result to report, as for a known failure.
     revised: Callable[[Journal, str, CaseResult], CaseResult]
 
 
@@ -84,7 +77,7 @@ class RunPlaces:
     logs: str
     parts: str
     debug_log: Path
-    # Of a run that this one resumes: where its checkout was, if not here, and how long it took.
+    # The earlier run of a --resume: where its checkout was, if not here, and how long it took.
     earlier_roots: Sequence[str] = ()
     earlier_seconds: float = 0
 
@@ -117,7 +110,7 @@ class Host:
         self._said: set[str] = set()
         self._budget = DetailBudget()
         self.extensions = extensions
-        self._are_plain: dict[tuple[str, ...], bool] = {}
+        self._keeps_rootdir: dict[tuple[str, ...], bool] = {}
         self.cwd = self.root = cwd
         self.interpreter = interpreter
         self.worker = worker
@@ -126,27 +119,22 @@ class Host:
         self._earlier_seconds = 0.0
         self.control = Control()
         self.scratch = os.path.realpath(self._scratch.name)
-        # What each process leaves for the runner to merge.
+        # The folder of parts: the files that each process leaves for the runner to merge.
         self.parts = self.early_parts = os.path.join(self.scratch, "parts")
         self.logs = os.path.join(self.scratch, "logs")
         # Where workers have their copies of the suite, and where that is here.
         self.path_aliases: dict[str, str] = {}
         os.mkdir(self.parts)
         os.mkdir(self.logs)
-        self.launcher = Launcher(
-            cwd,
-            interpreter.child_command(cwd),
-            self.scratch,
-            self.control,
-            self.say_once,
-        )
+        command = interpreter.child_command(cwd)
+        self.launcher = Launcher(cwd, command, self.scratch, self.control, self.say_once)
         self.pool = Pool()
         self.meter = Meter(self.pool, self.ask_tool)
         self.memory = MemoryGuard(worker or "", lambda event: self.emit(event))
         self.locks = DeviceLocks()
         self.health = DeviceHealth(self.control)
         self.tmp_paths = TmpPaths(self.scratch)
-        # A debugger that is killed leaves it in its own mode.
+        # A debugger that is killed leaves the terminal in the debugger's mode.
         self.restore_terminal = system.terminal_restorer()
         self.run_id = uuid.uuid4().hex
         # The processes that have ended, and left a server to the rest of the run.
@@ -159,7 +147,7 @@ class Host:
         self._earlier_seconds = places.earlier_seconds
 
     def time_in_run(self, moment: float) -> float:
-        """Returns a monotonic time as the results count it: on from a run that this one resumes."""
+        """Converts a monotonic time to seconds into the run. A resumed run counts on."""
         return moment - self.began + self._earlier_seconds
 
     def close(self) -> None:
@@ -177,16 +165,16 @@ class Host:
 
     @functools.cached_property
     def tests_began_at(self) -> float:
-        """The first test process asks."""
+        """When the first test process started, since that one is the first to ask."""
         return time.time()
 
     def template_key(self, paths: Sequence[str], settings: Settings) -> TemplateKey:
-        """Paths that give pytest the same rootdir as `.` does count as that, so lanes share one."""
+        """Returns the template's key. Paths with the rootdir of `.` count as `.`, and share it."""
         asked = tuple(paths)
-        if asked not in self._are_plain:
-            self._are_plain[asked] = all(_is_plainly_below(self.cwd, path) for path in paths)
-        is_like_here = bool(paths) and self._are_plain[asked] and not settings.pass_argv
-        return TemplateKey.of([os.curdir] if is_like_here else paths, settings)
+        if asked not in self._keeps_rootdir:
+            self._keeps_rootdir[asked] = all(_keeps_the_rootdir(self.cwd, path) for path in paths)
+        is_like_cwd = bool(paths) and self._keeps_rootdir[asked] and not settings.pass_argv
+        return TemplateKey.of([os.curdir] if is_like_cwd else paths, settings)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -205,11 +193,11 @@ class Host:
         job: Job | None = None,
         locks: Sequence[int] = (),
     ) -> Iterator[StartedProcess]:
-        """`name` starts the names of its log and its other parts. `job` gives its preloads."""
-        settings = lease.settings
+        """Starts a pytest process for the `with` block. Its files' names start with `name`."""
+        settings, extensions = lease.settings, self.extensions
         folder = self._new_folder(task, settings)
         is_test = isinstance(task, TestTask)
-        kept = Artifacts(f"{self.logs if is_test else folder}/{name}{artifacts.SUFFIX}")
+        kept = Artifacts(f"{self.logs if is_test else folder}/{name}.artifacts")
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.callback(kept.close)
@@ -217,41 +205,34 @@ class Host:
             traps = system.listen_for_traps() if wants_traps else TrapListener()
             stack.callback(traps.close)
             places = os.path.join(folder, TMP), kept.folder
-            values = lease.values(*places) if is_test else sample_values(*places)
+            values = lease.values(*places) if is_test else environment.sample_values(*places)
             request = self._request(name, folder, paths, lease, values, task, node)
             if traps.address:
                 order = TrapOrder(os.getpid(), traps.address, settings.child_stacks)
                 request = replace(request, trap=order)
-            key = self.template_key(paths, settings)
-            key, suite = (key.preloading(job), job.suite) if job else (key, SuiteOptions())
-            kind = self.extensions.wrappers_evidence if request.wrapper else Evidence
-            evidence = kind(request, Journal(self._budget))
+            key, suite = self.template_key(paths, settings), SuiteOptions()
+            if job:
+                key, suite = key.preloading(job), job.suite
+            make_evidence = extensions.wrappers_evidence if request.wrapper else Evidence
+            evidence = make_evidence(request, Journal(self._budget))
             stack.callback(evidence.close)
             process = self.launcher.launch(request, key, settings, suite, locks)
             run = self._command_runner(settings, {variables.ARTIFACTS: kept.folder})
             inspected = InspectedProcess(process, request, evidence, traps, settings, values, run)
-            inspector = Inspector(inspected)
-            if is_test:
-                inspector = self.extensions.inspector(self, inspected)
+            inspector = extensions.inspector(self, inspected) if is_test else Inspector(inspected)
             stack.callback(inspector.close)
             yield StartedProcess(process, request, lease, evidence, kept, inspector)
 
     def supervise(self, started: StartedProcess, watch: Watch) -> Ending:
-        settings, process = started.lease.settings, started.process
-
-        with (
-            self._lending_the_terminal()
-            if started.request.on_terminal
-            else contextlib.nullcontext()
-        ):
-            ending = Watchdog(
-                process, started.evidence, started.inspector, watch, self.control
-            ).run()
+        """Holds the process to its deadlines, until it has ended or waits for more work."""
+        process, evidence = started.process, started.evidence
+        with self._lending_terminal() if started.request.on_terminal else contextlib.nullcontext():
+            ending = Watchdog(process, evidence, started.inspector, watch, self.control).run()
         if process.spared:
-            reaper = Reaper(process, started.evidence, settings.grace, self.control)
+            reaper = Reaper(process, evidence, started.lease.settings.grace, self.control)
             self._with_servers.append((process, reaper))
-        # Now, before the process's files are removed and so make room.
-        if started.evidence.journal.has_failures or ending.returncode or ending.killed_for:
+        # The disk is probed now, since removing the process's files makes room on it.
+        if evidence.journal.has_failures or ending.returncode or ending.killed_for:
             return replace(ending, full_disk=self.full_disk())
         return ending
 
@@ -285,11 +266,9 @@ class Host:
 
     def _new_folder(self, task: Task, settings: Settings) -> str:
         folder = os.path.join(self.scratch, str(next(self._numbers)))
-        wants_tmp = "tmp" in placeholders_in(
-            *(*settings.pytest_args, *settings.env.values(), *settings.wrapper),
-            *(*settings.on_hang, *settings.on_crash),
-        )
-        os.makedirs(os.path.join(folder, TMP) if wants_tmp else folder)
+        commands = *settings.wrapper, *settings.on_hang, *settings.on_crash
+        in_use = placeholders_in(*settings.pytest_args, *settings.env.values(), *commands)
+        os.makedirs(os.path.join(folder, TMP) if "tmp" in in_use else folder)
         if task.lasts:
             Path(folder, ASSIGNMENT).touch()
             for bell in (CHILDS_BELL, RUNNERS_BELL):
@@ -309,8 +288,8 @@ class Host:
         settings, is_test = lease.settings, isinstance(task, TestTask)
         env = lease.env(values)
         if node:
-            is_told = node.is_worker and node.tells_the_suite and is_test
-            env = node.env | (node.variables() if is_told else {}) | env
+            shows_worker_id = node.is_worker and node.tells_the_suite and is_test
+            env = node.env | (node.variables() if shows_worker_id else {}) | env
         wrapper = self._wrapper(lease, values) if is_test and not task.only_looks else []
         if wrapper:
             env |= self.extensions.wrappers_environment(variables.inherited() | env)
@@ -324,7 +303,9 @@ class Host:
             argv=key.argv(args),
             skip_shutdown=settings.skip_shutdown,
             path_count=len(paths),
-            env=env | bookkeeping(env, values, folder) | recording(settings),
+            env=env
+            | environment.bookkeeping(env, values, folder)
+            | environment.recording(settings),
             task=task,
             node=node,
             wrapper=wrapper,
@@ -333,7 +314,7 @@ class Host:
         )
 
     @contextlib.contextmanager
-    def _lending_the_terminal(self) -> Iterator[None]:
+    def _lending_terminal(self) -> Iterator[None]:
         self.control.is_terminal_lent = True
         try:
             yield
@@ -360,11 +341,11 @@ class Host:
 
 def _is_worth_a_trap(settings: Settings) -> bool:
     # On a terminal, a process that stops would look to its user like one that hangs.
-    return not settings.pdb and bool(settings.on_crash or not why_no_native_stacks())
+    return not settings.pdb and (bool(settings.on_crash) or not why_no_native_stacks())
 
 
-def _is_plainly_below(cwd: str, argument: str) -> bool:
-    """Whether it lies in the current folder, with nothing on the way that may configure pytest."""
+def _keeps_the_rootdir(cwd: str, argument: str) -> bool:
+    """Returns whether the path is below `cwd`, with no possible pytest config on the way."""
     path = Path(argument.partition("::")[0])
     if path.is_absolute() or os.pardir in path.parts or not os.path.exists(Path(cwd, path)):
         return False

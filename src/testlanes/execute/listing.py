@@ -39,7 +39,7 @@ _COLLECTOR_HOOK = re.compile(rb"pytest_collect_(file|directory)")
 
 
 def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]) -> Listing:
-    """Lists again without a conftest that crashes or hangs, or a file that has a hook do so.
+    """Lists the files, and again without any conftest or file that crashes or hangs the listing.
 
     The folder of such a conftest is listed by file name.
     """
@@ -62,8 +62,8 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
                 raise UnknownOptions(refusal["unknown"], refusal["known"])
         is_usage_error = journal.exit_code == PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
-            complaint = complaint_in(ending.log_tail)
-            complaint = journal.collection_error.detail if journal.collection_error else complaint
+            error = journal.collection_error
+            complaint = error.detail if error else complaint_in(ending.log_tail)
             if "(at line 1, column 1)" in complaint:
                 complaint += "\nIf the file starts with a byte order mark, save it without one."
             raise UsageError(
@@ -88,22 +88,17 @@ def ask_pytest(
     node: Node,
     on_tick: Callable[[Evidence], None] = lambda evidence: None,
 ) -> tuple[Journal, Ending]:
-    """Run a pytest that answers a question, and no test."""
+    """Runs a pytest process that answers a question, and runs no test."""
     exit_timeout = min(settings.exit_timeout or _EXITS_WITHIN, _EXITS_WITHIN)
-    # How it exits is not judged, so it need not pay for Python's shutdown.
-    settings = replace(settings, exit_timeout=exit_timeout, skip_shutdown=True)
-    # Nor does it leave a server for the run.
-    settings = replace(settings, keep_alive=())
+    # The exit is not judged, so Python's shutdown is skipped. No server is left for the run.
+    settings = replace(settings, exit_timeout=exit_timeout, skip_shutdown=True, keep_alive=())
     with host.started("pytest", paths, Lease(settings), task, node) as started:
-        watch = Watch(
-            settings=settings,
-            startup_limit=settings.startup_limit(),
-            on_tick=lambda: on_tick(started.evidence),
-        )
+        evidence, limit = started.evidence, settings.startup_limit()
+        watch = Watch(settings=settings, startup_limit=limit, on_tick=lambda: on_tick(evidence))
         ending = host.supervise(started, watch)
         if host.control.level > StopLevel.DRAIN:
             raise Stopped
-        journal = started.evidence.journal
+        journal = evidence.journal
         if journal.answer is None:
             _require_room(started.request.folder, ending)
         if journal.bug:
@@ -112,7 +107,7 @@ def ask_pytest(
 
 
 def _require_room(folder: str, ending: Ending) -> None:
-    """A full disk, a quota or a limit on a file's size makes pytest fail in many ways."""
+    """Raises for a full disk, a quota or a file size limit, which fail pytest in many ways."""
     temp_folder = str(Path(folder).parents[1])
     largest = max(path.stat().st_size for path in Path(folder).iterdir())
     try:
@@ -124,13 +119,13 @@ def _require_room(folder: str, ending: Ending) -> None:
 
 
 def complaint_in(log: str) -> str:
-    """What pytest said was wrong. Of a traceback, that is the exception and where it arose."""
+    """Returns pytest's error in a log. Of a traceback, that is the exception and its last frame."""
     lines = [it.removeprefix("INTERNALERROR> ") for it in log.splitlines()]
     frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
     if not frames:
         return log[max(log.find("ERROR: "), 0) :]
-    said = itertools.dropwhile(lambda line: line.startswith(" "), lines[frames[-1] :])
-    return "\n".join([*itertools.takewhile(bool, said), lines[frames[-1]]])
+    exception = itertools.dropwhile(lambda line: line.startswith(" "), lines[frames[-1] :])
+    return "\n".join([*itertools.takewhile(bool, exception), lines[frames[-1]]])
 
 
 def _why(journal: Journal, ending: Ending) -> str:
@@ -147,13 +142,15 @@ def _listing(answer: dict[str, Any], broken: dict[str, str], skips_conftests: bo
     options = msgspec.convert(answer["options"], SuiteOptions)
     if skips_conftests and answer["conftests"]:
         options = replace(options, lacks_conftests=True, idle_role_keys=())
-    for conftest in () if skips_conftests else answer["skipped_conftests"]:
-        folder = os.path.dirname(conftest) + os.sep
-        # It may hide files that no name reveals. It stands in for them, and fails when it runs.
-        if os.access(conftest, os.R_OK) and _COLLECTOR_HOOK.search(Path(conftest).read_bytes()):
-            files[conftest] = "other"
-        elif conftest in broken and not any(path.startswith(folder) for path in files):
-            files[conftest] = "module"
+    if not skips_conftests:
+        for conftest in answer["skipped_conftests"]:
+            folder = os.path.dirname(conftest) + os.sep
+            # A skipped conftest may collect files that no name reveals. It is listed in their
+            # place, and fails when it runs.
+            if os.access(conftest, os.R_OK) and _COLLECTOR_HOOK.search(Path(conftest).read_bytes()):
+                files[conftest] = "other"
+            elif conftest in broken and not any(path.startswith(folder) for path in files):
+                files[conftest] = "module"
     return Listing(
         files=files,
         options=options,

@@ -13,18 +13,19 @@ from testlanes.model.results import Attempt, WarningGroup
 
 @dataclass(frozen=True, kw_only=True)
 class _Work:
-    """`job` gives the settings. `capacities` is None if it uses no pool."""
+    """What all work has. `job` gives the settings."""
 
     job: Job
     placement: Placement
-    # The bytes that each device of the pool holds, the largest first. 0 is not known.
+    # The bytes of each device of the pool, the largest first, with 0 for an unknown size. None if
+    # the job uses no pool.
     capacities: tuple[int, ...] | None = None
     node: Node | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unit(_Work):
-    """Some tests of one file: in a process of their own, or else in the slot's shared one."""
+    """A request to run some tests of one file, in a new process or in the slot's shared one."""
 
     request: RunRequest
     is_shared: bool = False
@@ -33,7 +34,7 @@ class Unit(_Work):
     devices_per_process: int = 0
     # Collection may show that the file needs other devices.
     may_ask_for_devices: bool = False
-    # The `xdist_group`s that it holds. None if it need hold none.
+    # The `xdist_group`s that the unit holds, or None if it need not hold any.
     groups: tuple[str, ...] | None = None
     is_led: bool = False
     failures_left: int = 0
@@ -49,7 +50,7 @@ class Unit(_Work):
 
 @dataclass(frozen=True, kw_only=True)
 class Opening(_Work):
-    """Start the slot's shared process, and have it collect these files."""
+    """A request to start the slot's shared process, and have it collect these files."""
 
     jobs: tuple[Job, ...]
     number: int
@@ -61,7 +62,7 @@ class Opening(_Work):
 
 @dataclass(frozen=True, kw_only=True)
 class Closing(_Work):
-    """End the slot's shared process. `job` is the file that it served last."""
+    """A request to end the slot's shared process. `job` is the file that it served last."""
 
 
 Work = Unit | Opening | Closing
@@ -69,30 +70,30 @@ Work = Unit | Opening | Closing
 
 @dataclass
 class Findings:
-    """What processes told besides results, for the run to merge."""
+    """What processes have reported besides results, for the run to merge."""
 
     warnings: list[WarningGroup] = field(default_factory=list)
     suite_properties: dict[str, str] = field(default_factory=dict)
-    # One entry for each process.
+    # Each process adds an entry to these two lists.
     import_seconds: list[dict[str, float]] = field(default_factory=list)
     fixture_seconds: list[dict[str, float]] = field(default_factory=list)
     seconds_in_pools: float = 0
     lost_coverage: bool = False
     # The start of the names of each process's parts.
     parts: list[str] = field(default_factory=list)
-    # Each has its feature's topic.
+    # What the features have observed, as pairs of a topic and a fact.
     observations: list[tuple[str, Any]] = field(default_factory=list)
     # Tests that were red before, and that the run did not select.
     passed_over: list[str] = field(default_factory=list)
     # The tests that took the blame for a fixture which they may not use.
     stand_ins: list[str] = field(default_factory=list)
     bug: str = ""
-    # For a collect-only run: every test, and those that each selection takes.
+    # A collect-only run finds every test, and those that each selection takes.
     collected: list[str] = field(default_factory=list)
     taken: list[list[str]] = field(default_factory=list)
 
     def observed(self, topic: str) -> list[Any]:
-        return [fact for its_topic, fact in self.observations if its_topic == topic]
+        return [fact for fact_topic, fact in self.observations if fact_topic == topic]
 
     def add(self, other: "Findings") -> None:
         self.warnings += other.warnings
@@ -111,7 +112,7 @@ class Findings:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkDone:
-    """It has a verdict and an attempt, unless nothing ran, or an opening went well."""
+    """A slot's answer. Has a verdict and an attempt, unless nothing ran or an opening went well."""
 
     reservation: int
     verdict: Verdict | None = None
@@ -120,7 +121,7 @@ class WorkDone:
     # The logs and other parts that are complete, by the start of their names.
     names: tuple[str, ...] = ()
 
-    # What the file asked for instead.
+    # The devices that the file needs, if collection has shown that it was given others.
     needs: Demand | None = None
     # The `xdist_group`s that files have shown to have, by job.
     groups: dict[int, tuple[str, ...]] = field(default_factory=dict)
@@ -128,22 +129,22 @@ class WorkDone:
     busy: tuple[str, str] | None = None
     retired: dict[str, str] = field(default_factory=dict)
     left_survivors: bool = False
-    # It ends the run, as a full disk does. The verdict counts all the same.
+    # An error that ends the run, such as a full disk. The verdict counts all the same.
     error: RunnerError | None = None
-    # Its process was killed to make room, so only its verdict's red facts count.
+    # The process was killed to free memory, so only the verdict's red facts count.
     is_evicted: bool = False
 
     # The slot has a shared process, which waits for more.
     is_open: bool = False
     must_close: bool = False
-    # After an opening: the jobs as their tests come in pytest's order, or those that it failed
-    # for, or why the files cannot share a process.
+    # After an opening: the jobs in pytest's order of their tests, the jobs that may have made it
+    # fail, and why the files cannot share a process.
     route: tuple[int, ...] = ()
     culprits: tuple[int, ...] = ()
     obstacle: str = ""
 
 
 def part_prefix(job: Job) -> str:
-    """The start of the names of a file's logs and other parts."""
+    """Returns the start of the names of a file's logs and other parts."""
     name = re.sub(r"[^\w.-]+", "_", "-".join(filter(None, [job.lane, job.path])), flags=re.ASCII)
     return f"{job.id:04}-{name[-120:]}."

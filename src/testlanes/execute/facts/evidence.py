@@ -41,31 +41,34 @@ _FRAME_OF_THE_RUNNER = re.compile(
 
 @dataclass(frozen=True)
 class Parting:
-    """Why some ranks wait for others in vain, if that lasts this many times `grace`."""
+    """Some ranks wait for others in vain. `fault` holds once that has lasted `graces` * `grace`."""
 
     fault: Fault
     graces: float = 1
 
 
 class Evidence:
+    """The files of one process. `features/ranks` has a subclass for a wrapper and its ranks."""
+
     def __init__(self, request: Request, journal: Journal, is_new: bool = True) -> None:
         self.journal = journal
         self.log = request.log
         self.folder = request.folder
         self._captures = {name: os.path.join(request.folder, name) for name in CAPTURES}
         self._streamed = 0
-        # Its process is dying, so what the journal gains from now on does not count.
+        # The process is dying, so what the journal gains from now on does not count.
         self.is_sealed = False
         # Why the log, which is on another disk than the journal, lacks something.
         self.log_error: OSError | None = None
         journal_path = os.path.join(request.folder, JOURNAL)
-        for path in (self.log, journal_path) if is_new else ():
-            open(path, "wb").close()
+        if is_new:
+            for path in (self.log, journal_path):
+                open(path, "wb").close()
         self._journal_file = GrowingFile(journal_path)
 
     @property
     def can_dump_stacks(self) -> bool:
-        """The process makes this file as it installs its handler."""
+        """Whether the process has installed its handler, at which it makes the stacks file."""
         return os.path.exists(os.path.join(self.folder, STACKS))
 
     @property
@@ -74,7 +77,7 @@ class Evidence:
 
     @property
     def parts(self) -> list["Evidence"]:
-        """That of each process that runs pytest."""
+        """The evidence of each process that runs pytest."""
         return [self]
 
     def add_to_log(self, text: str) -> None:
@@ -82,7 +85,7 @@ class Evidence:
             log.write(f"\n{text}\n".encode(errors="backslashreplace"))
 
     def add_stacks(self, text: str, replaces: bool) -> None:
-        """Show this after what faulthandler is about to write, or in its place."""
+        """Stores stacks to show after those that faulthandler is about to write, or instead."""
         # A full disk loses only this text.
         with contextlib.suppress(OSError):
             with open(os.path.join(self.folder, READ_STACKS), "ab") as file:
@@ -94,38 +97,38 @@ class Evidence:
 
     @contextlib.contextmanager
     def _writing_logs(self) -> Iterator[None]:
-        """A log that cannot be written must not cost the results."""
+        """Keeps an error for later, since a log that cannot be written must not cost results."""
         try:
             yield
         except OSError as error:
             self.log_error = self.log_error or error
 
     def pythons(self, pid: int) -> list[int]:
-        """The processes that run pytest, given the one that was started."""
+        """Returns the pids of the processes that run pytest, given the one that was started."""
         return [pid]
 
     def parting(self, tree: Callable[[], list[psutil.Process]]) -> Parting | None:
         return None
 
     def final_fault(self, returncode: int | None) -> Fault | None:
-        """What cut a wrapper's ranks short, once it has ended."""
+        """Returns what cut a wrapper's ranks short, once the wrapper has ended."""
         return None
 
     def wrappers_fault(self, returncode: int | None) -> Fault | None:
-        """What is wrong with a wrapper's end, although pytest has reached its own."""
+        """Returns what is wrong with a wrapper's end, although pytest has reached its own."""
         return None
 
     def close(self) -> None:
         self._journal_file.close()
 
     def begin_unit(self) -> None:
-        """A shared process writes on in the same file, but each unit is judged by itself."""
+        """Forgets the last unit's journal and stacks, since each unit is judged by itself."""
         self.journal = self.journal.next_unit()
         for name in (STACKS, READ_STACKS):
             open(os.path.join(self.folder, name), "wb").close()
 
     def move_log(self, path: str) -> None:
-        """While a shared process waits, its log so far becomes the end of a unit's."""
+        """Moves the log so far to the end of the file at `path`, while the process waits."""
         with self._writing_logs(), open(self.log, "r+b") as log, open(path, "ab") as unit_log:
             shutil.copyfileobj(log, unit_log)
             log.truncate(0)
@@ -136,6 +139,7 @@ class Evidence:
             self.journal.feed(data)
 
     def cap_floods(self) -> None:
+        """Frees the disk space in the middle of a log or a capture that has grown too large."""
         for path in (self.log, *self._captures.values()):
             with contextlib.suppress(OSError):
                 if (size := os.stat(path).st_size) > 4 * KEPT_BYTES:
@@ -144,7 +148,7 @@ class Evidence:
                         system.free_file_range(file.fileno(), KEPT_BYTES, end)
 
     def new_output(self) -> str:
-        """The whole lines that the log has gained. A flood is sampled."""
+        """Returns the whole lines that the log has gained. Of a flood, only the last are read."""
         with contextlib.suppress(OSError), open(self.log, "rb") as log:
             start = max(self._streamed, log.seek(0, os.SEEK_END) - _STREAMED_PER_TICK)
             skipped = f"[{start - self._streamed:,} bytes cut]\n" if start > self._streamed else ""
@@ -156,15 +160,14 @@ class Evidence:
         return ""
 
     def stacks(self, whole: bool = False) -> str:
-        # A rank that its launcher has ended has them in the second.
-        text = text_of(os.path.join(self.folder, STACKS)) or text_of(
-            os.path.join(self.folder, TERMINATED)
-        )
+        text = text_of(os.path.join(self.folder, STACKS))
+        # A rank that its launcher has ended writes its stacks to a file of their own.
+        text = text or text_of(os.path.join(self.folder, TERMINATED))
         read = text_of(os.path.join(self.folder, READ_STACKS)).strip()
         return "\n\n".join(filter(None, [text if whole else shortened_dump(text), read]))
 
     def captured(self) -> str:
-        """What the running test printed, which pytest had no chance to report."""
+        """Returns what the running test printed, which pytest had no chance to report."""
         texts = {name: text_of(path) for name, path in self._captures.items()}
         return "\n".join(f"--- Captured {name} ---\n{it}" for name, it in texts.items() if it)
 
@@ -172,7 +175,7 @@ class Evidence:
         return _SAID_ELSEWHERE.sub("", text_of(self.log)).strip()
 
     def finish_log(self, postscript: str) -> None:
-        """Cut it to its head and tail, and add what the process could not write itself."""
+        """Cuts the log to its head and tail, and adds what the process could not write itself."""
         with self._writing_logs(), contextlib.suppress(FileNotFoundError):
             if os.stat(self.log).st_size > 2 * KEPT_BYTES:
                 kept = head_and_tail(self.log)
@@ -183,12 +186,12 @@ class Evidence:
 
 
 def shortened_dump(dump: str) -> str:
-    """faulthandler's stacks without pytest's frames and ours."""
+    """Returns faulthandler's stacks without pytest's frames and ours."""
     return _telling_thread_first(_FRAME_OF_THE_RUNNER.sub("", dump).strip())
 
 
 def _telling_thread_first(dump: str) -> str:
-    """faulthandler lists the newest first, and so a pool's idle ones before the one that died."""
+    """Moves the thread that died above the newer ones, such as a pool's idle threads."""
     parts = dump.split("\n\n")
     threads = [at for at, part in enumerate(parts) if part.startswith(("Thread ", "Current "))]
     for at in reversed(threads):

@@ -36,7 +36,7 @@ class Trace:
 
     key: str
     reports: list[CaseResult] = field(default_factory=list)
-    # Those of the reports that are failed subtests.
+    # The reports that are of failed subtests.
     subtests: list[CaseResult] = field(default_factory=list)
     reruns: list[CaseResult] = field(default_factory=list)
     output: str = ""
@@ -45,7 +45,7 @@ class Trace:
     aborted: str = ""
     # A fixture that outlives a test is torn down in whichever test comes last.
     in_shared_teardown: bool = False
-    # That fixture outlives a file too.
+    # The fixture that is being torn down outlives the file too.
     spans_files: bool = False
 
     @property
@@ -59,6 +59,8 @@ class Trace:
 
 @dataclass(frozen=True)
 class Collection:
+    """The keys of a file's selected tests. The process is to run `to_run` of them."""
+
     tests: list[str]
     to_run: int
     # How many items pytest made, and their node ids before shards divided them.
@@ -70,9 +72,9 @@ class Collection:
     passed_over: list[str] = field(default_factory=list)
     deselected: int = 0
     masked: int = 0
-    # Why each of these cannot run on the devices that there are.
+    # By test, why it cannot run on the devices that there are.
     unmet: dict[str, str] = field(default_factory=dict)
-    # A number of devices, and bytes on each.
+    # The number of devices and the bytes on each that the tests need, if they got others.
     needs: list[int] | None = None
     groups: list[str] = field(default_factory=list)
     taken: list[list[str]] = field(default_factory=list)
@@ -84,7 +86,7 @@ class Collection:
 
     @property
     def must_start_again(self) -> bool:
-        """It has only collected, and needs other devices, or a hold on its `xdist_group`s."""
+        """Whether the process ran nothing, for lack of devices or of its `xdist_group`s."""
         return self.needs is not None or bool(self.groups)
 
 
@@ -104,7 +106,8 @@ class Journal:
         # A node id that the file lacks, and those that it has.
         self.not_found: tuple[str, list[str]] | None = None
         self.stop_request = ""
-        # Of a rank: it has collected; and it has stopped, with the others, after a test.
+        # A rank has collected, and waits for the others; the process has chosen to stop after a
+        # test.
         self.awaits_ranks = self.has_stood_down = False
         self.open: dict[str, Trace] = {}
         self.results: dict[str, CaseResult] = {}
@@ -117,12 +120,12 @@ class Journal:
         self.exit_code: int | None = None
         # The codes that pytest was heading for, at each look since its last test.
         self.session_statuses: set[int] = set()
-        # More than failed tests may have decided that code.
+        # A hook or a fixture, and not only failed tests, may have decided pytest's exit code.
         self.is_session_judged = False
         # The traceback of an exception in our own code.
         self.bug = ""
-        # Of a shared process: the path that it is collecting, how its opening ended, and whether
-        # it waits for its next unit.
+        # A shared process reports the path that it is collecting (and was, at a stop request), how
+        # its opening ended, and whether it waits for its next unit.
         self.collecting = self.stopped_at = ""
         self.route: list[str | None] = []
         self.obstacle = ""
@@ -141,11 +144,11 @@ class Journal:
         self.answer: dict[str, Any] | None = None
         # What features have observed, each under a topic of its own.
         self.observed: dict[str, list[Any]] = defaultdict(list)
-        # And of single tests: pairs of a topic and a fact, by the test's key.
+        # What features have noted of single tests: pairs of a topic and a fact, by the test's key.
         self.notes: dict[str, list[tuple[str, Any]]] = {}
 
     def noted(self, key: str, topic: str) -> list[Any]:
-        return [fact for its_topic, fact in self.notes.get(key, ()) if its_topic == topic]
+        return [fact for fact_topic, fact in self.notes.get(key, ()) if fact_topic == topic]
 
     @property
     def running(self) -> Trace | None:
@@ -172,7 +175,7 @@ class Journal:
         return self._blamed_across_files.union(cut_off)
 
     def note_timeout(self) -> None:
-        """Observes if the process's first test has spent its time on a session fixture."""
+        """Records it if the process's first test has timed out in a session fixture's setup."""
         if self.session_fixture_in_setup and not self.results:
             self.observed[TIMED_OUT_IN_A_FIXTURE].append(self.session_fixture_in_setup)
 
@@ -192,17 +195,17 @@ class Journal:
         getattr(self, f"_on_{step.value}")(**fields)
 
     def _trace(self, key: str) -> Trace:
-        return self.open.get(key) or self.open.setdefault(key, Trace(key))
+        if key not in self.open:
+            self.open[key] = Trace(key)
+        return self.open[key]
 
     def _on_reached(self) -> None:
         self.reached = True
 
     def _on_collect_failed(self, message: str, detail: str) -> None:
-        self.collection_error = self.collection_error or Fault(
-            status=Status.ERROR,
-            message=f"collection failed: {message}",
-            detail=self._budget.spend(detail),
-        )
+        if not self.collection_error:
+            message, detail = f"collection failed: {message}", self._budget.spend(detail)
+            self.collection_error = Fault(status=Status.ERROR, message=message, detail=detail)
 
     def _on_collect_skipped(self, message: str) -> None:
         self.skip_reason = message
@@ -290,7 +293,8 @@ class Journal:
             trace.timed_out_after = None
         elif len(trace.failures) < _REPORTS_KEPT:
             trace.reports.append(report)
-            trace.subtests += [report] if is_subtest else []
+            if is_subtest:
+                trace.subtests.append(report)
 
     def _on_timed_out(self, key: str, limit: float) -> None:
         trace = self._trace(key)
@@ -397,12 +401,8 @@ def merge_warning(groups: dict[tuple[str, str], WarningGroup], new: WarningGroup
     if key not in groups and len(groups) >= _WARNINGS_KEPT:
         key = "other warnings: see the logs", ""
     old = groups.get(key)
-    groups[key] = WarningGroup(
-        message=key[0],
-        location=key[1],
-        nodeid=(old or new).nodeid,
-        count=new.count + (old.count if old else 0),
-    )
+    nodeid, count = (old.nodeid, old.count + new.count) if old else (new.nodeid, new.count)
+    groups[key] = WarningGroup(message=key[0], location=key[1], nodeid=nodeid, count=count)
 
 
 def _conclude(trace: Trace, main: CaseResult | None, called: bool) -> tuple[Outcome, str]:

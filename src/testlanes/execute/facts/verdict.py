@@ -15,7 +15,7 @@ class Ending:
     """How a process ended. `killed_for` is why the watchdog ended it, if it did."""
 
     returncode: int | None
-    # It is a shared process, which has ended its unit and waits for the next.
+    # A shared process or a lead has done its work, and waits for more.
     lives_on: bool = False
     killed_for: Fault | None = None
     # pytest has reached its end, but its wrapper has not ended well.
@@ -23,21 +23,22 @@ class Ending:
     # The file's or the run's deadline passed, or the run was stopped: nothing more may start.
     forbids_restart: bool = False
     was_drained: bool = False
-    # It was killed to make room for others, and is to run again.
+    # The process was killed to free memory for others, and its tests are to run again.
     is_evicted: bool = False
-    # The cgroup has counted one while it ran.
+    # The cgroup has counted an OOM kill while the process ran.
     has_oom_kill: bool = False
     stacks: str = ""
-    # The function in which a signal came, or else why that is not known.
+    # The user's function in which a fatal signal came, and why any native stack is missing.
     crashed_in: str = ""
     afterword: str = ""
     captured: str = ""
     log_tail: str = ""
     time_in_test: float = 0.0
+    # The descendants that outlived the process, and those that could not be killed.
     leaked: tuple[str, ...] = ()
     survivors: tuple[str, ...] = ()
     lost_its_keeper: bool = False
-    # It has not ended well, and there is no room left for its files.
+    # Set if the process has ended badly and a disk is full, which may be the cause.
     full_disk: RunnerError | None = None
 
     @property
@@ -57,7 +58,7 @@ class Terms:
     stops_at_failures: bool = False
     trust_exit_code: bool = False
     is_wrapped: bool = False
-    # Earlier units of the same process had failures, which its exit code tells of.
+    # Earlier units of the same process had failures, which show in its exit code.
     had_failures: bool = False
     allowed_at_exit: tuple[UncleanExit, ...] = ()
 
@@ -74,6 +75,8 @@ class Terms:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """The facts of one attempt. `selected` is None if its tests are not known, or not to run."""
+
     selected: tuple[str, ...] | None
     tests: dict[str, CaseResult] = field(default_factory=dict)
     # Tests that took the blame for a fixture which other tests set up or used.
@@ -94,7 +97,7 @@ class Verdict:
     hides_exit: bool = False
     # The tests whose failure matches `restart-on`, expected or not.
     sticky: frozenset[str] = frozenset()
-    # A test has died, hung or met such an error, whatever its result has become since.
+    # A test has died, hung or met a sticky error, whatever its result has become since.
     may_have_harmed_devices: bool = False
     inseparable: tuple[tuple[str, ...], ...] = ()
     # The tests before which the file may be divided, and its node ids if shards have divided it.
@@ -119,7 +122,7 @@ class Verdict:
         return self.ended_abruptly or bool(self.sticky)
 
     def red_facts(self) -> "Verdict":
-        """What still counts of a process that was cut short, and whose tests all run again."""
+        """Returns what still counts of a process that was cut short, and whose tests run again."""
         return Verdict(
             selected=None,
             # A flaky test is red under `fail-on-flaky`.
@@ -133,7 +136,7 @@ class Verdict:
 
     @staticmethod
     def joined(red_facts: Sequence["Verdict"]) -> "Verdict":
-        """Those of several processes. Of a test it has the last failure."""
+        """Merges the red facts of several processes. Of each test it keeps the last failure."""
         tests = [pair for each in red_facts for pair in each.tests.items()]
         return Verdict(
             selected=None,
@@ -142,22 +145,20 @@ class Verdict:
             failed_to_start=all(each.failed_to_start for each in red_facts if each.faults),
             stand_ins=frozenset(key for each in red_facts for key in each.stand_ins),
             is_shared_fault=any(each.is_shared_fault for each in red_facts),
-            shared_fault_tests=frozenset(
-                it for each in red_facts for it in each.shared_fault_tests
-            ),
+            shared_fault_tests=frozenset(k for each in red_facts for k in each.shared_fault_tests),
         )
 
     @property
     def victims(self) -> set[str]:
-        """Device work is asynchronous, so these may have failed of what an earlier test did."""
+        """The tests that an earlier test's device work, which is asynchronous, may have failed."""
         return {key for key, test in self.tests.items() if test.may_be_a_victim}
 
 
 def joined_fault(faults: Sequence[Fault]) -> Fault | None:
-    """The worst, as reports show one. Its detail has the others."""
+    """Returns the worst fault, with the others in its detail, since reports show only one."""
     if not faults:
         return None
-    # The first of those with one message, which a retry may have met again.
+    # A retry may meet a fault again, so only the first with each message is kept.
     different: dict[str, Fault] = {}
     for fault in faults:
         different.setdefault(fault.message, fault)

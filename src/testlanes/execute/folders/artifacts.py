@@ -8,8 +8,7 @@ from pathlib import Path
 
 from testlanes.model.results import Artifact, Attempt
 
-SUFFIX = ".artifacts"
-# For one process. Past it, the largest files are deleted.
+# The bytes kept for one process. Past this, the largest files are deleted.
 LIMIT = 2**30
 _FILES_LISTED = 200
 
@@ -50,7 +49,7 @@ class Artifacts:
 
 
 def files_in(folder: str | Path) -> list[Path]:
-    """Plain ones alone: a link may lead anywhere."""
+    """Returns the plain files below the folder, without links, which may lead anywhere."""
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return [path for path in paths if path.is_file() and not path.is_symlink()]
 

@@ -11,7 +11,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def full_disk(scratch: str, logs: str) -> RunnerError | None:
-    """By writing a file, since the free space tells of neither quotas nor inodes."""
+    """Returns an error if a test write finds no room. Free space would miss quotas and inodes."""
     hints = {
         scratch: "Free some space there, or set TMPDIR to a folder on another disk.",
         logs: "Free some space there, or make .run-tests a link to a folder on another disk.",

@@ -13,7 +13,7 @@ from testlanes.system import system
 
 
 class TmpPaths:
-    """Each process has a folder in it. So `getbasetemp().parent` is the run's, as under xdist."""
+    """Holds a folder for each process, so `getbasetemp().parent` is the run's, as under xdist."""
 
     def __init__(self, scratch: str) -> None:
         self._pointer = Path(scratch, TMP_PATHS_POINTER)
@@ -30,9 +30,7 @@ class TmpPaths:
                 parent = os.environ.get("PYTEST_DEBUG_TEMPROOT") or None
                 self._root = tempfile.mkdtemp(prefix=TMP_PATHS_PREFIX, dir=parent)
                 self._pointer.write_bytes(os.fsencode(self._root))
-                self._lock = os.open(
-                    os.path.join(self._root, TMP_PATHS_LOCK), os.O_RDWR | os.O_CREAT
-                )
+                self._lock = os.open(Path(self._root, TMP_PATHS_LOCK), os.O_RDWR | os.O_CREAT)
                 # Where nothing can be locked, nothing is pruned either.
                 with contextlib.suppress(OSError):
                     system.try_lock(self._lock)
@@ -45,7 +43,7 @@ class TmpPaths:
         return [self._root, os.path.realpath(self._root)] if self._root else []
 
     def settle(self, folder: str, suite: SuiteOptions, is_red: bool) -> None:
-        """Its process has ended."""
+        """Keeps or removes the folder of a process that has ended."""
         if suite.basetemp or not os.path.exists(folder):
             return
         self._was_used = True
@@ -65,12 +63,12 @@ class TmpPaths:
 
 
 def _prune(parent: Path, kept: int) -> None:
-    ages = {}
+    made_at = {}
     for folder in parent.glob(f"{TMP_PATHS_PREFIX}*"):
         with contextlib.suppress(OSError):
             lock = (folder / TMP_PATHS_LOCK).stat()
             if lock.st_size and not folder.is_symlink() and system.is_ours(folder):
-                ages[folder] = lock.st_mtime_ns
-    for old in sorted(ages, key=ages.__getitem__, reverse=True)[kept:]:
+                made_at[folder] = lock.st_mtime_ns
+    for old in sorted(made_at, key=made_at.__getitem__, reverse=True)[kept:]:
         if system.is_abandoned(old / TMP_PATHS_LOCK):
             shutil.rmtree(old, ignore_errors=True)

@@ -20,7 +20,7 @@ from testlanes.child.recording.modules import AfterImport, files_of_modules, is_
 from testlanes.child.recording.watching import watch_audit_events, watch_environment
 from testlanes.system import forks, system
 
-# Each test process installs handlers for these, and so would replace an import's.
+# Each test process installs handlers for these signals, and so would replace an import's.
 _SIGNALS_OF_OURS = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL", "SIGCHLD")
 _THREADS_END_WITHIN = 0.5
 
@@ -43,7 +43,7 @@ class _OpenResources:
 
 
 class ImportWatch:
-    """Watches from when it is made until `finish`.
+    """Watches the imports between its creation and `finish`.
 
     Plugins load at the same point in plain pytest. Preloads come earlier than they would, so for
     them it also matters what they change about the process.
@@ -51,7 +51,7 @@ class ImportWatch:
 
     def __init__(self, is_preload: bool) -> None:
         self._is_preload = is_preload
-        # So that asking for the temp folder shows as a read of TMPDIR.
+        # Without the cached value, asking for the temp folder shows as a read of TMPDIR.
         tempfile.tempdir = None
         self._before = _OpenResources()
         self._variables: set[str] = set()
@@ -104,7 +104,7 @@ class ImportWatch:
                 yield f"installed a handler for {name}"
         if system.own.has_timer():
             yield "set a timer"
-        # How many references the counting itself adds differs from Python 3.14 on.
+        # An unkept pid is the baseline: counting adds other references from Python 3.14 on.
         unkept, *counts = (sys.getrefcount(pid) for _, pid in [("", _Pid()), *self._pids])
         for (module, _pid), count in zip(self._pids, counts, strict=True):
             if count > unkept:
@@ -149,7 +149,7 @@ class ImportWatch:
 
 
 class _Pid(int):
-    """Unlike a small `int`, it is an object of its own, whose references can be counted."""
+    """A pid whose references can be counted: unlike a small `int`, it is an object of its own."""
 
 
 @contextlib.contextmanager
@@ -160,7 +160,7 @@ def _noting_answers(
 
     def watched(*arguments: object) -> object:
         answer = function(*arguments)
-        # A module may have kept this stand-in, and call it in a test.
+        # A module may have kept this wrapper, and call it in a test.
         if getattr(os, name) is watched and (module := _module_that_wants_it()):
             answer = kind(answer)
             answers.append((module, answer))
@@ -179,9 +179,9 @@ def _is_bytecode(path: str) -> bool:
 
 
 def _module_that_wants_it() -> str:
-    """The module whose import called the caller, unless the standard library serves itself.
+    """Returns the module whose import has called the watched function, if that matters.
 
-    That keeps its own values right across a fork.
+    The standard library's calls for itself do not: it keeps its values right across a fork.
     """
     frame: Any = sys._getframe(2)
     if frame.f_globals.get("__name__") in ("logging", "tempfile", "_pytest.assertion.rewrite"):
@@ -193,7 +193,7 @@ def _module_that_wants_it() -> str:
 
 
 def _threads_lost_in_a_fork() -> list[str]:
-    """A pool that is ready for forks, as OpenBLAS's is, ends its threads before each one."""
+    """Forks, and names the threads left. A fork-safe pool, as OpenBLAS's, ends its own first."""
     if (pid := forks.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
@@ -206,7 +206,7 @@ def _threads_lost_in_a_fork() -> list[str]:
 
 @dataclass(frozen=True)
 class _Generator:
-    """Each function takes the module."""
+    """How to read and to reseed a random generator, given its module."""
 
     state: Callable[[Any], object]
     reseed: Callable[[Any], object]
@@ -235,7 +235,7 @@ def _state(name: str) -> object:
     try:
         return _GENERATORS[name].state(sys.modules[name])
     except (KeyError, AttributeError):
-        # It is not imported, or is another module of that name.
+        # The module is not imported, or is another one of that name.
         return None
 
 

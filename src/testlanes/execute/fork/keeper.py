@@ -12,7 +12,7 @@ from testlanes.system import forks, system
 
 
 def keep(channel: Channel) -> str:
-    """Fork a child for each request. Returns only in a child, with the request's folder."""
+    """Forks a child for each request. Returns only in a child, with the request's folder."""
     system.own.adopt_orphans()
     watch = forks.ChildWatch()
     running: list[int] = []
@@ -24,7 +24,9 @@ def keep(channel: Channel) -> str:
             child_ended, has_mail = watch.wait_beside(channel.socket)
             if child_ended:
                 _report_exits(channel, running, locks)
-            for message in channel.receive() if has_mail else ():
+            if not has_mail:
+                continue
+            for message in channel.receive():
                 if "unlock" in message:
                     # What is left is a server that serves the whole run.
                     _close_all(locks)
@@ -54,7 +56,7 @@ def keep(channel: Channel) -> str:
 
 
 def _call(module: str, *arguments: str) -> None:
-    """What only an ancestor of the tests may do. The runner then gives it no further process."""
+    """Reads stacks that only an ancestor may read. The keeper then gets no further process."""
     with contextlib.suppress(Exception):
         importlib.import_module(module).read_into(*arguments)
 

@@ -31,11 +31,11 @@ class TemplateServer:
         self._channel.socket.set_inheritable(False)
         self._keepers: set[int] = set()
         self.preloaded: list[str] = []
-        # From the start, so that a daemon which a plugin starts is seen too.
+        # Orphans are adopted from the start, so that a daemon which a plugin starts is seen too.
         system.own.adopt_orphans()
 
     def briefing(self) -> dict[str, Any]:
-        """The runner's first message, which says what it is a template for."""
+        """Waits for the runner's first message, which says what this is a template for."""
         try:
             while not (messages := self._channel.receive()):
                 pass
@@ -46,13 +46,13 @@ class TemplateServer:
         return messages[0]
 
     def busy(self) -> Context:
-        """While it imports, it cannot notice by itself that the runner has gone."""
+        """Has the template die with the runner while it imports, and so reads no message."""
         return forks.dying_on_hangup(self._channel.socket)
 
     def serve(
         self, plugins: Inheritance, suite_warnings: Callable[[], Context] = contextlib.nullcontext
     ) -> str:
-        """Obey the runner until it goes. Returns only in a test process, with its folder."""
+        """Obeys the runner until it goes. Returns only in a test process, with its folder."""
         self._suite_warnings = suite_warnings
         with contextlib.suppress(EOFError, ConnectionError):
             self._channel.send(**asdict(plugins))
@@ -61,7 +61,7 @@ class TemplateServer:
             self._channel.close()
             return keep(keeper_channel)
         self._end_children()
-        # The runner may have been killed.
+        # The template cleans up the temp folders, since the runner may have been killed.
         with contextlib.suppress(OSError):
             tmp_paths = os.fsdecode(Path(self._scratch, TMP_PATHS_POINTER).read_bytes())
             if os.listdir(tmp_paths) == [TMP_PATHS_LOCK]:
@@ -104,7 +104,7 @@ class TemplateServer:
             return found
         cause = "".join(traceback.format_exception_only(error)).strip()
         if isinstance(error, Warning):
-            # The suite may import it where that warning is allowed.
+            # The suite may import the module where that warning is allowed.
             return replace(found, hazards=[f"raised {cause}", *found.hazards])
         return replace(found, error=f"importing {module} raised {cause}")
 
@@ -125,7 +125,7 @@ class TemplateServer:
         return None
 
     def _retire(self) -> NoReturn:
-        """No child will run the imports' exit handlers, which end helpers and remove files."""
+        """Exits through the imports' exit handlers, which end helpers and remove files."""
         atexit._run_exitfuncs()
         self._end_children()
         os._exit(0)

@@ -1,6 +1,6 @@
 """Starts a template's interpreter. The first starts before the runner has read its arguments.
 
-That one imports pytest while the runner imports its own modules, so this module imports little.
+The first imports pytest while the runner imports its own modules, so this module imports little.
 """
 
 import atexit
@@ -32,7 +32,7 @@ class Blank:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # it must outlive a killed runner, to clean up
+                start_new_session=True,  # so that it outlives a killed runner, and cleans up
             )
 
 
@@ -51,11 +51,9 @@ def child_command(flags: Sequence[str] = (), first_on_path: Sequence[str] = ()) 
 
 def start_early() -> None:
     # In a background job Ctrl-C is ignored. Tests would inherit that, and could not be stopped.
-    ignored = [
-        it for it in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(it) == signal.SIG_IGN
-    ]
-    for number in ignored:
-        signal.signal(number, lambda *_: None)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     # Whatever fails here fails again later, where it is explained.
     with contextlib.suppress(OSError):
         _early.append(Blank(child_command(), os.getcwd(), variables.inherited(), forks=True))
@@ -63,7 +61,7 @@ def start_early() -> None:
 
 
 def take_early(command: Sequence[str], cwd: str, env: Mapping[str, str]) -> Blank | None:
-    """It serves if only variables differ that can still be set."""
+    """Returns the early interpreter, if it differs only in variables that can still be set."""
     blank = _early[0] if _early else None
     if blank is None or (blank.command, blank.cwd) != (command, cwd):
         return None

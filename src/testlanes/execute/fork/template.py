@@ -22,11 +22,11 @@ _CLOSES_WITHIN = 10
 
 
 class TemplateLost(Exception):
-    """The template or a keeper died, or did not answer in time. Its text says which."""
+    """The template or a keeper died, or did not answer in time. The message says which."""
 
 
 class Template:
-    """With a key, its children are forked from a pytest; without, each execs a new Python."""
+    """A process that forks keepers. With a key it is a pytest; without, children exec Python."""
 
     def __init__(
         self, key: TemplateKey | None, cwd: str, command: list[str], scratch: str, control: Control
@@ -43,10 +43,9 @@ class Template:
         self.runs_tests = False
         self.has_forked_tests = False
         self.is_retired = False
-        blank = key and take_early(command, cwd, self.env)
-        blank = blank or forks.outlasting_shortage(
-            lambda: Blank(command, cwd, self.env, self._forks)
-        )
+        blank = take_early(command, cwd, self.env) if key else None
+        if blank is None:
+            blank = forks.outlasting_shortage(lambda: Blank(command, cwd, self.env, self._forks))
         self._popen, self._channel = blank.popen, Channel(blank.socket)
         self._output = os.path.join(scratch, f"template-{self._popen.pid}")
         with contextlib.suppress(ConnectionError):
@@ -54,8 +53,8 @@ class Template:
                 scratch=scratch,
                 output=self._output,
                 env=dict(self.env.items() - blank.env.items()),
-                args=key and key.args,
-                argv=key and key.argv(key.args),
+                args=key.args if key else None,
+                argv=key.argv(key.args) if key else None,
             )
         self._name = f"template {self._popen.pid}"
         purpose = f"to fork pytest {' '.join(key.args)}" if key else "to spawn"
@@ -66,7 +65,7 @@ class Template:
         return self._plugins is not None
 
     def plugins(self, limit: float) -> Inheritance:
-        """What the template says of itself, once it is ready to fork."""
+        """Waits until the template can fork, and returns what its plugins did at import."""
         with self._lock:
             if self._control.level > StopLevel.DRAIN:
                 raise Stopped
@@ -76,7 +75,7 @@ class Template:
             return self._plugins
 
     def warm_up(self) -> None:
-        """Have it do its dry run now, in the background."""
+        """Has the template do its dry run now, in the background."""
         with self._lock, contextlib.suppress(OSError):
             if self._forks and not self._is_warm:
                 self._is_warm = True
@@ -96,10 +95,21 @@ class Template:
             yield True
 
     def preload(self, modules: Sequence[str], sys_path: Sequence[str], limit: float) -> None:
-        if modules:
-            with self._lock:
-                earlier, self.preloads = self.preloads, Inheritance(error="the run was stopped")
-                self.preloads = earlier.followed_by(self._preload(modules, sys_path, limit))
+        if not modules:
+            return
+        with self._lock:
+            # This error stays only if the wait for the answer raises.
+            earlier, self.preloads = self.preloads, Inheritance(error="the run was stopped")
+            self._control.log.write(f"{self._name} preloads {', '.join(modules)}")
+            with contextlib.suppress(OSError):
+                self._channel.send(preload=modules, sys_path=sys_path)
+            try:
+                found = Inheritance(**self._await(self._channel, limit))
+            except TemplateLost as lost:
+                found = Inheritance(error=f"the template {lost}")
+            finally:
+                self._take_output()
+            self.preloads = earlier.followed_by(found)
 
     def launch(self, request: Request, locks: Sequence[int], limit: float) -> KeptProcess:
         self.has_forked_tests |= self.runs_tests
@@ -114,7 +124,7 @@ class Template:
                 raise TemplateLost("lost a keeper before its first process")
 
     def retire(self) -> None:
-        """Have it give up what its imports hold, which may be a device that the tests need."""
+        """Ends the template, whose imports may hold a device that the tests need."""
         self.is_retired = True
         self._close_idle_keepers()
         with contextlib.suppress(OSError):
@@ -129,7 +139,7 @@ class Template:
     def hang_up(self) -> None:
         if not self.has_started:
             self.kill()
-        # It removes the scratch folder as it goes.
+        # The output is taken first, since the template removes the scratch folder as it goes.
         self._take_output()
         self._close_idle_keepers()
         self._channel.close()
@@ -140,19 +150,6 @@ class Template:
         timer.start()
         self._popen.wait()
         timer.cancel()
-
-    def _preload(
-        self, modules: Sequence[str], sys_path: Sequence[str], limit: float
-    ) -> Inheritance:
-        self._control.log.write(f"{self._name} preloads {', '.join(modules)}")
-        with contextlib.suppress(OSError):
-            self._channel.send(preload=modules, sys_path=sys_path)
-        try:
-            return Inheritance(**self._await(self._channel, limit))
-        except TemplateLost as lost:
-            return Inheritance(error=f"the template {lost}")
-        finally:
-            self._take_output()
 
     def _start(self, keeper: Keeper, request: Request, locks: Sequence[int]) -> KeptProcess:
         # A keeper that forked before the template was prepared is not kept for tests.
@@ -205,7 +202,7 @@ class Template:
         return TemplateLost(f"{how}, after it printed: {last_line}" if last_line else how)
 
     def _take_output(self) -> str:
-        """Move what it has printed to the debug log."""
+        """Moves what the template has printed to the debug log, and returns it."""
         try:
             text = head_and_tail(self._output, KEPT_CHARACTERS).decode(errors="replace").strip()
             os.truncate(self._output, 0)

@@ -1,4 +1,4 @@
-"""One dry pytest run in the template, so that no child pays for lazy imports and cold caches."""
+"""A dry pytest run in the template, so that no child pays for lazy imports and cold caches."""
 
 import contextlib
 import gc
@@ -32,7 +32,7 @@ class TestClass:
 
 
 def warm_up(scratch: str) -> None:
-    """No plugin, config or conftest of the suite takes part."""
+    """Runs pytest on a made-up file. No plugin, config or conftest of the suite takes part."""
     environment, path = os.environ.copy(), sys.path[:]
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
@@ -52,6 +52,6 @@ def warm_up(scratch: str) -> None:
         os.environ.update(environment)
         sys.path[:] = path
         sys.modules.pop(_MODULE, None)
-        # Or each child would collect this garbage, and that of the imports, at its shutdown.
+        # Otherwise each child would collect this garbage, and the imports', at its shutdown.
         gc.unfreeze()
         gc.collect()

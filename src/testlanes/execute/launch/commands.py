@@ -15,7 +15,7 @@ from testlanes.system import Tree, system
 
 
 def find_program(name: str, *folders: str, path: str | None = None) -> str | None:
-    """One with a slash is sought from each of the folders, and another on the path."""
+    """Returns a program's path. A name with a slash is sought in `folders`, any other on PATH."""
     if not os.path.dirname(name):
         return shutil.which(name, path=path)
     return next(filter(None, (shutil.which(os.path.join(it, name)) for it in folders)), None)

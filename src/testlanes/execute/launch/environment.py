@@ -26,7 +26,7 @@ _SAMPLES = {
     "artifacts": "{artifacts}",
 }
 
-# One word of Python's command line: switches, and then perhaps an option that takes a value.
+# Matches a word of Python's command line: switches, then perhaps an option that takes a value.
 _WORD = re.compile(r"-([bBdEiIOPqRsSuvx]*)(?:([WXcm])(.*))?", re.DOTALL)
 
 
@@ -46,7 +46,7 @@ class Interpreter:
         return starting.child_command(self.flags, [cwd] if self.cwd_is_on_path else [])
 
     def pytest_command(self) -> list[str]:
-        """It starts with a program, not a script, since gdb takes nothing else."""
+        """Returns the command for plain pytest. It starts with a program, as gdb needs."""
         found = shutil.which("python")
         is_on_path = found and os.path.dirname(found) == os.path.dirname(sys.executable)
         python = ["python" if is_on_path else sys.executable, *self.flags]
@@ -60,7 +60,7 @@ class Interpreter:
 
 
 def flags_in(command_line: Sequence[str]) -> tuple[str, ...]:
-    """Those before the script or module. `sys.flags` lacks some, and adds the variables'."""
+    """Returns Python's own flags. `sys.flags` lacks some, and adds those set by variables."""
     flags: list[str] = []
     words = iter(command_line)
     for word in words:
@@ -88,9 +88,9 @@ class TemplateKey:
     pass_argv: bool = False
     preload: tuple[str, ...] = ()
     auto_preload: tuple[str, ...] = ()
-    # The path on which those are sought.
+    # The path on which the preloads are sought.
     sys_path: tuple[str, ...] = ()
-    # It has one worker's variables in `env`, and serves only that worker's slot.
+    # The template has one worker's variables in `env`, and serves only that worker's slot.
     is_of_one_slot: bool = False
 
     @classmethod
@@ -108,18 +108,16 @@ class TemplateKey:
         return replace(self, preload=(), auto_preload=(), sys_path=())
 
     def of_one_slot(self, env: Mapping[str, str]) -> "TemplateKey":
-        return replace(
-            self, env=tuple(sorted((dict(self.env) | dict(env)).items())), is_of_one_slot=True
-        )
+        merged = dict(self.env) | dict(env)
+        return replace(self, env=tuple(sorted(merged.items())), is_of_one_slot=True)
 
     def preloading(self, job: Job) -> "TemplateKey":
         named = tuple(module for module in job.settings.preload if module != AUTO_PRELOAD)
         # Coverage would miss what runs at import.
         if job.suite.coverage or not (named or job.auto_preload):
             return self
-        return replace(
-            self, preload=named, auto_preload=job.auto_preload, sys_path=job.suite.sys_path
-        )
+        path = job.suite.sys_path
+        return replace(self, preload=named, auto_preload=job.auto_preload, sys_path=path)
 
     def argv(self, args: Sequence[str]) -> list[str]:
         # Simulators parse the command line when they are imported, and reject pytest's.
@@ -133,7 +131,7 @@ class Lease:
     settings: Settings
     slot: int = 0
     devices: tuple[str, ...] | None = None
-    # What it has declared for each of them.
+    # The bytes that the file has declared for each of its devices.
     memory: int = 0
     pool: Pool = field(default_factory=Pool)
 
@@ -164,17 +162,16 @@ class Lease:
     def env(self, values: Mapping[str, str]) -> dict[str, str]:
         env = dict.fromkeys(variables.MASKS, self.mask) if self.mask else {}
         if self.devices is not None:
-            hiding = (
-                self.pool.variables
-                if self.settings.device_env is None
-                else self.settings.device_env
-            )
-            names = (variables.DEVICES, *(() if self.is_spread else hiding))
-            env |= self.pool.env | dict.fromkeys(names, values["devices"])
-            if self.settings.device_env is None and not self.is_spread:
-                positions = ",".join(map(str, range(len(self.devices))))
-                env |= dict.fromkeys(self.pool.counting_variables, positions)
+            env |= self.pool.env | {variables.DEVICES: values["devices"]}
+            if not self.is_spread:
+                env |= self._hiding_other_devices(values["devices"], len(self.devices))
         return env | {name: fill(value, values) for name, value in self.settings.env.items()}
+
+    def _hiding_other_devices(self, ids: str, count: int) -> dict[str, str]:
+        if self.settings.device_env is not None:
+            return dict.fromkeys(self.settings.device_env, ids)
+        env = dict.fromkeys(self.pool.variables, ids)
+        return env | dict.fromkeys(self.pool.counting_variables, ",".join(map(str, range(count))))
 
     def args(self, values: Mapping[str, str]) -> list[str]:
         return [fill(argument, values) for argument in self.settings.pytest_args]
@@ -186,7 +183,7 @@ class Lease:
 
 
 def recording(settings: Settings) -> dict[str, str]:
-    """What has a process keep track of its inputs."""
+    """Returns the variable that has a process record its inputs, under `--changed`."""
     return {variables.RECORDING: "1"} if settings.changed and not settings.cluster else {}
 
 
@@ -195,9 +192,10 @@ def sample_values(tmp: str, artifacts: str) -> dict[str, str]:
 
 
 def bookkeeping(env: Mapping[str, str], values: Mapping[str, str], folder: str) -> dict[str, str]:
+    """Returns the variables by which orphans are found, and a nested run knows of this one."""
     given = [f"{name}={value}" for name, value in env.items() if name in variables.OWN]
-    kept = {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
-    kept[variables.ARTIFACTS] = values["artifacts"]
+    own = {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
+    own[variables.ARTIFACTS] = values["artifacts"]
     if variables.DEVICES in env:
-        kept[variables.LEASE] = f"{env[variables.DEVICES]} {values['device_memory']} {folder}"
-    return kept
+        own[variables.LEASE] = f"{env[variables.DEVICES]} {values['device_memory']} {folder}"
+    return own

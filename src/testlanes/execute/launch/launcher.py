@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from testlanes import variables
-from testlanes.child.protocol import Inheritance, Request, TestTask
-from testlanes.execute.fork import safety
+from testlanes.child.protocol import Request, TestTask
+from testlanes.execute.fork.safety import WantedFork
 from testlanes.execute.fork.starting import drop_early
 from testlanes.execute.fork.template import Template, TemplateLost
 from testlanes.execute.launch.environment import TemplateKey
@@ -19,14 +19,14 @@ from testlanes.model.settings import Settings
 from testlanes.system import system
 
 MAX_TEMPLATES = 8
-# Apart from those. Each holds its imports in memory.
+# Templates that serve one slot are counted apart. Each holds its imports in memory.
 _MAX_TEMPLATES_OF_SLOTS = 64
 _STARTS_PER_TEMPLATE = 3
 _BARE_TEMPLATE_STARTS_WITHIN = 60
 
 
 class _CannotFork(Exception):
-    """Its text ends the sentence "spawning instead of forking, because ..."."""
+    """The message ends the sentence "spawning instead of forking, because ..."."""
 
 
 class Launcher:
@@ -41,25 +41,25 @@ class Launcher:
         self._cwd, self._command, self._scratch, self._control = cwd, command, scratch, control
         self._notify = notify
         self._lock = threading.Lock()
-        # Under None is the bare template, whose children each exec a new interpreter.
+        # The key None has the bare template, whose children each exec a new interpreter.
         self._current: dict[TemplateKey | None, Template] = {}
         self._all: list[Template] = []
         self._losses: Counter[TemplateKey | None] = Counter()
         self._refusals: dict[TemplateKey | None, str] = {}
         # The automatic preloads that would force a spawn, and why.
         self._left_out: dict[TemplateKey, dict[str, str]] = {}
-        # Those whose imports read a worker's variables, so that each slot needs a template.
+        # The keys whose imports read a worker's variables, so that each slot needs a template.
         self._needed_by_slot: set[TemplateKey] = set()
         self._warms_up = False
         self.uses_keepers = "fork" not in system.lacks
 
     def start_early(self, key: TemplateKey, settings: Settings) -> None:
-        """Start the template now, so that its imports overlap with the runner's own."""
+        """Starts the template now, so that its imports overlap with the runner's own."""
         if self.uses_keepers:
             self._template(key if _wants_fork(settings) else None)
 
     def warm_up(self, key: TemplateKey) -> None:
-        """Many processes are to come. Templates that start later are warmed too."""
+        """Warms up this template and all later ones, for a run of many processes."""
         self._warms_up = True
         if template := self._current.get(key):
             template.warm_up()
@@ -73,14 +73,14 @@ class Launcher:
         locks: Sequence[int] = (),
     ) -> Process:
         request.save()
-        # The run's templates have started by now, and none could use it.
+        # The early interpreter is of no use if no template has taken it by now.
         drop_early()
         try:
             if request.wrapper:
                 raise _CannotFork("it has a wrapper")
             if not _wants_fork(settings):
                 raise _CannotFork(f"start is {settings.start}")
-            process = self._fork(request, key, settings, suite, locks)
+            process = self._fork(WantedFork(request, settings, suite), key, locks)
             how = "forked"
         except _CannotFork as why:
             if request.runs_tests and _wants_fork(settings) and not request.wrapper:
@@ -96,46 +96,31 @@ class Launcher:
         for template in self._all:
             template.wait()
 
-    def _fork(
-        self,
-        request: Request,
-        key: TemplateKey,
-        settings: Settings,
-        suite: SuiteOptions,
-        locks: Sequence[int],
-    ) -> Process:
-        limit, common = settings.startup_limit(), key
-        while template := self._template(key := self._key_for(request, common)):
+    def _fork(self, fork: WantedFork, common_key: TemplateKey, locks: Sequence[int]) -> Process:
+        while True:
+            key = common_key
+            if key in self._needed_by_slot and fork.variables_of_slot:
+                key = key.of_one_slot(fork.variables_of_slot)
+            if not (template := self._template(key)):
+                raise _CannotFork(self._refusals[key])
             try:
-                if request.runs_tests and not self._prepare(
-                    template, request, key, settings, suite
-                ):
+                if fork.request.runs_tests and not self._prepare(template, key, fork):
                     continue
-                self._require_forkable(template, request, key, settings, suite)
-                if self._has_late_values(template, request, settings):
-                    self._divide_by_slot(key, template)
-                    continue
-                return template.launch(request, locks, limit)
+                self._require_forkable(template, key, fork)
+                if not self._lacks_slots_variables(template, fork):
+                    return template.launch(fork.request, locks, fork.settings.startup_limit())
+                self._divide_by_slot(key, template)
             except TemplateLost as lost:
                 self._forget(key, template, lost)
-        raise _CannotFork(self._refusals[key])
 
-    def _key_for(self, request: Request, common: TemplateKey) -> TemplateKey:
-        of_slot = safety.variables_of_slot(request)
-        return common.of_one_slot(of_slot) if of_slot and common in self._needed_by_slot else common
-
-    def _has_late_values(self, template: Template, request: Request, settings: Settings) -> bool:
-        """Returns whether its imports lacked the slot's variables. Raises if they lack others."""
-        plugins = template.plugins(settings.startup_limit())
-
-        def why(env: dict[str, str]) -> str:
-            return safety.own_values_come_late(request, settings, env, plugins, template.preloads)
-
-        if late := why(template.env | safety.variables_of_slot(request)):
-            raise _CannotFork(late)
-        if (late := why(template.env)) and not request.runs_tests:
-            raise _CannotFork(late)
-        return bool(late)
+    def _lacks_slots_variables(self, template: Template, fork: WantedFork) -> bool:
+        """Returns whether the imports missed the slot's variables. Raises if they missed others."""
+        imports = template.plugins(fork.settings.startup_limit()), template.preloads
+        if why := fork.check_values(template.env | fork.variables_of_slot, *imports):
+            raise _CannotFork(why)
+        if (why := fork.check_values(template.env, *imports)) and not fork.request.runs_tests:
+            raise _CannotFork(why)
+        return bool(why)
 
     def _divide_by_slot(self, key: TemplateKey, template: Template) -> None:
         with self._lock:
@@ -144,22 +129,9 @@ class Launcher:
                 del self._current[key]
                 template.retire()
 
-    def _prepare(
-        self,
-        template: Template,
-        request: Request,
-        key: TemplateKey,
-        settings: Settings,
-        suite: SuiteOptions,
-    ) -> bool:
-        """False if an automatic preload has spoilt it. The next template goes without that one."""
-        limit = settings.startup_limit()
-
-        def objection(preloads: Inheritance) -> str:
-            return preloads.error or safety.any_hazard(
-                request, settings, suite, template.env, preloads
-            )
-
+    def _prepare(self, template: Template, key: TemplateKey, fork: WantedFork) -> bool:
+        """Has the template preload. Returns False if an automatic preload has spoilt it."""
+        limit = fork.settings.startup_limit()
         with template.preparing(limit) as is_first:
             if not is_first:
                 return not template.is_retired
@@ -168,24 +140,23 @@ class Launcher:
             template.preload(key.preload, key.sys_path, limit)
             chosen: dict[str, float] = {}
             left_out = self._left_out.setdefault(key, {})
-            for module in key.auto_preload if not objection(template.preloads) else ():
-                if module in left_out:
-                    continue
+            candidates = [module for module in key.auto_preload if module not in left_out]
+            if fork.check_preloads(template.env, template.preloads):
+                candidates = []
+            for module in candidates:
                 began = time.monotonic()
                 template.preload([module], key.sys_path, limit)
-                if why := objection(template.preloads):
+                if why := fork.check_preloads(template.env, template.preloads):
+                    # The next template goes without this module.
                     left_out[module] = why
-                    self._replace(key, template)
+                    with self._lock:
+                        del self._current[key]
+                        template.retire()
                     return False
                 chosen[module] = time.monotonic() - began
             if key.auto_preload and not key.is_of_one_slot:
                 self._notify(_automatic_preloads(chosen, left_out))
         return True
-
-    def _replace(self, key: TemplateKey, template: Template) -> None:
-        with self._lock:
-            del self._current[key]
-            template.retire()
 
     def _spawn(self, request: Request, settings: Settings, locks: Sequence[int]) -> Process:
         # Only our own child can be in the terminal's foreground.
@@ -211,18 +182,17 @@ class Launcher:
                 return self._current[key]
             if key in self._refusals:
                 return None
-            plain = key and key.without_preloads
+            plain = key.without_preloads if key else None
             if plain and plain in self._current and not self._current[plain].runs_tests:
-                # It has only listed files so far, so it can still take the preloads.
+                # A template that has only listed files so far can still take the preloads.
                 self._current[key] = self._current.pop(plain)
             elif key and (why := self._why_no_more(key)):
                 self._refusals[key] = why
                 return None
             else:
-                self._current[key] = Template(
-                    key, self._cwd, self._command, self._scratch, self._control
-                )
-                self._all.append(self._current[key])
+                template = Template(key, self._cwd, self._command, self._scratch, self._control)
+                self._current[key] = template
+                self._all.append(template)
             return self._current[key]
 
     def _why_no_more(self, key: TemplateKey) -> str:
@@ -244,37 +214,27 @@ class Launcher:
                 if is_hopeless or self._losses[key] >= _STARTS_PER_TEMPLATE:
                     self._refusals[key] = f"the template {lost}"
 
-    def _require_forkable(
-        self,
-        template: Template,
-        request: Request,
-        key: TemplateKey,
-        settings: Settings,
-        suite: SuiteOptions,
-    ) -> None:
-        plugins, preloads = template.plugins(settings.startup_limit()), template.preloads
+    def _require_forkable(self, template: Template, key: TemplateKey, fork: WantedFork) -> None:
+        plugins, preloads = template.plugins(fork.settings.startup_limit()), template.preloads
         if preloads.error:
-            self._retire(key, template)
+            self._retire(key, template, "a preload failed")
             raise UsageError(
                 f"cannot preload {', '.join(key.preload)}: {preloads.error}",
                 "Preload only modules that import in this environment, or drop the preload.",
             )
-        hazard = safety.shared_state(plugins, preloads)
-        hazard = hazard or safety.conftest_values_come_late(
-            dict(suite.variables_set), settings, preloads
-        )
-        if hazard and settings.start == "auto":
-            self._retire(key, template, hazard)
-            raise _CannotFork(hazard)
-        if hazard and request.runs_tests:
-            self._notify(f"forking as asked, although {hazard}")
+        why = fork.check_imports(plugins, preloads)
+        if why and fork.settings.start == "auto":
+            self._retire(key, template, why)
+            raise _CannotFork(why)
+        if why and fork.request.runs_tests:
+            self._notify(f"forking as asked, although {why}")
 
-    def _retire(self, key: TemplateKey, template: Template, why: str = "") -> None:
-        # Under the lock, so that no slot spawns while the template still holds a device.
+    def _retire(self, key: TemplateKey, template: Template, why: str) -> None:
+        # The lock keeps every slot from spawning while the template still holds a device.
         with self._lock:
             if self._current.get(key) is template and not template.has_forked_tests:
                 del self._current[key]
-                self._refusals[key] = why or "a preload failed"
+                self._refusals[key] = why
                 template.retire()
 
 

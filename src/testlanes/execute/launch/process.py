@@ -24,21 +24,22 @@ class Process(ABC):
     pid: int
     launcher: Literal["fork", "spawn"] = "spawn"
     returncode: int | None = None
-    # Its own, as the system counts it; and with its descendants, as far as anyone has looked.
+    # The peak of the process alone, by the system's count; and the sampled peak of its tree.
     peak_memory = peak_of_tree = 0
-    # As far as anyone has looked: the part of that which was files, and its need of the budget.
+    # Sampled peaks too: of the files that it maps, and of what it needs of the memory budget.
     peak_of_mapped_files = peak_needed = 0
     killed_for: Fault | None = None
     lost_its_keeper = False
+    # The servers among its descendants, which may outlive it.
     spared: Sequence[psutil.Process] = ()
 
     @abstractmethod
     def wait(self, seconds: float, bell: Bell | None = None) -> bool:
-        """Whether the process itself has ended. It returns early if the bell has rung."""
+        """Returns whether the process itself has ended. Returns early if the bell has rung."""
 
     @abstractmethod
     def wait_for_tree(self, seconds: float) -> bool:
-        """Whether it has ended, and all its descendants too."""
+        """Returns whether the process and all its descendants have ended."""
 
     @abstractmethod
     def _members(self) -> list[psutil.Process]: ...
@@ -47,21 +48,21 @@ class Process(ABC):
     def release(self) -> None: ...
 
     def call_in_keeper(self, words: Sequence[str], limit: float, kills: bool) -> None:  # noqa: B027
-        """Have its keeper, if it has one, run a module's `read_into`; or past the limit, die."""
+        """Has any keeper call a module's `read_into`. With `kills`, one that is late is killed."""
 
     def tree(self) -> list[psutil.Process]:
-        """The live processes that belong to it. psutil never signals a reused pid."""
+        """Returns the process and its live descendants, as handles that are safe from pid reuse."""
         others = {it for server in self.spared for it in (server, *_descendants(server))}
         return _alive([member for member in self._members() if member not in others])
 
     def spare(self, is_server: Callable[[int, str], bool]) -> None:
-        """Leave those out of its tree, with their descendants. It is given a pid and a command."""
+        """Takes each server, known by its pid and command, out of the tree with its descendants."""
         self.spared = ()
         others = [member for member in self.tree() if member.pid != self.pid]
         self.spared = [member for member in others if is_server(member.pid, command_of(member))]
 
     def memory(self) -> int:
-        """What the process itself has now."""
+        """Returns the bytes that the process itself has now."""
         try:
             return int(psutil.Process(self.pid).memory_info().rss)
         except psutil.Error:
@@ -72,7 +73,7 @@ class Process(ABC):
         return self._memory_of(self.tree(), exact)
 
     def shared_out_memory(self) -> int:
-        """Exact where that matters: forks have most of their pages in common."""
+        """Returns the tree's memory, exactly if it has several processes: forks share pages."""
         tree = self.tree()
         return self._memory_of(tree, exact=len(tree) > 1)
 
@@ -81,7 +82,7 @@ class Process(ABC):
         total = 0
         for member in members:
             with contextlib.suppress(psutil.Error):
-                # Before and after, since a mapping that comes or goes between must not count.
+                # Mappings are read before and after, since one that comes or goes must not count.
                 mapped = system.mapped_file_memory(member.pid, exact)
                 usage = member.memory_full_info() if exact else member.memory_info()
                 mapped = max(mapped, system.mapped_file_memory(member.pid, exact))
@@ -90,7 +91,7 @@ class Process(ABC):
         return total
 
     def kill_for(self, fault: Fault) -> None:
-        """From any thread, and at once. Its watchdog sees to the rest."""
+        """Kills the tree at once, from any thread. The watchdog then reports `fault`."""
         tree = self.tree()
         if self.returncode is None:
             self.killed_for = fault
@@ -135,7 +136,7 @@ class KeptProcess(Process):
 
     def _members(self) -> list[psutil.Process]:
         found = _descendants(self._keeper.process)
-        return [*found, *(_tagged(self._folder) if self._orphans_escape else ())]
+        return found + _tagged(self._folder) if self._orphans_escape else found
 
     def release(self) -> None:
         if self.spared:
@@ -162,7 +163,8 @@ class KeptProcess(Process):
             except EOFError:
                 # The kernel kills the child with its keeper.
                 self.lost_its_keeper = self.returncode is None or not self._is_empty
-                self.returncode = -9 if self.returncode is None else self.returncode
+                if self.returncode is None:
+                    self.returncode = -9
                 return True
             for message in messages:
                 raise_if_fork_failed(message)
@@ -198,7 +200,7 @@ class DirectProcess(Process):
     def wait(self, seconds: float, bell: Bell | None = None) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.returncode = self._tree.popen.wait(_BELL_CHECKED_EVERY if bell else seconds)
-        # Also while it runs, since Wine 8 forgets it at the exit.
+        # The peak is read while the process runs too, since Wine 8 forgets it at the exit.
         self.peak_memory = max(self.peak_memory, self._tree.peak_memory())
         return self.returncode is not None
 
@@ -231,8 +233,8 @@ def _processes(pids: Collection[int]) -> list[psutil.Process]:
 
 
 def _is_console_host(process: psutil.Process) -> bool:
-    """It is the system's own, and leaves with the last process that uses the console."""
-    # Not by `name()`, which fails under Wine 8.
+    """Returns whether this is Windows' conhost, which ends with the console's last process."""
+    # `name()` would fail under Wine 8.
     with contextlib.suppress(psutil.Error, OSError):
         return any(word.lower().endswith("\\conhost.exe") for word in process.cmdline()[:1])
     return False
@@ -246,6 +248,7 @@ def _descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 def _tagged(folder: str) -> list[psutil.Process]:
+    """Returns the processes whose environment names this process folder, orphans included."""
     found = []
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):

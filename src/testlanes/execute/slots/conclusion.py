@@ -1,4 +1,4 @@
-"""What is made of a process's end, or of a unit's: an attempt, findings, and a look at devices."""
+"""Turns the end of a process or a unit into an attempt and findings, and checks its devices."""
 
 import os
 import time
@@ -20,11 +20,12 @@ from testlanes.system import system
 def require_known_node_ids(journal: Journal) -> None:
     if journal.not_found:
         node_id, known = journal.not_found
-        raise UsageError(f"no such test: {node_id}", suggest(node_id, known) or "It has none.")
+        hint = suggest(node_id, known) or "It has none."
+        raise UsageError(f"no such test: {node_id}", hint)
 
 
 def require_sound_arguments(job: Job, journal: Journal, ending: Ending) -> None:
-    """A listing without conftests cannot judge their options, nor the words after those."""
+    """Raises if pytest refuses arguments that a listing without conftests could not check."""
     if job.suite.lacks_conftests and journal.observed.get(OPTIONS_REFUSED):
         raise UsageError(complaint_in(ending.log_tail), "Check pytest's options and paths.")
 
@@ -108,7 +109,8 @@ def findings_of(work: Work, started: StartedProcess, ending: Ending) -> Findings
     journal = started.evidence.journal
     findings = Findings(list(journal.warnings.values()), journal.suite_properties)
     findings.parts.append(started.request.part)
-    findings.observations = [(topic, it) for topic, all_ in journal.observed.items() for it in all_]
+    for topic, facts in journal.observed.items():
+        findings.observations += [(topic, fact) for fact in facts]
     findings.passed_over = journal.collection.passed_over if journal.collection else []
     findings.bug = journal.bug
     if not ending.lives_on:
@@ -124,7 +126,7 @@ def findings_of(work: Work, started: StartedProcess, ending: Ending) -> Findings
 
 
 def reviser(host: Host, started: StartedProcess) -> Callable[[str, CaseResult], CaseResult]:
-    """What features add to a test's result, or make of it."""
+    """Returns a function that lets the features add to a test's result, or change it."""
 
     def revised(key: str, test: CaseResult) -> CaseResult:
         inspected = started.inspector.revised(key, test)
@@ -138,21 +140,21 @@ def revised(verdict: Verdict, revise: Callable[[str, CaseResult], CaseResult]) -
 
 
 def look_after_devices(
-    host: Host, work: Work, started: StartedProcess, ending: Ending, is_suspect: bool
+    host: Host, work: Work, started: StartedProcess, ending: Ending, may_be_harmed: bool
 ) -> None:
     path = work.job.path
     host.health.leave(work.placement.reservation)
     for device in work.placement.devices:
         if ending.survivors:
             host.health.retire(device, f"a process of {path} still holds it")
-            # Never given back, so that other runs keep off it while this one lasts.
+            # The lock is never given back, so that other runs keep off the device during this one.
             host.locks.keep(device)
-        elif is_suspect or ending.is_evicted:
+        elif may_be_harmed or ending.is_evicted:
             host.check_device(device, started.lease, f"after {path} held it")
 
 
 def _postscript(started: StartedProcess, verdict: Verdict, ending: Ending) -> str:
-    """What a log lacks when pytest has not printed its summary."""
+    """Returns what to add to the log, which lacks it when pytest has not printed its summary."""
     lines = [f"run-tests: killed {process}, which was left behind" for process in ending.leaked]
     if verdict.ended_abruptly or ending.lives_on:
         unreported = started.evidence.journal.exit_code is None

@@ -19,7 +19,7 @@ _MANY_ITEMS = 500
 
 
 class UnitProgress:
-    """`command` reproduces a failure. A new shared process would take `reopening` seconds."""
+    """Posts a unit's events. `command` gives the shell line that reproduces a failure."""
 
     def __init__(
         self,
@@ -31,7 +31,9 @@ class UnitProgress:
         reopening: float = 0,
     ) -> None:
         self._unit, self._evidence, self._emit = unit, evidence, emit
-        self.revise, self._command, self._reopening = revise, command, reopening
+        self.revise, self._command = revise, command
+        # The seconds that a new shared process would take to start.
+        self._reopening = reopening
         self._job, self._reservation = unit.job.id, unit.placement.reservation
         self._announced: set[str] = set()
         # The keys of the tests, and the faults, that the dispatcher knows to be red.
@@ -41,14 +43,14 @@ class UnitProgress:
         self._has_collected = False
         self._has_offered = False
         self._asked_to_stop = False
-        # Held for a cut, so that the dispatcher hears of it before the unit's end.
+        # The lock is held during a cut, so that the dispatcher hears of it before the unit's end.
         self._lock = threading.Lock()
         self._is_over = False
         self.began = time.monotonic()
 
     def tick(self) -> None:
         journal = self._evidence.journal
-        self._report()
+        self.report()
         if (running := journal.running) and running.key != self._current_test:
             self._current_test = running.key
             self._emit(events.CaseStarted(self._job, running.nodeid))
@@ -56,7 +58,7 @@ class UnitProgress:
             self._report_pace(journal.collection)
 
     def cut(self, label: str, position: int) -> None:
-        """Take the tests from `position` on away from the process, unless it has claimed them."""
+        """Takes the tests from `position` on away from the process, unless it has claimed them."""
         with self._lock:
             if not self._is_over and label == self._unit.label:
                 is_taken = claim(self._evidence.folder, label, position)
@@ -66,37 +68,38 @@ class UnitProgress:
         with self._lock:
             self._is_over = True
 
-    def report_last(self, tests: dict[str, CaseResult]) -> None:
-        """`tests` are the verdict's, with the one that took the blame for a fault."""
-        self._report(tests)
-
-    def _report(self, final: dict[str, CaseResult] | None = None) -> None:
+    def report(self, tests: dict[str, CaseResult] | None = None) -> None:
+        """Posts what is new. At the end, `tests` are the verdict's, with any that took a blame."""
         journal, job = self._evidence.journal, self._unit.job
         if job.stream and (text := self._evidence.new_output()):
             self._emit(events.Output(self._job, text))
         if journal.collection and not self._has_collected:
             self._has_collected = True
             self._warn_of_collecting_again(journal.collection)
-        fresh = final or {}
-        if final is None and len(journal.results) > self._seen_results:
-            finished = list(journal.results.items())[self._seen_results :]
-            self._seen_results = len(journal.results)
-            fresh = {key: self.revise(key, test) for key, test in finished}
-        if final is None:
-            self._report_red_facts(fresh)
-        for key, test in fresh.items():
+        if tests is None:
+            tests = self._new_results()
+            self._report_red_facts(tests)
+        for key, test in tests.items():
             self._announce(key, test)
         # A conftest that runs the tests its own way ends each file with pytest.exit.
         is_own_loop = job.settings.trust_exit_code and not (journal.results or journal.open)
-        is_meant = not is_own_loop and job.collect_only is None
-        if journal.stop_request and is_meant and not self._asked_to_stop:
+        may_stop_the_run = not is_own_loop and job.collect_only is None
+        if journal.stop_request and may_stop_the_run and not self._asked_to_stop:
             self._asked_to_stop = True
             self._emit(events.StopAsked(self._job, journal.stop_request))
+
+    def _new_results(self) -> dict[str, CaseResult]:
+        results = self._evidence.journal.results
+        if len(results) <= self._seen_results:
+            return {}
+        finished = list(results.items())[self._seen_results :]
+        self._seen_results = len(results)
+        return {key: self.revise(key, test) for key, test in finished}
 
     def _report_red_facts(self, finished: dict[str, CaseResult]) -> None:
         journal = self._evidence.journal
         tests = {key: test for key, test in finished.items() if test.has_failed_at_all}
-        # Its teardown may take long.
+        # A test that has failed is reported at once, since its teardown may take long.
         if (running := journal.running) and running.failures and running.key not in self._reported:
             tests[running.key] = running.failures[0]
         faults = tuple(fault for fault in journal.faults if fault not in self._reported)
@@ -108,10 +111,8 @@ class UnitProgress:
         will_not_be_retried = test.outcome.is_failure and not self._unit.job.settings.retries_tests
         if will_not_be_retried and key not in self._announced:
             self._announced.add(key)
-            log = f"{self._unit.name}.log"
-            self._emit(
-                events.CaseFailed(self._job, self._reservation, test, self._command(test), log)
-            )
+            command, log = self._command(test), f"{self._unit.name}.log"
+            self._emit(events.CaseFailed(self._job, self._reservation, test, command, log))
 
     def _may_be_cut(self) -> bool:
         # Until its fixtures are set up, nobody knows what another process would cost.
@@ -138,15 +139,11 @@ class UnitProgress:
 
     def _warn_of_collecting_again(self, collection: Collection) -> None:
         request = self._unit.request
-        if (
-            request.reason in ("isolate", "retry")
-            and len(request.only or ()) == 1
-            and collection.collected >= _MANY_ITEMS
-        ):
-            self._emit(
-                events.Notice(
-                    f"each process for one test of {self._unit.job.path} must collect "
-                    f"{counted(collection.collected, 'test')} again, so the time grows with the "
-                    "square of their number. Spread them over more functions or files."
-                )
+        is_for_one_test = request.reason in ("isolate", "retry") and len(request.only or ()) == 1
+        if is_for_one_test and collection.collected >= _MANY_ITEMS:
+            text = (
+                f"each process for one test of {self._unit.job.path} must collect "
+                f"{counted(collection.collected, 'test')} again, so the time grows with the "
+                "square of their number. Spread them over more functions or files."
             )
+            self._emit(events.Notice(text))

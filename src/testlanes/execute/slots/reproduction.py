@@ -1,9 +1,10 @@
-"""The plain pytest command that gives what a process has shown."""
+"""Builds the plain pytest command that reproduces what a process has shown."""
 
 import math
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from testlanes import variables
 from testlanes.execute.host import Host, StartedProcess
@@ -23,16 +24,14 @@ def command_of_process(
     shown: Iterable[CaseResult | Fault | None],
     seconds: float,
 ) -> str:
-    """`shown` are its results, and `seconds` its time so far. A hang's command comes to an end."""
+    """Returns the command for the results `shown` after `seconds`. A hang's has a time limit."""
     hangs = [it for it in shown if it and _is_timeout(it)]
     was_killed = any(isinstance(it, Fault) or not it.phase for it in hangs)
     # pytest-timeout stops neither native code, nor a child that Python waits for at its exit.
     needs_a_kill = hangs and (was_killed or started.inspector.has_ended_children)
     return plain_command(
         job,
-        Lease(
-            job.settings, started.lease.slot, started.lease.devices, started.lease.memory, host.pool
-        ),
+        replace(started.lease, settings=job.settings, pool=host.pool),
         host.interpreter,
         before,
         has_timeout=bool(hangs),
@@ -52,9 +51,9 @@ def plain_command(
     kill_after: int = 0,
     has_artifacts: bool = False,
 ) -> str:
-    """The shell line that runs the file under plain pytest, after those `before` it.
+    """Returns the shell line that runs the file under plain pytest, after those `before` it.
 
-    It ends in the file or its ids, or else in `arguments`. It can follow `gdb --args`.
+    The line ends in the file or its ids, or else in `arguments`, and can follow `gdb --args`.
     """
     values = lease.values(FRESH_FOLDER, FRESH_FOLDER)
     words = [*lease.wrapper(values), *interpreter.pytest_command()]
@@ -62,15 +61,18 @@ def plain_command(
         # At SIGABRT, pytest prints the stacks.
         words = ["timeout", "-s", "ABRT", "-k", "5", str(kill_after), *words]
     words += _without_paths(lease.args(values), job.suite.positionals)
-    words += _options(job) + _timeout(job) * has_timeout
+    words += _options(job)
+    if has_timeout:
+        words += _timeout(job)
     if words[-1] == "--cov":
         words[-1] = "--cov="
-    words += arguments
-    for each in () if arguments else (*before, job):
-        ids = each.node_ids
-        words += ids if ids and each.target not in each.arguments else [each.target]
+    words += arguments or [word for each in (*before, job) for word in _selection(each)]
     env = lease.env(values) | ({variables.ARTIFACTS: FRESH_FOLDER} if has_artifacts else {})
     return system.shell.line(env, words)
+
+
+def _selection(job: Job) -> Sequence[str]:
+    return job.node_ids if job.node_ids and job.target not in job.arguments else [job.target]
 
 
 def _is_timeout(blamed: CaseResult | Fault) -> bool:
@@ -80,22 +82,21 @@ def _is_timeout(blamed: CaseResult | Fault) -> bool:
 
 
 def _without_paths(arguments: list[str], positionals: Sequence[str]) -> list[str]:
-    """Or the command would select them too. An option's value may be the same word."""
+    """Removes the paths in `pytest-args`, which the command would otherwise select too."""
     kept = [argument for argument in arguments if argument != "--pyargs"]
     for word in positionals:
-        places = [at for at, argument in enumerate(kept) if argument == word]
-        alone = [
-            at for at in places if not (at and kept[at - 1][:1] == "-" and "=" not in kept[at - 1])
-        ]
-        for at in (alone or places)[-1:]:
-            del kept[at]
+        if places := [at for at, argument in enumerate(kept) if argument == word]:
+            # An option's value may be the same word, so one that follows no option goes first.
+            values = {at + 1 for at, it in enumerate(kept) if it.startswith("-") and "=" not in it}
+            del kept[max(set(places) - values or places)]
     return kept
 
 
 def _options(job: Job) -> list[str]:
     suite, words = job.suite, []
     if not os.path.abspath(job.target).startswith(suite.rootdir) and suite.ini_file:
-        # As under --pyargs. pytest would look for its config from the file.
+        # The file is outside the rootdir, as under --pyargs, where pytest would not find its
+        # config.
         words += ["-c", os.path.relpath(suite.ini_file)]
     if job.marker != suite.marker:
         words += ["-m", job.marker]
@@ -112,8 +113,8 @@ def _timeout(job: Job) -> list[str]:
     settings = job.settings
     if not any(role.name == "pytest_timeout" for role in job.suite.roles):
         return []
-    limit = next(
-        it for it in (settings.timeout, job.suite.timeout, DEFAULT_TIMEOUT) if it is not None
-    )
-    method = [f"--timeout-method={settings.timeout_method}"] * bool(settings.timeout_method)
-    return [f"--timeout={limit:g}", *method]
+    limits = settings.timeout, job.suite.timeout, DEFAULT_TIMEOUT
+    words = [f"--timeout={next(it for it in limits if it is not None):g}"]
+    if settings.timeout_method:
+        words.append(f"--timeout-method={settings.timeout_method}")
+    return words

@@ -42,8 +42,8 @@ class SharedProcess:
         # The unit whose log takes what the process writes from here on.
         self._log_name = opening.name
         self._has_failures = False
-        self._is_suspect = False
-        # What a new process would have to do again before it could take over tests.
+        self._may_have_done_harm = False
+        # The seconds that a new process would need before it could take over tests.
         self._reopening = 0.0
 
     def open(self) -> WorkDone:
@@ -52,8 +52,8 @@ class SharedProcess:
             self._absolute(job): job.settings.startup_limit(job.suite.timeout)
             for job in opening.jobs
         }
-        # Outside any file, the most patient of them holds. 0 is no limit.
-        longest = min(limits.values()) and max(limits.values())
+        # Outside any file, the longest of their limits holds. 0 is no limit.
+        longest = 0 if 0 in limits.values() else max(limits.values())
         watch = Watch(settings=opening.job.settings, startup_limit=longest, startup_limits=limits)
         ending = self._connection.supervise(watch)
         journal = self._started.evidence.journal
@@ -76,11 +76,8 @@ class SharedProcess:
         )
 
     def progress_of(self, unit: Unit) -> UnitProgress:
-        host, started, command = (
-            self._host,
-            self._started,
-            functools.partial(self._command, unit.job),
-        )
+        host, started = self._host, self._started
+        command = functools.partial(self._command, unit.job)
         revise = conclusion.reviser(host, started)
         return UnitProgress(unit, started.evidence, host.emit, revise, command, self._reopening)
 
@@ -92,28 +89,22 @@ class SharedProcess:
         finally:
             progress.end()
         journal = self._started.evidence.journal
-        if journal.collection and journal.collection.needs is not None and ending.lives_on:
-            return WorkDone(
-                reservation=unit.placement.reservation,
-                is_open=True,
-                needs=journal.collection.demand,
-            )
+        needs = journal.collection.demand if journal.collection else None
+        if needs is not None and ending.lives_on:
+            return WorkDone(reservation=unit.placement.reservation, is_open=True, needs=needs)
         self._served[unit.job.id] = unit.job
         self._reopening += journal.shared_setup_seconds["session"]
         verdict = self._judge(ending, Terms.of(unit.job, unit.failures_left))
         verdict = conclusion.revised(verdict, progress.revise)
-        progress.report_last(verdict.tests)
+        progress.report(verdict.tests)
         return self._conclude(unit, ending, verdict, progress.began)
 
     def close(self, closing: Closing) -> WorkDone:
         began, settings = time.monotonic(), closing.job.settings
         self._connection.send(None)
-        pid_files = closing.job.suite.server_pid_files
-        ending = self._connection.supervise(
-            Watch(
-                settings=settings, startup_limit=settings.exit_timeout, server_pid_files=pid_files
-            )
-        )
+        limit, pid_files = settings.exit_timeout, closing.job.suite.server_pid_files
+        watch = Watch(settings=settings, startup_limit=limit, server_pid_files=pid_files)
+        ending = self._connection.supervise(watch)
         if how := self._started.evidence.journal.stop_request:
             self._host.emit(StopAsked(closing.job.id, how))
         terms = Terms(allowed_at_exit=settings.allow_at_exit)
@@ -146,23 +137,24 @@ class SharedProcess:
             leaked = tuple(f"{process}. {self._served_text()}" for process in attempt.leaked)
             attempt = replace(attempt, leaked=leaked)
         started.evidence.move_log(log)
-        self._is_suspect |= verdict.may_have_harmed_devices
+        self._may_have_done_harm |= verdict.may_have_harmed_devices
+        names = [self._log_name]
         if not ending.lives_on:
+            names.append(self._opening.name)
             folder = basetemp_of(self._opening, host)
             host.tmp_paths.settle(folder, work.job.suite, is_red or self._has_failures)
-            conclusion.look_after_devices(host, work, started, ending, self._is_suspect)
+            conclusion.look_after_devices(host, work, started, ending, self._may_have_done_harm)
         # A device is checked, and perhaps reset, only once no process of ours holds it.
-        needs_check = self._is_suspect and bool(work.job.settings.device_check and attempt.devices)
-        names = self._log_name, *([] if ending.lives_on else [self._opening.name])
-        return replace(done, attempt=attempt, names=names, must_close=needs_check)
+        can_check = bool(work.job.settings.device_check and attempt.devices)
+        must_close = self._may_have_done_harm and can_check
+        return replace(done, attempt=attempt, names=tuple(names), must_close=must_close)
 
     def _jobs_at(self, collecting: str) -> tuple[int, ...]:
-        """The files at or below the one that it was collecting. Between two, it may be any."""
-        jobs = self._opening.jobs
-        paths = {job.id: Path(self._absolute(job)) for job in jobs}
-        below = [
-            job for job, path in paths.items() if collecting and path.is_relative_to(collecting)
-        ]
+        """Returns the jobs at or below the path being collected. Between two paths, all."""
+        paths = {job.id: Path(self._absolute(job)) for job in self._opening.jobs}
+        if not collecting:
+            return tuple(paths)
+        below = [job for job, path in paths.items() if path.is_relative_to(collecting)]
         return tuple(below or paths)
 
     def _command(self, job: Job, *shown: CaseResult | Fault | None, alone: bool = False) -> str:
@@ -172,18 +164,16 @@ class SharedProcess:
 
     def _served_text(self) -> str:
         paths = [job.path for job in self._served.values()]
-        names = ", ".join(["..."] * (len(paths) > _FILES_NAMED) + paths[-_FILES_NAMED:])
-        return f"The process had served {counted(len(paths), 'file')}: {names}"
+        named = ["...", *paths[-_FILES_NAMED:]] if len(paths) > _FILES_NAMED else paths
+        return f"The process had served {counted(len(paths), 'file')}: {', '.join(named)}"
 
 
 def _naming_the_files(verdict: Verdict, blamed: set[str], served: str) -> Verdict:
-    """A fault outside the file's own code may come from any file before it."""
+    """Names the served files in faults outside the file's own code: any of them may be to blame."""
     tests = dict(verdict.tests)
     for key in blamed & tests.keys():
-        test = tests[key]
-        tests[key] = replace(
-            test, message=f"{test.message}\n{served}", detail=f"{test.detail}\n\n{served}"
-        )
+        message, detail = f"{tests[key].message}\n{served}", f"{tests[key].detail}\n\n{served}"
+        tests[key] = replace(tests[key], message=message, detail=detail)
     is_shared_fault = bool(verdict.red_facts().faults) and not verdict.is_own_fault
     faults = verdict.faults
     if is_shared_fault:

@@ -1,4 +1,4 @@
-"""Does one piece of the dispatcher's work, and says what happened. It decides nothing."""
+"""Does one piece of the dispatcher's work, and says what happened. Makes no decision."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ class Slots:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        # Both by reservation.
+        # Shared processes and running units are keyed by reservation.
         self._shared: dict[int, SharedProcess] = {}
         self._running: dict[int, UnitProgress] = {}
 
@@ -65,16 +65,11 @@ class Slots:
         if isinstance(work, Closing):
             return self._shared[reservation].close(work)
         devices = work.placement.devices
-        # A reset waits for a shared process to end.
-        is_wanted_gone = reservation in self._shared and host.health.is_in_care(devices)
-        if (
-            host.health.retired_among(devices)
-            or is_wanted_gone
-            or host.control.level > StopLevel.RUN
-        ):
-            return WorkDone(
-                reservation=reservation, is_open=reservation in self._shared, must_close=True
-            )
+        is_open = reservation in self._shared
+        # A device's reset waits for the shared process on it to end.
+        blocks_reset = is_open and host.health.is_in_care(devices)
+        if host.health.retired_among(devices) or blocks_reset or host.control.level > StopLevel.RUN:
+            return WorkDone(reservation=reservation, is_open=is_open, must_close=True)
         if isinstance(work, Opening):
             self._shared[reservation] = SharedProcess(host, work, self._started(work))
             return self._shared[reservation].open()
@@ -141,7 +136,7 @@ class Slots:
             groups = {job.id: tuple(collection.groups)}
             done = WorkDone(reservation=reservation, needs=collection.demand, groups=groups)
         else:
-            progress.report_last(verdict.tests)
+            progress.report(verdict.tests)
             line = command(verdict.fault, *verdict.tests.values())
             done = conclusion.conclude(host, unit, started, ending, verdict, progress.began, line)
         conclusion.look_after_devices(host, unit, started, ending, verdict.may_have_harmed_devices)

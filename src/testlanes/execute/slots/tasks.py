@@ -1,4 +1,4 @@
-"""From the dispatcher's work to what a pytest process is told."""
+"""Turns the dispatcher's work into the lease, the node and the task of a pytest process."""
 
 import os
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def basetemp_of(work: Unit | Opening, host: Host) -> str:
     if suite.basetemp:
         os.makedirs(suite.basetemp, exist_ok=True)
         return os.path.join(suite.basetemp, work.name)
-    # Short, since a socket's path has at most 107 bytes.
+    # The name is short, since the path of a socket in the folder has at most 107 bytes.
     name = work.label if isinstance(work, Unit) else f"shared-{work.number}"
     return os.path.join(host.tmp_paths.root(suite), name)
 
@@ -70,16 +70,17 @@ def basetemp_of(work: Unit | Opening, host: Host) -> str:
 def task_of(work: Unit | Opening, host: Host) -> TestTask:
     job, settings, suite = work.job, work.job.settings, work.job.suite
     jobs: Sequence[Job] = work.jobs if isinstance(work, Opening) else [job]
-    # A shared process may have run a part of any file.
-    sharing = "shared" if settings.isolate == "slot" else job.id
+    finish_lock = ""
+    if settings.split and not settings.wrapper:
+        # A shared process may have run a part of any file, so all of them take one lock.
+        scope = "shared" if settings.isolate == "slot" else job.id
+        finish_lock = os.path.join(host.scratch, f"finish-{scope}")
     return TestTask(
         targets=[each.target for each in jobs],
         assignment=assignment_of(work, host) if isinstance(work, Unit) else None,
         marker=job.marker,
         keyword=job.keyword,
-        implicit_imports=list(
-            dict.fromkeys(name for each in jobs for name in each.implicit_imports)
-        ),
+        implicit_imports=list(dict.fromkeys(it for each in jobs for it in each.implicit_imports)),
         other_conftests=job.other_conftests,
         ends_the_suite=any(each.ends_the_suite for each in jobs),
         collect_only=job.collect_only,
@@ -98,8 +99,6 @@ def task_of(work: Unit | Opening, host: Host) -> TestTask:
         restart_on=settings.restart_on,
         known=list(dict.fromkeys(known for each in jobs for known in each.known)),
         only_known=job.only_known,
-        finish_lock=os.path.join(host.scratch, f"finish-{sharing}")
-        if settings.split and not settings.wrapper
-        else "",
+        finish_lock=finish_lock,
         tests_began_at=host.tests_began_at,
     )

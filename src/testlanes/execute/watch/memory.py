@@ -14,7 +14,7 @@ from testlanes.model.wording import size_text
 from testlanes.system import cgroups
 
 _SMALLEST_MARGIN, _LARGEST_MARGIN = 2**26, 2**31
-# It looks again before each process could have used up what is left, at this many bytes a second.
+# Memory is measured again before each process, at these bytes a second, could use up the rest.
 _FASTEST_GROWTH = 2**31
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 2.0
 
@@ -22,26 +22,26 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 2.0
 class MemoryGuard:
     def __init__(self, worker: str, emit: Callable[[Event], None]) -> None:
         self._worker, self._emit = worker, emit
-        self._given: int | None = 0
+        self._fixed_budget: int | None = 0
         self._margin = 0
         # What the machine had free when no test process was alive.
         self._free_when_idle = 0
-        # By reservation, the oldest first.
+        # The running processes by reservation, the oldest first.
         self._processes: dict[int, Process] = {}
         self._lock = threading.Lock()
         self._is_over = threading.Event()
 
-    def begin(self, given: int | None, slots: int) -> int:
-        """Returns the budget. None asks for what is free, and 0 for no budget."""
-        self._given = given
-        if given is None:
+    def begin(self, budget: int | None, slots: int) -> int:
+        """Starts to watch, and returns the budget. None asks for what is free, and 0 for none."""
+        self._fixed_budget = budget
+        if budget is None:
             self._free_when_idle = _free_on_the_machine()
             free = _free_memory()
             self._margin = min(max(free // 10, _SMALLEST_MARGIN), _LARGEST_MARGIN)
-            given = max(free - self._margin, 1)
-        if given:
-            threading.Thread(target=self._watch, args=(given, slots), daemon=True).start()
-        return given
+            budget = max(free - self._margin, 1)
+        if budget:
+            threading.Thread(target=self._watch, args=(budget, slots), daemon=True).start()
+        return budget
 
     def close(self) -> None:
         self._is_over.set()
@@ -64,13 +64,13 @@ class MemoryGuard:
             cost = time.monotonic() - began
 
     def _look(self) -> int:
-        """Returns how much is left."""
+        """Measures the processes, kills some if they are over budget, and returns what is left."""
         with self._lock:
             processes = dict(self._processes)
         # A keeper serves its next process as soon as this one has ended.
         live = {key: it for key, it in processes.items() if it.returncode is None}
         used = {key: process.shared_out_memory() for key, process in live.items()}
-        if self._given and sum(used.values()) > self._given:
+        if self._fixed_budget and sum(used.values()) > self._fixed_budget:
             used = {key: process.tree_memory(exact=True) for key, process in live.items()}
         used = {key: size for key, size in used.items() if live[key].returncode is None}
         hidden_share = self._hidden_memory(used) // max(len(used), 1)
@@ -79,9 +79,9 @@ class MemoryGuard:
             used[key] = size + hidden_share
             live[key].peak_needed = max(live[key].peak_needed, used[key])
         total = sum(used.values())
-        budget = self._given or max(total + _free_memory() - self._margin, 1)
+        budget = self._fixed_budget or max(total + _free_memory() - self._margin, 1)
         self._emit(MemoryInUse(self._worker, budget, used))
-        # What one that is dying holds will soon be free.
+        # The memory of a process that is being killed will soon be free.
         if total > budget and not any(process.killed_for for process in processes.values()):
             self._make_room([(live[key], size) for key, size in used.items()], budget)
         return budget - total
@@ -92,7 +92,7 @@ class MemoryGuard:
         Where a GPU shares the machine's memory, as on a DGX Spark, its allocations count towards
         no process and no cgroup. This is a guess, so it only schedules, and fails no test.
         """
-        if self._given:
+        if self._fixed_budget:
             return 0
         free = _free_on_the_machine()
         hidden = self._free_when_idle - free - sum(used.values())
@@ -102,20 +102,19 @@ class MemoryGuard:
         return hidden if used and is_machine_the_limit and hidden > self._margin else 0
 
     def _make_room(self, sizes: list[tuple[Process, int]], budget: int) -> None:
+        """Evicts the youngest processes. A lone one that is over a fixed budget fails instead."""
         total = sum(size for _, size in sizes)
-        if len(sizes) == 1 and self._given:
+        if len(sizes) == 1 and self._fixed_budget:
             message = (
                 f"killed for using {size_text(total)} of memory with nothing else running, over "
                 f"the memory-budget of {size_text(budget)}"
             )
             sizes[0][0].kill_for(Fault(status=Status.CRASHED, message=message))
-        together = (
-            f"the tests had {size_text(total)}, over the memory budget of {size_text(budget)}"
-        )
-        while sizes[1:] and total > budget:
+        why = f"the tests had {size_text(total)}, over the memory budget of {size_text(budget)}"
+        while len(sizes) > 1 and total > budget:
             youngest, size = sizes.pop()
             total -= size
-            youngest.kill_for(Fault(status=Status.NOT_RUN, message=together))
+            youngest.kill_for(Fault(status=Status.NOT_RUN, message=why))
 
 
 def _pause(left: int, slots: int) -> float:

@@ -47,7 +47,7 @@ class Reaper:
             self._await_stacks(before)
 
     def _await_stacks(self, before: str) -> bool:
-        """`before` may hold those of a fault that native code has handled."""
+        """Returns whether new stacks came. `before` may hold some of a fault that was handled."""
         deadline, seen = time.monotonic() + _STACKS_COME_WITHIN, before
         while time.monotonic() < deadline and not self._process.wait(0.02):
             previous, seen = seen, self._evidence.stacks(whole=True)
@@ -56,7 +56,7 @@ class Reaper:
         return seen != before
 
     def interrupt(self, grace_used: float = 0) -> None:
-        """As Ctrl-C would, so that fixtures are torn down."""
+        """Interrupts pytest as Ctrl-C would, so that fixtures are torn down."""
         if self._control.level < StopLevel.KILL and (pythons := self._pythons()):
             for python in pythons:
                 self._ask(python, system.interrupt)
@@ -78,7 +78,7 @@ class Reaper:
             self._while_waiting()
 
     def kill(self) -> tuple[str, ...]:
-        """Returns those that would not die."""
+        """Kills the whole tree, and returns the names of the processes that would not die."""
         deadline = time.monotonic() + KILL_WAIT
         is_gone = self._process.wait_for_tree(0)
         while not is_gone and time.monotonic() < deadline:
@@ -87,14 +87,14 @@ class Reaper:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
             is_gone = self._process.wait_for_tree(TICK)
-        return () if is_gone else _describe(self._process.tree())
+        return () if is_gone else tuple(map(name_of, self._process.tree()))
 
     def leftovers(self) -> tuple[str, ...]:
         if self._process.wait_for_tree(_LEAVES_BY_ITSELF_WITHIN):
             return ()
         self._while_waiting()
         self._process.wait_for_tree(TICK)
-        return _describe(self._process.tree())
+        return tuple(map(name_of, self._process.tree()))
 
     def _pythons(self) -> list[psutil.Process]:
         pids = self._evidence.pythons(self._process.pid)
@@ -102,14 +102,10 @@ class Reaper:
 
     def _ask(self, process: psutil.Process, request: Callable[[int], None]) -> None:
         self._control.log.write(f"{request.__name__} to pid {process.pid}")
-        # psutil sees whether its pid has gone to another.
+        # `is_running` is false if the pid has been reused by another process.
         if process.is_running():
             with contextlib.suppress(OSError):
                 request(process.pid)
-
-
-def _describe(tree: list[psutil.Process]) -> tuple[str, ...]:
-    return tuple(map(name_of, tree))
 
 
 def name_of(member: psutil.Process) -> str:

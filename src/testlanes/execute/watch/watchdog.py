@@ -1,6 +1,7 @@
 """Watches one process from outside, and holds every phase to a deadline."""
 
 import contextlib
+import functools
 import glob
 import re
 import time
@@ -29,19 +30,19 @@ _KILLED, _KILLED_ON_WINDOWS = -9, 15
 
 @dataclass(frozen=True, kw_only=True)
 class Watch:
-    """What to hold a process to."""
+    """The limits that a process is held to, and what is called while it runs."""
 
     settings: Settings
     startup_limit: float
-    # For a shared process: each file's own, by its absolute path, while it is collected.
+    # The limit of each file while a shared process collects it, by its absolute path.
     startup_limits: Mapping[str, float] = field(default_factory=dict)
     file_deadline: float | None = None
     on_tick: Callable[[], None] = field(default=lambda: None)
-    # A shared process rings it when it waits for its next unit.
+    # A shared process rings this bell when it waits for its next unit.
     bell: Bell | None = None
-    # For a process that the run's stops do not reach directly.
+    # Replaces the run's control, for a process that must outlive a stop of the tests: a lead.
     control: Control | None = None
-    # For files that each name a server which is to outlive it, besides those of `keep-alive`.
+    # Globs of the pid files of servers that may outlive the process, besides `keep-alive`'s.
     server_pid_files: Sequence[str] = ()
 
     @classmethod
@@ -82,14 +83,10 @@ class Watchdog:
         self._oom_kills = cgroups.oom_kills()
 
     def run(self) -> Ending:
-        """Returns when the process pauses, or it and its descendants are gone or cannot be."""
-        reaper = Reaper(
-            self._process,
-            self._evidence,
-            self._settings.grace,
-            self._control,
-            while_waiting=lambda: self._inspector.look(reads=False),
-        )
+        """Watches until the process waits for more work, or its tree is gone or unkillable."""
+        release_traps = functools.partial(self._inspector.look, reads=False)
+        grace = self._settings.grace
+        reaper = Reaper(self._process, self._evidence, grace, self._control, release_traps)
         try:
             cause = self._watch_until_end()
         except BaseException:
@@ -104,7 +101,7 @@ class Watchdog:
         return self._end(reaper, cause)
 
     def _crash_under_way(self) -> Fault | None:
-        """A process that has got a fatal signal has crashed, whatever ends it first."""
+        """Returns a crash if the process has got a fatal signal, whatever ends it first."""
         self._inspector.look(reads=False)
         signal = self._inspector.fatal_signal
         if not signal and "Fatal Python error" in self._evidence.stacks():
@@ -113,20 +110,22 @@ class Watchdog:
         return Fault(status=Status.CRASHED, message=message) if signal else None
 
     def _ended_by_another(self) -> Fault | None:
-        """For memory; or by a job's scheduler, which signals all its processes, and the runner."""
+        """Returns the cause, if the memory budget or a batch scheduler has ended the process."""
         process = self._process
         if not process.returncode:
             return None
-        # It may have died or exited by itself just before.
+        # The process may have died or exited by itself just before it was to be killed.
         if process.killed_for and process.returncode in (_KILLED, _KILLED_ON_WINDOWS):
             return process.killed_for
-        is_from_outside = system.cause_of_death(process.returncode) in _SENT_TO_A_WHOLE_JOB
-        deadline = time.monotonic() + _RUNNERS_SIGNAL_COMES_WITHIN * is_from_outside
-        while self._control.level < StopLevel.STOP and time.monotonic() < deadline:
-            time.sleep(TICK / 10)
-        # A wrapper turns a signal into an exit code.
-        may_be_stopped = is_from_outside or (self._settings.wrapper and self._journal.open)
-        return self._stop() if may_be_stopped and self._control.level >= StopLevel.STOP else None
+        if system.cause_of_death(process.returncode) in _SENT_TO_A_WHOLE_JOB:
+            # A batch scheduler signals all processes of its job, and the runner may be the last.
+            deadline = time.monotonic() + _RUNNERS_SIGNAL_COMES_WITHIN
+            while self._control.level < StopLevel.STOP and time.monotonic() < deadline:
+                time.sleep(TICK / 10)
+        elif not (self._settings.wrapper and self._journal.open):
+            # Any other exit is the process's own. A wrapper may turn the signal into an exit code.
+            return None
+        return self._stop() if self._control.level >= StopLevel.STOP else None
 
     def _end(self, reaper: Reaper, cause: Fault | None) -> Ending:
         try:
@@ -148,28 +147,28 @@ class Watchdog:
         finally:
             survivors = reaper.kill()
             self._process.release()
-        ended = f"pid {self._process.pid} ended with {self._process.returncode}"
+        code, journal = self._process.returncode, self._journal
+        ended = f"pid {self._process.pid} ended with {code}"
         self._control.log.write(f"{ended}: {cause.message}" if cause else ended)
+        # With a cause, the journal stays as it was when that arose, so the same test is blamed.
         if cause is None:
-            # Otherwise it stays as it was when the cause arose, and the blame with it.
             self._evidence.read_journal()
-            cause = self._evidence.final_fault(self._process.returncode)
-        wrappers_fault = None if cause else self._evidence.wrappers_fault(self._process.returncode)
-        is_clean = self._process.returncode == 0 and self._journal.exit_code == 0 and not cause
-        is_clean = is_clean and not self._journal.open and bool(self._journal.results)
-        has_died = not cause and system.cause_of_death(self._process.returncode or 0)
+            cause = self._evidence.final_fault(code)
+        wrappers_fault = None if cause else self._evidence.wrappers_fault(code)
+        has_finished_tests = journal.results and not journal.open
+        is_clean = has_finished_tests and code == journal.exit_code == 0 and not cause
+        has_died = not cause and system.cause_of_death(code or 0)
+        is_not_run = cause is not None and cause.status is Status.NOT_RUN
         return Ending(
-            returncode=self._process.returncode,
+            returncode=code,
             crashed_in=self._inspector.crashed_in,
-            has_oom_kill=self._process.returncode == _KILLED
-            and cgroups.oom_kills() > self._oom_kills,
-            is_evicted=cause is self._process.killed_for
-            and bool(cause and cause.status is Status.NOT_RUN),
+            has_oom_kill=code == _KILLED and cgroups.oom_kills() > self._oom_kills,
+            is_evicted=is_not_run and cause is self._process.killed_for,
             afterword=self._inspector.after_a_crash() if has_died else "",
             killed_for=cause,
             wrappers_fault=wrappers_fault,
             forbids_restart=self._forbids_restart,
-            was_drained=self._was_drained or self._journal.has_stood_down,
+            was_drained=self._was_drained or journal.has_stood_down,
             stacks="" if is_clean else self._evidence.stacks(),
             captured="" if is_clean else self._evidence.captured(),
             log_tail="" if is_clean else self._evidence.log_tail(),
@@ -180,16 +179,17 @@ class Watchdog:
         )
 
     def _interruption(self, reaper: Reaper, cause: Fault) -> tuple[Fault, float]:
-        """The cause with the stacks, and how much of `grace` those have taken: at most half."""
-        began, share = time.monotonic(), self._settings.grace / 2
+        """Returns the cause with the stacks, and the seconds that they took: up to `grace` / 2."""
+        began, limit = time.monotonic(), self._settings.grace / 2
         if self._control.level < StopLevel.KILL and self._process.returncode is None:
-            cause = self._with_hang(reaper, cause, self._inspector.at_an_interrupt(share))
-        return cause, min(time.monotonic() - began, share)
+            cause = self._with_hang(reaper, cause, self._inspector.at_an_interrupt(limit))
+        return cause, min(time.monotonic() - began, limit)
 
     def _with_hang(self, reaper: Reaper, cause: Fault, hang: Hang) -> Fault:
         if not hang.has_python_stacks:
             reaper.take_stacks()
-        cause = replace(cause, detail=cause.detail + (hang.report and f"{hang.report}\n\n"))
+        if hang.report:
+            cause = replace(cause, detail=f"{cause.detail}{hang.report}\n\n")
         # A rank that has died is the cause, wherever the others wait for it.
         if cause.status in (Status.TIMEOUT, Status.NOT_RUN):
             return replace(cause, message=hang.added_to(cause.message), function=hang.function)
@@ -211,14 +211,15 @@ class Watchdog:
             self._evidence.cap_floods()
             self._inspect()
             self._watch.on_tick()
-            if cause := self._stop() or self._parted() or self._overdue() or self._over_memory():
-                return cause
+            for check in (self._stop, self._parted, self._overdue, self._over_memory):
+                if cause := check():
+                    return cause
         self._evidence.read_journal()
         self._current_phase()
         return None
 
     def _inspect(self) -> None:
-        """The time that it takes is not the test's."""
+        """Lets the inspector work, and does not count that time against any deadline."""
         began = time.monotonic()
         self._inspector.look()
         taken = time.monotonic() - began
@@ -226,6 +227,7 @@ class Watchdog:
         self._parted_at += taken
 
     def _stop(self) -> Fault | None:
+        """Returns the cause if the run was stopped, or the run's or the file's deadline passed."""
         level, deadline = self._control.level, self._watch.file_deadline
         if level is StopLevel.DRAIN:
             self._drain()
@@ -245,7 +247,7 @@ class Watchdog:
         return cause
 
     def _parted(self) -> Fault | None:
-        """Ranks that wait for one which has failed or died get `grace`, not the test's time."""
+        """Returns a fault once ranks have waited too long for one that has failed or died."""
         before, self._parting = self._parting, self._evidence.parting(self._process.tree)
         if self._parting is None or self._settings.pdb:
             return None
@@ -262,7 +264,7 @@ class Watchdog:
         if not limit or self._settings.pdb or time.monotonic() - self._phase_began <= limit + grace:
             return None
         if not (self._was_drained or self._journal.session_statuses):
-            # It may yet come back. It must then start no test, or a resume would run that twice.
+            # The test may yet come back. No other may then start, or a resume would run that twice.
             self._drain()
             self._evidence.read_journal()
             return self._overdue()
@@ -270,23 +272,19 @@ class Watchdog:
         return Fault(status=Status.TIMEOUT, message=message.format(limit_text(limit)))
 
     def _drain(self) -> None:
-        """Have it stop after the test that it is in."""
+        """Asks the process to stop after the test that it is in."""
         self._was_drained = True
         with contextlib.suppress(OSError):
             Path(self._evidence.folder, STOP).touch()
 
     def _current_phase(self) -> tuple[float, float, str]:
-        """The phase's limit, its grace, and what to say when both have passed."""
+        """Returns the phase's limit, its grace and its message. A new phase restarts the clock."""
         journal, settings = self._journal, self._settings
         collection, running = journal.collection, journal.running
-        is_over = journal.exit_code is not None or journal.answer is not None
-        is_over = is_over or bool(journal.session_statuses)
-        if collection and not settings.trust_exit_code:
-            is_over = is_over or len(journal.results) >= collection.to_run
         phase: object = journal.restarts_of_clock
         if running and not running.aborted and journal.exit_code is None:
             terms = journal.limit, settings.grace, "timed out after {}, and had to be killed"
-        elif is_over or running:
+        elif running or self._has_nothing_left_to_do():
             phase = "exit"
             terms = settings.exit_timeout, 0, "did not exit within the exit-timeout of {}"
         elif collection and settings.trust_exit_code:
@@ -300,14 +298,19 @@ class Watchdog:
             self._phase, self._phase_began = phase, time.monotonic()
         return terms
 
+    def _has_nothing_left_to_do(self) -> bool:
+        journal, collection = self._journal, self._journal.collection
+        if journal.exit_code is not None or journal.answer is not None or journal.session_statuses:
+            return True
+        has_all_results = collection is not None and len(journal.results) >= collection.to_run
+        return has_all_results and not self._settings.trust_exit_code
+
     def _over_memory(self) -> Fault | None:
-        if not (limit := self._settings.memory_limit):
+        limit = self._settings.memory_limit
+        if not limit or self._process.tree_memory() <= limit:
             return None
         # The cheap sum counts shared pages once for each process, so the exact one confirms it.
-        if (
-            self._process.tree_memory() <= limit
-            or (used := self._process.tree_memory(exact=True)) <= limit
-        ):
+        if (used := self._process.tree_memory(exact=True)) <= limit:
             return None
         self._process.peak_memory = used
         message = f"killed for using {size_text(used)} of memory, over the memory-limit of "

@@ -1,4 +1,4 @@
-"""Attends to a test process's crashes and hangs, and adds what it has seen to the results."""
+"""Reads the stacks at a test process's crashes and hangs, and adds them to the results."""
 
 import contextlib
 import os
@@ -13,7 +13,6 @@ import psutil
 from testlanes.child.protocol import clip
 from testlanes.child.questions import open_questions
 from testlanes.child.recording.fault_handler import FATAL_SIGNALS
-from testlanes.execute.facts.evidence import Evidence
 from testlanes.execute.host import Host
 from testlanes.execute.launch.process import command_of
 from testlanes.execute.watch.inspection import (
@@ -40,7 +39,7 @@ _THREADS_FAULT_WITHIN, _DUMP_ENDS_WITHIN = 0.05, 1.0
 
 
 class StackInspector(Inspector):
-    """Without a test, what it has seen is kept under the key ""."""
+    """Keeps hangs and deaths by the running test's key, or under "" outside any test."""
 
     def __init__(self, host: Host, inspected: InspectedProcess) -> None:
         super().__init__(inspected)
@@ -53,15 +52,16 @@ class StackInspector(Inspector):
         self._crashed: set[int] = set()
 
     def close(self) -> None:
-        """From here on no trap holds anything, not even in a server that is kept alive."""
+        """Closes every trap's line, so that none holds a process, even a server that lives on."""
         for line in self._lines[:]:
             self._hang_up(line)
 
     def look(self, reads: bool = True) -> None:
         self._lines += self._inspected.traps.new_lines()
         by_descriptor = {line.descriptor: line for line in self._lines}
-        for descriptor in forks.readable(list(by_descriptor), 0) if by_descriptor else ():
-            self._attend(by_descriptor[descriptor], reads)
+        if by_descriptor:
+            for descriptor in forks.readable(list(by_descriptor), 0):
+                self._attend(by_descriptor[descriptor], reads)
         for part in self._evidence.parts:
             with contextlib.suppress(FileNotFoundError):
                 self._answer(os.path.join(part.folder, QUESTIONS), reads)
@@ -70,7 +70,7 @@ class StackInspector(Inspector):
     def at_a_hang(self) -> Hang:
         hang = self._take_all(self._settings.command_timeout)
         if earlier := self._hangs.pop(self._key, None):
-            # It has hung again, as in a teardown. The report keeps both.
+            # The test has hung again, as in its teardown. The report keeps both.
             return replace(hang, report=f"{earlier.report}\n\nWhen it was killed:\n{hang.report}")
         return self._with_on_hang(hang)
 
@@ -96,12 +96,14 @@ class StackInspector(Inspector):
         return running.key if running else ""
 
     def _answer(self, folder: str, reads: bool) -> None:
+        """Answers a test that has timed out: it sends its key for stacks, or pids to be killed."""
         for asked in open_questions(folder):
             if isinstance(asked.question, list):
                 self._end_children(asked.question)
             elif reads and asked.question not in self._hangs:
                 hang = self._at_alarms.pop(asked.question, None)
-                hang = hang or self._take_all(self._settings.command_timeout)
+                if hang is None:
+                    hang = self._take_all(self._settings.command_timeout)
                 self._hangs[asked.question] = self._with_on_hang(hang)
             asked.answer()
 
@@ -133,12 +135,11 @@ class StackInspector(Inspector):
         names = {pid: f"{title} (pid {pid})" for pid, title in titles.items()}
         readings = self._read(list(members.values()), limit, is_stopping)
         threads = {pid: rendering.hung(pid, it) for pid, it in readings.items() if it.threads}
-        short = {
-            names[pid]: rendering.short_text(it, readings[pid].is_python)
-            for pid, it in threads.items()
-        }
-        shapes = {names[pid]: rendering.shape_of(it) for pid, it in threads.items()}
-        whole = {names[pid]: rendering.whole_text(it) for pid, it in threads.items()}
+        short, shapes, whole = {}, {}, {}
+        for pid, stacks in threads.items():
+            short[names[pid]] = rendering.short_text(stacks, readings[pid].is_python)
+            shapes[names[pid]] = rendering.shape_of(stacks)
+            whole[names[pid]] = rendering.whole_text(stacks)
         self._log(rendering.by_process(whole, {}))
         reasons = {it.why_not: names[pid] for pid, it in reversed(readings.items()) if it.why_not}
         gaps = [f"No native stack of {name}: {why}." for why, name in reasons.items()]
@@ -152,7 +153,7 @@ class StackInspector(Inspector):
         )
 
     def _attend(self, line: TrapLine, reads: bool) -> None:
-        """Whatever arrives on a line, even its end, has stopped that line's process."""
+        """Handles news on a trap's line. Any, even the line's end, has stopped its process."""
         self._evidence.read_journal()
         members = [it for it in self._process.tree() if it.pid == line.pid]
         try:
@@ -160,8 +161,9 @@ class StackInspector(Inspector):
         except EOFError:
             catches = []
         if line.pid in self._pytest_pids():
-            for catch in (catch for catch in catches if catch.is_fatal):
-                self.fatal_signal = signal_name(catch.number)
+            for catch in catches:
+                if catch.is_fatal:
+                    self.fatal_signal = signal_name(catch.number)
         try:
             if not (members and catches):
                 self._hang_up(line)
@@ -180,38 +182,39 @@ class StackInspector(Inspector):
     ) -> None:
         is_pytest = member.pid in self._pytest_pids()
         is_wanted = reads and (is_pytest or len(self._deaths[self._key]) < _CHILDREN_READ_IN_A_TEST)
-        name, reading, said = f"{self._title(member)} (pid {member.pid})", Reading(), ""
+        name, reading, on_crash = f"{self._title(member)} (pid {member.pid})", Reading(), ""
         if is_wanted and catch.is_fatal:
             limit = self._settings.command_timeout
-            limit = limit if is_pytest else min(limit or _CHILD_READ_WITHIN, _CHILD_READ_WITHIN)
+            if not is_pytest:
+                limit = min(limit or _CHILD_READ_WITHIN, _CHILD_READ_WITHIN)
             reading = self._read([member], limit)[member.pid]
         if is_wanted and member.pid not in self._crashed:
             self._crashed.add(member.pid)
-            said = self._run(self._settings.on_crash, member.pid)
+            on_crash = self._run(self._settings.on_crash, member.pid)
         cause = signal_name(catch.number)
         threads = rendering.crashed(reading) if reading.threads else ()
         if threads:
             self._log(rendering.by_process({name: rendering.whole_text(threads, cause)}, {}))
         function = rendering.function_of(threads)
         stack = rendering.short_text(threads, reading.is_python, cause)
-        gap = reading.why_not and f"No native stack: {reading.why_not}."
         if is_pytest:
             self._has_seen_a_crash, self.crashed_in = True, self.crashed_in or function
-            title = f"Fatal Python error: {signal.strsignal(catch.number)}" * reading.is_python
-            for part in self._evidence_of(line):
-                part.add_stacks(_joined(title, stack, gap, said), replaces=reading.is_python)
-                # Its other threads run again for a moment, and might end the test that crashed.
-                part.is_sealed |= catch.is_fatal
+            gap = f"No native stack: {reading.why_not}." if reading.why_not else ""
+            text = _joined(stack, gap, on_crash)
+            if reading.is_python:
+                text = _joined(f"Fatal Python error: {signal.strsignal(catch.number)}", text)
+            for part in self._evidence.parts:
+                if part.folder == line.label:
+                    part.add_stacks(text, replaces=reading.is_python)
+                    # Other threads run again for a moment, and might end the test that crashed.
+                    part.is_sealed |= catch.is_fatal
         elif reading.is_python:
-            death = Death(name, cause, function, _joined(stack, said), has_native_frames=True)
+            death = Death(name, cause, function, _joined(stack, on_crash), has_native_frames=True)
             self._deaths[self._key][member.pid] = death
         if catch.is_fatal:
             if not reading.is_python:
                 _let_one_thread_dump(line, member)
             self._hang_up(line)
-
-    def _evidence_of(self, line: TrapLine) -> list[Evidence]:
-        return [part for part in self._evidence.parts if part.folder == line.label]
 
     def _hang_up(self, line: TrapLine) -> None:
         self._lines.remove(line)
@@ -228,7 +231,7 @@ class StackInspector(Inspector):
         pythons = self._pytest_pids()
         if member.pid not in pythons:
             return title_of(member)
-        return f"rank {pythons.index(member.pid)}" if pythons[1:] else "pytest"
+        return f"rank {pythons.index(member.pid)}" if len(pythons) > 1 else "pytest"
 
 
 def _joined(*parts: str) -> str:
@@ -236,7 +239,7 @@ def _joined(*parts: str) -> str:
 
 
 def _let_one_thread_dump(line: TrapLine, member: psutil.Process) -> None:
-    """A second thread in faulthandler would kill the process in the middle of Python's stacks."""
+    """Lets one thread into faulthandler. A second would kill the process amid Python's stacks."""
     with contextlib.suppress(EOFError, psutil.Error):
         if member.num_threads() == 1:
             return
