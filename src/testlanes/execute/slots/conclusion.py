@@ -20,7 +20,7 @@ from testlanes.system import system
 def require_known_node_ids(journal: Journal) -> None:
     if journal.not_found:
         node_id, known = journal.not_found
-        hint = suggest(node_id, known) or "It has none."
+        hint = suggest(node_id, known) or "That file has no tests."
         raise UsageError(f"no such test: {node_id}", hint)
 
 
