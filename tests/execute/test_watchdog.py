@@ -36,7 +36,7 @@ class Process:
 
     fatal_signal = ""
 
-    def look(self, reads=False):
+    def poll(self, may_read=False):
         pass
 
     def parting(self, tree):

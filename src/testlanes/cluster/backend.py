@@ -110,7 +110,7 @@ class ClusterBackend:
 
     async def _follow_workers(self, client: Client) -> None:
         patience, limit = self._briefing.patience, self._settings.cluster_timeout
-        last_heard = last_staffed = time.monotonic()
+        last_heard = last_had_worker = time.monotonic()
         is_first_round = True
         while True:
             try:
@@ -127,18 +127,18 @@ class ClusterBackend:
                     # A worker that was lost but is still there may join afresh.
                     if link.is_lost:
                         del self._links[address]
-                joining = self._welcome(client, [it for it in present if it not in self._links])
+                joining = self._add_links(client, [it for it in present if it not in self._links])
                 if is_first_round and present:
                     # The first workers join together, so that needs are judged against them all.
                     is_first_round = False
                     await joining
                 else:
-                    task = self._spawn(self._welcome_late(joining))
+                    task = self._spawn(self._join_late(joining))
                     task.add_done_callback(self._background.discard)
                 last_heard = time.monotonic()
                 if any(link.offer for link in self._links.values()):
-                    last_staffed = last_heard
-                elif limit and last_heard - last_staffed > limit:
+                    last_had_worker = last_heard
+                elif limit and last_heard - last_had_worker > limit:
                     raise CommandError(
                         f"the cluster had no usable worker for {limit_text(limit)}",
                         f"Start one with `dask worker {self._settings.cluster}`, or raise "
@@ -146,7 +146,7 @@ class ClusterBackend:
                     )
             await asyncio.sleep(EXCHANGE_EVERY)
 
-    def _welcome(self, client: Client, addresses: list[str]) -> Coroutine[Any, Any, None]:
+    def _add_links(self, client: Client, addresses: list[str]) -> Coroutine[Any, Any, None]:
         links = [Link(client, it, self._briefing, self._host, self._post) for it in addresses]
         self._links |= {link.address: link for link in links}
 
@@ -159,7 +159,7 @@ class ClusterBackend:
 
         return join_all()
 
-    async def _welcome_late(self, joining: Coroutine[Any, Any, None]) -> None:
+    async def _join_late(self, joining: Coroutine[Any, Any, None]) -> None:
         try:
             await joining
         except CommandError as error:

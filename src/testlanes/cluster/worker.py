@@ -57,7 +57,7 @@ class RunIsGone(Exception):
     """The worker has restarted, or has given the run up."""
 
 
-class _Visit:
+class _HostedRun:
     """A worker's part in one run: its host, its slots and any copy of the checkout."""
 
     def __init__(self, briefing: RunBriefing, archive: bytes | None, name: str) -> None:
@@ -151,7 +151,7 @@ class _Visit:
 
 
 # The runs on this worker, by the name that the coordinator gave its part in each.
-_visits: dict[str, _Visit] = {}
+_hosted_runs: dict[str, _HostedRun] = {}
 
 
 def can_see(*folders: str) -> bool:
@@ -167,20 +167,20 @@ async def join(
 
 
 def exchange(run: str, level: StopLevel, elapsed: float) -> list[Event]:
-    visit = _visit(run)
-    visit.last_heard = time.monotonic()
+    hosted = _hosted_run(run)
+    hosted.last_heard = time.monotonic()
     # The message took time to come, so the earliest estimate of the run's start is the best.
-    visit.host.began = min(visit.host.began, visit.last_heard - elapsed)
-    visit.host.control.level = max(visit.host.control.level, level)
-    return visit.take_events()
+    hosted.host.began = min(hosted.host.began, hosted.last_heard - elapsed)
+    hosted.host.control.level = max(hosted.host.control.level, level)
+    return hosted.take_events()
 
 
 def run_task(run: str, work: Work) -> Delivery:
-    return _visit(run).run(work)
+    return _hosted_run(run).run(work)
 
 
 def cut(run: str, reservation: int, label: str, position: int) -> None:
-    _visit(run).slots.cut(reservation, label, position)
+    _hosted_run(run).slots.cut(reservation, label, position)
 
 
 async def leave(run: str) -> None:
@@ -194,34 +194,34 @@ def _join(
         named = values.devices(os.environ.get(variables.DEVICES, ""))
     except ValueError as error:
         raise UsageError(f"its {variables.DEVICES}: {error}") from None
-    visit = _visits[briefing.run] = _Visit(briefing, archive, name)
+    hosted = _hosted_runs[briefing.run] = _HostedRun(briefing, archive, name)
     try:
-        pool = visit.host.find_pool(replace(briefing.settings, devices=named))
+        pool = hosted.host.find_pool(replace(briefing.settings, devices=named))
     finally:
-        visit.last_heard = time.monotonic()
-        threading.Thread(target=visit.watch_for_silence, daemon=True).start()
+        hosted.last_heard = time.monotonic()
+        threading.Thread(target=hosted.watch_for_silence, daemon=True).start()
     for caution in pool.cautions:
-        visit.host.say_once(f"worker {name}: {caution}")
+        hosted.host.say_once(f"worker {name}: {caution}")
     offer = Worker(
         name=name,
         host=socket.gethostname(),
         slots=slots,
         devices=pool.ids,
         memory=pool.memory,
-        memory_budget=visit.host.memory.begin(briefing.settings.memory_budget, slots),
+        memory_budget=hosted.host.memory.begin(briefing.settings.memory_budget, slots),
     )
-    return offer, visit.base
+    return offer, hosted.base
 
 
 def _leave(run: str) -> None:
-    if visit := _visits.pop(run, None):
-        visit.end()
+    if hosted := _hosted_runs.pop(run, None):
+        hosted.end()
 
 
-def _visit(run: str) -> _Visit:
-    if run not in _visits:
+def _hosted_run(run: str) -> _HostedRun:
+    if run not in _hosted_runs:
         raise RunIsGone
-    return _visits[run]
+    return _hosted_runs[run]
 
 
 def _is_about(event: Event, work: Work) -> bool:

@@ -58,7 +58,7 @@ class _Machine:
         is_by_hip = may_be_amd and self.variable != variables.ROCR
         if not (is_by_hip and name.isdecimal() and variables.ROCR in self.environment):
             return name
-        left = _listed(self.environment[variables.ROCR])
+        left = _ids_in(self.environment[variables.ROCR])
         return left[int(name)] if int(name) < len(left) else _NO_DEVICE
 
     def same(self, name: str, among: Sequence[str]) -> str | None:
@@ -71,15 +71,15 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
     """Returns the devices that were named or found; under a shard mask, only its active ones."""
     if not settings.devices:
         return Pool()
-    machine = _look_around(settings, run)
+    machine = _survey_machine(settings, run)
     is_auto = settings.devices == ("auto",)
     outer, outer_memory, outer_folder = _outer_lease()
     ids = _discover(machine, outer if outer_folder else None) if is_auto else settings.devices
-    ids, cautions = _present(machine, ids, settings)
+    ids, cautions = _drop_missing_ids(machine, ids, settings)
     _require_distinct(machine, ids)
     if machine.vendor is ASCEND or machine.variable == variables.ASCEND:
         ids = tuple(sorted(ids, key=lambda name: name.rjust(9)))
-    env = _order(machine, is_auto)
+    env = _order_variables(machine, is_auto)
     cautions += _outside_the_allocation(machine, ids, settings)
     if machine.vendor and (unknown := [name for name in ids if not machine.card(name)]):
         cautions.append(f"{machine.vendor.tool} knows no device {', '.join(unknown)}")
@@ -113,7 +113,7 @@ def find_pool(settings: Settings, run: RunCommand) -> Pool:
     )
 
 
-def _present(
+def _drop_missing_ids(
     machine: _Machine, ids: tuple[str, ...], settings: Settings
 ) -> tuple[tuple[str, ...], list[str]]:
     """Drops the ids that the machine lacks, on which tests would skip, with a caution for them."""
@@ -139,14 +139,14 @@ def _is_handed_ids(settings: Settings) -> bool:
     return "devices" in placeholders_in(*settings.pytest_args, *settings.env.values())
 
 
-def _listed(text: str) -> tuple[str, ...]:
+def _ids_in(text: str) -> tuple[str, ...]:
     """Returns the ids in a variable. As in the runtimes, an invalid one such as -1 ends them."""
     words = filter(None, map(str.strip, text.split(",")))
     is_valid = re.compile(r"\d+|\w+-[\w/-]+").fullmatch
     return tuple(dict.fromkeys(itertools.takewhile(is_valid, words)))
 
 
-def _look_around(settings: Settings, run: RunCommand) -> _Machine:
+def _survey_machine(settings: Settings, run: RunCommand) -> _Machine:
     fixed = {name: value for name, value in settings.env.items() if not placeholders_in(value)}
     environment = os.environ | fixed
     installed = [vendor for vendor in VENDORS if vendor.is_installed]
@@ -161,17 +161,17 @@ def _look_around(settings: Settings, run: RunCommand) -> _Machine:
     own = [*(settings.device_env or ()), *(vendor.variables if vendor else ())]
     others = [name for each in VENDORS for name in each.variables if name in environment]
     # Launchers set every vendor's variable, or empty the others': those with devices come first.
-    others.sort(key=lambda name: not _listed(environment[name]))
+    others.sort(key=lambda name: not _ids_in(environment[name]))
     variable = next((name for name in (*own, *others) if name in environment), "")
     if vendor and variable and variable not in own:
         vendor, cards = None, []
     is_amd = variable == variables.HIP or (vendor and variables.ROCR in vendor.variables)
-    by_rocr = _listed(environment.get(variables.ROCR, "0"))
+    by_rocr = _ids_in(environment.get(variables.ROCR, "0"))
     # An outer run has set HIP's variable only to count the devices that it has left in ROCR's.
     is_leased_by_rocr = variables.ROCR in environment and by_rocr == _outer_lease()[0]
     if is_amd and (is_leased_by_rocr or not by_rocr):
         variable = variables.ROCR
-    visible = _listed(environment.get(variable, ""))
+    visible = _ids_in(environment.get(variable, ""))
     return _Machine(environment, vendor, cards, failure, variable, visible)
 
 
@@ -180,7 +180,7 @@ def _outer_lease() -> tuple[tuple[str, ...], int, str]:
     match = re.fullmatch(r"(\S*) (\d+) (.+)", os.environ.get(variables.LEASE, ""))
     if match is None or not os.path.isdir(match[3]):
         return (), 0, ""
-    return _listed(match[1]), int(match[2]), match[3]
+    return _ids_in(match[1]), int(match[2]), match[3]
 
 
 def _discover(machine: _Machine, outer: tuple[str, ...] | None) -> tuple[str, ...]:
@@ -219,7 +219,7 @@ def _require_distinct(machine: _Machine, ids: Sequence[str]) -> None:
             )
 
 
-def _order(machine: _Machine, is_auto: bool) -> dict[str, str]:
+def _order_variables(machine: _Machine, is_auto: bool) -> dict[str, str]:
     """Has CUDA count in PCI order, as nvidia-smi does. By default it puts the fastest first."""
     has_own_order = variables.CUDA_ORDER in machine.environment and not is_auto
     if machine.vendor is not NVIDIA or machine.variable or has_own_order:

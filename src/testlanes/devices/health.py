@@ -16,7 +16,7 @@ class DeviceHealth:
         self._changed = threading.Condition()
         self._users: dict[int, Sequence[str]] = {}
         # No process starts on a device while it is checked or reset.
-        self._in_care: set[str] = set()
+        self._being_checked: set[str] = set()
         self._retired: dict[str, str] = {}
         # Each device, with each `device-check` that has run on it.
         self._checked: set[tuple[str, tuple[str, ...]]] = set()
@@ -24,7 +24,7 @@ class DeviceHealth:
     def enter(self, reservation: int, devices: Sequence[str]) -> None:
         """Registers a process that is about to start, once no check or reset has its devices."""
         with self._changed:
-            self._changed.wait_for(lambda: self._in_care.isdisjoint(devices))
+            self._changed.wait_for(lambda: self._being_checked.isdisjoint(devices))
             self._users[reservation] = devices
 
     def leave(self, reservation: int) -> None:
@@ -32,8 +32,8 @@ class DeviceHealth:
             self._users.pop(reservation, None)
             self._changed.notify_all()
 
-    def is_in_care(self, devices: Sequence[str]) -> bool:
-        return not self._in_care.isdisjoint(devices)
+    def is_checking(self, devices: Sequence[str]) -> bool:
+        return not self._being_checked.isdisjoint(devices)
 
     def retired_among(self, devices: Sequence[str]) -> dict[str, str]:
         return {device: self._retired[device] for device in devices if device in self._retired}
@@ -50,7 +50,7 @@ class DeviceHealth:
         """
         if only_once and (device, settings.device_check) in self._checked:
             return False
-        with self._caring_for(device):
+        with self._checking(device):
             # Another slot may have checked it while this one waited.
             is_checked = (device, settings.device_check) in self._checked
             if device in self._retired or (only_once and is_checked):
@@ -65,15 +65,15 @@ class DeviceHealth:
             return len(results) > 1 and not results[-1].failure
 
     @contextlib.contextmanager
-    def _caring_for(self, device: str) -> Iterator[None]:
+    def _checking(self, device: str) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: device not in self._in_care)
-            self._in_care.add(device)
+            self._changed.wait_for(lambda: device not in self._being_checked)
+            self._being_checked.add(device)
         try:
             yield
         finally:
             with self._changed:
-                self._in_care.remove(device)
+                self._being_checked.remove(device)
                 self._changed.notify_all()
 
     def _wait_until_unused(self, device: str) -> bool:

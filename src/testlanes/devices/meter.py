@@ -15,10 +15,10 @@ from testlanes.model.control import RunCommand
 from testlanes.model.wording import limit_text, size_text
 
 _ASKED_EVERY = 0.25
-# A slow tool is asked less often, so that it takes at most this share of one CPU.
-_SHARE_OF_TIME = 0.2
+# A slow tool is asked less often, so that it takes at most this fraction of one CPU.
+_CPU_FRACTION = 0.2
 # A smaller difference is within what a driver keeps for itself, or a tool rounds by.
-_NOTICED_BYTES, _NOTICED_SHARE = 128 * 2**20, 0.011
+_MIN_EXCESS_BYTES, _MIN_EXCESS_FRACTION = 128 * 2**20, 0.011
 # A driver frees a dead process's memory a moment later.
 _FREED_WITHIN = 1.0
 # Where the tool names no processes, someone else's growing one would cost a wait for each file.
@@ -30,8 +30,8 @@ class _Reading:
     cards: Sequence[str]
     pids: Callable[[], Collection[int]] = field(default=lambda: ())
     # A process's peak by the tool's list of pids, and by its cards' use while it had them alone.
-    listed: int = 0
-    alone: int = 0
+    by_pids: int = 0
+    by_cards: int = 0
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Meter:
         with self._guard:
             if not (reading := self._readings.get(reservation)):
                 return 0
-            peak, reading.listed, reading.alone = reading.listed or reading.alone, 0, 0
+            peak, reading.by_pids, reading.by_cards = reading.by_pids or reading.by_cards, 0, 0
             return peak
 
     def end(self, reservation: int, path: str) -> int:
@@ -97,7 +97,7 @@ class Meter:
             used = self._used(self._ask()) if cards else {}
             with self._guard:
                 idle = cards & used.keys() & self._cards_of_its_own(reading)
-                left = {card: self._noticed(card, used[card]) for card in idle}
+                left = {card: self._excess(card, used[card]) for card in idle}
                 if not any(left.values()) or time.monotonic() > ended_at + _FREED_WITHIN:
                     for card in idle:
                         if left[card]:
@@ -122,7 +122,7 @@ class Meter:
             used = self._used(usage).get(card.index)
             if leftover is None or used is None:
                 return ""
-            left = self._noticed(card.index, used)
+            left = self._excess(card.index, used)
             if self._failed_waits[card.index] >= _MAX_FAILED_WAITS:
                 limit = 0
             if left and time.monotonic() < leftover.since + limit:
@@ -149,11 +149,11 @@ class Meter:
         if self._thread:
             self._thread.join()
 
-    def _noticed(self, card: str, used: int) -> int:
+    def _excess(self, card: str, used: int) -> int:
         """Returns the bytes in use beyond the card's idle level, or 0 if they are too few."""
         total = next(it.memory for it in self._cards.values() if it.index == card)
         more = used - self._idle[card]
-        return more if more > max(_NOTICED_BYTES, total * _NOTICED_SHARE) else 0
+        return more if more > max(_MIN_EXCESS_BYTES, total * _MIN_EXCESS_FRACTION) else 0
 
     def _ask(self) -> Usage:
         assert self._vendor is not None
@@ -178,23 +178,23 @@ class Meter:
             usage = self._ask() if asked else Usage()
             with self._guard:
                 for (reading, own), members in zip(asked, pids, strict=True):
-                    self._note(reading, usage, members, own & self._cards_of_its_own(reading))
-            pause = max(_ASKED_EVERY, (time.monotonic() - began) * (1 / _SHARE_OF_TIME - 1))
+                    self._note_peaks(reading, usage, members, own & self._cards_of_its_own(reading))
+            pause = max(_ASKED_EVERY, (time.monotonic() - began) * (1 / _CPU_FRACTION - 1))
 
     def _cards_of_its_own(self, reading: _Reading) -> set[str]:
         others = [other for other in list(self._readings.values()) if other is not reading]
         shared = {card for other in others for card in other.cards}
         return {card for card in reading.cards if card in self._idle and card not in shared}
 
-    def _note(self, reading: _Reading, usage: Usage, pids: set[int], own: set[str]) -> None:
+    def _note_peaks(self, reading: _Reading, usage: Usage, pids: set[int], own: set[str]) -> None:
         by_card: dict[str, int] = {}
         for (pid, card), size in usage.processes.items():
             if pid in pids:
                 by_card[card] = by_card.get(card, 0) + size
-        reading.listed = max([reading.listed, *by_card.values()])
+        reading.by_pids = max([reading.by_pids, *by_card.values()])
         used = self._used(usage)
         more = [used[card] - self._idle[card] for card in own & used.keys()]
-        reading.alone = max([reading.alone, *more])
+        reading.by_cards = max([reading.by_cards, *more])
 
 
 def _pids_on(card: Card, usage: Usage) -> list[int]:

@@ -187,7 +187,7 @@ def _amd_cards(run: RunCommand) -> list[Card]:
         gpu, uuid = known["gpu"], known.get("hip_uuid") or known.get("uuid", "")
         index = known.get("hip_id", gpu)
         cards.append(_with_memory(Card(index=index, uuid=uuid, address=(gpu,)), totals))
-    return _told_apart(_counted_from_zero(_require(cards, result)))
+    return _drop_shared_uuids(_counted_from_zero(_require(cards, result)))
 
 
 def _counted_from_zero(cards: list[Card]) -> list[Card]:
@@ -196,7 +196,7 @@ def _counted_from_zero(cards: list[Card]) -> list[Card]:
     return [replace(card, index=str(position)) for position, card in enumerate(in_order)]
 
 
-def _told_apart(cards: list[Card]) -> list[Card]:
+def _drop_shared_uuids(cards: list[Card]) -> list[Card]:
     """Drops each UUID that several cards have, as the partitions of one AMD card may."""
     counts = Counter(card.uuid for card in cards)
     return [replace(card, uuid="") if counts[card.uuid] > 1 else card for card in cards]
@@ -232,7 +232,7 @@ def _rocm_cards(run: RunCommand) -> list[Card]:
     for number in numbers:
         uuid = f"GPU-{ids[number]:0>16}" if number in ids else ""
         cards.append(_with_memory(Card(index=number, uuid=uuid, address=(number,)), totals))
-    return _told_apart(_counted_from_zero(_require(cards, result)))
+    return _drop_shared_uuids(_counted_from_zero(_require(cards, result)))
 
 
 def _rocm_usage(run: RunCommand, cards: list[Card]) -> Usage:

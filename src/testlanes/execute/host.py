@@ -106,9 +106,9 @@ class Host:
         self._scratch = tempfile.TemporaryDirectory(
             prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True
         )
-        self._numbers = itertools.count()
-        self._said: set[str] = set()
-        self._budget = DetailBudget()
+        self._folder_numbers = itertools.count()
+        self._notices_shown: set[str] = set()
+        self._detail_budget = DetailBudget()
         self.extensions = extensions
         self._keeps_rootdir: dict[tuple[str, ...], bool] = {}
         self.cwd = self.root = cwd
@@ -177,8 +177,8 @@ class Host:
         return TemplateKey.of([os.curdir] if is_like_cwd else paths, settings)
 
     def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self._notices_shown:
+            self._notices_shown.add(text)
             self.control.log.write(text)
             self.emit(Notice(text))
 
@@ -197,14 +197,14 @@ class Host:
         settings, extensions = lease.settings, self.extensions
         folder = self._new_folder(task, settings)
         is_test = isinstance(task, TestTask)
-        kept = Artifacts(f"{self.logs if is_test else folder}/{name}.artifacts")
+        artifacts = Artifacts(f"{self.logs if is_test else folder}/{name}.artifacts")
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            stack.callback(kept.close)
+            stack.callback(artifacts.close)
             wants_traps = is_test and _is_worth_a_trap(settings)
             traps = system.listen_for_traps() if wants_traps else TrapListener()
             stack.callback(traps.close)
-            places = os.path.join(folder, TMP), kept.folder
+            places = os.path.join(folder, TMP), artifacts.folder
             values = lease.values(*places) if is_test else environment.sample_values(*places)
             request = self._request(name, folder, paths, lease, values, task, node)
             if traps.address:
@@ -214,14 +214,14 @@ class Host:
             if job:
                 key, suite = key.preloading(job), job.suite
             make_evidence = extensions.wrappers_evidence if request.wrapper else Evidence
-            evidence = make_evidence(request, Journal(self._budget))
+            evidence = make_evidence(request, Journal(self._detail_budget))
             stack.callback(evidence.close)
             process = self.launcher.launch(request, key, settings, suite, locks)
-            run = self._command_runner(settings, {variables.ARTIFACTS: kept.folder})
+            run = self._command_runner(settings, {variables.ARTIFACTS: artifacts.folder})
             inspected = InspectedProcess(process, request, evidence, traps, settings, values, run)
             inspector = extensions.inspector(self, inspected) if is_test else Inspector(inspected)
             stack.callback(inspector.close)
-            yield StartedProcess(process, request, lease, evidence, kept, inspector)
+            yield StartedProcess(process, request, lease, evidence, artifacts, inspector)
 
     def supervise(self, started: StartedProcess, watch: Watch) -> Ending:
         """Holds the process to its deadlines, until it has ended or waits for more work."""
@@ -265,7 +265,7 @@ class Host:
             self.emit(Notice(f"device {device} failed its check {when}, and was reset"))
 
     def _new_folder(self, task: Task, settings: Settings) -> str:
-        folder = os.path.join(self.scratch, str(next(self._numbers)))
+        folder = os.path.join(self.scratch, str(next(self._folder_numbers)))
         commands = *settings.wrapper, *settings.on_hang, *settings.on_crash
         in_use = placeholders_in(*settings.pytest_args, *settings.env.values(), *commands)
         os.makedirs(os.path.join(folder, TMP) if "tmp" in in_use else folder)

@@ -67,11 +67,11 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
             if "(at line 1, column 1)" in complaint:
                 complaint += "\nIf the file starts with a byte order mark, save it without one."
             raise UsageError(
-                f"pytest could not list the suite's files:\n{complaint or _why(journal, ending)}",
+                f"pytest could not list the suite's files:\n{complaint or _failure(journal, ending)}",
                 "Check the paths, pytest's options, pytest-args, PYTEST_ADDOPTS and "
                 "pytest's own config. `pytest --collect-only` tells whether plain pytest can.",
             )
-        broken[journal.conftest_loading or EVERY_CONFTEST] = _why(journal, ending)
+        broken[journal.conftest_loading or EVERY_CONFTEST] = _failure(journal, ending)
         was_exited = _is_deliberate(journal, ending)
 
 
@@ -100,13 +100,13 @@ def ask_pytest(
             raise Stopped
         journal = evidence.journal
         if journal.answer is None:
-            _require_room(started.request.folder, ending)
+            _require_disk_space(started.request.folder, ending)
         if journal.bug:
             raise bug(journal.bug, "a process that runs no test")
         return journal, ending
 
 
-def _require_room(folder: str, ending: Ending) -> None:
+def _require_disk_space(folder: str, ending: Ending) -> None:
     """Raises for a full disk, a quota or a file size limit, which fail pytest in many ways."""
     temp_folder = str(Path(folder).parents[1])
     largest = max(path.stat().st_size for path in Path(folder).iterdir())
@@ -128,7 +128,7 @@ def complaint_in(log: str) -> str:
     return "\n".join([*itertools.takewhile(bool, exception), lines[frames[-1]]])
 
 
-def _why(journal: Journal, ending: Ending) -> str:
+def _failure(journal: Journal, ending: Ending) -> str:
     if journal.collection_error:
         return journal.collection_error.message
     if journal.exit_code is not None:

@@ -99,7 +99,7 @@ def _killed_by_a_signal(journal: Journal, ending: Ending) -> Fault:
     if function := ending.crashed_in:
         where = f"{where}, in {function}" if where else f" in {function}"
     message = f"killed by {ending.cause_of_death}{where}{_explanation(ending)}"
-    detail = "\n\n".join(filter(None, [ending.stacks_or_log, ending.afterword]))
+    detail = "\n\n".join(filter(None, [ending.stacks_or_log, ending.crash_note]))
     return Fault(status=Status.CRASHED, message=message, detail=detail, function=function)
 
 

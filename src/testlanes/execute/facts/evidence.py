@@ -28,7 +28,7 @@ from testlanes.system.interface import GrowingFile
 _STREAMED_PER_TICK = 2**18
 _BLOCK = 2**16
 # pytest's header, and its account of failures, which the journal has too.
-_SAID_ELSEWHERE = re.compile(
+_ALSO_IN_THE_JOURNAL = re.compile(
     r"^=+ test session starts =+\n(?:.*\n){0,50}?.*collected \d+ items?.*\n+(?:\S+ [.sxXFE]*\Z)?"
     r"|^=+ (?:FAILURES|ERRORS|short test summary info) =+\n(?:(?!=+ .* =+$).*\n)*",
     re.MULTILINE,
@@ -172,7 +172,7 @@ class Evidence:
         return "\n".join(f"--- Captured {name} ---\n{it}" for name, it in texts.items() if it)
 
     def log_tail(self) -> str:
-        return _SAID_ELSEWHERE.sub("", text_of(self.log)).strip()
+        return _ALSO_IN_THE_JOURNAL.sub("", text_of(self.log)).strip()
 
     def finish_log(self, postscript: str) -> None:
         """Cuts the log to its head and tail, and adds what the process could not write itself."""
@@ -187,10 +187,10 @@ class Evidence:
 
 def shortened_dump(dump: str) -> str:
     """Returns faulthandler's stacks without pytest's frames and ours."""
-    return _telling_thread_first(_FRAME_OF_THE_RUNNER.sub("", dump).strip())
+    return _dead_thread_first(_FRAME_OF_THE_RUNNER.sub("", dump).strip())
 
 
-def _telling_thread_first(dump: str) -> str:
+def _dead_thread_first(dump: str) -> str:
     """Moves the thread that died above the newer ones, such as a pool's idle threads."""
     parts = dump.split("\n\n")
     threads = [at for at, part in enumerate(parts) if part.startswith(("Thread ", "Current "))]

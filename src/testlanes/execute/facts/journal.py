@@ -18,7 +18,7 @@ TIMED_OUT_IN_A_FIXTURE = "timed out in a session fixture"
 DETAIL_BUDGET = 64 * 2**20
 _REPORTS_KEPT = 20
 _WARNINGS_KEPT = 200
-_GRAVITY = (Outcome.FAILED, Outcome.ERROR, Outcome.XFAILED, Outcome.SKIPPED, Outcome.XPASSED)
+_WORST_FIRST = (Outcome.FAILED, Outcome.ERROR, Outcome.XFAILED, Outcome.SKIPPED, Outcome.XPASSED)
 
 
 @dataclass
@@ -338,8 +338,8 @@ class Journal:
         # A plugin may run a test twice. A later pass does not undo a failure.
         if earlier and earlier.outcome.is_failure:
             return
-        main = min(trace.reports, key=lambda it: _GRAVITY.index(it.outcome), default=None)
-        outcome, message = _conclude(trace, main, called)
+        worst = min(trace.reports, key=lambda it: _WORST_FIRST.index(it.outcome), default=None)
+        outcome, message = _outcome_of(trace, worst, called)
         self.results[key] = CaseResult(
             nodeid=trace.nodeid,
             outcome=outcome,
@@ -347,8 +347,8 @@ class Journal:
             message=message,
             detail="\n\n".join(failure.detail for failure in trace.failures),
             output=self._budget.spend(trace.output) if outcome.is_failure or keep_output else "",
-            phase=main.phase if main else "",
-            line=main.line if main else None,
+            phase=worst.phase if worst else "",
+            line=worst.line if worst else None,
             properties=tuple((name, value) for name, value in properties),
             earlier=tuple(trace.reruns),
             junit_attributes=tuple(trace.junit_attributes.items()),
@@ -405,14 +405,14 @@ def merge_warning(groups: dict[tuple[str, str], WarningGroup], new: WarningGroup
     groups[key] = WarningGroup(message=key[0], location=key[1], nodeid=nodeid, count=count)
 
 
-def _conclude(trace: Trace, main: CaseResult | None, called: bool) -> tuple[Outcome, str]:
-    expected_to_fail = main is not None and main.outcome is Outcome.XFAILED
+def _outcome_of(trace: Trace, worst: CaseResult | None, called: bool) -> tuple[Outcome, str]:
+    expected_to_fail = worst is not None and worst.outcome is Outcome.XFAILED
     if trace.timed_out_after is not None and not expected_to_fail:
         message = f"timed out after {limit_text(trace.timed_out_after)}"
         swallowed = "" if trace.failures else ", and swallowed pytest-timeout's exception"
         return Outcome.TIMEOUT, message + swallowed
-    if main:
-        return main.outcome, main.message
+    if worst:
+        return worst.outcome, worst.message
     if not called:
         return Outcome.ERROR, "pytest finished this test without reporting its call"
     return (Outcome.FLAKY if trace.reruns else Outcome.PASSED), ""

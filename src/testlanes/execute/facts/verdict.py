@@ -30,7 +30,7 @@ class Ending:
     stacks: str = ""
     # The user's function in which a fatal signal came, and why any native stack is missing.
     crashed_in: str = ""
-    afterword: str = ""
+    crash_note: str = ""
     captured: str = ""
     log_tail: str = ""
     time_in_test: float = 0.0

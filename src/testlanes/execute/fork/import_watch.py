@@ -66,8 +66,8 @@ class ImportWatch:
         self._written: list[str] = []
         self._undo.callback(watch_audit_events(self._file_handlers()))
         if is_preload:
-            self._undo.enter_context(_noting_answers("getpid", self._pids, _Pid))
-            self._undo.enter_context(_noting_answers("urandom", self._random_bytes, bytes))
+            self._undo.enter_context(_recording_calls("getpid", self._pids, _Pid))
+            self._undo.enter_context(_recording_calls("urandom", self._random_bytes, bytes))
 
     def finish(self) -> Inheritance:
         self._undo.close()
@@ -153,7 +153,7 @@ class _Pid(int):
 
 
 @contextlib.contextmanager
-def _noting_answers(
+def _recording_calls(
     name: str, answers: list[tuple[str, object]], kind: Callable[[Any], object]
 ) -> Iterator[None]:
     function: Callable[..., object] = getattr(os, name)
@@ -161,7 +161,7 @@ def _noting_answers(
     def watched(*arguments: object) -> object:
         answer = function(*arguments)
         # A module may have kept this wrapper, and call it in a test.
-        if getattr(os, name) is watched and (module := _module_that_wants_it()):
+        if getattr(os, name) is watched and (module := _importing_module()):
             answer = kind(answer)
             answers.append((module, answer))
         return answer
@@ -178,7 +178,7 @@ def _is_bytecode(path: str) -> bool:
     return "__pycache__" in path or bool(prefix and path.startswith(os.path.abspath(prefix)))
 
 
-def _module_that_wants_it() -> str:
+def _importing_module() -> str:
     """Returns the module whose import has called the watched function, if that matters.
 
     The standard library's calls for itself do not: it keeps its values right across a fork.

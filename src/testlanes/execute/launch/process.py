@@ -72,7 +72,7 @@ class Process(ABC):
         """Returns the bytes that it and its descendants use, without the files that they map."""
         return self._memory_of(self.tree(), exact)
 
-    def shared_out_memory(self) -> int:
+    def proportional_memory(self) -> int:
         """Returns the tree's memory, exactly if it has several processes: forks share pages."""
         tree = self.tree()
         return self._memory_of(tree, exact=len(tree) > 1)
@@ -121,10 +121,10 @@ class KeptProcess(Process):
 
     def wait_for_tree(self, seconds: float) -> bool:
         if self.spared:
-            return self.wait(seconds) and _until(seconds, lambda: not self.tree())
+            return self.wait(seconds) and _wait_until(seconds, lambda: not self.tree())
         if not self._listen(seconds, lambda: self._is_empty or self.lost_its_keeper):
             return False
-        return not self._orphans_escape or _until(seconds, lambda: not self.tree())
+        return not self._orphans_escape or _wait_until(seconds, lambda: not self.tree())
 
     def call_in_keeper(self, words: Sequence[str], limit: float, kills: bool) -> None:
         self._was_called, self._has_answered = True, False
@@ -136,7 +136,7 @@ class KeptProcess(Process):
 
     def _members(self) -> list[psutil.Process]:
         found = _descendants(self._keeper.process)
-        return found + _tagged(self._folder) if self._orphans_escape else found
+        return found + _found_by_variable(self._folder) if self._orphans_escape else found
 
     def release(self) -> None:
         if self.spared:
@@ -205,12 +205,12 @@ class DirectProcess(Process):
         return self.returncode is not None
 
     def wait_for_tree(self, seconds: float) -> bool:
-        return self.wait(seconds) and _until(seconds, lambda: not self.tree())
+        return self.wait(seconds) and _wait_until(seconds, lambda: not self.tree())
 
     def _members(self) -> list[psutil.Process]:
         if (pids := self._tree.members()) is None:
             below = [member for handle in self._handles for member in _descendants(handle)]
-            return [*self._handles, *below, *_tagged(self._folder)]
+            return [*self._handles, *below, *_found_by_variable(self._folder)]
         return [member for member in _processes(pids) if not _is_console_host(member)]
 
     def release(self) -> None:
@@ -247,7 +247,7 @@ def _descendants(process: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def _tagged(folder: str) -> list[psutil.Process]:
+def _found_by_variable(folder: str) -> list[psutil.Process]:
     """Returns the processes whose environment names this process folder, orphans included."""
     found = []
     for pid in psutil.pids():
@@ -268,7 +268,7 @@ def _alive(processes: list[psutil.Process]) -> list[psutil.Process]:
     return alive
 
 
-def _until(seconds: float, is_done: Callable[[], bool]) -> bool:
+def _wait_until(seconds: float, is_done: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + seconds
     while not is_done():
         if time.monotonic() >= deadline:

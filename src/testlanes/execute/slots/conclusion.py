@@ -139,7 +139,7 @@ def revised(verdict: Verdict, revise: Callable[[str, CaseResult], CaseResult]) -
     return replace(verdict, tests={key: revise(key, test) for key, test in verdict.tests.items()})
 
 
-def look_after_devices(
+def check_devices_after(
     host: Host, work: Work, started: StartedProcess, ending: Ending, may_be_harmed: bool
 ) -> None:
     path = work.job.path

@@ -143,7 +143,7 @@ class SharedProcess:
             names.append(self._opening.name)
             folder = basetemp_of(self._opening, host)
             host.tmp_paths.settle(folder, work.job.suite, is_red or self._has_failures)
-            conclusion.look_after_devices(host, work, started, ending, self._may_have_done_harm)
+            conclusion.check_devices_after(host, work, started, ending, self._may_have_done_harm)
         # A device is checked, and perhaps reset, only once no process of ours holds it.
         can_check = bool(work.job.settings.device_check and attempt.devices)
         must_close = self._may_have_done_harm and can_check

@@ -67,7 +67,7 @@ class Slots:
         devices = work.placement.devices
         is_open = reservation in self._shared
         # A device's reset waits for the shared process on it to end.
-        blocks_reset = is_open and host.health.is_in_care(devices)
+        blocks_reset = is_open and host.health.is_checking(devices)
         if host.health.retired_among(devices) or blocks_reset or host.control.level > StopLevel.RUN:
             return WorkDone(reservation=reservation, is_open=is_open, must_close=True)
         if isinstance(work, Opening):
@@ -139,5 +139,5 @@ class Slots:
             progress.report(verdict.tests)
             line = command(verdict.fault, *verdict.tests.values())
             done = conclusion.conclude(host, unit, started, ending, verdict, progress.began, line)
-        conclusion.look_after_devices(host, unit, started, ending, verdict.may_have_harmed_devices)
+        conclusion.check_devices_after(host, unit, started, ending, verdict.may_have_harmed_devices)
         return replace(done, names=(unit.name,))

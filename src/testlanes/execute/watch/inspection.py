@@ -56,8 +56,8 @@ class Inspector:
         # The name of a signal that a pytest process has got, and that is sure to kill it.
         self.fatal_signal = ""
 
-    def look(self, reads: bool = True) -> None:
-        """Lets the processes that wait for the inspector go on. Is called at each tick."""
+    def poll(self, may_read: bool = True) -> None:
+        """Lets each process that waits for the inspector go on, with its stacks read if allowed."""
 
     def close(self) -> None:
         """Stops inspecting."""

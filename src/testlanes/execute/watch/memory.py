@@ -60,30 +60,30 @@ class MemoryGuard:
         cost = 0.0
         while not self._is_over.wait(max(_pause(left, slots), 4 * cost)):
             began = time.monotonic()
-            left = self._look()
+            left = self._measure()
             cost = time.monotonic() - began
 
-    def _look(self) -> int:
+    def _measure(self) -> int:
         """Measures the processes, kills some if they are over budget, and returns what is left."""
         with self._lock:
             processes = dict(self._processes)
         # A keeper serves its next process as soon as this one has ended.
         live = {key: it for key, it in processes.items() if it.returncode is None}
-        used = {key: process.shared_out_memory() for key, process in live.items()}
+        used = {key: process.proportional_memory() for key, process in live.items()}
         if self._fixed_budget and sum(used.values()) > self._fixed_budget:
             used = {key: process.tree_memory(exact=True) for key, process in live.items()}
         used = {key: size for key, size in used.items() if live[key].returncode is None}
-        hidden_share = self._hidden_memory(used) // max(len(used), 1)
+        hidden_each = self._hidden_memory(used) // max(len(used), 1)
         for key, size in used.items():
             live[key].peak_of_tree = max(live[key].peak_of_tree, size)
-            used[key] = size + hidden_share
+            used[key] = size + hidden_each
             live[key].peak_needed = max(live[key].peak_needed, used[key])
         total = sum(used.values())
         budget = self._fixed_budget or max(total + _free_memory() - self._margin, 1)
         self._emit(MemoryInUse(self._worker, budget, used))
         # The memory of a process that is being killed will soon be free.
         if total > budget and not any(process.killed_for for process in processes.values()):
-            self._make_room([(live[key], size) for key, size in used.items()], budget)
+            self._evict([(live[key], size) for key, size in used.items()], budget)
         return budget - total
 
     def _hidden_memory(self, used: dict[int, int]) -> int:
@@ -101,7 +101,7 @@ class MemoryGuard:
         is_machine_the_limit = free <= (cgroups.memory_left() or free)
         return hidden if used and is_machine_the_limit and hidden > self._margin else 0
 
-    def _make_room(self, sizes: list[tuple[Process, int]], budget: int) -> None:
+    def _evict(self, sizes: list[tuple[Process, int]], budget: int) -> None:
         """Evicts the youngest processes. A lone one that is over a fixed budget fails instead."""
         total = sum(size for _, size in sizes)
         if len(sizes) == 1 and self._fixed_budget:

@@ -84,7 +84,7 @@ class Watchdog:
 
     def run(self) -> Ending:
         """Watches until the process waits for more work, or its tree is gone or unkillable."""
-        release_traps = functools.partial(self._inspector.look, reads=False)
+        release_traps = functools.partial(self._inspector.poll, may_read=False)
         grace = self._settings.grace
         reaper = Reaper(self._process, self._evidence, grace, self._control, release_traps)
         try:
@@ -95,21 +95,21 @@ class Watchdog:
             raise
         if cause is None and self._process.returncode is None:
             return Ending(returncode=None, lives_on=True, was_drained=self._was_drained)
-        cause = cause or self._ended_by_another()
+        cause = cause or self._killed_from_outside()
         if cause and cause.status is Status.NOT_RUN:
             cause = self._crash_under_way() or cause
         return self._end(reaper, cause)
 
     def _crash_under_way(self) -> Fault | None:
         """Returns a crash if the process has got a fatal signal, whatever ends it first."""
-        self._inspector.look(reads=False)
+        self._inspector.poll(may_read=False)
         signal = self._inspector.fatal_signal
         if not signal and "Fatal Python error" in self._evidence.stacks():
             signal = "a fatal signal"
         message = f"killed by {signal}{place_suffix(self._journal)}"
         return Fault(status=Status.CRASHED, message=message) if signal else None
 
-    def _ended_by_another(self) -> Fault | None:
+    def _killed_from_outside(self) -> Fault | None:
         """Returns the cause, if the memory budget or a batch scheduler has ended the process."""
         process = self._process
         if not process.returncode:
@@ -125,7 +125,7 @@ class Watchdog:
         elif not (self._settings.wrapper and self._journal.open):
             # Any other exit is the process's own. A wrapper may turn the signal into an exit code.
             return None
-        return self._stop() if self._control.level >= StopLevel.STOP else None
+        return self._stopped() if self._control.level >= StopLevel.STOP else None
 
     def _end(self, reaper: Reaper, cause: Fault | None) -> Ending:
         try:
@@ -164,7 +164,7 @@ class Watchdog:
             crashed_in=self._inspector.crashed_in,
             has_oom_kill=code == _KILLED and cgroups.oom_kills() > self._oom_kills,
             is_evicted=is_not_run and cause is self._process.killed_for,
-            afterword=self._inspector.after_a_crash() if has_died else "",
+            crash_note=self._inspector.after_a_crash() if has_died else "",
             killed_for=cause,
             wrappers_fault=wrappers_fault,
             forbids_restart=self._forbids_restart,
@@ -211,7 +211,7 @@ class Watchdog:
             self._evidence.cap_floods()
             self._inspect()
             self._watch.on_tick()
-            for check in (self._stop, self._parted, self._overdue, self._over_memory):
+            for check in (self._stopped, self._ranks_stuck, self._overdue, self._over_memory):
                 if cause := check():
                     return cause
         self._evidence.read_journal()
@@ -221,12 +221,12 @@ class Watchdog:
     def _inspect(self) -> None:
         """Lets the inspector work, and does not count that time against any deadline."""
         began = time.monotonic()
-        self._inspector.look()
+        self._inspector.poll()
         taken = time.monotonic() - began
         self._phase_began += taken
         self._parted_at += taken
 
-    def _stop(self) -> Fault | None:
+    def _stopped(self) -> Fault | None:
         """Returns the cause if the run was stopped, or the run's or the file's deadline passed."""
         level, deadline = self._control.level, self._watch.file_deadline
         if level is StopLevel.DRAIN:
@@ -246,7 +246,7 @@ class Watchdog:
         self._forbids_restart = True
         return cause
 
-    def _parted(self) -> Fault | None:
+    def _ranks_stuck(self) -> Fault | None:
         """Returns a fault once ranks have waited too long for one that has failed or died."""
         before, self._parting = self._parting, self._evidence.parting(self._process.tree)
         if self._parting is None or self._settings.pdb:

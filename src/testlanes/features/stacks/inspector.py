@@ -33,7 +33,7 @@ from testlanes.system import forks
 from testlanes.system.interface import Catch, TrapLine
 
 # A test may expect its children to crash, and each reading holds one up.
-_CHILDREN_READ_IN_A_TEST, _CHILD_READ_WITHIN = 2, 10.0
+_MAX_CHILDREN_READ, _CHILD_READ_WITHIN = 2, 10.0
 _PROCESSES_READ = 64
 _THREADS_FAULT_WITHIN, _DUMP_ENDS_WITHIN = 0.05, 1.0
 
@@ -56,26 +56,26 @@ class StackInspector(Inspector):
         for line in self._lines[:]:
             self._hang_up(line)
 
-    def look(self, reads: bool = True) -> None:
+    def poll(self, may_read: bool = True) -> None:
         self._lines += self._inspected.traps.new_lines()
         by_descriptor = {line.descriptor: line for line in self._lines}
         if by_descriptor:
             for descriptor in forks.readable(list(by_descriptor), 0):
-                self._attend(by_descriptor[descriptor], reads)
+                self._handle_trap(by_descriptor[descriptor], may_read)
         for part in self._evidence.parts:
             with contextlib.suppress(FileNotFoundError):
-                self._answer(os.path.join(part.folder, QUESTIONS), reads)
+                self._answer(os.path.join(part.folder, QUESTIONS), may_read)
         remove_empty_dumps(self._evidence)
 
     def at_a_hang(self) -> Hang:
-        hang = self._take_all(self._settings.command_timeout)
+        hang = self._read_tree(self._settings.command_timeout)
         if earlier := self._hangs.pop(self._key, None):
             # The test has hung again, as in its teardown. The report keeps both.
             return replace(hang, report=f"{earlier.report}\n\nWhen it was killed:\n{hang.report}")
         return self._with_on_hang(hang)
 
     def at_an_interrupt(self, limit: float) -> Hang:
-        return self._take_all(limit, is_stopping=True) if limit else Hang()
+        return self._read_tree(limit, is_stopping=True) if limit else Hang()
 
     def revised(self, key: str, test: CaseResult) -> CaseResult:
         if not test.outcome.is_red:
@@ -95,15 +95,15 @@ class StackInspector(Inspector):
         running = self._evidence.journal.running
         return running.key if running else ""
 
-    def _answer(self, folder: str, reads: bool) -> None:
+    def _answer(self, folder: str, may_read: bool) -> None:
         """Answers a test that has timed out: it sends its key for stacks, or pids to be killed."""
         for asked in open_questions(folder):
             if isinstance(asked.question, list):
                 self._end_children(asked.question)
-            elif reads and asked.question not in self._hangs:
+            elif may_read and asked.question not in self._hangs:
                 hang = self._at_alarms.pop(asked.question, None)
                 if hang is None:
-                    hang = self._take_all(self._settings.command_timeout)
+                    hang = self._read_tree(self._settings.command_timeout)
                 self._hangs[asked.question] = self._with_on_hang(hang)
             asked.answer()
 
@@ -127,7 +127,7 @@ class StackInspector(Inspector):
         if text:
             self._evidence.add_to_log(text)
 
-    def _take_all(self, limit: float, is_stopping: bool = False) -> Hang:
+    def _read_tree(self, limit: float, is_stopping: bool = False) -> Hang:
         pythons = self._pytest_pids()
         tree = sorted(self._process.tree(), key=lambda it: (it.pid not in pythons, it.pid))
         members = {member.pid: member for member in tree[:_PROCESSES_READ]}
@@ -152,7 +152,7 @@ class StackInspector(Inspector):
             function=function,
         )
 
-    def _attend(self, line: TrapLine, reads: bool) -> None:
+    def _handle_trap(self, line: TrapLine, may_read: bool) -> None:
         """Handles news on a trap's line. Any, even the line's end, has stopped its process."""
         self._evidence.read_journal()
         members = [it for it in self._process.tree() if it.pid == line.pid]
@@ -168,20 +168,20 @@ class StackInspector(Inspector):
             if not (members and catches):
                 self._hang_up(line)
             elif faults := [catch for catch in catches if catch.number in FATAL_SIGNALS]:
-                self._attend_fault(line, members[0], faults[0], reads)
-            elif reads and self._key not in self._at_alarms and self._key not in self._hangs:
-                self._at_alarms[self._key] = self._take_all(self._settings.command_timeout)
+                self._handle_fault(line, members[0], faults[0], may_read)
+            elif may_read and self._key not in self._at_alarms and self._key not in self._hangs:
+                self._at_alarms[self._key] = self._read_tree(self._settings.command_timeout)
         finally:
             if line in self._lines:
                 line.let_pass(len(catches))
             for member in members:
                 resume(member)
 
-    def _attend_fault(
-        self, line: TrapLine, member: psutil.Process, catch: Catch, reads: bool
+    def _handle_fault(
+        self, line: TrapLine, member: psutil.Process, catch: Catch, may_read: bool
     ) -> None:
         is_pytest = member.pid in self._pytest_pids()
-        is_wanted = reads and (is_pytest or len(self._deaths[self._key]) < _CHILDREN_READ_IN_A_TEST)
+        is_wanted = may_read and (is_pytest or len(self._deaths[self._key]) < _MAX_CHILDREN_READ)
         name, reading, on_crash = f"{self._title(member)} (pid {member.pid})", Reading(), ""
         if is_wanted and catch.is_fatal:
             limit = self._settings.command_timeout
