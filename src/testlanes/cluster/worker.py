@@ -88,7 +88,7 @@ class _HostedRun:
                 _leave(self._briefing.run)
 
     def take_events(self, work: Work | None = None) -> list[Event]:
-        """Takes the waiting events, or only those of `work`: others might arrive out of order."""
+        """Takes the events, or only those of `work`: another's could arrive after its own end."""
         with self._changed:
             events, self._events = self._events, []
             if work is not None:

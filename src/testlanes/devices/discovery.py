@@ -45,7 +45,7 @@ class _Machine:
         return matches[0] if len(matches) == 1 else None
 
     def lacks(self, name: str) -> bool:
-        """Returns whether the tool shows that there is no such device. It may not know UUIDs."""
+        """Returns whether the tool shows that there is no such device. It may lack some UUIDs."""
         knows_all_uuids = self.vendor is NVIDIA and all(card.uuid for card in self.cards)
         meant = self._through_rocr(name)
         is_index = meant.isdecimal() or meant == _NO_DEVICE

@@ -66,8 +66,9 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
             complaint = error.detail if error else complaint_in(ending.log_tail)
             if "(at line 1, column 1)" in complaint:
                 complaint += "\nIf the file starts with a byte order mark, save it without one."
+            complaint = complaint or _failure(journal, ending)
             raise UsageError(
-                f"pytest could not list the suite's files:\n{complaint or _failure(journal, ending)}",
+                f"pytest could not list the suite's files:\n{complaint}",
                 "Check the paths, pytest's options, pytest-args, PYTEST_ADDOPTS and "
                 "pytest's own config. `pytest --collect-only` tells whether plain pytest can.",
             )

@@ -125,7 +125,7 @@ class TemplateServer:
         return None
 
     def _retire(self) -> NoReturn:
-        """Exits through the imports' exit handlers, which end helpers and remove files."""
+        """Runs the imports' exit handlers, as no child will, to end helpers and remove files."""
         atexit._run_exitfuncs()
         self._end_children()
         os._exit(0)

@@ -69,7 +69,7 @@ class UnitProgress:
             self._is_over = True
 
     def report(self, tests: dict[str, CaseResult] | None = None) -> None:
-        """Posts what is new. At the end, `tests` are the verdict's, with any that took a blame."""
+        """Posts what is new. At the end, `tests` are the verdict's, with any blamed for a fault."""
         journal, job = self._evidence.journal, self._unit.job
         if job.stream and (text := self._evidence.new_output()):
             self._emit(events.Output(self._job, text))

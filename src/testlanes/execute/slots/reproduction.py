@@ -24,7 +24,7 @@ def command_of_process(
     shown: Iterable[CaseResult | Fault | None],
     seconds: float,
 ) -> str:
-    """Returns the command for the results `shown` after `seconds`. A hang's has a time limit."""
+    """Returns the command for the results `shown`. A hang's is killed after about `seconds`."""
     hangs = [it for it in shown if it and _is_timeout(it)]
     was_killed = any(isinstance(it, Fault) or not it.phase for it in hangs)
     # pytest-timeout stops neither native code, nor a child that Python waits for at its exit.

@@ -57,7 +57,7 @@ class Inspector:
         self.fatal_signal = ""
 
     def poll(self, may_read: bool = True) -> None:
-        """Lets each process that waits for the inspector go on, with its stacks read if allowed."""
+        """Lets each waiting process go on. With `may_read`, its stacks are read first."""
 
     def close(self) -> None:
         """Stops inspecting."""

@@ -247,7 +247,7 @@ class Watchdog:
         return cause
 
     def _ranks_stuck(self) -> Fault | None:
-        """Returns a fault once ranks have waited too long for one that has failed or died."""
+        """Returns a fault once ranks have waited `grace` for one that has failed or died."""
         before, self._parting = self._parting, self._evidence.parting(self._process.tree)
         if self._parting is None or self._settings.pdb:
             return None
