@@ -448,7 +448,7 @@ def around_conftest_imports(
     )
 
 
-def matching(
+def matching_items(
     config: pytest.Config, items: list[pytest.Item], marker: str, keyword: str
 ) -> list[pytest.Item]:
     """The items that pytest itself keeps under `-m marker -k keyword`."""
@@ -480,7 +480,7 @@ def _call_after(
     return function(*arguments)
 
 
-def select_among_nothing(session: pytest.Session, plugins: Collection[object]) -> None:
+def modify_no_items(session: pytest.Session, plugins: Collection[object]) -> None:
     """Runs these plugins' `pytest_collection_modifyitems` around pytest's own, on no items."""
     manager = session.config.pluginmanager
     others = [it for it in manager.get_plugins() if it is not _pytest.mark and it not in plugins]
@@ -569,7 +569,7 @@ def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], Non
         setattr(module, name, notifying(getattr(module, name)))
 
 
-def stand_in_for_junit(
+def intercept_junit_fixtures(
     config: pytest.Config,
     on_suite_property: Callable[[str, object], None],
     on_attribute: Callable[[str, object], None],
@@ -644,13 +644,13 @@ def is_named_in_arguments(session: pytest.Session, path: Path) -> bool:
     return session.isinitpath(path)
 
 
-def ignore_test(session: pytest.Session, folder: Path) -> Callable[[Path], bool]:
+def ignore_predicate(session: pytest.Session, folder: Path) -> Callable[[Path], bool]:
     """Whether the hooks that govern `folder` keep pytest away from a path in it."""
     hooks, config = session.gethookproxy(folder), session.config
     return lambda path: bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
 
 
-def look_as_if_given(config: pytest.Config, node_ids: Sequence[str], path_count: int) -> None:
+def pretend_arguments(config: pytest.Config, node_ids: Sequence[str], path_count: int) -> None:
     """Make the command line name these tests.
 
     Plugins read it to tell a part of a file from the whole. syrupy deletes snapshots by that.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 _QUESTION, _ANSWER = ".question", ".answer"
-_LOOKED_EVERY = 0.005
+_POLL_SECONDS = 0.005
 _numbers = itertools.count()
 # Bound now, because tests replace them.
 _sleep, _clock, _access, _rename, _getpid = (
@@ -37,7 +37,7 @@ def ask(folder: str, question: object, patience: float = float("inf")) -> Any:
             if _access(stem + _ANSWER, os.F_OK):
                 with _open(stem + _ANSWER, "rb") as file:
                     return _unpickle(file.read())
-            _sleep(_LOOKED_EVERY)
+            _sleep(_POLL_SECONDS)
     return None
 
 

@@ -63,7 +63,7 @@ def _run_spawned(folder: str) -> NoReturn:
             _redirect_output(request.log)
     journal, fault_handler = _begin(request)
     # Only now, so that a hang or a crash in these imports has a stack.
-    with _without_collections():
+    with _without_garbage_collection():
         from testlanes.child.session import ProcessContext, run_pytest
         from testlanes.commands.in_pytest import plugins_for
 
@@ -73,7 +73,7 @@ def _run_spawned(folder: str) -> NoReturn:
 
 
 def _serve_forks(descriptor: int) -> NoReturn:
-    with _without_collections():
+    with _without_garbage_collection():
         from testlanes.child import internals
         from testlanes.child.session import ProcessContext, run_pytest
         from testlanes.commands.in_pytest import plugins_for
@@ -111,7 +111,7 @@ def _serve_forks(descriptor: int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Importing pytest makes many objects and little garbage."""
     gc.disable()
     yield

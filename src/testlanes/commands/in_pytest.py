@@ -11,7 +11,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.listing.conftests import ConftestGuard
-from testlanes.child.listing.marker_in_use import MarkerWitness
+from testlanes.child.listing.marker_in_use import MarkerRecorder
 from testlanes.child.protocol import (
     EVERY_CONFTEST,
     CoverageTask,
@@ -92,11 +92,11 @@ def _for_a_listing(
     def join(node: Node) -> None:
         worker.join(node)
 
-    wanted = Requirements(task, folder, journal, config, options, join)
-    worker = XdistWorker(request.node, request, wanted.finder.role_in_the_listing, config)
+    requirements = Requirements(task, folder, journal, config, options, join)
+    worker = XdistWorker(request.node, request, requirements.finder.role_in_the_listing, config)
     yield Adjustments(request, lambda: task.skips_conftests and bool(guard.seen))
-    yield from (worker, HookTable(Place.LISTING, wanted.role_of, config), guard, wanted)
-    yield FileLister(task, folder, journal, guard, options, wanted.describe)
+    yield from (worker, HookTable(Place.LISTING, requirements.role_of, config), guard, requirements)
+    yield FileLister(task, folder, journal, guard, options, requirements.describe)
     yield FileGuard(task, journal)
 
 
@@ -150,7 +150,7 @@ def _for_tests(context: ProcessContext, task: TestTask, config: pytest.Config) -
     yield SessionStatus(journal)
     yield OnTerminal(journal) if request.on_terminal else NoTerminal()
     if task.marker or task.collect_only:
-        yield MarkerWitness(task, journal)
+        yield MarkerRecorder(task, journal)
     if task.known or task.only_known:
         from testlanes.features.known.in_pytest import KnownFailures
 

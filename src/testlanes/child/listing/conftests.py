@@ -44,13 +44,15 @@ class ConftestGuard:
         if path not in self._modules:
             module = None
             if not (self._skip_all or any(it.parent in path.parents for it in self._broken)):
-                module = self._try(path, load)
+                module = self._import_or_none(path, load)
             if module is None:
                 self.skipped.append(str(path))
             self._modules[path] = module or types.ModuleType("conftest")
         return self._modules[path]
 
-    def _try(self, path: Path, load: Callable[[], types.ModuleType]) -> types.ModuleType | None:
+    def _import_or_none(
+        self, path: Path, load: Callable[[], types.ModuleType]
+    ) -> types.ModuleType | None:
         self._journal.write(Step.CONFTEST, path=str(path), state="loading")
         try:
             module = load()

@@ -134,7 +134,10 @@ class FileLister:
             entries = [entry for entry in entries if not entry.name.startswith(_OUR_FOLDERS)]
         if not any(str(it) in self._arguments for it in (folder, *folder.parents)):
             return entries
-        patterns, is_ignored = config.getini("python_files"), internals.ignore_test(session, folder)
+        patterns, is_ignored = (
+            config.getini("python_files"),
+            internals.ignore_predicate(session, folder),
+        )
         test_like = [*(pattern.rpartition("/")[2] for pattern in patterns), "conftest.py", "tests"]
         # pytest passes over a broken link in silence, and the tests that it stands for never run.
         with os.scandir(folder) as everything:

@@ -18,8 +18,8 @@ from testlanes.child.protocol import MARKER_IN_USE, Step, TestTask
 
 __tracebackhide__ = True
 
-_CALLERS = 4
-_OF_EACH_TEST = (
+_FRAMES_NOTED = 4
+_PER_TEST_HOOKS = (
     *("pytest_itemcollected", "pytest_generate_tests", "pytest_pycollect_makeitem"),
     "pytest_collectreport",
 )
@@ -43,7 +43,7 @@ class MarkerProbe:
         self._in_use: str = options["markexpr"]
 
         def read(_: object) -> Any:
-            callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _CALLERS)
+            callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _FRAMES_NOTED)
             self._readers.update(
                 sys.modules.get(it.f_globals.get("__name__", "")) for it, _ in callers
             )
@@ -67,12 +67,12 @@ class MarkerProbe:
             internals.before_selection_by_marker(config, self._note_expression)
             # Written for real items, a hook may fail on none.
             with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
-                internals.select_among_nothing(session, likely)
-        waiting = [*_OF_EACH_TEST, *["pytest_collection_modifyitems"] * (before == self._in_use)]
+                internals.modify_no_items(session, likely)
+        waiting = [*_PER_TEST_HOOKS, *["pytest_collection_modifyitems"] * (before == self._in_use)]
         setters = [
             name
             for name in waiting
-            if any(map(_may_set_it, internals.hooks_of_others(config, name)))
+            if any(map(_may_set_marker, internals.hooks_of_others(config, name)))
         ]
         may_be_set = self._was_set or given != self._in_use or bool(likely or setters)
         may_be_set = may_be_set or any(_ASSIGNMENT.search(_source(it)) for it in [*self._readers])
@@ -88,16 +88,16 @@ class MarkerProbe:
         self._in_use = vars(self._config.option)["markexpr"] or ""
 
 
-class MarkerWitness:
+class MarkerRecorder:
     """For a test process."""
 
     def __init__(self, task: TestTask, journal: JournalWriter) -> None:
         self._task, self._journal = task, journal
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        internals.before_selection_by_marker(session.config, lambda: self._tell(session.config))
+        internals.before_selection_by_marker(session.config, lambda: self._record(session.config))
 
-    def _tell(self, config: pytest.Config) -> None:
+    def _record(self, config: pytest.Config) -> None:
         if self._task.collect_only:
             # It is to judge every test by expressions of its own.
             config.option.markexpr = ""
@@ -113,7 +113,7 @@ def _source(code: Any) -> str:
     return ""
 
 
-def _may_set_it(hook: internals.Hook) -> bool:
+def _may_set_marker(hook: internals.Hook) -> bool:
     """By what real tests it is given, which may be those of a file that the pre-scan would drop."""
     source = _source(hook.function) if set(hook.argnames) - {"config"} else ""
     return "markexpr" in source and bool(_ASSIGNMENT.search(_EARLY_HOOK.sub("", source)))

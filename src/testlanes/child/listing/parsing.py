@@ -11,7 +11,7 @@ from testlanes.child.protocol import ParseTask, Step
 __tracebackhide__ = True
 
 
-class _Word(str):
+class _Argument(str):
     """An argument that knows its place, since a path and a value may be the same text."""
 
     index_in_line: int
@@ -24,8 +24,8 @@ class PathFinder:
         self, task: ParseTask, args: Sequence[str], journal: JournalWriter, config: pytest.Config
     ) -> None:
         self._journal = journal
-        self._words = list(map(_Word, args))
-        for index, word in enumerate(self._words, task.typed - len(args)):
+        self._arguments = list(map(_Argument, args))
+        for index, word in enumerate(self._arguments, task.typed - len(args)):
             word.index_in_line = index
         self._answer_if_all_is_known(config)
 
@@ -36,8 +36,8 @@ class PathFinder:
         return (yield)
 
     def _answer_if_all_is_known(self, config: pytest.Config) -> None:
-        paths, unknown = internals.paths_and_unknown_options(config, self._words)
+        paths, unknown = internals.paths_and_unknown_options(config, self._arguments)
         if not unknown:
-            indexes = [word.index_in_line for word in paths if isinstance(word, _Word)]
+            indexes = [word.index_in_line for word in paths if isinstance(word, _Argument)]
             self._journal.write(Step.ANSWERED, paths=indexes)
             self._journal.exit(0)

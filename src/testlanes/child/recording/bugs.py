@@ -9,16 +9,20 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step, clip
 
 # These stand in for a function of Python's or pytest's, and pass its errors on to the suite.
-_STAND_INS = (
+_PASS_THROUGH_MODULES = (
     "testlanes.child.recording.watching",
     "testlanes.execute.fork.import_watch",
     "testlanes.features.changed.in_pytest",
 )
-_ON_PURPOSE = (pytest.UsageError, pytest.Session.Failed)
+_RAISED_ON_PURPOSE = (pytest.UsageError, pytest.Session.Failed)
 
 
 def report_if_ours(error: BaseException, journal: JournalWriter) -> None:
-    if isinstance(error, Exception) and not isinstance(error, _ON_PURPOSE) and _is_ours(error):
+    if (
+        isinstance(error, Exception)
+        and not isinstance(error, _RAISED_ON_PURPOSE)
+        and _is_ours(error)
+    ):
         journal.write(Step.BUG, detail=clip("".join(traceback.format_exception(error))))
 
 
@@ -27,7 +31,7 @@ def _is_ours(error: Exception) -> bool:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        if package not in sys.stdlib_module_names and module not in _STAND_INS:
+        if package not in sys.stdlib_module_names and module not in _PASS_THROUGH_MODULES:
             return module.startswith("testlanes.")
     return False
 

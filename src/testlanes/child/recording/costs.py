@@ -18,7 +18,7 @@ from testlanes.system import system
 
 __tracebackhide__ = True
 
-_WORTH_TELLING = 0.02
+_MIN_SECONDS = 0.02
 
 
 class Costs:
@@ -42,14 +42,14 @@ class Costs:
     def pytest_unconfigure(self) -> None:
         self._stop_timing()
         imports, fixtures = (
-            {name: seconds for name, seconds in costs.items() if seconds > _WORTH_TELLING}
+            {name: seconds for name, seconds in costs.items() if seconds > _MIN_SECONDS}
             # A copy, since a thread that a test left may still be importing.
             for costs in (dict(self._imports), self._fixtures)
         )
         # Threads that Python knows nothing of are pools, such as OpenMP's and BLAS's.
         has_pools = len(system.own.thread_names()) > threading.active_count()
         in_pools = self._process_time() - self._thread_time() if has_pools else 0
-        if imports or fixtures or in_pools > _WORTH_TELLING:
+        if imports or fixtures or in_pools > _MIN_SECONDS:
             self._journal.write(Step.COSTS, imports=imports, fixtures=fixtures, in_pools=in_pools)
 
 

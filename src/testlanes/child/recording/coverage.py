@@ -47,7 +47,7 @@ class CoverageMerger:
         result = yield
         gate = None
         if self._task.is_shard and fail_under:
-            files = self._misses(plugin, session.config.rootpath)
+            files = self._missed_by_file(plugin, session.config.rootpath)
             precision = getattr(plugin.options, "cov_precision", None)
             precision = plugin.coverage.config.precision if precision is None else precision
             gate = {"fail_under": fail_under, "precision": precision, "files": files}
@@ -62,7 +62,7 @@ class CoverageMerger:
         )
         return result
 
-    def _misses(self, plugin: internals.CoveragePlugin, rootdir: Path) -> dict[str, object]:
+    def _missed_by_file(self, plugin: internals.CoveragePlugin, rootdir: Path) -> dict[str, object]:
         from coverage.exceptions import NoDataError
 
         report = Path(self._folder, "coverage.json")

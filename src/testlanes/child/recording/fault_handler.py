@@ -28,7 +28,7 @@ class FaultHandler:
         self.descriptor, self.trap = descriptor, trap
         # As by PYTHONFAULTHANDLER.
         self._was_on_at_start = _is_enabled()
-        self._handlers_left: dict[int, int] = {}
+        self._installed_handlers: dict[int, int] = {}
 
     def switch_on(self) -> None:
         # Only faulthandler has one handler for all five. Off, it shows who had them before.
@@ -45,7 +45,9 @@ class FaultHandler:
     @property
     def is_below_another_handler(self) -> bool:
         """Switching it off would now remove that one too. True also where that is not known."""
-        return _is_enabled() and not (self._handlers_left and _handlers() == self._handlers_left)
+        return _is_enabled() and not (
+            self._installed_handlers and _handlers() == self._installed_handlers
+        )
 
     @contextlib.contextmanager
     def while_pytest_switches_it_on(self) -> Iterator[None]:
@@ -71,7 +73,7 @@ class FaultHandler:
             if self.trap and handler != before[number]:
                 # Another handler, such as a sanitizer's or a JVM's, may yet recover.
                 self.trap.set_before_handler(number, is_fatal=not before[number])
-        self._handlers_left = _handlers()
+        self._installed_handlers = _handlers()
 
 
 def _handlers() -> dict[int, int]:

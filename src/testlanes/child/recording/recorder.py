@@ -45,7 +45,9 @@ class Recorder:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         internals.on_timeout(session.config, self._timed_out)
-        internals.stand_in_for_junit(session.config, self._suite_property, self._junit_attribute)
+        internals.intercept_junit_fixtures(
+            session.config, self._suite_property, self._junit_attribute
+        )
         self._has_legacy_junit = ini(session.config, "junit_family") in ("legacy", "xunit1")
         self._times_only_calls = ini(session.config, "junit_duration_report") == "call"
 

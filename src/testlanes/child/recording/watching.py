@@ -10,7 +10,7 @@ Undo = Callable[[], None]
 _handlers: dict[str, list[Callable[..., None]]] = {}
 _readers: list[Callable[[str | None], None]] = []
 # The names that the latest walk through the environment has given out.
-_walked: list[object] = []
+_iterated_names: list[object] = []
 _Environment: Any = type(os.environ)
 
 
@@ -44,9 +44,9 @@ def watch_environment(on_read: Callable[[str | None], None]) -> Undo:
     return undo
 
 
-def is_from_a_walk(name: str) -> bool:
+def is_from_iteration(name: str) -> bool:
     """Tells a read that copies the environment from one that looks for this very variable."""
-    return any(name is given for given in _walked)
+    return any(name is given for given in _iterated_names)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -65,5 +65,5 @@ class _WatchedEnvironment(_Environment):  # type: ignore[misc]
     def __iter__(self) -> Any:
         for on_read in _readers:
             on_read(None)
-        _walked[:] = super().__iter__()
-        return iter(_walked[:])
+        _iterated_names[:] = super().__iter__()
+        return iter(_iterated_names[:])

@@ -41,7 +41,7 @@ class SharedSession:
         # Tests may change the current folder.
         self._paths = {target: Path(os.path.abspath(target)) for target in task.targets}
         self._mailbox = Mailbox(folder, journal)
-        self._notes: dict[Path, list[tuple[Step, dict[str, object]]]] = defaultdict(list)
+        self._collection_steps: dict[Path, list[tuple[Step, dict[str, object]]]] = defaultdict(list)
         self._items: dict[Path, list[pytest.Item]] = defaultdict(list)
         # Each item's successor in pytest's order, and the number of its file's unbroken stretch.
         self._next: dict[pytest.Item, pytest.Item] = {}
@@ -49,7 +49,7 @@ class SharedSession:
 
     def keep_for_file(self, path: Path, step: Step, fields: dict[str, object]) -> None:
         """What collection found is journaled with the unit of the file that it concerns."""
-        self._notes[path].append((step, fields))
+        self._collection_steps[path].append((step, fields))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(
@@ -112,7 +112,7 @@ class SharedSession:
     def _serve(self, session: pytest.Session, assignment: Assignment) -> None:
         config, path = session.config, self._paths[assignment.target]
         for concerned in (*reversed(path.parents), path):
-            for step, fields in self._notes.get(concerned, ()):
+            for step, fields in self._collection_steps.get(concerned, ()):
                 self._journal.write(step, **fields)
         selection = self._selector.select(config, assignment, path, self._items[path])
         if assignment.in_pytests_order and selection.to_run:

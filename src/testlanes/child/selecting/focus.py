@@ -43,13 +43,15 @@ class Focus:
         self._implicit_imports = task.implicit_imports
         # pytest loads a folder's conftest as it passes through.
         folders = [Path(os.path.abspath(conftest)).parent for conftest in task.other_conftests]
-        self._way = {step for end in (*self._targets, *folders) for step in (end, *end.parents)}
+        self._paths_to_visit = {
+            step for end in (*self._targets, *folders) for step in (end, *end.parents)
+        }
         self._has_unchecked_arguments = task.has_unchecked_arguments
         self._journal = journal
         self._note = note
         self._preloaded = {name.partition(".")[0] for name in preloaded}
         self._paths: dict[str, Path] = {}
-        self._names: dict[Path, list[str]] = defaultdict(list)
+        self._test_names: dict[Path, list[str]] = defaultdict(list)
         self._unimported: set[Path] = set()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -57,11 +59,11 @@ class Focus:
         config = session.config
         arguments = config.args[:]
         paths = {argument: internals.argument_path(config, argument) for argument in arguments}
-        config.args[:] = [it for it in arguments if paths[it] in self._way]
+        config.args[:] = [it for it in arguments if paths[it] in self._paths_to_visit]
         if self._has_unchecked_arguments:
             self._require_existing(paths)
         try:
-            with internals.scanning_only(self._way):
+            with internals.scanning_only(self._paths_to_visit):
                 result = yield
         except pytest.UsageError:
             self._report_unknown_node_ids(session)
@@ -78,7 +80,7 @@ class Focus:
             raise pytest.UsageError(f"file or directory not found: {argument}")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._names[file_of(item)].append(item.nodeid.partition("::")[2])
+        self._test_names[file_of(item)].append(item.nodeid.partition("::")[2])
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         self._paths[collector.nodeid] = file_of(collector)
@@ -106,14 +108,16 @@ class Focus:
             self._note(collector.path, Step.REACHED, {})
         # A custom directory collector does not use pytest's scan, and may yield anything.
         in_a_file = any(isinstance(it, pytest.File) for it in collector.listchain()[:-1])
-        return None if in_a_file or collector.path in self._way else empty_report(collector)
+        return (
+            None if in_a_file or collector.path in self._paths_to_visit else empty_report(collector)
+        )
 
     def _report_unknown_node_ids(self, session: pytest.Session) -> None:
         config = session.config
         asked = [argument for argument in config.args if "::" in argument]
-        if not asked or self._names:
+        if not asked or self._test_names:
             return
-        with internals.scanning_only(self._way):
+        with internals.scanning_only(self._paths_to_visit):
             session.perform_collect([*dict.fromkeys(it.partition("::")[0] for it in asked)])
         for argument in asked:
             file, _, name = argument.partition("::")
@@ -121,7 +125,7 @@ class Focus:
             # A file that fails or skips at import has no test to find.
             if not self._unimported.isdisjoint([path, *path.parents]):
                 continue
-            names, parts = self._names[path], (f"{name}::", f"{name}[")
+            names, parts = self._test_names[path], (f"{name}::", f"{name}[")
             if not any(known == name or known.startswith(parts) for known in names):
                 known_ids = [f"{file}::{known}" for known in names]
                 self._journal.write(Step.NOT_FOUND, node_id=argument, known=known_ids)

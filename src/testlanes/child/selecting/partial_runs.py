@@ -37,7 +37,7 @@ class ArgumentsOfWhatRan:
         self._is_narrowed = True
         # With no argument at all, it would look like the whole suite.
         nothing = [f"{target}::{_OTHER_TESTS}" for target in self._targets]
-        self._show(config, [_node_id(item) for item in items] or nothing)
+        self._set_arguments(config, [_node_id(item) for item in items] or nothing)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -50,7 +50,7 @@ class ArgumentsOfWhatRan:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         config = session.config
         if any(item.nodeid not in self._ran for item in self._collected):
-            self._show(config, self._what_ran())
+            self._set_arguments(config, self._what_ran())
             self._is_narrowed = True
         elif not config.option.file_or_dir:
             # With no path, syrupy 4 takes other files' snapshots for unused ones.
@@ -76,8 +76,8 @@ class ArgumentsOfWhatRan:
             arguments += [str(path)] if is_whole else [*ran, f"{path}::{_OTHER_TESTS}"]
         return arguments
 
-    def _show(self, config: pytest.Config, arguments: list[str]) -> None:
-        internals.look_as_if_given(config, arguments, self._path_count)
+    def _set_arguments(self, config: pytest.Config, arguments: list[str]) -> None:
+        internals.pretend_arguments(config, arguments, self._path_count)
         self._path_count = len(arguments)
 
 

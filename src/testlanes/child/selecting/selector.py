@@ -85,7 +85,7 @@ class Selector:
         if assignment.part and assignment.only is None:
             whole = [item.nodeid for item in dict.fromkeys(items)]
             items = splitting.items_of_part(items, assignment.part)
-        need = self._demand(items, assignment.devices_per_process, unmet)
+        need = self._joint_demand(items, assignment.devices_per_process, unmet)
         runnable = [item for item in items if item.stash[KEY] not in unmet]
         if assignment.isolate_by:
             self._report_parameters(self._collected[path], assignment.isolate_by)
@@ -116,7 +116,7 @@ class Selector:
         items = selection.items
         # The runner counts positions among the selected tests, and a process among those it runs.
         is_plain = selection.to_run == items[: len(selection.to_run)] and not selection.unmet
-        cut_points = splitting.starts(items) if may_split and is_plain else []
+        cut_points = splitting.cut_points(items) if may_split and is_plain else []
         self._journal.write(
             Step.COLLECTED,
             tests=[item.stash[KEY] for item in dict.fromkeys(items)],
@@ -131,7 +131,7 @@ class Selector:
             cut_points=cut_points,
             inseparable=[[item.stash[KEY] for item in it] for it in splitting.inseparable(items)],
             passed_over=selection.passed_over,
-            taken=self._taken(config, items),
+            taken=self._keys_by_selection(config, items),
             at=self._journal.clock(),
         )
         return cut_points
@@ -147,7 +147,10 @@ class Selector:
         if not unselected or assignment.only is not None:
             return []
         red = [item for item in self._collected[path] if item.nodeid in unselected]
-        return [item.nodeid for item in internals.matching(config, red, *assignment.lane_selection)]
+        return [
+            item.nodeid
+            for item in internals.matching_items(config, red, *assignment.lane_selection)
+        ]
 
     def _without_their_device(self, items: list[pytest.Item]) -> dict[str, str]:
         """Tests that the run's mask selects, but that have no case for this process's device."""
@@ -155,14 +158,14 @@ class Selector:
         if task.mask == task.run_mask:
             return {}
         own, whole = Mask(task.mask), Mask(task.run_mask)
-        served = {_function(item) for item in items if own.allows(_device_parameter(item))}
+        served = {_function_id(item) for item in items if own.allows(_device_parameter(item))}
         return {
             item.stash[KEY]: (
                 f"the device mask {whole.text} selects it, but its file runs once, under the mask "
                 f"{own.text}. Parametrize it over testlanes.active_devices(), or drop --devices"
             )
             for item in items
-            if whole.allows(_device_parameter(item)) and _function(item) not in served
+            if whole.allows(_device_parameter(item)) and _function_id(item) not in served
         }
 
     def _deselect_by_mask(
@@ -176,7 +179,7 @@ class Selector:
         config.hook.pytest_deselected(items=[item for item in items if not is_kept[item]])
         return [item for item in items if is_kept[item]]
 
-    def _demand(
+    def _joint_demand(
         self, items: list[pytest.Item], default: int, unmet: dict[str, str]
     ) -> tuple[int, int] | None:
         """That of all the tests which the pool can serve. The others are added to `unmet`."""
@@ -190,9 +193,11 @@ class Selector:
         met = [demand for key, demand in each.items() if key not in unmet]
         return demands.joint_demand(met) if met else None
 
-    def _taken(self, config: pytest.Config, items: list[pytest.Item]) -> list[list[str]]:
+    def _keys_by_selection(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> list[list[str]]:
         return [
-            [item.stash[KEY] for item in internals.matching(config, items, marker, keyword)]
+            [item.stash[KEY] for item in internals.matching_items(config, items, marker, keyword)]
             for marker, keyword in self._task.collect_only or ()
         ]
 
@@ -238,7 +243,7 @@ def give_keys(items: list[pytest.Item]) -> None:
         item.stash[KEY] = item.nodeid if repeat == 1 else f"{item.nodeid}{REPEAT_SEPARATOR}{repeat}"
 
 
-def _function(item: pytest.Item) -> str:
+def _function_id(item: pytest.Item) -> str:
     path, _, name = item.nodeid.partition("::")
     return f"{path}::{name.partition('[')[0]}"
 

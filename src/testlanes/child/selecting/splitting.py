@@ -15,7 +15,7 @@ from testlanes.child.protocol import Part, Step, claim
 _CHAINING_MARKERS = ("dependency", "depends", "incremental", "order")
 
 
-def starts(items: Sequence[pytest.Item]) -> list[int]:
+def cut_points(items: Sequence[pytest.Item]) -> list[int]:
     """The positions, after the first, that no group of tests reaches across."""
     if len(set(items)) < len(items):
         return []
@@ -66,8 +66,8 @@ def with_inseparable_tests(
 ) -> list[pytest.Item]:
     """The chosen ones among the items, and those that are inseparable from them."""
     wanted = set(chosen)
-    mates = [block for block in inseparable(items) if not wanted.isdisjoint(block)]
-    wanted.update(*mates)
+    blocks = [block for block in inseparable(items) if not wanted.isdisjoint(block)]
+    wanted.update(*blocks)
     return [item for item in items if item in wanted]
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from testlanes.execute.facts.evidence import text_of
-from testlanes.features.lead import SUMMED_UP
+from testlanes.features.lead import PLUGIN_SUMMARY
 from testlanes.features.plugins.one_process import is_one_process
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Job, Listing, Plan
@@ -31,7 +31,7 @@ def plan_without_conftests(
         plan = make_plan()
         settings = plan.settings
         slots = settings.jobs or (2 if settings.devices else 1)
-        if needs_no_lead(plan, slots) and all(map(_is_sure_without_conftests, lister.listings)):
+        if needs_no_lead(plan, slots) and all(map(_is_reliable_without_conftests, lister.listings)):
             return plan
     except UsageError:
         pass
@@ -42,7 +42,7 @@ def plan_without_conftests(
 def needs_no_lead(plan: Plan, slots: int) -> bool:
     """Returns whether one process is to have all the tests, and no plugin gathers over a crash."""
 
-    def is_plain(job: Job) -> bool:
+    def can_do_without(job: Job) -> bool:
         # Only the runner knows that a known failure has crashed or passed, and tells the lead.
         if job.known and job.suite.lead.is_wanted:
             return False
@@ -53,12 +53,14 @@ def needs_no_lead(plan: Plan, slots: int) -> bool:
         return False
     # Files that differ in a setting do not share a process.
     are_alike = all(job.settings is plan.jobs[0].settings for job in plan.jobs)
-    return are_alike and all(map(is_plain, plan.jobs)) and is_one_process(plan.jobs, slots)
+    return are_alike and all(map(can_do_without, plan.jobs)) and is_one_process(plan.jobs, slots)
 
 
 def summary_of(tally: Tally) -> str:
     """Returns what plugins have printed at the end of each process."""
-    summaries = [text for it in tally.findings.values() for text in it.observed(SUMMED_UP) if text]
+    summaries = [
+        text for it in tally.findings.values() for text in it.observed(PLUGIN_SUMMARY) if text
+    ]
     attempts = [attempt for file in tally.files.values() for attempt in file.attempts]
     processes = sum(attempt.exit_code is not None or bool(attempt.signal) for attempt in attempts)
     if summaries and processes > 1:
@@ -69,7 +71,7 @@ def summary_of(tally: Tally) -> str:
     return "\n\n".join(summaries)
 
 
-def _is_sure_without_conftests(listing: Listing) -> bool:
+def _is_reliable_without_conftests(listing: Listing) -> bool:
     text = "".join(map(text_of, listing.conftests))
     # An option that no conftest spells is likely a typo, for which a listing has the best message.
     flags = [option.partition("=")[0] for option in listing.dropped_options]

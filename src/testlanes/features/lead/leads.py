@@ -22,7 +22,7 @@ from testlanes.model.settings import Settings
 from testlanes.runner.state import Tally
 
 # One warning is told at most this often.
-_REPEATS_OF_A_WARNING = 100
+_MAX_REPEATS_OF_A_WARNING = 100
 
 
 class Leads:
@@ -35,7 +35,7 @@ class Leads:
         # The run's only process does without one, and reports its plugins' summaries itself.
         self.is_alone = False
         # A process that imports the conftests beside the listing, with its paths and settings.
-        self._anticipated: tuple[object, Connection] | None = None
+        self._early_start: tuple[object, Connection] | None = None
 
     @property
     def problems(self) -> list[Problem]:
@@ -51,12 +51,12 @@ class Leads:
     def parts_by_job(self) -> dict[int, str]:
         return {job: lead.part for job, lead in self.by_job.items()}
 
-    def anticipate(self, paths: Sequence[str], settings: Settings) -> None:
-        if not (self.all or self._anticipated):
+    def start_early(self, paths: Sequence[str], settings: Settings) -> None:
+        if not (self.all or self._early_start):
             connection = connect(self._host, "lead", paths, settings, loads_conftests=True)
-            self._anticipated = (tuple(paths), settings), connection
+            self._early_start = (tuple(paths), settings), connection
 
-    def serving(self, arguments: Sequence[str], settings: Settings, suite: SuiteOptions) -> Lead:
+    def lead_for(self, arguments: Sequence[str], settings: Settings, suite: SuiteOptions) -> Lead:
         for lead in self.all:
             if _covers(lead.requirements, suite.lead):
                 # Another lane may have other conftests.
@@ -64,9 +64,9 @@ class Leads:
                 return lead
         name = f"lead-{len(self.all) + 1}" if self.all else "lead"
         connection = None
-        if self._anticipated and self._anticipated[0] == (tuple(arguments), settings):
-            connection, self._anticipated = self._anticipated[1], None
-        self._drop_anticipated()
+        if self._early_start and self._early_start[0] == (tuple(arguments), settings):
+            connection, self._early_start = self._early_start[1], None
+        self._drop_early_start()
         self.all.append(Lead(self._host, name, arguments, settings, suite, connection))
         return self.all[-1]
 
@@ -84,7 +84,7 @@ class Leads:
         for job in sorted(jobs, key=demand):
             mode, requirements = job.settings.lead, job.suite.lead
             if mode == "always" or (mode == "auto" and requirements.is_wanted):
-                lead = self.by_job[job.id] = self.serving(job.arguments, job.settings, job.suite)
+                lead = self.by_job[job.id] = self.lead_for(job.arguments, job.settings, job.suite)
                 needs_workers = (
                     lead.requirements.needs_workers
                     or requirements.needs_workers
@@ -103,7 +103,7 @@ class Leads:
                 )
 
     def start(self, slots: int) -> None:
-        self._drop_anticipated()
+        self._drop_early_start()
         for lead in (lead for lead in self.all if not lead.requirements.starts_late):
             # With one job, nobody has said that two processes may import a conftest at once.
             is_awaited = lead.requirements.is_awaited or slots == 1
@@ -138,16 +138,16 @@ class Leads:
 
     def close(self) -> None:
         """One that has started, for a run that then did not, still ends its session."""
-        self._drop_anticipated()
+        self._drop_early_start()
         for lead in self.all:
             if lead.is_alive and not self._host.control.signals[1:]:
                 lead.finish(FinalResults(is_complete=False), workers=1)
             lead.close()
 
-    def _drop_anticipated(self) -> None:
-        if self._anticipated:
-            self._anticipated[1].release()
-            self._anticipated = None
+    def _drop_early_start(self) -> None:
+        if self._early_start:
+            self._early_start[1].release()
+            self._early_start = None
 
     def _require_separate_outputs(self) -> None:
         for one, other in itertools.combinations(self.all, 2):
@@ -214,7 +214,7 @@ def _final_file(host: Host, job: Job, tally: Tally, lanes_of_test: Counter[str])
         warnings=[
             (warning.message, warning.location, warning.nodeid)
             for warning in tally.findings[job.id].warnings
-            for _ in range(min(warning.count, _REPEATS_OF_A_WARNING))
+            for _ in range(min(warning.count, _MAX_REPEATS_OF_A_WARNING))
         ],
     )
 

@@ -69,13 +69,13 @@ class _WorkersListing:
         if self._lead:
             self._lead.node_down(NodeDown(Node(run_id=self._host.run_id), "", has_started=False))
             if self._owns_the_lead:
-                self._lead.widen(listing.options, is_provisional=False)
+                self._lead.update_briefing(listing.options, is_provisional=False)
         return listing
 
     def _ask(self, task: ListTask) -> tuple[Journal, Ending]:
         journal, ending = self._ask_once(task)
         # Each round serves a plugin or makes one standalone, so there are at most two for each.
-        while self._mend_for_askers(journal):
+        while self._prepare_to_list_again(journal):
             journal, ending = self._ask_once(task)
         return journal, ending
 
@@ -93,7 +93,7 @@ class _WorkersListing:
         conftest, settings = evidence.journal.conftest_loading, self._settings
         is_overruled = settings.no_worker_id or "standalone" in settings.plugin_roles.values()
         if conftest and not is_overruled and _DOES_ONE_TIME_WORK.search(text_of(conftest)):
-            self._leads.anticipate(self._paths, settings)
+            self._leads.start_early(self._paths, settings)
         for asked in open_questions(evidence.folder):
             self._join_lead(msgspec.convert(asked.question, SuiteOptions))
             # The lead has had its own time.
@@ -104,16 +104,16 @@ class _WorkersListing:
         host, settings = self._host, self._settings
         if not self._owns_the_lead:
             others = list(self._leads.all)
-            self._lead = self._leads.serving(self._paths, settings, suite)
+            self._lead = self._leads.lead_for(self._paths, settings, suite)
             self._owns_the_lead = self._lead not in others
         assert self._lead is not None
         if self._owns_the_lead:
-            self._lead.widen(suite, is_provisional=True)
+            self._lead.update_briefing(suite, is_provisional=True)
         workers = settings.jobs or len(host.find_pool(settings).ids) * settings.processes_per_device
         self._lead.start(max(workers, 1))
         self._node = self._lead.node_up(replace(self._node, count=max(workers, 1)))
 
-    def _mend_for_askers(self, journal: Journal) -> bool:
+    def _prepare_to_list_again(self, journal: Journal) -> bool:
         """Returns whether to list again, since a plugin lacked its lead or fails as a worker."""
         found = msgspec.convert(next(iter(journal.observed[ASKERS]), {}), _Askers)
         self._served |= found.served

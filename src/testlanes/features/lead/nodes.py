@@ -25,11 +25,11 @@ class WithNodes:
         self._is_cluster = is_cluster
         self._first_numbers: dict[str, int] = {}
         self._slots = 0
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         # The work that started each live process, by its reservation.
         self._live: dict[int, Unit | Opening] = {}
         # A lead is asked here, so that the dispatcher never waits for one.
-        self._errands = ThreadPoolExecutor(1, thread_name_prefix="lead")
+        self._lead_thread = ThreadPoolExecutor(1, thread_name_prefix="lead")
 
     def replay_ends(self, parts: Mapping[int, Sequence[str]]) -> None:
         """Gives each lead the `workeroutput` of the processes of a run that this one resumes."""
@@ -49,7 +49,7 @@ class WithNodes:
         if isinstance(work, Closing) or (isinstance(work, Unit) and work.is_shared):
             self._backend.start(work)
         elif lead:
-            self._errands.submit(self._start_led, work, lead)
+            self._lead_thread.submit(self._start_led, work, lead)
         else:
             self._backend.start(replace(work, node=self._node(work, None)))
 
@@ -60,11 +60,11 @@ class WithNodes:
         self._backend.set_level(level)
 
     def close(self) -> None:
-        self._errands.submit(lambda: None).result()
+        self._lead_thread.submit(lambda: None).result()
         self._backend.close()
         for reservation in list(self._live):
             self._note_end(reservation)
-        self._errands.shutdown()
+        self._lead_thread.shutdown()
 
     def _node(self, work: Work, lead: Lead | None) -> Node:
         if self._leads.is_alone:
@@ -86,7 +86,7 @@ class WithNodes:
     def _start_led(self, work: Unit | Opening, lead: Lead) -> None:
         try:
             work = replace(work, node=lead.node_up(self._node(work, lead)))
-            with self._guard:
+            with self._lock:
                 self._live[work.placement.reservation] = work
             self._backend.start(work)
         except BaseException as error:
@@ -103,14 +103,14 @@ class WithNodes:
             case WorkFailed(reservation, _):
                 self._note_end(reservation)
             case WorkerLost(name, _):
-                with self._guard:
+                with self._lock:
                     lost = [it for it, work in self._live.items() if work.placement.worker == name]
                 for reservation in lost:
                     self._note_end(reservation)
         self._post(message)
 
     def _note_end(self, reservation: int, has_started: bool = True) -> None:
-        with self._guard:
+        with self._lock:
             work = self._live.pop(reservation, None)
         if work is None or work.node is None or not work.node.is_worker:
             return
@@ -121,4 +121,4 @@ class WithNodes:
             os.replace(output, kept)
         node = Node(work.node.id, work.node.count, work.node.run_id)
         lead = self._leads.by_job[work.job.id]
-        self._errands.submit(lead.node_down, NodeDown(node, kept, has_started))
+        self._lead_thread.submit(lead.node_down, NodeDown(node, kept, has_started))

@@ -62,7 +62,7 @@ class Lead:
         # Its own, so that it outlives a stop of the tests, and can report them.
         self._control = Control(log=host.control.log)
         self._stopped_at: float | None = None
-        self._downs: list[NodeDown] = []
+        self._unsent_downs: list[NodeDown] = []
         self._variables: dict[str, str | None] = {}
         self._options: dict[str, object] = {}
         self._inputs: dict[str, bytes] = {}
@@ -103,7 +103,7 @@ class Lead:
             answer = self._await("as it started", self._settings.startup_limit())
             self.configures_nodes = answer.get("configures_nodes", False)
 
-    def widen(self, suite: SuiteOptions, is_provisional: bool) -> None:
+    def update_briefing(self, suite: SuiteOptions, is_provisional: bool) -> None:
         """Takes what the listing that it has started for has found since."""
         before = self._briefing()
         self._suite, self.requirements = suite, suite.lead
@@ -132,7 +132,7 @@ class Lead:
 
     def node_down(self, down: NodeDown) -> None:
         """It hears of it with its next message."""
-        self._downs.append(down)
+        self._unsent_downs.append(down)
 
     def finish(self, final_results: FinalResults, workers: int) -> None:
         settings = self._settings
@@ -171,7 +171,7 @@ class Lead:
     ) -> dict[str, Any]:
         if not (self._connection and self._connection.is_alive):
             return {}
-        downs, self._downs = self._downs, []
+        downs, self._unsent_downs = self._unsent_downs, []
         self._connection.send([*downs, message])
         return self._await(when, limit)
 
@@ -194,7 +194,7 @@ class Lead:
         watch = Watch(
             settings=settings,
             startup_limit=limit,
-            on_tick=self._follow_the_run,
+            on_tick=self._follow_a_stop,
             control=self._control,
         )
         ending = self._connection.supervise(watch)
@@ -202,7 +202,7 @@ class Lead:
             self.observed[topic] += facts
         return ending
 
-    def _follow_the_run(self) -> None:
+    def _follow_a_stop(self) -> None:
         """When the run is stopped, it has `grace` to answer."""
         level = self._host.control.level
         if level > StopLevel.DRAIN:

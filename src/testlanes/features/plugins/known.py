@@ -41,7 +41,7 @@ class KnownPlugin:
     # It is idle unless one of these options, or ini keys, is set.
     when: tuple[str, ...] = ()
     # Or unless a folder of this option's name, or else of the second, is beside a test file.
-    when_beside: tuple[str, str] | None = None
+    when_folder: tuple[str, str] | None = None
     # For the role `lead`. A worker needs its `pytest_configure_node`, or `pytest_testnodedown`.
     takes_input: bool = False
     gives_output: bool = False
@@ -184,7 +184,7 @@ KNOWN = {
         "lead",
         "it judges unused snapshots once",
         when=("update_snapshots",),
-        when_beside=("snapshot_dirname", "__snapshots__"),
+        when_folder=("snapshot_dirname", "__snapshots__"),
         gives_output=True,
         merges_with=("syrupy.utils", "decompress_json"),
     ),

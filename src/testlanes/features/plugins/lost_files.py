@@ -15,7 +15,7 @@ from testlanes.model.wording import counted, size_text
 from testlanes.runner.state import Tally
 from testlanes.system import paths
 
-_HOOKS_NAMED = 3
+_MAX_NOTES = 3
 
 # What one process has journaled of one file: its `path`, the `verb`, the hook's `code`, the version
 # that it has `lost`, and at the process's end the version that it has `left`.
@@ -40,7 +40,7 @@ def save_lost_files(
     where = f"The earlier contents are in {_shown(str(folder), plan)}"
     if unsaved:
         where += f", but for {counted(unsaved, 'version')} past the limit of {size_text(LIMIT)}"
-    for (file, line, function, verb), lost in list(by_hook.items())[:_HOOKS_NAMED]:
+    for (file, line, function, verb), lost in list(by_hook.items())[:_MAX_NOTES]:
         more = f" and {counted(len(lost) - 1, 'other file')}" if lost[1:] else ""
         yield (
             f"{function} ({_shown(file, plan)}:{line}) {verb} {lost[0]}{more}, which another "

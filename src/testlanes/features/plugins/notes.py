@@ -15,7 +15,7 @@ from testlanes.model.results import FileResult
 from testlanes.runner.state import Tally
 from testlanes.system import paths
 
-_NAMED, _WORDS_OF_A_PATTERN = 3, 4
+_MAX_NOTES, _WORDS_OF_A_PATTERN = 3, 4
 
 
 def role_notes(plan: Plan) -> Iterator[str]:
@@ -41,12 +41,12 @@ def failed_hooks(plan: Plan, tally: Tally, in_leads: Sequence[Sequence[str]]) ->
         if name in roles and roles[name].is_repeated:
             yield (
                 f"{hook} of {name} failed in the lead, which has the tests' reports but has run no "
-                f"test. To keep it out of the lead, set: {_line(plan, name, 'standalone')}"
+                f"test. To keep it out of the lead, set: {_config_line(plan, name, 'standalone')}"
             )
     if sum(len(file.attempts) for file in tally.files.values()) < 2:
         return
     facts = [fact for found in tally.findings.values() for fact in found.observed(HOOK_FAILED)]
-    for name, hook in list(dict.fromkeys(map(tuple, facts)))[:_NAMED]:
+    for name, hook in list(dict.fromkeys(map(tuple, facts)))[:_MAX_NOTES]:
         note = (
             f"{hook} of {name} failed in a process that has only a part of the tests. If it checks "
             "the suite as a whole, run with -j 1 --isolate slot"
@@ -56,10 +56,11 @@ def failed_hooks(plan: Plan, tally: Tally, in_leads: Sequence[Sequence[str]]) ->
         elif roles[name].kind == "lead":
             yield f'{note}, or have it return early if hasattr(config, "workerinput").'
         else:
-            yield f"{note}; or, if it skips xdist's workers, set: {_line(plan, name, 'lead')}"
+            line = _config_line(plan, name, "lead")
+            yield f"{note}; or, if it skips xdist's workers, set: {line}"
 
 
-def _line(plan: Plan, name: str, kind: RoleKind) -> str:
+def _config_line(plan: Plan, name: str, kind: RoleKind) -> str:
     """Returns the line of config that gives a plugin this role."""
     if name.endswith(".py"):
         name = paths.relative(os.path.join(plan.suites[0].rootdir, name), plan.root)
@@ -88,7 +89,7 @@ def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
                 f"killed. If later tests need it, set: keep-alive = ['{_pattern_for(command)}']",
             )
     by_command.pop(A_FORK, None)
-    yield from list(by_command.values())[:_NAMED]
+    yield from list(by_command.values())[:_MAX_NOTES]
 
 
 def _pattern_for(command: str) -> str:

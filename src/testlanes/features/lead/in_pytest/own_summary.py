@@ -9,7 +9,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import KEPT_BYTES, Request, Step, TestTask, clip
-from testlanes.features.lead import SUMMED_UP
+from testlanes.features.lead import PLUGIN_SUMMARY
 
 __tracebackhide__ = True
 
@@ -29,10 +29,10 @@ class OwnSummary:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         if self._keeps_summary and session.config.pluginmanager.has_plugin("terminalreporter"):
             self._mark()
-            internals.replace_own_summaries(session.config, self._left_out)
+            internals.replace_own_summaries(session.config, self._excluding_output)
         return (yield)
 
-    def _left_out(self, function: Callable[..., None]) -> Callable[..., None]:
+    def _excluding_output(self, function: Callable[..., None]) -> Callable[..., None]:
         def between_marks(*arguments: object) -> None:
             self._mark()
             function(*arguments)
@@ -55,4 +55,6 @@ class OwnSummary:
                     printed += log.read(min(end - start, KEPT_BYTES))
         # pytest says between such lines why it stopped early, which the runner says too.
         lines = [it for it in printed.decode(errors="replace").splitlines() if it[:4] != "!!!!"]
-        self._journal.write(Step.OBSERVED, topic=SUMMED_UP, fact=clip("\n".join(lines).strip("\n")))
+        self._journal.write(
+            Step.OBSERVED, topic=PLUGIN_SUMMARY, fact=clip("\n".join(lines).strip("\n"))
+        )

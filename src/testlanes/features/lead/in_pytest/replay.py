@@ -25,23 +25,23 @@ class Replay:
         # By phase.
         self._blanks: dict[str, dict[str, object]] = {}
 
-    def learn_from(self, files: Sequence[FinalFile]) -> None:
+    def note_report_attributes(self, files: Sequence[FinalFile]) -> None:
         """A conftest may put attributes on each report, and count on them in a made-up one too."""
         passed = (test for file in files for test in file.tests if test.outcome == "passed")
         for test in itertools.islice(passed, 1):
-            for data in _load(test.reports)[test.nodeid]:
+            for data in _load_reports(test.reports)[test.nodeid]:
                 self._blanks[data["when"]] = {name: _blank(value) for name, value in data.items()}
 
-    def file(self, file: FinalFile) -> Iterator[None]:
+    def replay_file(self, file: FinalFile) -> Iterator[None]:
         """Yields after each test."""
         hook = self._config.hook
-        kept = {path: _load(path) for path in {test.reports for test in file.tests}}
+        kept = {path: _load_reports(path) for path in {test.reports for test in file.tests}}
         for test in file.tests:
             reports = self._reports(test, kept[test.reports].pop(test.nodeid, []))
             nodeid, location = test.nodeid + test.suffix, reports[0].location
             hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
             for report in reports:
-                self._label(report, report.nodeid + test.suffix)
+                self._add_xdist_attributes(report, report.nodeid + test.suffix)
                 hook.pytest_runtest_logreport(report=report)
             hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
             self._session.testscollected += 1
@@ -68,14 +68,14 @@ class Replay:
         is_told = any(it.failed if test.is_red else hasattr(it, "wasxfail") for it in reports)
         if is_whole and (is_told or not (test.is_red or test.outcome == "xfailed")):
             return reports
-        made_up = _made_up(test, reports[0] if reports else None)
+        made_up = _made_up_reports(test, reports[0] if reports else None)
         known = {name: value for report in reports[:1] for name, value in vars(report).items()}
         for report in made_up:
             for name, blank in self._blanks.get(report.when or "", {}).items():
                 vars(report).setdefault(name, known.get(name, blank))
         return made_up
 
-    def _label(self, report: Any, nodeid: str) -> None:
+    def _add_xdist_attributes(self, report: Any, nodeid: str) -> None:
         """With what xdist adds."""
         name = getattr(report, "worker_id", "gw0")
         if name not in self._nodes:
@@ -95,7 +95,7 @@ class Replay:
         )
 
 
-def _made_up(test: FinalTest, first: pytest.TestReport | None) -> list[pytest.TestReport]:
+def _made_up_reports(test: FinalTest, first: pytest.TestReport | None) -> list[pytest.TestReport]:
     path, _, name = test.nodeid.partition("::")
     location = first.location if first else (path, None, name.replace("::", "."))
 
@@ -129,7 +129,7 @@ def _blank(value: object) -> object:
     return type(value)() if type(value) in (str, list, tuple, dict, int, float, bool) else None
 
 
-def _load(path: str) -> Reports:
+def _load_reports(path: str) -> Reports:
     """By node id. A kill may have cut the last one short."""
     reports: Reports = defaultdict(list)
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), open(path, "rb") as file:

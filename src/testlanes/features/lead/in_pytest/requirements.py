@@ -51,11 +51,11 @@ class Requirements:
     ) -> None:
         self._task, self._folder, self._journal, self._config = task, folder, journal, config
         self._options, self._join = options, join
-        self._observer = StartObserver(config, self._on_question)
+        self._observer = StartObserver(config, self._on_worker_check)
         self.finder = RoleFinder(task, config, self._observer)
         # All that were met, by name, since one without a hook has a role too.
         self._conftests: dict[str, Plugin] = {}
-        self._holds = ""
+        self._resource_holder = ""
         self._has_parsed_options = False
         # The plugins that have had their answer, and those of them that a lead had served first.
         self._answered: set[str] = set()
@@ -86,7 +86,7 @@ class Requirements:
     def describe(self, files: Collection[str]) -> dict[str, object]:
         """Returns fields of the suite's options, once the listing has found these files."""
         self._final_roles = self._roles(files)
-        return self._described(self._final_roles, len(files))
+        return self._option_fields(self._final_roles, len(files))
 
     def role_of(self, plugin: Plugin) -> Role:
         """Returns its final role, or in a listing that has failed the one that it had by then."""
@@ -104,13 +104,15 @@ class Requirements:
         unknown = [plugin for plugin in self._plugins() if not plugin.row]
         return [plugin for plugin in unknown if self._observer.asking(plugin) is not Asking.NO]
 
-    def _on_question(self) -> None:
+    def _on_worker_check(self) -> None:
         new = [plugin for plugin in self._askers() if plugin.name not in self._answered]
         self._answered |= {plugin.name for plugin in new}
         if self._can_wait_for_a_lead() and any(self.finder.role_of(it).sets_up for it in new):
             # A module that a conftest imports may ask before that conftest has shown its hooks.
             new = [it for it in new if self._observer.asking(it) is Asking.YES or it.hooks]
-            if new and (node := ask(self._folder, self._options | self._described(self._roles()))):
+            if new and (
+                node := ask(self._folder, self._options | self._option_fields(self._roles()))
+            ):
                 self._join(node)
                 self._served |= {plugin.name for plugin in new}
 
@@ -127,36 +129,36 @@ class Requirements:
         if askers:
             failed = [plugin.name for plugin in askers if error and has_raised(plugin, error)]
             fact = {
-                "options": self._options | self._described(self._final_roles or self._roles()),
+                "options": self._options | self._option_fields(self._final_roles or self._roles()),
                 "askers": [plugin.name for plugin in askers],
                 "served": list(self._served),
                 "failed": [*failed, *self._failed_conftests],
             }
             self._journal.write(Step.OBSERVED, topic=ASKERS, fact=fact)
 
-    def _described(self, roles: _Roles, files: int = 0) -> dict[str, object]:
+    def _option_fields(self, roles: _Roles, files: int = 0) -> dict[str, object]:
         plugins = [plugin for plugin, _ in roles]
         return {
             "roles": [asdict(role) for _, role in roles],
-            "idle_role_keys": self.finder.idle_keys(plugins),
+            "idle_role_keys": self.finder.unmatched_keys(plugins),
             "lead": self._requirements([pair for pair in roles if pair[1].calls_for_a_lead]),
             **describe_rows(self._config, [it.row for it in plugins if it.row], files),
         }
 
-    def _requirements(self, wanting: _Roles) -> dict[str, object]:
+    def _requirements(self, in_the_lead: _Roles) -> dict[str, object]:
         """Returns the fields of a `LeadRequirements`."""
-        leading = [plugin for plugin, role in wanting if role.kind == "lead"]
-        setting_up = [plugin for plugin, role in wanting if role.sets_up]
+        leading = [plugin for plugin, role in in_the_lead if role.kind == "lead"]
+        setting_up = [plugin for plugin, role in in_the_lead if role.sets_up]
         changed = [
             (flag, str(value).replace(self._folder, ""))
             for _, flag, value in internals.changed_options(self._config)
         ]
         core = [(_SUMMARY_OPTIONS[flag], it) for flag, it in changed if flag in _SUMMARY_OPTIONS]
-        installed = [(it, _mentioned(changed, [it])) for it, _ in wanting if not it.is_own]
-        conftests = [it for it, _ in wanting if it.name in self._conftests]
-        judges = [it.name for it, _ in wanting if it.is_own and it.hooks_named(*END_HOOKS)]
+        installed = [(it, _mentioned(changed, [it])) for it, _ in in_the_lead if not it.is_own]
+        conftests = [it for it, _ in in_the_lead if it.name in self._conftests]
+        judges = [it.name for it, _ in in_the_lead if it.is_own and it.hooks_named(*END_HOOKS)]
         return {
-            "plugins": [plugin.name for plugin, _ in wanting],
+            "plugins": [plugin.name for plugin, _ in in_the_lead],
             "flags": [flag for flag, _ in core],
             "needs_workers": any(not it.row or it.row.asks for it in leading),
             "gathers": any(not it.is_own or it.hooks_named(*CONTROLLER_HOOKS) for it in leading),
@@ -165,7 +167,7 @@ class Requirements:
             or any(not it.row or it.row.is_awaited for it in leading),
             "conftests": [file for it in conftests for file in self._conftests[it.name].files],
             "judge": next(iter(judges), ""),
-            "holds": self._holds,
+            "holds": self._resource_holder,
             "setup_values": _mentioned([*changed, *self._task.variables], setting_up),
             "report_values": [*core, *(pair for _, pairs in installed for pair in pairs)],
             "outputs": [
@@ -190,7 +192,7 @@ class Requirements:
     def _watch_configure(self, plugin: Plugin) -> None:
         for hook in plugin.hooks_named("pytest_configure"):
             if "pytest_unconfigure" in plugin.hooks:
-                self._holds = plugin.name
+                self._resource_holder = plugin.name
             watch = functools.partial(self._watching_open_resources, plugin.name)
             internals.run_within(hook, watch)
 
@@ -199,7 +201,7 @@ class Requirements:
         before = system.own.scarce_resources()
         yield
         if system.own.scarce_resources() - before:
-            self._holds = name
+            self._resource_holder = name
 
 
 def _mentioned(pairs: list[tuple[str, str]], plugins: Collection[Plugin]) -> list[tuple[str, str]]:

@@ -72,14 +72,14 @@ class LeadSession:
         self._has_replayed = False
         self._table = HookTable(Place.LEAD, lambda plugin: self._role_of(plugin), config)
         # The plugins' `pytest_sessionstart` hooks that have not run yet.
-        self._waiting: dict[internals.Hook, Plugin] = {}
+        self._waiting_starts: dict[internals.Hook, Plugin] = {}
         os.environ.pop(WORKER_VARIABLE, None)
         self._first_environment = dict(os.environ)
         self._unset_options: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        self._take(*self._mailbox.receive())
+        self._take_briefing(*self._mailbox.receive())
         option = config.option
         option.maxfail, option.max_warnings = 0, sys.maxsize
         option.randomly_seed = self._briefing.random_seed or getattr(option, "randomly_seed", None)
@@ -110,11 +110,15 @@ class LeadSession:
         internals.adopt_basetemp(session.config, Path(self._briefing.tmp_root))
         for name in ("pytest_collection", "pytest_runtestloop"):
             internals.mute(internals.hooks_of_others(self._config, name, wrappers=False))
-        self._table.hold_new_hooks()
+        self._table.apply_to_new_hooks()
         plugins = plugins_of(self._config)
-        self._waiting = {hook: plugin for plugin in plugins for hook in plugin.hooks_named(START)}
-        for hook in self._waiting:
-            internals.mute([hook], only_if=functools.partial(self._waiting.__contains__, hook))
+        self._waiting_starts = {
+            hook: plugin for plugin in plugins for hook in plugin.hooks_named(START)
+        }
+        for hook in self._waiting_starts:
+            internals.mute(
+                [hook], only_if=functools.partial(self._waiting_starts.__contains__, hook)
+            )
         self._release_starts(has_results=False)
         return (yield)
 
@@ -133,11 +137,11 @@ class LeadSession:
             for down in downs:
                 self._node_down(down)
             if isinstance(last, FinalResults):
-                self._conclude(session, last)
+                self._replay(session, last)
                 return True
             if isinstance(last, Briefing):
-                self._take(last)
-                self._table.hold_new_hooks()
+                self._take_briefing(last)
+                self._table.apply_to_new_hooks()
                 internals.start_session_for(session, self._release_starts(has_results=False))
                 self._answer(configures_nodes=self._configures_nodes())
                 continue
@@ -159,10 +163,10 @@ class LeadSession:
     def pytest_unconfigure(self) -> None:
         self._mailbox.close()
 
-    def _take(self, briefing: Briefing) -> None:
+    def _take_briefing(self, briefing: Briefing) -> None:
         self._briefing = briefing
         self._role_of = roles_from(briefing.roles, _UNLISTED)
-        self._load(briefing.conftests)
+        self._load_conftests(briefing.conftests)
 
     def _answer(self, **fields: object) -> None:
         changed = {name for name, _ in self._first_environment.items() ^ os.environ.items()}
@@ -187,20 +191,20 @@ class LeadSession:
             patch.setattr(self._config.option, "dist", "no", raising=False)
             yield
 
-    def _load(self, conftests: Sequence[str]) -> None:
+    def _load_conftests(self, conftests: Sequence[str]) -> None:
         for path in conftests:
             internals.load_conftests_of(self._config, Path(path))
 
     def _release_starts(self, has_results: bool) -> list[internals.Hook]:
         """Returns the `pytest_sessionstart` hooks that were waiting, and may now run."""
-        starts = {hook: it for hook, it in self._waiting.items() if self._runs(it, START)}
+        starts = {hook: it for hook, it in self._waiting_starts.items() if self._runs(it, START)}
         late = [hook for hook, it in starts.items() if waits_for_the_results(it, self._role_of(it))]
         if late:
             # These want to see what the others have done, as pytest-html does their metadata.
             late += [hook for hook, plugin in starts.items() if hook.trylast and not plugin.is_own]
         due = [hook for hook in starts if has_results or hook not in late]
         for hook in due:
-            del self._waiting[hook]
+            del self._waiting_starts[hook]
         return due
 
     def _node_up(self, node: Node) -> _NodeView:
@@ -222,16 +226,16 @@ class LeadSession:
         self._sessions += down.has_started
         self._config.hook.pytest_testnodedown(node=view, error=error)
 
-    def _conclude(self, session: pytest.Session, final_results: FinalResults) -> None:
+    def _replay(self, session: pytest.Session, final_results: FinalResults) -> None:
         config = self._config
         # pytest starts no session for a conftest that it meets on its way, and neither do we.
-        self._load(final_results.conftests)
-        self._table.hold_new_hooks()
+        self._load_conftests(final_results.conftests)
+        self._table.apply_to_new_hooks()
         internals.start_session_for(session, self._release_starts(has_results=True))
         replay = Replay(session, self._task.run_id, lambda name: _NodeView(config, Node(name)))
-        replay.learn_from(final_results.files)
+        replay.note_report_attributes(final_results.files)
         for file in final_results.files:
-            for _ in replay.file(file):
+            for _ in replay.replay_file(file):
                 # Each test has its own time.
                 self._journal.write(Step.LIMIT, limit=0)
         internals.settle_snapshots(

@@ -20,8 +20,12 @@ from testlanes.system.interface import BINARY
 __tracebackhide__ = True
 
 # Unless they are wrappers, these call the suite's code, and those call the hooks that run tests.
-_CALL_THE_SUITE = ("pytest_pyfunc_call", "pytest_fixture_setup", "pytest_make_collect_report")
-_RUN_TESTS = ("pytest_runtestloop", "pytest_runtest_protocol")
+_HOOKS_CALLING_THE_SUITE = (
+    "pytest_pyfunc_call",
+    "pytest_fixture_setup",
+    "pytest_make_collect_report",
+)
+_HOOKS_RUNNING_TESTS = ("pytest_runtestloop", "pytest_runtest_protocol")
 
 
 class XdistWorker:
@@ -42,8 +46,8 @@ class XdistWorker:
         # A test process has them from its start, where its imports can see them.
         has_variables = node.tells_the_suite and request.runs_tests and not request.task.only_looks
         self._variables = {} if has_variables else node.variables()
-        self._is_told = False
-        self._tell(node.tells_the_suite)
+        self._is_visible = False
+        self._set_visible(node.tells_the_suite)
         if request.runs_tests:
             vars(config)["add_cleanup"] = self._add_cleanup
         internals.around_conftest_imports(config, self._import_conftest)
@@ -64,40 +68,40 @@ class XdistWorker:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self) -> Generator[None, object, object]:
         self._take_options()
-        return (yield from self._hold_to_roles())
+        return (yield from self._apply_roles())
 
     # Plugins register more plugins as a session goes on.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self) -> Generator[None, object, object]:
-        return (yield from self._hold_to_roles())
+        return (yield from self._apply_roles())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self) -> Generator[None, object, object]:
-        return (yield from self._hold_to_roles())
+        return (yield from self._apply_roles())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         self._output["exitstatus"] = int(session.exitstatus)
         self._output["shouldfail"] = session.shouldfail
         self._output["shouldstop"] = session.shouldstop
-        result = yield from self._hold_to_roles()
+        result = yield from self._apply_roles()
         if self._node.is_led and self._request.runs_tests and self._getpid() == self._pid:
             _append(self._request.part + OUTPUT_SUFFIX, self._output)
         return result
 
-    def _hold_to_roles(self) -> Generator[None, object, object]:
+    def _apply_roles(self) -> Generator[None, object, object]:
         for plugin in plugins_of(self._config):
             hooks = {hook: name for name, hooks in plugin.hooks.items() for hook in hooks}
             new = hooks.keys() - self._seen
             if not new:
                 continue
             self._seen |= new
-            is_told = self._is_for(plugin)
-            for hook in new if is_told != self._node.tells_the_suite else ():
-                self._hold(hooks[hook], hook, is_told)
+            is_visible = self._sees_a_worker(plugin)
+            for hook in new if is_visible != self._node.tells_the_suite else ():
+                self._wrap_hook(hooks[hook], hook, is_visible)
         return (yield)
 
-    def _is_for(self, plugin: Plugin) -> bool:
+    def _sees_a_worker(self, plugin: Plugin) -> bool:
         """Returns whether that plugin is to hear that this is a worker."""
         node, role, row = self._node, self._role_of(plugin), plugin.row
         if role.kind == "standalone" or plugin.is_own:
@@ -111,12 +115,12 @@ class XdistWorker:
         has_other_half = role.kind == "lead" or node.is_led
         return not (lacks_input or lacks_reader) and (has_other_half or node.tells_the_suite)
 
-    def _hold(self, name: str, hook: internals.Hook, is_told: bool) -> None:
+    def _wrap_hook(self, name: str, hook: internals.Hook, is_visible: bool) -> None:
         is_plain = not (hook.wrapper or hook.hookwrapper)
-        if is_plain and name in _RUN_TESTS:
+        if is_plain and name in _HOOKS_RUNNING_TESTS:
             self._restore_around_tests()
-        if not (is_plain and name in _CALL_THE_SUITE):
-            internals.run_within(hook, functools.partial(self._telling, is_told))
+        if not (is_plain and name in _HOOKS_CALLING_THE_SUITE):
+            internals.run_within(hook, functools.partial(self._with_visibility, is_visible))
 
     def _restore_around_tests(self) -> None:
         """A plugin that runs the tests, as one that retries them does, does not speak for them."""
@@ -124,51 +128,51 @@ class XdistWorker:
 
         def before(name: str, *_: object) -> None:
             if name.startswith("pytest_runtest_"):
-                states.append(self._is_told)
-                self._tell(self._node.tells_the_suite)
+                states.append(self._is_visible)
+                self._set_visible(self._node.tells_the_suite)
 
         def after(outcome: object, name: str, *_: object) -> None:
             if name.startswith("pytest_runtest_"):
-                self._tell(states.pop())
+                self._set_visible(states.pop())
 
         if not self._is_monitoring:
             self._is_monitoring = True
             self._config.pluginmanager.add_hookcall_monitoring(before, after)
 
     def _import_conftest(self, path: Path, load: Callable[[], Any]) -> Any:
-        with self._telling(self._is_for(Plugin.of_conftest(self._config, path))):
+        with self._with_visibility(self._sees_a_worker(Plugin.of_conftest(self._config, path))):
             return load()
 
     def _add_cleanup(self, cleanup: Callable[[], None]) -> None:
         """A cleanup hears what the hook that has added it heard."""
-        is_told = self._is_told
+        is_visible = self._is_visible
 
         def call() -> None:
-            with self._telling(is_told):
+            with self._with_visibility(is_visible):
                 cleanup()
 
         type(self._config).add_cleanup(self._config, call)
 
     @contextlib.contextmanager
-    def _telling(self, is_told: bool) -> Iterator[None]:
-        before = self._is_told
-        self._tell(is_told)
+    def _with_visibility(self, is_visible: bool) -> Iterator[None]:
+        before = self._is_visible
+        self._set_visible(is_visible)
         try:
             yield
         finally:
-            self._tell(before)
+            self._set_visible(before)
 
-    def _tell(self, is_told: bool) -> None:
-        if is_told and not self._is_told:
+    def _set_visible(self, is_visible: bool) -> None:
+        if is_visible and not self._is_visible:
             vars(self._config).update(self._attributes)
             self._environ.update(self._variables)
-        elif self._is_told and not is_told:
+        elif self._is_visible and not is_visible:
             for name in self._attributes:
                 vars(self._config).pop(name, None)
             # As they are now, since a test may have changed them.
             present = [name for name in self._node.variables() if name in self._environ]
             self._variables = {name: self._environ.pop(name) for name in present}
-        self._is_told = is_told
+        self._is_visible = is_visible
 
 
 class Forwarder:

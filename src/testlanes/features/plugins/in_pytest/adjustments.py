@@ -53,9 +53,9 @@ class Adjustments:
 def _keep_from_clearing(config: pytest.Config, clears: Clears) -> bool:
     """Returns whether it would have."""
     if clears.fixture:
-        stand_in = types.ModuleType(f"testlanes.{clears.fixture}")
-        vars(stand_in)[clears.fixture] = pytest.fixture(scope="session")(lambda: None)
-        config.pluginmanager.register(stand_in)
+        override = types.ModuleType(f"testlanes.{clears.fixture}")
+        vars(override)[clears.fixture] = pytest.fixture(scope="session")(lambda: None)
+        config.pluginmanager.register(override)
         return True
     was_on = bool(vars(config.option).get(clears.switch))
     vars(config.option)[clears.switch] = False

@@ -64,18 +64,18 @@ class HookTable:
 
     def __init__(self, place: Place, role_of: RoleOf, config: pytest.Config) -> None:
         self._place, self._role_of, self._config = place, role_of, config
-        self._held: set[internals.Hook] = set()
+        self._wrapped: set[internals.Hook] = set()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:
-        self.hold_new_hooks()
+        self.apply_to_new_hooks()
         return (yield)
 
-    def hold_new_hooks(self) -> None:
+    def apply_to_new_hooks(self) -> None:
         for plugin in plugins_of(self._config):
             for name, hooks in plugin.hooks.items():
-                new = [hook for hook in hooks if hook not in self._held]
-                self._held.update(new)
+                new = [hook for hook in hooks if hook not in self._wrapped]
+                self._wrapped.update(new)
                 internals.mute(new, only_if=functools.partial(self._is_left_out, plugin, name))
 
     def _is_left_out(self, plugin: Plugin, hook: str) -> bool:

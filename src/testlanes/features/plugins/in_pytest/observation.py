@@ -12,7 +12,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.protocol import Node
-from testlanes.child.recording.watching import is_from_a_walk, watch_environment
+from testlanes.child.recording.watching import is_from_iteration, watch_environment
 from testlanes.features.plugins.in_pytest.inventory import START_HOOKS, Plugin
 
 __tracebackhide__ = True
@@ -36,11 +36,11 @@ class Asking(Enum):
 
 
 class StartObserver:
-    """Calls `on_question` before a look for a worker is answered, once for each place."""
+    """Calls `on_check` before a look for a worker is answered, once for each place."""
 
-    def __init__(self, config: pytest.Config, on_question: Callable[[], None]) -> None:
-        self._on_question = on_question
-        self._questions: list[_Stack] = []
+    def __init__(self, config: pytest.Config, on_check: Callable[[], None]) -> None:
+        self._on_check = on_check
+        self._checks: list[_Stack] = []
         # By identity, since the code of two files is equal if their text is.
         self._places: set[tuple[int, ...]] = set()
         self._cleanups: list[_Stack] = []
@@ -48,7 +48,7 @@ class StartObserver:
         self._watch_attributes(config)
 
     def asking(self, plugin: Plugin) -> Asking:
-        calls = _calls_by(plugin, self._questions)
+        calls = _calls_by(plugin, self._checks)
         if any(not any(map(_is_an_import, inner)) for inner in calls):
             return Asking.YES
         return Asking.THROUGH_AN_IMPORT if calls else Asking.NO
@@ -68,7 +68,7 @@ class StartObserver:
 
     def _watched_attribute(self, name: str) -> property:
         def read(config: pytest.Config) -> Any:
-            self._note_question()
+            self._note_check()
             if name not in vars(config):
                 raise AttributeError(f"'Config' object has no attribute {name!r}")
             return vars(config)[name]
@@ -82,16 +82,16 @@ class StartObserver:
         return property(read, write, delete)
 
     def _on_variable(self, name: str | None) -> None:
-        if name in _WORKER_VARIABLES and not is_from_a_walk(name):
-            self._note_question()
+        if name in _WORKER_VARIABLES and not is_from_iteration(name):
+            self._note_check()
 
-    def _note_question(self) -> None:
+    def _note_check(self) -> None:
         stack = _stack_of_caller()
         place = tuple(map(id, stack))
         if stack and place not in self._places:
             self._places.add(place)
-            self._questions.append(stack)
-            self._on_question()
+            self._checks.append(stack)
+            self._on_check()
 
 
 def has_raised(plugin: Plugin, error: BaseException) -> bool:

@@ -14,8 +14,8 @@ from testlanes.features.plugins.known import KnownPlugin
 
 def is_in_use(config: pytest.Config, row: KnownPlugin, test_files: Collection[str]) -> bool:
     folders: set[str] = set()
-    if row.when_beside:
-        name = _value(config, row.when_beside[0]) or row.when_beside[1]
+    if row.when_folder:
+        name = _value(config, row.when_folder[0]) or row.when_folder[1]
         folders = {os.path.join(os.path.dirname(file), name) for file in test_files}
     return _is_any_set(config, row.when) or any(map(os.path.isdir, folders))
 

@@ -106,7 +106,9 @@ class OverwriteWatch:
 
     def _on_removing_tree(self, top: Any, *_: object) -> None:
         files = (os.path.join(it, name) for it, _, names in os.walk(top) for name in names)
-        for path in filter(self._is_from_before, itertools.islice(files, _FILES_SEARCHED)):
+        for path in filter(
+            self._is_from_an_earlier_process, itertools.islice(files, _FILES_SEARCHED)
+        ):
             self._note(path, "deleted")
 
     def _note(self, name: Any, verb: str) -> None:
@@ -115,13 +117,13 @@ class OverwriteWatch:
         if is_ours or path in self._read or path in self._replaced:
             return
         if len(self._replaced) < _FILES_KEPT and (code := _hook_or_fixture()):
-            lost = self._copies.keep(path) if self._is_from_before(path) else None
+            lost = self._copies.keep(path) if self._is_from_an_earlier_process(path) else None
             fact = self._replaced[path] = {"path": path, "verb": verb, "code": code, "lost": lost}
             if lost:
                 # At once, in case the process dies. `_report` adds what it has left there.
                 self._journal.write(Step.OBSERVED, topic=REPLACED, fact=fact)
 
-    def _is_from_before(self, path: str) -> bool:
+    def _is_from_an_earlier_process(self, path: str) -> bool:
         with contextlib.suppress(OSError):
             status = os.lstat(path)
             return bool(status.st_size) and self._run_began <= status.st_mtime < self._began

@@ -78,7 +78,7 @@ class RoleFinder:
             return self.role_of(plugin)
         return Role(name=plugin.name, kind="lead", reason="", is_own=plugin.is_own)
 
-    def idle_keys(self, plugins: Collection[Plugin]) -> list[str]:
+    def unmatched_keys(self, plugins: Collection[Plugin]) -> list[str]:
         """Returns the keys of `plugin-roles` that name none of these."""
         names = {name for plugin in plugins for name in self._names_of(plugin)}
         return [key for key, _ in self._task.chosen_roles if _normalized(key) not in names]
