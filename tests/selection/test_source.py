@@ -44,8 +44,8 @@ def test_it_agrees_with_parsing_whole_modules_of_the_standard_library():
 def test_pytests_private_names_stay_in_one_module():
     # import-linter sees the imports; these are reached through pytest's public objects.
     private = re.compile(
-        r"(config|pluginmanager|session|item|report)\._[a-z]|known_args_namespace|cov_controller"
+        r"(config|pluginmanager|session|item|report)\._[a-z]|known_args_namespace"
         r"|reprcrash|reprtraceback|callspec|isinitpath|gethookproxy|get_hookimpls|__name__ == "
     )
-    sources = (REPOSITORY / "src/testlanes/child").glob("*.py")
+    sources = (REPOSITORY / "src/testlanes/child").rglob("*.py")
     assert [it.name for it in sources if private.search(it.read_text())] == ["internals.py"]

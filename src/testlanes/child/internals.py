@@ -1,4 +1,4 @@
-"""Every use of the private API of pytest and its plugins."""
+"""Every use of the private API of pytest, pluggy and pytest-timeout, in sections by subject."""
 
 import argparse
 import contextlib
@@ -43,6 +43,7 @@ _builtin_fixtures: dict[object, list[str]] = {}
 _replaced_functions: dict[Hook, Callable[..., object]] = {}
 
 
+# --- Versions ---
 def is_tested_version() -> bool:
     return _OLDEST_TESTED <= pytest.version_tuple[:2] <= _NEWEST_TESTED
 
@@ -59,6 +60,7 @@ def warning_about_version() -> str:
     )
 
 
+# --- Options and arguments ---
 def early_options(config: pytest.Config) -> argparse.Namespace:
     """Capture and pytest-cov start from these, before the options proper exist."""
     return config.known_args_namespace
@@ -104,6 +106,20 @@ def replace_arguments(config: pytest.Config, args: list[str], request: Request) 
     vars(early).update(parsed)
 
 
+def pretend_arguments(config: pytest.Config, node_ids: Sequence[str], path_count: int) -> None:
+    """Make the command line name these tests.
+
+    Plugins read it to tell a part of a file from the whole. syrupy deletes snapshots by that.
+    """
+    config.args[:] = node_ids
+    config.args_source = pytest.Config.ArgsSource.ARGS
+    for options in (config.option, config.known_args_namespace):
+        options.file_or_dir = list(node_ids)
+        options.pyargs = False
+    given = (*node_ids, *config.invocation_params.args[path_count:])
+    config.invocation_params = dataclasses.replace(config.invocation_params, args=given)
+
+
 def argument_path(config: pytest.Config, argument: str) -> Path:
     """The file or folder that one of pytest's positional arguments names."""
     name = argument.partition("::")[0]
@@ -116,53 +132,7 @@ def argument_path(config: pytest.Config, argument: str) -> Path:
     return Path(os.path.abspath(config.invocation_params.dir / name))
 
 
-class _Entry:
-    """As much of `os.DirEntry` as pytest's folder collectors use."""
-
-    def __init__(self, path: Path) -> None:
-        self.name, self.path = path.name, str(path)
-        self.is_dir, self.is_file = path.is_dir, path.is_file
-
-
-def scanning_only(way: Collection[Path]) -> contextlib.AbstractContextManager[None]:
-    """For speed: make each folder on the way seem to hold only the next steps of it."""
-    if not is_tested_version():
-        return contextlib.nullcontext()
-    steps: dict[Path, Entries] = {path: [] for path in way}
-    for path in sorted(way):
-        if path.name:
-            steps[path.parent].append(_Entry(path))
-
-    def scan_way(folder: Path, scan: Callable[[], Entries]) -> Entries:
-        if folder not in steps:
-            return scan()
-        # Among several, only pytest knows its order.
-        names = {entry.name for entry in steps[folder]}
-        return (
-            [entry for entry in scan() if entry.name in names] if len(names) > 1 else steps[folder]
-        )
-
-    return scanning_with(scan_way)
-
-
-@contextlib.contextmanager
-def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> Iterator[None]:
-    """Put `scanner`, which is given a folder and the real scan, under the folder collectors."""
-    scandir = vars(_pytest.main)["scandir"]
-
-    def scan(folder: Any, *args: Any, **kwargs: Any) -> Entries:
-        return scanner(Path(folder), lambda: scandir(folder, *args, **kwargs))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_pytest.main, "scandir", scan)
-        patch.setattr(_pytest.python, "scandir", scan)
-        yield
-
-
-def is_only_implemented_by_pytest(config: pytest.Config, *hooks: str) -> bool:
-    return not any(hooks_of_others(config, name) for name in hooks)
-
-
+# --- Finding plugins and hooks ---
 def _implementations(config: pytest.Config, hook: str) -> list[pluggy.HookImpl]:
     # In pytest 8, `config.hook` is a proxy whose hooks are plain functions.
     caller: pluggy.HookCaller = getattr(config.pluginmanager.hook, hook)
@@ -188,6 +158,26 @@ def every_hook_of_others(config: pytest.Config) -> Iterator[tuple[str, Hook]]:
         yield from ((name, hook) for hook in hooks_of_others(config, name))
 
 
+def is_only_implemented_by_pytest(config: pytest.Config, *hooks: str) -> bool:
+    return not any(hooks_of_others(config, name) for name in hooks)
+
+
+def has_hook_spec(config: pytest.Config, name: str) -> bool:
+    caller = getattr(config.pluginmanager.hook, name, None)
+    return caller is not None and bool(caller.has_spec())
+
+
+def has_conftest_hook(config: pytest.Config, hook: str) -> bool:
+    implementations = _implementations(config, hook)
+    return any(it.plugin_name.endswith("conftest.py") for it in implementations)
+
+
+def has_other_run_loop(config: pytest.Config) -> bool:
+    loops = _implementations(config, "pytest_runtestloop")
+    plain = [loop for loop in loops if not (loop.wrapper or loop.hookwrapper)]
+    return not all(map(_is_pytests_or_ours, plain))
+
+
 def may_judge_the_session(config: pytest.Config) -> bool:
     """Whether a plugin or a conftest has a hook in which sessions are failed as a whole."""
     installed = installed_packages(config)
@@ -195,6 +185,12 @@ def may_judge_the_session(config: pytest.Config) -> bool:
     hooks = [hook for name in others for hook in hooks_of_others(config, f"pytest_{name}")]
     has_own = any(package_of(module_of(hook)) not in installed for hook in hooks)
     return has_own or bool(hooks_of_others(config, "pytest_sessionfinish"))
+
+
+def faulthandler_hooks(config: pytest.Config) -> list[Hook]:
+    """Those by which pytest switches it on, and off. None under `-p no:faulthandler`."""
+    hooks = [_implementations(config, f"pytest_{name}") for name in ("configure", "unconfigure")]
+    return [hook for each in hooks for hook in each if hook.plugin_name == "faulthandler"]
 
 
 def installed_packages(config: pytest.Config) -> dict[str, Any]:
@@ -218,6 +214,7 @@ def package_of(module: dict[str, Any]) -> str:
     return str(module.get("__name__")).partition(".")[0]
 
 
+# --- Changing plugins and hooks ---
 def original_function(hook: Hook) -> Callable[..., object]:
     return _replaced_functions.get(hook, hook.function)
 
@@ -278,10 +275,11 @@ def before_configure_of(config: pytest.Config, builtin: str, call: Callable[[], 
             replace_hook(hook, functools.partial(_call_after, call, hook.function))
 
 
-def faulthandler_hooks(config: pytest.Config) -> list[Hook]:
-    """Those by which pytest switches it on, and off. None under `-p no:faulthandler`."""
-    hooks = [_implementations(config, f"pytest_{name}") for name in ("configure", "unconfigure")]
-    return [hook for each in hooks for hook in each if hook.plugin_name == "faulthandler"]
+def _call_after(
+    first: Callable[[], None], function: Callable[..., object], *arguments: object
+) -> object:
+    first()
+    return function(*arguments)
 
 
 def start_session_for(session: pytest.Session, hooks: Collection[Hook]) -> None:
@@ -295,11 +293,6 @@ def register_despite_block(config: pytest.Config, plugin: object, name: str) -> 
     config.pluginmanager.register(plugin, name)
 
 
-def has_hook_spec(config: pytest.Config, name: str) -> bool:
-    caller = getattr(config.pluginmanager.hook, name, None)
-    return caller is not None and bool(caller.has_spec())
-
-
 def load_conftests_of(config: pytest.Config, path: Path) -> None:
     """Those of its folder, and of the folders above."""
     options: dict[str, Any] = {}
@@ -309,11 +302,230 @@ def load_conftests_of(config: pytest.Config, path: Path) -> None:
     config.pluginmanager._loadconftestmodules(path, mode, config.rootpath, **options)
 
 
-def adopt_basetemp(config: pytest.Config, folder: Path) -> None:
-    """As `--basetemp` does, without emptying it: the workers' folders are in there."""
-    if factory := getattr(config, "_tmp_path_factory", None):
-        folder.mkdir(parents=True, exist_ok=True)
-        factory._basetemp = folder
+def around_conftest_imports(
+    config: pytest.Config,
+    wrapper: Callable[[Path, Callable[[], types.ModuleType]], types.ModuleType],
+) -> None:
+    load = config.pluginmanager._importconftest
+    vars(config.pluginmanager)["_importconftest"] = lambda path, *args, **kwargs: wrapper(
+        path, lambda: load(path, *args, **kwargs)
+    )
+
+
+# --- Collection ---
+class _Entry:
+    """As much of `os.DirEntry` as pytest's folder collectors use."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.path = path.name, str(path)
+        self.is_dir, self.is_file = path.is_dir, path.is_file
+
+
+def scanning_only(way: Collection[Path]) -> contextlib.AbstractContextManager[None]:
+    """For speed: make each folder on the way seem to hold only the next steps of it."""
+    if not is_tested_version():
+        return contextlib.nullcontext()
+    steps: dict[Path, Entries] = {path: [] for path in way}
+    for path in sorted(way):
+        if path.name:
+            steps[path.parent].append(_Entry(path))
+
+    def scan_way(folder: Path, scan: Callable[[], Entries]) -> Entries:
+        if folder not in steps:
+            return scan()
+        # Among several, only pytest knows its order.
+        names = {entry.name for entry in steps[folder]}
+        return (
+            [entry for entry in scan() if entry.name in names] if len(names) > 1 else steps[folder]
+        )
+
+    return scanning_with(scan_way)
+
+
+@contextlib.contextmanager
+def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> Iterator[None]:
+    """Put `scanner`, which is given a folder and the real scan, under the folder collectors."""
+    scandir = vars(_pytest.main)["scandir"]
+
+    def scan(folder: Any, *args: Any, **kwargs: Any) -> Entries:
+        return scanner(Path(folder), lambda: scandir(folder, *args, **kwargs))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pytest.main, "scandir", scan)
+        patch.setattr(_pytest.python, "scandir", scan)
+        yield
+
+
+def is_named_in_arguments(session: pytest.Session, path: Path) -> bool:
+    return session.isinitpath(path)
+
+
+def ignore_predicate(session: pytest.Session, folder: Path) -> Callable[[Path], bool]:
+    """Whether the hooks that govern `folder` keep pytest away from a path in it."""
+    hooks, config = session.gethookproxy(folder), session.config
+    return lambda path: bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
+
+
+def warnings_of_collection(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    """The suite's own filters apply. Plugins that are registered later still hear each warning."""
+    return _pytest.warnings.catch_warnings_for_item(config, config.hook, "collect", None)
+
+
+def is_pytests_own(node: object) -> bool:
+    return type(node).__module__.startswith("_pytest.")
+
+
+def is_doctest_module(collector: pytest.Collector) -> bool:
+    return type(collector).__name__ == "DoctestModule"
+
+
+def parameters(item: pytest.Item) -> dict[str, object]:
+    """Returns the values that `parametrize` and fixtures' `params` give this test, by name."""
+    callspec = getattr(item, "callspec", None)
+    return callspec.params if callspec else {}
+
+
+# --- Selection by -m and -k ---
+def matching_items(
+    config: pytest.Config, items: list[pytest.Item], marker: str, keyword: str
+) -> list[pytest.Item]:
+    """The items that pytest itself keeps under `-m marker -k keyword`."""
+    kept = items[:]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.option, "markexpr", marker)
+        patch.setattr(config.option, "keyword", keyword)
+        # It is only a question, which no plugin is to hear of.
+        patch.setattr(config, "hook", types.SimpleNamespace(pytest_deselected=lambda items: None))
+        _pytest.mark.deselect_by_keyword(kept, config)
+        _pytest.mark.deselect_by_mark(kept, config)
+    return kept
+
+
+def selection_hooks(config: pytest.Config) -> list[Hook]:
+    return _implementations(config, "pytest_collection_modifyitems")
+
+
+def before_selection_by_marker(config: pytest.Config, call: Callable[[], None]) -> None:
+    """Just as pytest is to read `markexpr`, which any hook up to there may have changed."""
+    for hook in (it for it in selection_hooks(config) if it.plugin is _pytest.mark):
+        replace_hook(hook, functools.partial(_call_after, call, hook.function))
+
+
+def modify_no_items(session: pytest.Session, plugins: Collection[object]) -> None:
+    """Runs these plugins' `pytest_collection_modifyitems` around pytest's own, on no items."""
+    manager = session.config.pluginmanager
+    others = [it for it in manager.get_plugins() if it is not _pytest.mark and it not in plugins]
+    hook = manager.subset_hook_caller("pytest_collection_modifyitems", others)
+    hook(session=session, config=session.config, items=[])
+
+
+# --- Teardown ---
+def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
+    """Tear down the fixtures that `item` does not share with the last test; for None, all."""
+    session._setupstate.teardown_exact(item)
+
+
+@contextlib.contextmanager
+def watching_teardowns(
+    session: pytest.Session, nodes: Iterable[Any], on_failure: Callable[[], None]
+) -> Iterator[None]:
+    """Call `on_failure` if a fixture or a finalizer of one of these nodes raises meanwhile."""
+
+    def run(finalizer: Callable[[], object]) -> None:
+        try:
+            finalizer()
+        except BaseException:
+            on_failure()
+            raise
+
+    stack = session._setupstate.stack
+    lists = [stack[node][0] for node in nodes if node in stack]
+    originals: dict[object, Callable[[], object]] = {}
+    for finalizers in lists:
+        watched = [functools.partial(run, finalizer) for finalizer in finalizers]
+        originals |= zip(watched, finalizers, strict=True)
+        finalizers[:] = watched
+    try:
+        yield
+    finally:
+        for finalizers in lists:
+            finalizers[:] = [originals.get(finalizer, finalizer) for finalizer in finalizers]
+
+
+def end_session(session: pytest.Session) -> NoReturn:
+    """Unlike `pytest.exit`, this formats no traceback."""
+    raise session.Failed
+
+
+# --- pytest-timeout, which is a dependency of ours ---
+def timeout_of(item: pytest.Item) -> tuple[float, bool]:
+    """A test's timeout, and whether pytest-timeout applies it to the call alone."""
+    if not hasattr(item.config, "_env_timeout"):
+        marker = item.get_closest_marker("timeout")
+        given = [*marker.args[:1], marker.kwargs.get("timeout")] if marker else []
+        limit = next(it for it in (*given, item.config.option.timeout) if it is not None)
+        return float(limit), False
+    settings = sys.modules["pytest_timeout"]._get_item_settings(item)
+    return max(settings.timeout or 0, 0), bool(settings.func_only)
+
+
+def set_timeout(config: pytest.Config, seconds: float) -> None:
+    """pytest-timeout reads its option once, when it is configured."""
+    config.option.timeout = seconds
+    if hasattr(config, "_env_timeout"):
+        config._env_timeout = seconds
+
+
+def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], None]) -> None:
+    """Call `notify` when pytest-timeout fires, since a test may swallow what it raises."""
+    module = sys.modules.get("pytest_timeout")
+
+    def notifying(fire: Callable[[pytest.Item, Any], None]) -> Callable[[pytest.Item, Any], None]:
+        def notify_and_fire(item: pytest.Item, settings: Any) -> None:
+            if item.config is config:
+                notify(item, settings.timeout)
+            fire(item, settings)
+
+        return notify_and_fire
+
+    for name in ("timeout_sigalrm", "timeout_timer") if module else ():
+        setattr(module, name, notifying(getattr(module, name)))
+
+
+# --- Reports and summaries ---
+def is_subtest(report: pytest.TestReport) -> bool:
+    # pytest 9 has SubtestReport, and pytest-subtests SubTestReport.
+    return type(report).__name__.lower() == "subtestreport"
+
+
+def crash_message(report: pytest.TestReport | pytest.CollectReport) -> str | None:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else None
+
+
+def traceback_places(report: pytest.TestReport) -> list[tuple[str, int]]:
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
+    places = [getattr(entry, "reprfileloc", None) for entry in entries]
+    return [(place.path, int(place.lineno)) for place in places if place]
+
+
+def intercept_junit_fixtures(
+    config: pytest.Config,
+    on_suite_property: Callable[[str, object], None],
+    on_attribute: Callable[[str, object], None],
+) -> None:
+    """Takes the calls of the fixtures `record_testsuite_property` and `record_xml_attribute`."""
+
+    class Writer:
+        family = "xunit1"
+        add_global_property = staticmethod(on_suite_property)
+
+        def node_reporter(self, _: object) -> object:
+            return types.SimpleNamespace(add_attribute=on_attribute)
+
+    writer: Any = Writer()
+    config.stash[_pytest.junitxml.xml_key] = writer
+    config.pluginmanager.register(writer)
 
 
 def print_only_summaries(config: pytest.Config) -> None:
@@ -336,47 +548,7 @@ def replace_own_summaries(
         setattr(reporter, name, replace(getattr(reporter, name)))
 
 
-def is_loaded(module: str, name: str) -> bool:
-    return hasattr(sys.modules.get(module), name)
-
-
-def settle_snapshots(
-    config: pytest.Config,
-    sessions: int,
-    arguments: Sequence[str],
-    keyword: str,
-    has_deselected: bool,
-) -> None:
-    """Let syrupy judge the whole run. It takes the first worker's collection for everyone's."""
-    reports = getattr(getattr(config, "_syrupy", None), "_worker_reports", None)
-    if not reports or not is_loaded("syrupy.utils", "decompress_json"):
-        return
-    utils = sys.modules["syrupy.utils"]
-    items = {
-        it["nodeid"]: it for each in reports for it in utils.decompress_json(each["collected"])
-    }
-    collected = list(items.values())
-    if has_deselected and collected:
-        # With a test that is collected and not selected, it looks only at those that ran.
-        collected.append(collected[0] | {"nodeid": "deselected"})
-    reports[0]["collected"] = utils.compress_json(collected)
-    # With fewer reports than this, it judges and deletes nothing, and warns.
-    config.option.numprocesses, config.option.maxprocesses = sessions, None
-    config.option.pythonwarnings = [*(config.option.pythonwarnings or ()), "ignore:syrupy"]
-    config.option.file_or_dir, config.option.keyword = list(arguments), keyword
-
-
-def missed_dependency(call: pytest.CallInfo[object]) -> str | None:
-    """The name that pytest-dependency has skipped a test for, if this process never ran it."""
-    if call.excinfo is None or call.excinfo.type is not pytest.skip.Exception:
-        return None
-    for entry in call.excinfo.traceback:
-        names = entry.frame.f_locals
-        if entry.frame.f_globals.get("__name__") == "pytest_dependency" and "i" in names:
-            return None if names["i"] in names["self"].results else str(names["i"])
-    return None
-
-
+# --- Capture, cache and temp folders ---
 class _CaptureFile(io.FileIO):
     def __init__(self, path: str) -> None:
         super().__init__(path, "r+", opener=lambda it, flags: os.open(it, flags | os.O_APPEND))
@@ -433,237 +605,14 @@ def leave_run_history_alone(config: pytest.Config) -> None:
     patch.setattr(pytest.Cache, "for_config", staticmethod(create_private))
 
 
-def warnings_of_collection(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
-    """The suite's own filters apply. Plugins that are registered later still hear each warning."""
-    return _pytest.warnings.catch_warnings_for_item(config, config.hook, "collect", None)
+def adopt_basetemp(config: pytest.Config, folder: Path) -> None:
+    """As `--basetemp` does, without emptying it: the workers' folders are in there."""
+    if factory := getattr(config, "_tmp_path_factory", None):
+        folder.mkdir(parents=True, exist_ok=True)
+        factory._basetemp = folder
 
 
-def around_conftest_imports(
-    config: pytest.Config,
-    wrapper: Callable[[Path, Callable[[], types.ModuleType]], types.ModuleType],
-) -> None:
-    load = config.pluginmanager._importconftest
-    vars(config.pluginmanager)["_importconftest"] = lambda path, *args, **kwargs: wrapper(
-        path, lambda: load(path, *args, **kwargs)
-    )
-
-
-def matching_items(
-    config: pytest.Config, items: list[pytest.Item], marker: str, keyword: str
-) -> list[pytest.Item]:
-    """The items that pytest itself keeps under `-m marker -k keyword`."""
-    kept = items[:]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(config.option, "markexpr", marker)
-        patch.setattr(config.option, "keyword", keyword)
-        # It is only a question, which no plugin is to hear of.
-        patch.setattr(config, "hook", types.SimpleNamespace(pytest_deselected=lambda items: None))
-        _pytest.mark.deselect_by_keyword(kept, config)
-        _pytest.mark.deselect_by_mark(kept, config)
-    return kept
-
-
-def selection_hooks(config: pytest.Config) -> list[Hook]:
-    return _implementations(config, "pytest_collection_modifyitems")
-
-
-def before_selection_by_marker(config: pytest.Config, call: Callable[[], None]) -> None:
-    """Just as pytest is to read `markexpr`, which any hook up to there may have changed."""
-    for hook in (it for it in selection_hooks(config) if it.plugin is _pytest.mark):
-        replace_hook(hook, functools.partial(_call_after, call, hook.function))
-
-
-def _call_after(
-    first: Callable[[], None], function: Callable[..., object], *arguments: object
-) -> object:
-    first()
-    return function(*arguments)
-
-
-def modify_no_items(session: pytest.Session, plugins: Collection[object]) -> None:
-    """Runs these plugins' `pytest_collection_modifyitems` around pytest's own, on no items."""
-    manager = session.config.pluginmanager
-    others = [it for it in manager.get_plugins() if it is not _pytest.mark and it not in plugins]
-    hook = manager.subset_hook_caller("pytest_collection_modifyitems", others)
-    hook(session=session, config=session.config, items=[])
-
-
-def timeout_of(item: pytest.Item) -> tuple[float, bool]:
-    """A test's timeout, and whether pytest-timeout applies it to the call alone."""
-    if not hasattr(item.config, "_env_timeout"):
-        marker = item.get_closest_marker("timeout")
-        given = [*marker.args[:1], marker.kwargs.get("timeout")] if marker else []
-        limit = next(it for it in (*given, item.config.option.timeout) if it is not None)
-        return float(limit), False
-    settings = sys.modules["pytest_timeout"]._get_item_settings(item)
-    return max(settings.timeout or 0, 0), bool(settings.func_only)
-
-
-def set_timeout(config: pytest.Config, seconds: float) -> None:
-    """pytest-timeout reads its option once, when it is configured."""
-    config.option.timeout = seconds
-    if hasattr(config, "_env_timeout"):
-        config._env_timeout = seconds
-
-
-def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
-    """Tear down the fixtures that `item` does not share with the last test; for None, all."""
-    session._setupstate.teardown_exact(item)
-
-
-@contextlib.contextmanager
-def watching_teardowns(
-    session: pytest.Session, nodes: Iterable[Any], on_failure: Callable[[], None]
-) -> Iterator[None]:
-    """Call `on_failure` if a fixture or a finalizer of one of these nodes raises meanwhile."""
-
-    def run(finalizer: Callable[[], object]) -> None:
-        try:
-            finalizer()
-        except BaseException:
-            on_failure()
-            raise
-
-    stack = session._setupstate.stack
-    lists = [stack[node][0] for node in nodes if node in stack]
-    originals: dict[object, Callable[[], object]] = {}
-    for finalizers in lists:
-        watched = [functools.partial(run, finalizer) for finalizer in finalizers]
-        originals |= zip(watched, finalizers, strict=True)
-        finalizers[:] = watched
-    try:
-        yield
-    finally:
-        for finalizers in lists:
-            finalizers[:] = [originals.get(finalizer, finalizer) for finalizer in finalizers]
-
-
-def is_pytests_own(node: object) -> bool:
-    return type(node).__module__.startswith("_pytest.")
-
-
-def has_other_run_loop(config: pytest.Config) -> bool:
-    loops = _implementations(config, "pytest_runtestloop")
-    plain = [loop for loop in loops if not (loop.wrapper or loop.hookwrapper)]
-    return not all(map(_is_pytests_or_ours, plain))
-
-
-def has_conftest_hook(config: pytest.Config, hook: str) -> bool:
-    implementations = _implementations(config, hook)
-    return any(it.plugin_name.endswith("conftest.py") for it in implementations)
-
-
-def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], None]) -> None:
-    """Call `notify` when pytest-timeout fires, since a test may swallow what it raises."""
-    module = sys.modules.get("pytest_timeout")
-
-    def notifying(fire: Callable[[pytest.Item, Any], None]) -> Callable[[pytest.Item, Any], None]:
-        def notify_and_fire(item: pytest.Item, settings: Any) -> None:
-            if item.config is config:
-                notify(item, settings.timeout)
-            fire(item, settings)
-
-        return notify_and_fire
-
-    for name in ("timeout_sigalrm", "timeout_timer") if module else ():
-        setattr(module, name, notifying(getattr(module, name)))
-
-
-def intercept_junit_fixtures(
-    config: pytest.Config,
-    on_suite_property: Callable[[str, object], None],
-    on_attribute: Callable[[str, object], None],
-) -> None:
-    """Takes the calls of the fixtures `record_testsuite_property` and `record_xml_attribute`."""
-
-    class Writer:
-        family = "xunit1"
-        add_global_property = staticmethod(on_suite_property)
-
-        def node_reporter(self, _: object) -> object:
-            return types.SimpleNamespace(add_attribute=on_attribute)
-
-    writer: Any = Writer()
-    config.stash[_pytest.junitxml.xml_key] = writer
-    config.pluginmanager.register(writer)
-
-
-class CoveragePlugin:
-    """pytest-cov, in a session that only reports."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._plugin: Any = config.pluginmanager.get_plugin("_cov")
-
-    @property
-    def coverage(self) -> Any:
-        """Its `coverage.Coverage`, which once the run loop has ended holds the combined data."""
-        return self._plugin.cov_controller.cov
-
-    @property
-    def report(self) -> str:
-        return str(self._plugin.cov_report.getvalue())
-
-    @property
-    def total(self) -> float | None:
-        total: float | None = self._plugin.cov_total
-        return total
-
-    @property
-    def options(self) -> argparse.Namespace:
-        options: argparse.Namespace = self._plugin.options
-        return options
-
-
-def is_subtest(report: pytest.TestReport) -> bool:
-    # pytest 9 has SubtestReport, and pytest-subtests SubTestReport.
-    return type(report).__name__.lower() == "subtestreport"
-
-
-def is_doctest_module(collector: pytest.Collector) -> bool:
-    return type(collector).__name__ == "DoctestModule"
-
-
-def crash_message(report: pytest.TestReport | pytest.CollectReport) -> str | None:
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message) if crash else None
-
-
-def traceback_places(report: pytest.TestReport) -> list[tuple[str, int]]:
-    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
-    places = [getattr(entry, "reprfileloc", None) for entry in entries]
-    return [(place.path, int(place.lineno)) for place in places if place]
-
-
-def parameters(item: pytest.Item) -> dict[str, object]:
-    """Returns the values that `parametrize` and fixtures' `params` give this test, by name."""
-    callspec = getattr(item, "callspec", None)
-    return callspec.params if callspec else {}
-
-
-def is_named_in_arguments(session: pytest.Session, path: Path) -> bool:
-    return session.isinitpath(path)
-
-
-def ignore_predicate(session: pytest.Session, folder: Path) -> Callable[[Path], bool]:
-    """Whether the hooks that govern `folder` keep pytest away from a path in it."""
-    hooks, config = session.gethookproxy(folder), session.config
-    return lambda path: bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
-
-
-def pretend_arguments(config: pytest.Config, node_ids: Sequence[str], path_count: int) -> None:
-    """Make the command line name these tests.
-
-    Plugins read it to tell a part of a file from the whole. syrupy deletes snapshots by that.
-    """
-    config.args[:] = node_ids
-    config.args_source = pytest.Config.ArgsSource.ARGS
-    for options in (config.option, config.known_args_namespace):
-        options.file_or_dir = list(node_ids)
-        options.pyargs = False
-    given = (*node_ids, *config.invocation_params.args[path_count:])
-    config.invocation_params = dataclasses.replace(config.invocation_params, args=given)
-
-
+# --- Work that a template does once, for speed ---
 @contextlib.contextmanager
 def remembering_builtin_fixtures() -> Iterator[None]:
     """For speed: search each of pytest's own plugins for fixtures once, in the template.
@@ -708,8 +657,3 @@ def remember_plugin_versions(config: pytest.Config) -> None:
         return names if is_same else describe(plugins)
 
     vars(_pytest.terminal)["_plugin_nameversions"] = remembered
-
-
-def end_session(session: pytest.Session) -> NoReturn:
-    """Unlike `pytest.exit`, this formats no traceback."""
-    raise session.Failed

@@ -22,18 +22,19 @@ from testlanes.child.protocol import (
     TestTask,
 )
 from testlanes.child.recording.costs import Costs
-from testlanes.child.recording.recorder import Recorder, SessionJudges
-from testlanes.child.recording.session_status import SessionStatus
+from testlanes.child.recording.recorder import Recorder
+from testlanes.child.recording.session_status import SessionJudges, SessionStatus
 from testlanes.child.running.debugging import NoTerminal, OnTerminal
+from testlanes.child.running.early_teardowns import EarlyTeardowns
 from testlanes.child.running.one_file import OneFile
 from testlanes.child.running.sticky import StickyErrors
 from testlanes.child.selecting.focus import Focus
-from testlanes.child.selecting.partial_runs import ArgumentsOfWhatRan, EarlyTeardowns
+from testlanes.child.selecting.partial_runs import ArgumentsOfWhatRan
 from testlanes.child.selecting.selector import Selector
 from testlanes.child.session import ProcessContext
 from testlanes.features.lead.in_pytest import xdist_names
 from testlanes.features.lead.in_pytest.worker import Forwarder, XdistWorker
-from testlanes.features.plugins.in_pytest.adjustments import Adjustments, DependencyRecorder
+from testlanes.features.plugins.in_pytest.adjustments import Adjustments
 from testlanes.features.plugins.in_pytest.blame import HookBlame
 from testlanes.features.plugins.in_pytest.hook_table import HookTable, Place
 from testlanes.features.plugins.in_pytest.inventory import roles_from
@@ -171,7 +172,9 @@ def _for_tests(context: ProcessContext, task: TestTask, config: pytest.Config) -
 
         yield OwnSummary(task, request, journal, config)
     if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
-        yield DependencyRecorder(journal)
+        from testlanes.features.plugins.in_pytest.workarounds import benchmark, dependency
+
+        yield from (benchmark.BenchmarkRecorder(journal), dependency.DependencyRecorder(journal))
     if rank and rank.size > 1:
         from testlanes.features.ranks.in_pytest import Lockstep
 

@@ -1,12 +1,16 @@
-"""Hands every process's coverage data to the suite's own pytest-cov, to report and judge once."""
+"""Hands every process's coverage data to the suite's own pytest-cov, to report and judge once.
+
+pytest-cov has no API for data that it did not measure itself. So this uses the attributes of its
+plugin object, `_cov`, as versions 5.0 to 7.1 have them.
+"""
 
 import json
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
-from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import CoverageTask, Step
 from testlanes.system import paths
@@ -36,8 +40,8 @@ class CoverageMerger:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        plugin = internals.CoveragePlugin(session.config)
-        lost = sum(not self._add(plugin, path) for path in self._task.data_files)
+        plugin: Any = session.config.pluginmanager.get_plugin("_cov")
+        lost = sum(not self._add(plugin.cov_controller.cov, path) for path in self._task.data_files)
         fail_under = plugin.options.cov_fail_under
         if self._task.is_shard:
             plugin.options.cov_fail_under = None
@@ -45,29 +49,31 @@ class CoverageMerger:
         failures = session.testsfailed = int(self._task.run_failed)
         session.config.option.continue_on_collection_errors = True
         result = yield
+        # Only now is this the `coverage.Coverage` that holds the combined data.
+        combined = plugin.cov_controller.cov
         gate = None
         if self._task.is_shard and fail_under:
-            files = self._missed_by_file(plugin, session.config.rootpath)
+            files = self._missed_by_file(combined, session.config.rootpath)
             precision = getattr(plugin.options, "cov_precision", None)
-            precision = plugin.coverage.config.precision if precision is None else precision
+            precision = combined.config.precision if precision is None else precision
             gate = {"fail_under": fail_under, "precision": precision, "files": files}
         self._journal.write(
             Step.ANSWERED,
-            report=plugin.report,
-            total=plugin.total,
+            report=str(plugin.cov_report.getvalue()),
+            total=plugin.cov_total,
             required=fail_under if session.testsfailed > failures else None,
             gate=gate,
             lost=lost,
-            is_empty=not plugin.coverage.get_data().measured_files(),
+            is_empty=not combined.get_data().measured_files(),
         )
         return result
 
-    def _missed_by_file(self, plugin: internals.CoveragePlugin, rootdir: Path) -> dict[str, object]:
+    def _missed_by_file(self, combined: Any, rootdir: Path) -> dict[str, object]:
         from coverage.exceptions import NoDataError
 
         report = Path(self._folder, "coverage.json")
         try:
-            plugin.coverage.json_report(outfile=str(report), ignore_errors=True)
+            combined.json_report(outfile=str(report), ignore_errors=True)
         except NoDataError:
             return {}
         files = {}
@@ -83,13 +89,13 @@ class CoverageMerger:
             }
         return dict(files)
 
-    def _add(self, plugin: internals.CoveragePlugin, path: str) -> bool:
+    def _add(self, coverage: Any, path: str) -> bool:
         from coverage import CoverageData
         from coverage.exceptions import CoverageException
 
         part = CoverageData(path)
         # pytest-cov combines whatever lies beside its data file under a longer name.
-        copy = CoverageData(plugin.coverage.config.data_file, suffix=True)
+        copy = CoverageData(coverage.config.data_file, suffix=True)
         try:
             part.read()
             copy.update(part, map_path=self._local_path)

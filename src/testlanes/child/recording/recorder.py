@@ -256,25 +256,6 @@ class Recorder:
         self._journal.write(Step.SUITE_PROPERTY, name=as_text(name), value=clip(as_text(value)))
 
 
-class SessionJudges:
-    """Journals that more than failed tests may have decided pytest's exit code."""
-
-    def __init__(self, journal: JournalWriter) -> None:
-        self._journal = journal
-        self._failed_reports = 0
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._failed_reports += report.failed
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        # A fixture can fail a session by raising its count.
-        has_raised_count = session.testsfailed > self._failed_reports
-        if has_raised_count or internals.may_judge_the_session(session.config):
-            self._journal.write(Step.SESSION_JUDGED)
-        return (yield)
-
-
 def _abort_message(error: BaseException) -> str:
     if isinstance(error, pytest.exit.Exception):
         return f"the test stopped pytest with pytest.exit({error.msg!r})"

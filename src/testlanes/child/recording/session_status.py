@@ -8,6 +8,7 @@ from collections.abc import Generator
 
 import pytest
 
+from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step
 
@@ -38,6 +39,25 @@ class SessionStatus:
             raise
         self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
         return result
+
+
+class SessionJudges:
+    """Journals that more than failed tests may have decided pytest's exit code."""
+
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+        self._failed_reports = 0
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failed_reports += report.failed
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        # A fixture can fail a session by raising its count.
+        has_raised_count = session.testsfailed > self._failed_reports
+        if has_raised_count or internals.may_judge_the_session(session.config):
+            self._journal.write(Step.SESSION_JUDGED)
+        return (yield)
 
 
 def journal_exception(error: BaseException, journal: JournalWriter) -> None:

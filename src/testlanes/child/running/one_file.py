@@ -10,9 +10,9 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment
+from testlanes.child.running.claims import Claims
 from testlanes.child.selecting.partial_runs import ArgumentsOfWhatRan
 from testlanes.child.selecting.selector import KEY, Selector, give_keys
-from testlanes.child.selecting.splitting import Claims
 
 __tracebackhide__ = True
 

@@ -19,10 +19,10 @@ from testlanes.child.protocol import (
     clip,
 )
 from testlanes.child.recording.recorder import Recorder
+from testlanes.child.running.claims import Claims
 from testlanes.child.selecting import splitting
 from testlanes.child.selecting.focus import file_of
 from testlanes.child.selecting.selector import Selector
-from testlanes.child.selecting.splitting import Claims
 
 __tracebackhide__ = True
 

@@ -1,15 +1,14 @@
-"""Where a file's tests may be divided, and how a process gives up those that it has not begun."""
+"""Where a file's tests may be divided, and which of them must stay together."""
 
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import pytest
 
 from testlanes.child import internals
-from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import Part, Step, claim
+from testlanes.child.protocol import Part
 
 # Markers by which a test leans on earlier ones. Apart, it would be skipped, or fail.
 _CHAINING_MARKERS = ("dependency", "depends", "incremental", "order")
@@ -111,23 +110,3 @@ def _groups(item: pytest.Item) -> Iterator[object]:
             yield "xdist_group", _name_of(marker)
         elif marker.name in _CHAINING_MARKERS:
             yield "chained"
-
-
-class Claims:
-    """A process claims its tests as it goes, so an idle slot can take those that it has not."""
-
-    def __init__(
-        self, folder: str, label: str, cut_points: Collection[int], journal: JournalWriter
-    ) -> None:
-        self._folder, self._label, self._journal = folder, label, journal
-        self._cut_points = set(cut_points)
-        self._done = 0
-
-    def test_ended(self, items: list[pytest.Item]) -> None:
-        """Claim the test after next, which the next one's teardown must know of, or end there."""
-        self._done += 1
-        position = self._done + 1
-        is_open = position in self._cut_points and position < len(items)
-        if is_open and not claim(self._folder, self._label, position):
-            del items[position:]
-            self._journal.write(Step.CUT, to_run=position)

@@ -86,14 +86,18 @@ KNOWN = {
             Refused(("cucumber_json_path",), "pytest-bdd's --cucumber-json would hold one file"),
         ),
     ),
+    # Workaround: in_pytest/workarounds/benchmark.py
     "pytest_benchmark": KnownPlugin("standalone", _OWN_PROCESS),
     "pytest_check": KnownPlugin("standalone", "in a worker it leaves out a failure's message"),
     "pytest_codspeed": KnownPlugin("standalone", "each process writes results of its own"),
+    # Workaround: child/recording/coverage.py
     "pytest_cov": KnownPlugin(
         "standalone", "run-tests combines its data, over crashes and shards too"
     ),
     "pytest_csv": KnownPlugin("lead", _REPORTS, when=("csv_path",)),
     "pytest_custom_exit_code": KnownPlugin("standalone", "no exit code can turn a run green"),
+    # Workaround: in_pytest/workarounds/dependency.py
+    "pytest_dependency": KnownPlugin("worker", "it has no hook for a session's end"),
     "pytest_github_actions_annotate_failures": KnownPlugin(
         "standalone", "run-tests writes the annotations itself"
     ),
@@ -180,6 +184,7 @@ KNOWN = {
     "random_order": KnownPlugin(
         "lead", "it draws one seed", when=("random_order_enabled",), takes_input=True
     ),
+    # Workaround: in_pytest/workarounds/syrupy.py
     "syrupy": KnownPlugin(
         "lead",
         "it judges unused snapshots once",

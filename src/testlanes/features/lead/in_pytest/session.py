@@ -31,6 +31,7 @@ from testlanes.features.plugins.in_pytest.inventory import (
     plugins_of,
     roles_from,
 )
+from testlanes.features.plugins.in_pytest.workarounds import syrupy
 
 __tracebackhide__ = True
 
@@ -238,10 +239,10 @@ class LeadSession:
             for _ in replay.replay_file(file):
                 # Each test has its own time.
                 self._journal.write(Step.LIMIT, limit=0)
-        internals.settle_snapshots(
+        syrupy.prepare_snapshot_report(
             config,
             sessions=self._sessions + (not final_results.is_complete),
-            arguments=final_results.arguments,
+            arguments=list(final_results.arguments),
             keyword=final_results.keyword,
             has_deselected=final_results.has_deselected,
         )

@@ -7,10 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import internals
-from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import ListTask, Request, Step, TestTask
-from testlanes.features.plugins import BENCHMARKED, DEPENDENCY_MISSED
+from testlanes.child.protocol import ListTask, Request, TestTask
 from testlanes.features.plugins.in_pytest.inventory import plugins_of
 from testlanes.features.plugins.known import Clears
 
@@ -70,23 +67,3 @@ def _clear(config: pytest.Config, clears: Clears) -> None:
     )
     if not is_overridden and (folder := vars(config.option).get(clears.folder)):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-class DependencyRecorder:
-    """Journals what a plugin can only get right in one process, for the runner to judge."""
-
-    def __init__(self, journal: JournalWriter) -> None:
-        self._journal = journal
-        self._has_benchmarked = False
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[object]
-    ) -> Generator[None, object, object]:
-        if (name := internals.missed_dependency(call)) is not None:
-            self._journal.write(Step.OBSERVED, topic=DEPENDENCY_MISSED, fact=[item.nodeid, name])
-        is_benchmark = call.when == "call" and "benchmark" in getattr(item, "fixturenames", ())
-        if is_benchmark and not self._has_benchmarked:
-            self._has_benchmarked = True
-            self._journal.write(Step.OBSERVED, topic=BENCHMARKED, fact=None)
-        return (yield)

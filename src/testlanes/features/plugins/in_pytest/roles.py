@@ -5,6 +5,7 @@ plugin's hooks, and whether it has looked for a worker while pytest started.
 """
 
 import os
+import sys
 from collections.abc import Collection
 
 import pytest
@@ -103,8 +104,10 @@ class RoleFinder:
         return any(hook.startswith(prefixes) for hook in plugin.hooks)
 
     def _by_row(self, row: KnownPlugin, test_files: Collection[str]) -> tuple[RoleKind, str]:
-        if row.merges_with and not internals.is_loaded(*row.merges_with):
-            return "standalone", "this version cannot merge workers"
+        if row.merges_with:
+            module, name = row.merges_with
+            if not hasattr(sys.modules.get(module), name):
+                return "standalone", "this version cannot merge workers"
         if row.kind == "lead" and not is_in_use(self._config, row, test_files):
             return "worker", "it is idle"
         return row.kind, row.reason
