@@ -26,19 +26,20 @@ import _pytest.warnings
 import pluggy
 import pytest
 
-from testlanes.child.protocol import Request, head_and_tail
+from testlanes.child.protocol import KEPT_BYTES, Request, head_and_tail
 
 __tracebackhide__ = True
 
 Entries = list[Any]
 Hook = pluggy.HookImpl
-# pytest-timeout's, for one test.
+# pytest-timeout's settings for one test.
 TimeoutSettings = Any
 
 # A patch that only buys speed is off outside these versions, since it may no longer be harmless.
 _OLDEST_TESTED, _NEWEST_TESTED = (8, 0), (9, 2)
 ASSERTION_REWRITER = "_pytest.assertion.rewrite"
 _RUN_HISTORY = ("cache/lastfailed", "cache/nodeids")
+_OWN = ("_pytest.", "testlanes.")
 _builtin_fixtures: dict[object, list[str]] = {}
 _replaced_functions: dict[Hook, Callable[..., object]] = {}
 
@@ -62,12 +63,12 @@ def warning_about_version() -> str:
 
 # --- Options and arguments ---
 def early_options(config: pytest.Config) -> argparse.Namespace:
-    """Capture and pytest-cov start from these, before the options proper exist."""
+    """Returns the options as first parsed, from which capture and pytest-cov start."""
     return config.known_args_namespace
 
 
 def changed_options(config: pytest.Config) -> Iterator[tuple[str, str, object]]:
-    """The group, flag and value of each option that is not at its default."""
+    """Yields the group, flag and value of each option that is not at its default."""
     defaults = config._parser.parse_known_args([])
     for group in (*config._parser._groups, config._parser._anonymous):
         for option in group.options:
@@ -92,13 +93,13 @@ def paths_and_unknown_options(
 
 
 def replace_arguments(config: pytest.Config, args: list[str], request: Request) -> None:
-    """Swap the tail of the arguments, which `addopts` precede, in the middle of their parsing."""
+    """Swaps `request.opening_args` for `request.args` mid-parse. `addopts` precede them."""
     opening, own = request.opening_args, request.args
     args[len(args) - len(opening) :] = own
     config.invocation_params = dataclasses.replace(config.invocation_params, args=tuple(own))
     early = config.known_args_namespace
     parsed = vars(config._parser.parse_known_args(args, namespace=copy.copy(config.option)))
-    # The first conftests are chosen by these, and a placeholder's value is no test path.
+    # The paths decide which conftests load first, and a placeholder's value is no test path.
     opening_paths = opening[: len(opening) - len(own) + request.path_count]
     others = [path for path in early.file_or_dir if path not in opening_paths]
     parsed["file_or_dir"] = [*own[: request.path_count], *others]
@@ -107,10 +108,7 @@ def replace_arguments(config: pytest.Config, args: list[str], request: Request) 
 
 
 def pretend_arguments(config: pytest.Config, node_ids: Sequence[str], path_count: int) -> None:
-    """Make the command line name these tests.
-
-    Plugins read it to tell a part of a file from the whole. syrupy deletes snapshots by that.
-    """
+    """Makes the command line name these tests in place of its first `path_count` arguments."""
     config.args[:] = node_ids
     config.args_source = pytest.Config.ArgsSource.ARGS
     for options in (config.option, config.known_args_namespace):
@@ -121,7 +119,7 @@ def pretend_arguments(config: pytest.Config, node_ids: Sequence[str], path_count
 
 
 def argument_path(config: pytest.Config, argument: str) -> Path:
-    """The file or folder that one of pytest's positional arguments names."""
+    """Returns the file or folder that one of pytest's positional arguments names."""
     name = argument.partition("::")[0]
     if config.option.pyargs:
         options = {}
@@ -139,21 +137,20 @@ def _implementations(config: pytest.Config, hook: str) -> list[pluggy.HookImpl]:
     return caller.get_hookimpls()
 
 
-def _is_pytests_or_ours(implementation: pluggy.HookImpl) -> bool:
-    module = original_function(implementation).__module__
-    return str(module).startswith(("_pytest.", "testlanes."))
+def is_wrapper(hook: Hook) -> bool:
+    return hook.wrapper or hook.hookwrapper
 
 
 def hooks_of_others(config: pytest.Config, name: str, wrappers: bool = True) -> list[Hook]:
-    """Those of plugins and conftests."""
+    """Returns the implementations of a hook by plugins and conftests: not pytest's, nor ours."""
     if not hasattr(config.pluginmanager.hook, name):
         return []
-    others = [hook for hook in _implementations(config, name) if not _is_pytests_or_ours(hook)]
-    return [hook for hook in others if wrappers or not (hook.wrapper or hook.hookwrapper)]
+    hooks = _implementations(config, name)
+    others = [it for it in hooks if not str(original_function(it).__module__).startswith(_OWN)]
+    return [hook for hook in others if wrappers or not is_wrapper(hook)]
 
 
 def every_hook_of_others(config: pytest.Config) -> Iterator[tuple[str, Hook]]:
-    """With its name."""
     for name in list(vars(config.pluginmanager.hook)):
         yield from ((name, hook) for hook in hooks_of_others(config, name))
 
@@ -168,18 +165,15 @@ def has_hook_spec(config: pytest.Config, name: str) -> bool:
 
 
 def has_conftest_hook(config: pytest.Config, hook: str) -> bool:
-    implementations = _implementations(config, hook)
-    return any(it.plugin_name.endswith("conftest.py") for it in implementations)
+    return any(it.plugin_name.endswith("conftest.py") for it in _implementations(config, hook))
 
 
 def has_other_run_loop(config: pytest.Config) -> bool:
-    loops = _implementations(config, "pytest_runtestloop")
-    plain = [loop for loop in loops if not (loop.wrapper or loop.hookwrapper)]
-    return not all(map(_is_pytests_or_ours, plain))
+    return bool(hooks_of_others(config, "pytest_runtestloop", wrappers=False))
 
 
 def may_judge_the_session(config: pytest.Config) -> bool:
-    """Whether a plugin or a conftest has a hook in which sessions are failed as a whole."""
+    """Returns whether a plugin or conftest has a hook that could fail the session as a whole."""
     installed = installed_packages(config)
     others = ("cmdline_main", "runtestloop", "terminal_summary", "unconfigure")
     hooks = [hook for name in others for hook in hooks_of_others(config, f"pytest_{name}")]
@@ -188,13 +182,13 @@ def may_judge_the_session(config: pytest.Config) -> bool:
 
 
 def faulthandler_hooks(config: pytest.Config) -> list[Hook]:
-    """Those by which pytest switches it on, and off. None under `-p no:faulthandler`."""
+    """Returns pytest's hooks that switch faulthandler on and off: none if its plugin is blocked."""
     hooks = [_implementations(config, f"pytest_{name}") for name in ("configure", "unconfigure")]
     return [hook for each in hooks for hook in each if hook.plugin_name == "faulthandler"]
 
 
 def installed_packages(config: pytest.Config) -> dict[str, Any]:
-    """Those that have brought plugins, each with its distribution."""
+    """Returns the distribution of each installed package that has a plugin, by package name."""
     found = {}
     for plugin, distribution in config.pluginmanager.list_plugin_distinfo():
         is_module = isinstance(plugin, types.ModuleType)
@@ -204,7 +198,7 @@ def installed_packages(config: pytest.Config) -> dict[str, Any]:
 
 
 def module_of(hook: Hook) -> dict[str, Any]:
-    """The globals of its plugin, or of the module that defines its plugin's class."""
+    """Returns the globals of the hook's plugin, or of the module that defines that plugin."""
     if isinstance(hook.plugin, types.ModuleType):
         return vars(hook.plugin)
     return getattr(inspect.unwrap(original_function(hook)), "__globals__", {})
@@ -220,12 +214,13 @@ def original_function(hook: Hook) -> Callable[..., object]:
 
 
 def replace_hook(hook: Hook, function: Callable[..., object]) -> None:
-    """It holds for a call that is under way too."""
+    """Replaces the hook's function in place, so that a call already under way uses it too."""
     _replaced_functions.setdefault(hook, hook.function)
     hook.function = function  # type: ignore[misc]
 
 
 def run_within(hook: Hook, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Makes the hook's own code run inside `context()` from now on."""
     function: Any = hook.function
 
     def call(*arguments: object) -> object:
@@ -250,11 +245,11 @@ def run_within(hook: Hook, context: Callable[[], contextlib.AbstractContextManag
             return end.value
         raise RuntimeError(f"{function} yields twice")
 
-    replace_hook(hook, wrap if hook.wrapper or hook.hookwrapper else call)
+    replace_hook(hook, wrap if is_wrapper(hook) else call)
 
 
 def mute(hooks: Iterable[Hook], only_if: Callable[[], bool] = lambda: True) -> None:
-    """`only_if` is asked at each call."""
+    """Makes the hooks do nothing in each call at which `only_if()` is true."""
 
     def pass_through() -> Generator[None, object, object]:
         return (yield)
@@ -262,7 +257,7 @@ def mute(hooks: Iterable[Hook], only_if: Callable[[], bool] = lambda: True) -> N
     def call(hook: Hook, function: Callable[..., object], *arguments: object) -> object:
         if not only_if():
             return function(*arguments)
-        return pass_through() if hook.wrapper or hook.hookwrapper else None
+        return pass_through() if is_wrapper(hook) else None
 
     for hook in hooks:
         replace_hook(hook, functools.partial(call, hook, hook.function))
@@ -272,17 +267,21 @@ def before_configure_of(config: pytest.Config, builtin: str, call: Callable[[], 
     """Calls back just before one of pytest's own plugins reads its options."""
     for hook in _implementations(config, "pytest_configure"):
         if hook.plugin_name == builtin:
-            replace_hook(hook, functools.partial(_call_after, call, hook.function))
+            _call_before(hook, call)
 
 
-def _call_after(
-    first: Callable[[], None], function: Callable[..., object], *arguments: object
-) -> object:
-    first()
-    return function(*arguments)
+def _call_before(hook: Hook, first: Callable[[], None]) -> None:
+    function = hook.function
+
+    def call(*arguments: object) -> object:
+        first()
+        return function(*arguments)
+
+    replace_hook(hook, call)
 
 
 def start_session_for(session: pytest.Session, hooks: Collection[Hook]) -> None:
+    """Calls `pytest_sessionstart` of only the plugins that own these hooks."""
     manager, owners = session.config.pluginmanager, [hook.plugin for hook in hooks]
     others = [plugin for plugin in manager.get_plugins() if plugin not in owners]
     manager.subset_hook_caller("pytest_sessionstart", others)(session=session)
@@ -294,7 +293,7 @@ def register_despite_block(config: pytest.Config, plugin: object, name: str) -> 
 
 
 def load_conftests_of(config: pytest.Config, path: Path) -> None:
-    """Those of its folder, and of the folders above."""
+    """Loads the conftests of the path's folder, and of the folders above."""
     options: dict[str, Any] = {}
     if pytest.version_tuple >= (8, 1):
         options["consider_namespace_packages"] = config.getini("consider_namespace_packages")
@@ -321,30 +320,30 @@ class _Entry:
         self.is_dir, self.is_file = path.is_dir, path.is_file
 
 
-def scanning_only(way: Collection[Path]) -> contextlib.AbstractContextManager[None]:
-    """For speed: make each folder on the way seem to hold only the next steps of it."""
+def scanning_only(paths: Collection[Path]) -> contextlib.AbstractContextManager[None]:
+    """Makes each folder among the paths seem to hold only others of them, for speed."""
     if not is_tested_version():
         return contextlib.nullcontext()
-    steps: dict[Path, Entries] = {path: [] for path in way}
-    for path in sorted(way):
+    children: dict[Path, Entries] = {path: [] for path in paths}
+    for path in sorted(paths):
         if path.name:
-            steps[path.parent].append(_Entry(path))
+            children[path.parent].append(_Entry(path))
 
-    def scan_way(folder: Path, scan: Callable[[], Entries]) -> Entries:
-        if folder not in steps:
+    def scan_only(folder: Path, scan: Callable[[], Entries]) -> Entries:
+        if folder not in children:
             return scan()
-        # Among several, only pytest knows its order.
-        names = {entry.name for entry in steps[folder]}
-        return (
-            [entry for entry in scan() if entry.name in names] if len(names) > 1 else steps[folder]
-        )
+        names = {entry.name for entry in children[folder]}
+        if len(names) > 1:
+            # Only pytest's own scan knows the order of several entries.
+            return [entry for entry in scan() if entry.name in names]
+        return children[folder]
 
-    return scanning_with(scan_way)
+    return scanning_with(scan_only)
 
 
 @contextlib.contextmanager
 def scanning_with(scanner: Callable[[Path, Callable[[], Entries]], Entries]) -> Iterator[None]:
-    """Put `scanner`, which is given a folder and the real scan, under the folder collectors."""
+    """Has pytest list folders through `scanner`, which is given the folder and the real scan."""
     scandir = vars(_pytest.main)["scandir"]
 
     def scan(folder: Any, *args: Any, **kwargs: Any) -> Entries:
@@ -361,13 +360,13 @@ def is_named_in_arguments(session: pytest.Session, path: Path) -> bool:
 
 
 def ignore_predicate(session: pytest.Session, folder: Path) -> Callable[[Path], bool]:
-    """Whether the hooks that govern `folder` keep pytest away from a path in it."""
+    """Returns a function that says whether the hooks of `folder` ignore a path in it."""
     hooks, config = session.gethookproxy(folder), session.config
     return lambda path: bool(hooks.pytest_ignore_collect(collection_path=path, config=config))
 
 
 def warnings_of_collection(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
-    """The suite's own filters apply. Plugins that are registered later still hear each warning."""
+    """Records warnings under the suite's filters. Plugins registered later still get each one."""
     return _pytest.warnings.catch_warnings_for_item(config, config.hook, "collect", None)
 
 
@@ -389,26 +388,23 @@ def parameters(item: pytest.Item) -> dict[str, object]:
 def matching_items(
     config: pytest.Config, items: list[pytest.Item], marker: str, keyword: str
 ) -> list[pytest.Item]:
-    """The items that pytest itself keeps under `-m marker -k keyword`."""
+    """Returns the items that pytest itself keeps under `-m marker -k keyword`."""
     kept = items[:]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(config.option, "markexpr", marker)
         patch.setattr(config.option, "keyword", keyword)
-        # It is only a question, which no plugin is to hear of.
+        # Nothing is really deselected, so no plugin may get `pytest_deselected`.
         patch.setattr(config, "hook", types.SimpleNamespace(pytest_deselected=lambda items: None))
         _pytest.mark.deselect_by_keyword(kept, config)
         _pytest.mark.deselect_by_mark(kept, config)
     return kept
 
 
-def selection_hooks(config: pytest.Config) -> list[Hook]:
-    return _implementations(config, "pytest_collection_modifyitems")
-
-
 def before_selection_by_marker(config: pytest.Config, call: Callable[[], None]) -> None:
-    """Just as pytest is to read `markexpr`, which any hook up to there may have changed."""
-    for hook in (it for it in selection_hooks(config) if it.plugin is _pytest.mark):
-        replace_hook(hook, functools.partial(_call_after, call, hook.function))
+    """Calls back just before pytest reads `markexpr`, which any earlier hook may have changed."""
+    for hook in _implementations(config, "pytest_collection_modifyitems"):
+        if hook.plugin is _pytest.mark:
+            _call_before(hook, call)
 
 
 def modify_no_items(session: pytest.Session, plugins: Collection[object]) -> None:
@@ -421,7 +417,7 @@ def modify_no_items(session: pytest.Session, plugins: Collection[object]) -> Non
 
 # --- Teardown ---
 def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
-    """Tear down the fixtures that `item` does not share with the last test; for None, all."""
+    """Tears down the fixtures that `item` does not share with the last test; for None, all."""
     session._setupstate.teardown_exact(item)
 
 
@@ -429,7 +425,7 @@ def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
 def watching_teardowns(
     session: pytest.Session, nodes: Iterable[Any], on_failure: Callable[[], None]
 ) -> Iterator[None]:
-    """Call `on_failure` if a fixture or a finalizer of one of these nodes raises meanwhile."""
+    """Calls `on_failure` if a fixture or a finalizer of one of these nodes raises meanwhile."""
 
     def run(finalizer: Callable[[], object]) -> None:
         try:
@@ -453,13 +449,13 @@ def watching_teardowns(
 
 
 def end_session(session: pytest.Session) -> NoReturn:
-    """Unlike `pytest.exit`, this formats no traceback."""
+    """Ends the session. Unlike `pytest.exit`, this formats no traceback."""
     raise session.Failed
 
 
 # --- pytest-timeout, which is a dependency of ours ---
 def timeout_of(item: pytest.Item) -> tuple[float, bool]:
-    """A test's timeout, and whether pytest-timeout applies it to the call alone."""
+    """Returns a test's timeout, and whether pytest-timeout applies it to the call alone."""
     if not hasattr(item.config, "_env_timeout"):
         marker = item.get_closest_marker("timeout")
         given = [*marker.args[:1], marker.kwargs.get("timeout")] if marker else []
@@ -470,14 +466,14 @@ def timeout_of(item: pytest.Item) -> tuple[float, bool]:
 
 
 def set_timeout(config: pytest.Config, seconds: float) -> None:
-    """pytest-timeout reads its option once, when it is configured."""
+    """Sets the default timeout, also in the copy that pytest-timeout made as it was configured."""
     config.option.timeout = seconds
     if hasattr(config, "_env_timeout"):
         config._env_timeout = seconds
 
 
 def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], None]) -> None:
-    """Call `notify` when pytest-timeout fires, since a test may swallow what it raises."""
+    """Calls `notify` when pytest-timeout fires, since a test may swallow what it raises."""
     module = sys.modules.get("pytest_timeout")
 
     def notifying(fire: Callable[[pytest.Item, Any], None]) -> Callable[[pytest.Item, Any], None]:
@@ -488,8 +484,9 @@ def on_timeout(config: pytest.Config, notify: Callable[[pytest.Item, float], Non
 
         return notify_and_fire
 
-    for name in ("timeout_sigalrm", "timeout_timer") if module else ():
-        setattr(module, name, notifying(getattr(module, name)))
+    if module:
+        for name in ("timeout_sigalrm", "timeout_timer"):
+            setattr(module, name, notifying(getattr(module, name)))
 
 
 # --- Reports and summaries ---
@@ -529,7 +526,7 @@ def intercept_junit_fixtures(
 
 
 def print_only_summaries(config: pytest.Config) -> None:
-    """The runner shows failures, warnings and totals itself."""
+    """Silences pytest's failures, warnings and totals, which the runner shows itself."""
     if reporter := config.pluginmanager.get_plugin("terminalreporter"):
         reporter.ensure_newline()
         replace_own_summaries(config, lambda _: lambda *_: None)
@@ -538,7 +535,7 @@ def print_only_summaries(config: pytest.Config) -> None:
 def replace_own_summaries(
     config: pytest.Config, replace: Callable[[Callable[..., None]], Callable[..., None]]
 ) -> None:
-    """Each function by which pytest prints what the runner shows too."""
+    """Passes each function by which pytest prints what the runner shows too through `replace`."""
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     names = ["summary_errors", "summary_failures", "summary_warnings", "summary_stats"]
     names.append("_report_keyboardinterrupt")
@@ -555,18 +552,16 @@ class _CaptureFile(io.FileIO):
         self._path = path
 
     def read(self, size: int | None = -1, /) -> bytes:
-        whole = size is None or size < 0
-        is_flooded = whole and self.seek(0, os.SEEK_END) > 2**21
-        if is_flooded:
-            return head_and_tail(self._path)
-        if whole:
+        if size is None or size < 0:
+            if self.seek(0, os.SEEK_END) > 2 * KEPT_BYTES:
+                return head_and_tail(self._path)
             self.seek(0)
         return super().read(size) or b""
 
 
 @contextlib.contextmanager
 def capturing_to(paths: Sequence[str]) -> Iterator[None]:
-    """Have pytest capture to named files, which the runner can cap, and read after a crash."""
+    """Has pytest capture to named files, which the runner can cap, and read after a crash."""
     remaining = list(paths)
     temporary_file = vars(_pytest.capture)["TemporaryFile"]
 
@@ -582,7 +577,7 @@ def capturing_to(paths: Sequence[str]) -> Iterator[None]:
 
 
 def leave_run_history_alone(config: pytest.Config) -> None:
-    """Keep this process from writing what the runner merges. Call it before the cache exists."""
+    """Keeps pytest from writing the `--lf` data that the runner merges. Must precede the cache."""
     if not config.pluginmanager.has_plugin("cacheprovider"):
         return
     patch = pytest.MonkeyPatch()
@@ -594,10 +589,9 @@ def leave_run_history_alone(config: pytest.Config) -> None:
         patch.undo()
         cache = create(config, **kwargs)
         get, set_ = cache.get, cache.set
+        unread = () if reads_history else _RUN_HISTORY
         vars(cache).update(
-            get=lambda key, default: (
-                default if key in _RUN_HISTORY and not reads_history else get(key, default)
-            ),
+            get=lambda key, default: default if key in unread else get(key, default),
             set=lambda key, value: None if key in _RUN_HISTORY else set_(key, value),
         )
         return cache
@@ -606,7 +600,7 @@ def leave_run_history_alone(config: pytest.Config) -> None:
 
 
 def adopt_basetemp(config: pytest.Config, folder: Path) -> None:
-    """As `--basetemp` does, without emptying it: the workers' folders are in there."""
+    """Uses the folder as `--basetemp`, but does not empty it: the workers' folders are in there."""
     if factory := getattr(config, "_tmp_path_factory", None):
         folder.mkdir(parents=True, exist_ok=True)
         factory._basetemp = folder
@@ -615,7 +609,7 @@ def adopt_basetemp(config: pytest.Config, folder: Path) -> None:
 # --- Work that a template does once, for speed ---
 @contextlib.contextmanager
 def remembering_builtin_fixtures() -> Iterator[None]:
-    """For speed: search each of pytest's own plugins for fixtures once, in the template.
+    """Has each of pytest's own plugins searched for fixtures only once, in the template.
 
     A session otherwise inspects their 2,500 attributes, which is a third of a short file's time.
     """
@@ -645,7 +639,7 @@ def remembering_builtin_fixtures() -> Iterator[None]:
 
 
 def remember_plugin_versions(config: pytest.Config) -> None:
-    """For speed: read them once, in the template. Each header parses all their metadata twice."""
+    """Reads plugins' versions once. Each session's header would parse all their metadata twice."""
     if not is_tested_version():
         return
     describe = _pytest.terminal._plugin_nameversions

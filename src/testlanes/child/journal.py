@@ -1,4 +1,4 @@
-"""The child's line to the runner: a journal that a kill cannot cut, and a mailbox for more work."""
+"""A pytest process's link to the runner: a journal that survives a kill, and a mailbox."""
 
 import contextlib
 import json
@@ -8,31 +8,24 @@ import sys
 import time
 from typing import Any
 
-from testlanes.child.protocol import (
-    ASSIGNMENT,
-    CHILDS_BELL,
-    JOURNAL,
-    JOURNAL_CLOSED,
-    JOURNAL_UNWRITABLE,
-    RUNNERS_BELL,
-    Step,
-)
+from testlanes.child import protocol
+from testlanes.child.protocol import Step
 from testlanes.system import system
 from testlanes.system.interface import GrowingFile
 
-# Bound now, because tests replace it.
+# Bound now, because a test may patch it.
 _unpickle = pickle.loads
 
 
 class JournalWriter:
-    """One unbuffered line a step."""
+    """Appends an unbuffered line for each step. In a test's fork of the process, writes nothing."""
 
     def __init__(self, folder: str) -> None:
-        # Bound now, because tests replace these in their modules.
+        # Bound now, because a test may patch these in their modules.
         self._write, self._fstat, self._getpid, self.exit = os.write, os.fstat, os.getpid, os._exit
         self.clock = time.monotonic
         self._encode = json.JSONEncoder(default=str).encode
-        self._descriptor = system.open_log(os.path.join(folder, JOURNAL))
+        self._descriptor = system.open_log(os.path.join(folder, protocol.JOURNAL))
         self._inode = os.fstat(self._descriptor).st_ino
         self._owner = os.getpid()
 
@@ -45,13 +38,13 @@ class JournalWriter:
             return
         line = self._encode([step, fields]).encode() + b"\n"
         if not self._is_open():
-            # pytest's own descriptors went too, so later tests need a fresh process.
-            self.exit(JOURNAL_CLOSED)
+            # A test has closed it, and pytest's descriptors too: later tests need a fresh process.
+            self.exit(protocol.JOURNAL_CLOSED)
         try:
             while line:
                 line = line[self._write(self._descriptor, line) :]
         except OSError:
-            self.exit(JOURNAL_UNWRITABLE)
+            self.exit(protocol.JOURNAL_UNWRITABLE)
 
     def _is_open(self) -> bool:
         try:
@@ -63,17 +56,18 @@ class JournalWriter:
 class Mailbox:
     def __init__(self, folder: str, journal: JournalWriter) -> None:
         self._journal = journal
-        self._own_bell = system.bell(os.path.join(folder, CHILDS_BELL))
-        self._runners_bell = system.bell(os.path.join(folder, RUNNERS_BELL))
-        self._mail = GrowingFile(os.path.join(folder, ASSIGNMENT))
+        self._own_bell = system.bell(os.path.join(folder, protocol.CHILDS_BELL))
+        self._runners_bell = system.bell(os.path.join(folder, protocol.RUNNERS_BELL))
+        self._mail = GrowingFile(os.path.join(folder, protocol.ASSIGNMENT))
 
     def receive(self) -> Any:
-        """The runner appends each message whole, and then rings."""
+        """Waits for the next message. The runner appends each one whole, and then rings."""
         self._own_bell.wait()
         return _unpickle(self._mail.news())
 
     def pause(self, step: Step, **fields: object) -> None:
-        # The log is cut here. A test may have closed or replaced a stream.
+        """Journals the step, and wakes the runner."""
+        # The runner cuts the log here. A test may have closed or replaced the stream.
         with contextlib.suppress(Exception):
             sys.stdout.flush()
         self._journal.write(step, **fields)

@@ -11,19 +11,9 @@ from typing import Any
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import internals, protocol
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import (
-    COVERAGE_SUFFIX,
-    JUNIT_SET_BY_A_HOOK,
-    LOG_FILE_SUFFIX,
-    LOG_TARGET_SUFFIX,
-    CoverageTask,
-    ListTask,
-    Request,
-    Step,
-    TestTask,
-)
+from testlanes.child.protocol import CoverageTask, ListTask, Request, Step, TestTask
 from testlanes.child.selecting import demands
 
 __tracebackhide__ = True
@@ -35,7 +25,7 @@ def option_or_ini(config: pytest.Config, name: str) -> Any:
 
 
 def ini(config: pytest.Config, name: str) -> Any:
-    """An ini value, or None if the plugin that has it is not loaded."""
+    """Returns an ini value, or None if the plugin that has it is not loaded."""
     try:
         return config.getini(name)
     except ValueError:
@@ -56,7 +46,7 @@ def absolute_path(path: object) -> str:
 
 
 def junit_options(config: pytest.Config) -> dict[str, object]:
-    """Returns those fields of the suite's options."""
+    """Returns the JUnit fields of `SuiteOptions`."""
     return {
         "junit_path": absolute_path(getattr(config.option, "xmlpath", None)),
         "junit_prefix": getattr(config.option, "junitprefix", None) or "",
@@ -66,7 +56,7 @@ def junit_options(config: pytest.Config) -> dict[str, object]:
 
 
 class OptionSetter:
-    """Paths are taken away only as pytest is about to use them, since any hook may set them."""
+    """Sets the options. A path is replaced just before pytest uses it: any hook may set it."""
 
     def __init__(
         self, request: Request, journal: JournalWriter, early_config: pytest.Config
@@ -79,7 +69,7 @@ class OptionSetter:
                 if no_capture:
                     early.capture = "no"
                 if getattr(early, "cov_source", None):
-                    os.environ["COVERAGE_FILE"] = request.part + COVERAGE_SUFFIX
+                    os.environ["COVERAGE_FILE"] = request.part + protocol.COVERAGE_SUFFIX
             case task if not isinstance(task, CoverageTask):
                 early.no_cov = True
 
@@ -89,18 +79,18 @@ class OptionSetter:
         _turn_off_xdist(option)
         prepares_run = isinstance(task, ListTask) and task.prepare_run
         if prepares_run and option.basetemp:
-            # pytest empties it when a run starts; here each process gets a folder inside.
+            # pytest empties `--basetemp` when a run starts; here each process gets a folder inside.
             shutil.rmtree(option.basetemp, ignore_errors=True)
-        option.cacheclear = prepares_run and getattr(option, "cacheclear", False)
+        option.cacheclear = getattr(option, "cacheclear", False) if prepares_run else False
         self._typed_junit, self._typed_basetemp = junit_options(config), option.basetemp
-        takers = {
+        overrides = {
             "tmpdir": self._take_basetemp,
             "junitxml": self._take_junit_path,
             "logging": self._take_log_file,
             "xdist": lambda config: _turn_off_xdist(config.option),
         }
-        for plugin, take in takers.items():
-            internals.before_configure_of(config, plugin, functools.partial(take, config))
+        for plugin, override in overrides.items():
+            internals.before_configure_of(config, plugin, functools.partial(override, config))
         if isinstance(task, TestTask):
             self._set_test_options(config, task)
         return (yield)
@@ -115,18 +105,18 @@ class OptionSetter:
         option.basetemp = own or os.path.join(request.folder, "pytest")
 
     def _take_junit_path(self, config: pytest.Config) -> None:
-        if (as_left := junit_options(config)) != self._typed_junit:
-            self._journal.write(Step.OBSERVED, topic=JUNIT_SET_BY_A_HOOK, fact=as_left)
+        if (current := junit_options(config)) != self._typed_junit:
+            self._journal.write(Step.OBSERVED, topic=protocol.JUNIT_SET_BY_A_HOOK, fact=current)
         config.option.xmlpath = None
 
     def _take_log_file(self, config: pytest.Config) -> None:
         if path := option_or_ini(config, "log_file"):
             part, mode = self._request.part, option_or_ini(config, "log_file_mode") or "w"
-            # From the current folder, since a cluster's worker has the suite elsewhere.
+            # The target is relative, since a cluster's worker has the suite in another folder.
             here, path = config.invocation_params.dir, Path(os.path.abspath(path))
             target = path.relative_to(here) if path.is_relative_to(here) else path
-            Path(part + LOG_TARGET_SUFFIX).write_text(json.dumps([str(target), mode]))
-            config.option.log_file = part + LOG_FILE_SUFFIX
+            Path(part + protocol.LOG_TARGET_SUFFIX).write_text(json.dumps([str(target), mode]))
+            config.option.log_file = part + protocol.LOG_FILE_SUFFIX
 
     def _set_test_options(self, config: pytest.Config, task: TestTask) -> None:
         option, assignment = config.option, task.assignment

@@ -13,36 +13,31 @@ from typing import Any, Literal, NamedTuple
 
 from testlanes.system import forks
 
-# Each run has a folder of this name in the temp folder, and each process one inside that.
+# A run's scratch folder is in the temp folder, and holds a private folder for each process.
 SCRATCH_PREFIX = "run-tests-"
-# And one of this name, for its `tmp_path`s, which outlasts it.
+# A run's `tmp_path`s are in another folder, which outlasts the run.
 TMP_PATHS_PREFIX = "pytest-run-"
-# The file in the first that names the second, and the lock in the second.
+# The file in the scratch folder that names the `tmp_path`s' folder, and the lock in that one.
 TMP_PATHS_POINTER, TMP_PATHS_LOCK = "tmp-paths", ".lock"
 # Files in a process's private folder.
 REQUEST, JOURNAL, STACKS, STOP, TMP = "request", "journal", "stacks", "stop", "tmp"
-# What the runner has read of it at a crash.
-READ_STACKS = "read-stacks"
-# For a shared process or a lead: its next message, and a bell that each side rings for the other.
-ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL = "assignment", "childs-bell", "runners-bell"
-# Under a wrapper, each rank has such a folder inside, with these too: who it is, its word at each
-# meeting, its stacks at a SIGTERM, and a file that goes as its process ends well.
-RANK_PREFIX, IDENTITY, WORDS, TERMINATED, UNFINISHED = (
-    "rank-",
-    "identity",
-    "words",
-    "terminated",
-    "unfinished",
-)
 CAPTURES = ("stdout", "stderr")
+# The stacks that the runner has read from the process at a crash.
+READ_STACKS = "read-stacks"
+# The messages to a shared process or a lead, and a bell that each side rings for the other.
+ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL = "assignment", "childs-bell", "runners-bell"
+# A rank's own folder, the file with its pid and the ranks' number, and its messages to the others.
+RANK_PREFIX, IDENTITY, WORDS = "rank-", "identity", "words"
+# A rank's stacks at a SIGTERM, and a file that is removed when the rank exits normally.
+TERMINATED, UNFINISHED = "terminated", "unfinished"
 COVERAGE_SUFFIX = ".coverage"
 # A process's part of pytest's `log_file`, and the name of the file that it belongs in.
 LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX = ".log-file", ".log-target"
-# The start of the names of copies of the files that hooks have replaced.
+# Copies of the files that hooks have replaced.
 COPY_PREFIX = "copy."
-# For a lead: a unit's reports, and a process's `workeroutput`.
+# A unit's reports and a process's `workeroutput`, which a lead reads.
 REPORTS_SUFFIX, OUTPUT_SUFFIX = ".reports", ".output"
-# For `--changed`: what a process has used.
+# The inputs that a process has used, which `--changed` records.
 INPUTS_SUFFIX = ".inputs"
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
@@ -56,25 +51,20 @@ KEPT_CHARACTERS = 32_000
 # Tells apart the tests of a file that share a node id: `nodeid`, `nodeid\0 2`, ...
 REPEAT_SEPARATOR = "\0"
 EVERY_CONFTEST = "*"
-# What is noted of a test whose failure matches `restart-on`.
-STICKY = "sticky"
-# What is observed of the modules and libraries that a process has loaded.
-LOADED = "loaded"
-# And of the `-m` expression by which pytest has selected there.
-MARKER_IN_USE = "marker in use"
-# And of the JUnit options, if a hook has changed the report's path.
-JUNIT_SET_BY_A_HOOK = "junit set by a hook"
-# And of a command line that pytest's parser has refused.
-OPTIONS_REFUSED = "options refused"
-# And of the names in `isolate-by` that some test of the file has as a parameter.
-PARAMETERS_FOUND = "parameters found"
+# Topics of the steps `NOTED` and `OBSERVED`, each with the fact that it carries.
+STICKY = "sticky"  # a test's failure has left the device unusable, or matches `restart-on`
+LOADED = "loaded"  # the modules and libraries that a process has loaded
+MARKER_IN_USE = "marker in use"  # the `-m` expression by which pytest has selected
+JUNIT_SET_BY_A_HOOK = "junit set by a hook"  # the JUnit options, if a hook has changed them
+OPTIONS_REFUSED = "options refused"  # pytest's parser has refused the command line
+PARAMETERS_FOUND = "parameters found"  # the names in `isolate-by` that the file's tests have
 # A listing gives up on hooks that fail for more files than this.
 MAX_FILES_FAILING_A_HOOK = 20
 RoleKind = Literal["lead", "standalone", "worker"]
 Expect = Literal["fail", "flaky", "skip"]
 Failure = Literal["failed", "error", "crashed", "timeout"]
 BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".run-tests", ".hypothesis"})
-# Bound now, because tests replace them.
+# Bound now, because a test may patch them.
 _mkdir, _scandir = os.mkdir, os.scandir
 
 
@@ -120,7 +110,7 @@ class Step(str, Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """Some of the `total` pieces into which shards divide a file, by these times of its tests."""
+    """A shard's pieces, of the `total` into which a file is divided by its tests' `durations`."""
 
     indexes: tuple[int, ...]
     total: int
@@ -128,7 +118,7 @@ class Part:
 
 
 class KnownTest(NamedTuple):
-    """One pattern of a `[[known]]` entry."""
+    """A single pattern of a `[[known]]` entry."""
 
     pattern: str
     expect: Expect
@@ -141,7 +131,7 @@ class KnownTest(NamedTuple):
 
 @functools.cache
 def holds_here(when: str) -> bool:
-    """For a PEP 508 marker. One that cannot be judged here excuses nothing."""
+    """Evaluates a PEP 508 marker. An empty one holds, and one that cannot be evaluated does not."""
     if not when:
         return True
     from packaging.markers import Marker
@@ -154,14 +144,14 @@ def holds_here(when: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
-    """One unit, as its process needs to know it: which tests of which file."""
+    """A unit, as its process needs to know it: which tests of which file."""
 
     target: str
-    # Tells its claims from those of the process's other units.
+    # Tells this unit's claims from those of the process's other units.
     label: str = ""
     only: Sequence[str] | None = None
     first_only: bool = False
-    # The names of parameters. The process runs only tests that agree in their values.
+    # Parameter names. The process runs only the tests that agree in the values of these.
     isolate_by: Sequence[str] = ()
     # pytest need not make items of the file's other functions.
     may_prune: bool = False
@@ -177,11 +167,11 @@ class Assignment:
     startup_limit: float = 0
     maxfail: int = 0
     devices_per_process: int = 1
-    # Devices, and bytes on each. If the tests need others, the process says so and runs none.
+    # The lease: devices, and bytes on each. If the tests need another, the process runs none.
     granted: tuple[int, int] | None = None
-    # The same for the names of their `xdist_group` markers.
+    # The `xdist_group`s that the unit holds. If the tests have another, the process runs none.
     groups_granted: Sequence[str] | None = None
-    # Where its reports go, if a lead is to hear them.
+    # The file for the unit's reports, if a lead is to get them.
     reports: str = ""
 
 
@@ -191,18 +181,18 @@ class Task:
 
     @property
     def only_looks(self) -> bool:
-        """What it does is not for the suite's reports."""
+        """Whether the process only inspects the suite, so that plugins must write no report."""
         return True
 
     @property
     def lasts(self) -> bool:
-        """It is handed message after message."""
+        """Whether the process stays alive, and is handed message after message."""
         return False
 
 
 @dataclass(frozen=True, kw_only=True)
 class TestTask(Task):
-    """Collect the targets and run the assignment, or without one each that is handed over."""
+    """Collect the targets, and run the assignment: without one, each that the mailbox brings."""
 
     __test__ = False
 
@@ -212,15 +202,15 @@ class TestTask(Task):
     keyword: str = ""
     implicit_imports: Sequence[str] = ()
     other_conftests: Sequence[str] = ()
-    # The listing has left out words that only the conftests can tell from paths.
+    # The listing had no conftests, so it could not tell their options' values from paths.
     has_unchecked_arguments: bool = False
-    # One of the targets is the last file in pytest's order.
+    # The last file in pytest's order is among the targets.
     ends_the_suite: bool = False
     # Run nothing, and say which of these (marker, keyword) pairs take each test.
     collect_only: Sequence[tuple[str, str]] | None = None
     default_timeout: float = 0
     timeout_method: str | None = None
-    # The runner shows its output as it comes. With `no_capture` that is all that the tests print.
+    # The runner shows the log as it grows. With `no_capture`, that has all that the tests print.
     stream: bool = False
     no_capture: bool = False
     # How many times `-v` was given.
@@ -228,17 +218,17 @@ class TestTask(Task):
     keep_passing_output: bool = False
     basetemp: str = ""
     random_seed: int | None = None
-    # The process's own, and the one that was spread over the pool to give it.
+    # The process's device mask, and the run's, which was spread over the pool to give it.
     mask: str = ""
     run_mask: str = ""
     # The bytes that each device of the pool holds, the largest first. 0 is not known.
     capacities: Sequence[int] | None = None
-    # Besides the vendors' own.
+    # Patterns of sticky errors, besides those in `running/sticky.py`.
     restart_on: Sequence[str] = ()
-    # Those that may match its tests; and whether it is to run only those.
+    # The `[[known]]` patterns that may match the tests; and whether to run only tests that match.
     known: Sequence[KnownTest] = ()
     only_known: bool = False
-    # Held while the session finishes, by processes that may have run parts of one file.
+    # A lock to hold while the session finishes, if other processes may run parts of the same file.
     finish_lock: str = ""
     # When the run's first test process started, by the clock that files' times follow.
     tests_began_at: float = 0
@@ -257,12 +247,12 @@ class ListTask(Task):
     skipped_conftests: Sequence[str] = ()
     # The files that have ended an earlier listing while a plugin's hook looked at them.
     skipped_files: Sequence[str] = ()
-    # The run is to have one process, which alone imports them.
+    # Import no conftest: the run is to have one process, and only that one imports them.
     skips_conftests: bool = False
     # Do what pytest does once a run, such as clearing the cache.
     prepare_run: bool = False
     options_only: bool = False
-    # In place of the `-m` of the suite's own options, to see what its hooks make of it.
+    # Replaces the suite's own `-m`, to see what the suite's hooks make of this expression.
     marker: str | None = None
     # The runner can start a lead, for a listing that waits or for the next.
     may_want_lead: bool = False
@@ -271,15 +261,15 @@ class ListTask(Task):
     # The config's `plugin-roles`, with each conftest's path made absolute.
     chosen_roles: Sequence[tuple[str, RoleKind]] = ()
     no_worker_id: bool = False
-    # From `--lead always`.
+    # Run every conftest in the lead too, as `--lead always` asks.
     repeats_every_conftest: bool = False
-    # The plugins that have failed in an earlier listing, on hearing that it was a worker.
+    # The plugins that have failed an earlier listing, which was a worker to them.
     failed_as_workers: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParseTask(Task):
-    """Say which of the last `typed` arguments are paths, and so no option's value."""
+    """Say which of the last `typed` arguments are paths, and not the value of an option."""
 
     typed: int
 
@@ -296,19 +286,19 @@ class CoverageTask(Task):
 class Role:
     """How one plugin or conftest is run, as the listing has decided.
 
-    `lead`: as under xdist. `standalone`: each process is a plain pytest session to it. `worker`:
-    it has nothing to do for the run as a whole.
+    A `lead` plugin runs as under xdist. To a `standalone` one, each process is a plain pytest
+    session. A `worker` one has nothing to do for the run as a whole.
     """
 
     # An installed plugin's package, another's module, or a conftest's path from the rootdir.
     name: str
     kind: RoleKind
     reason: str
-    # It is a part of the suite, and no installed package.
+    # The plugin is a part of the suite, and no installed package.
     is_own: bool = False
-    # It is not written for xdist, but runs once more in the lead, on the reports of all tests.
+    # The plugin is not written for xdist, but runs once more in the lead, on all tests' reports.
     is_repeated: bool = False
-    # Tests and the listing count on what it does in the lead as pytest starts there.
+    # Tests and the listing count on what the plugin does as the lead starts.
     sets_up: bool = False
 
     @property
@@ -318,25 +308,25 @@ class Role:
 
 @dataclass(frozen=True)
 class Node:
-    """A process, as xdist would tell it who it is."""
+    """Who a process is to plugins, in the terms of xdist's workers."""
 
     id: str = "gw0"
     count: int = 1
     run_id: str = ""
     is_worker: bool = True
-    # It keeps its reports for a lead.
+    # The process keeps its reports for a lead.
     is_led: bool = False
     # The run needs only one process, and has no lead. The process reports its plugins' summaries.
     is_alone: bool = False
-    # A lead has started, and has given it this pickled `workerinput` and these variables.
+    # A lead has started, and has given the process this pickled `workerinput` and these variables.
     is_configured: bool = False
     input: bytes = b""
     env: dict[str, str] = field(default_factory=dict)
     unset: Sequence[str] = ()
-    # And the options that its plugins have set there.
+    # The options that plugins have set in the lead.
     options: dict[str, object] = field(default_factory=dict)
     is_remote: bool = False
-    # If not, only the hooks of installed plugins that take part in a lead hear that it is one.
+    # Tests and conftests see a worker. If not, only installed plugins that work in a lead do.
     tells_the_suite: bool = True
     roles: Sequence[Role] = ()
 
@@ -358,17 +348,17 @@ class Node:
 
 @dataclass(frozen=True)
 class Rank:
-    """One of the processes that a wrapper has started."""
+    """A process that a wrapper has started, perhaps among several."""
 
     number: int
-    # 1 also if the wrapper does not say.
+    # The number of ranks, or 1 if the wrapper does not say.
     size: int
-    # The folder that all the ranks' own lie in.
+    # The folder that holds each rank's own folder.
     home: str
 
 
 class TrapOrder(NamedTuple):
-    """Have a crash hold the process for the runner, which has this pid and listens there."""
+    """Asks that a crash hold the process for the runner, at this pid and socket address."""
 
     runner: int
     address: str
@@ -390,15 +380,15 @@ class Request:
     argv: Sequence[str]
     skip_shutdown: bool
     env: dict[str, str]
-    # The start of the names of the files that the runner merges.
+    # The path, less a suffix, of each file that the process writes for the runner to merge.
     part: str
     node: Node | None = None
     wrapper: Sequence[str] = ()
-    # It has the runner's terminal, for a debugger.
+    # The process has the runner's terminal, for a debugger.
     on_terminal: bool = False
-    # Its failed tests may yet be redeemed, so they must not hide how it exits.
+    # A retry may clear the failed tests, so their exit code must not hide how the process exits.
     may_retry: bool = False
-    # None if nobody would read its stacks at a crash.
+    # None if nobody would read the process's stacks at a crash.
     trap: TrapOrder | None = None
 
     @property
@@ -418,10 +408,10 @@ class Request:
 class Inheritance:
     """What a template's plugins, or its preloads, did when they were imported."""
 
-    # Each ends the sentence "a plugin or a preloaded module ...".
+    # Why a fork is unsafe. Each text ends the sentence "a plugin or a preloaded module ...".
     hazards: Sequence[str] = ()
     variables_used: Sequence[str] = ()
-    # They went through the whole environment, as a copy does.
+    # An import has iterated over the whole environment, as a copy does.
     walked_variables: bool = False
     has_native_code: bool = False
     environment: dict[str, str] = field(default_factory=dict)
@@ -453,7 +443,7 @@ class Channel:
         forks.send_with_descriptors(self.socket, json.dumps(message).encode() + b"\n", descriptors)
 
     def receive(self) -> list[dict[str, Any]]:
-        """The messages that one read completes. Raises `EOFError` once the peer is gone."""
+        """Returns the messages that one read completes. Raises `EOFError` once the peer is gone."""
         try:
             data, descriptors = forks.receive_with_descriptors(self.socket)
         except ConnectionError:
@@ -473,7 +463,7 @@ class Channel:
 
 
 def claim(folder: str, label: str, position: int) -> bool:
-    """Take a unit's tests from `position` on. Of a process and its runner, only one can."""
+    """Claims a unit's tests from `position` on. Of a process and its runner, only one succeeds."""
     try:
         _mkdir(os.path.join(folder, f"claim-{label}-{position}"))
     except FileExistsError:
@@ -482,9 +472,10 @@ def claim(folder: str, label: str, position: int) -> bool:
 
 
 def names_in_folder(folder: str) -> list[str]:
-    """A folder's ends in a slash. Less what running tests leaves there."""
+    """Returns the sorted names, less `BY_PRODUCTS`. The name of a folder ends in a slash."""
     with _scandir(folder) as entries:
-        return sorted(it.name + "/" * it.is_dir() for it in entries if it.name not in BY_PRODUCTS)
+        kept = [entry for entry in entries if entry.name not in BY_PRODUCTS]
+        return sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in kept)
 
 
 def log_of_rank(log: str, number: int) -> str:
@@ -492,22 +483,22 @@ def log_of_rank(log: str, number: int) -> str:
 
 
 def as_text(value: object) -> str:
-    """For what comes from a test, whose `__str__` may fail."""
+    """Returns `str(value)`, or the name of the type if a test's `__str__` fails."""
     try:
-        # The second step makes a subclass's instance a string proper.
+        # `str.__str__` turns an instance of a subclass into a plain string.
         return str.__str__(value if isinstance(value, str) else str(value))
     except Exception:
         return f"<{type(value).__name__}>"
 
 
 def plain(value: object, depth: int = 20) -> object:
-    """In built-in types alone, so that whoever unpickles it imports none of the suite's code."""
+    """Returns the value in built-in types, so that unpickling imports none of the suite's code."""
     if value is None or type(value) in (str, int, float, bool, bytes):
         return value
     if depth and isinstance(value, dict):
         return {plain(key, depth - 1): plain(part, depth - 1) for key, part in value.items()}
-    for kind in (list, tuple, set, frozenset) if depth else ():
-        if isinstance(value, kind):
+    for kind in (list, tuple, set, frozenset):
+        if depth and isinstance(value, kind):
             return kind(plain(part, depth - 1) for part in value)
     for number in (int, float):
         if isinstance(value, number):

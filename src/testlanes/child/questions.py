@@ -1,6 +1,6 @@
-"""A process's question to the runner, for whose answer it stands still.
+"""Lets a process ask the runner a question, and wait for the answer.
 
-Each is a file, so that any process of a tree can ask, and each rank below a wrapper.
+Questions and answers are files, so any process of a tree can ask, even a rank below a wrapper.
 """
 
 import contextlib
@@ -16,19 +16,14 @@ from typing import Any
 _QUESTION, _ANSWER = ".question", ".answer"
 _POLL_SECONDS = 0.005
 _numbers = itertools.count()
-# Bound now, because tests replace them.
-_sleep, _clock, _access, _rename, _getpid = (
-    time.sleep,
-    time.monotonic,
-    os.access,
-    os.rename,
-    os.getpid,
-)
+# Bound now, because a test may patch them.
+_sleep, _clock = time.sleep, time.monotonic
+_access, _rename, _getpid = os.access, os.rename, os.getpid
 _open, _pickle, _unpickle = open, pickle.dumps, pickle.loads
 
 
 def ask(folder: str, question: object, patience: float = float("inf")) -> Any:
-    """None if no answer comes in time."""
+    """Returns the runner's answer, or None if none comes within `patience` seconds."""
     stem = f"{folder}/{_getpid()}-{next(_numbers)}"
     deadline = _clock() + patience
     with contextlib.suppress(OSError):

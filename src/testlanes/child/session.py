@@ -39,8 +39,7 @@ def run_pytest(args: Sequence[str], get_context: GetContext, plugins_for: Plugin
     except BaseException as error:
         if bootstrap.journal:
             journal_exception(error, bootstrap.journal)
-            if isinstance(error, Exception):
-                report_if_ours(error, bootstrap.journal)
+            report_if_ours(error, bootstrap.journal)
         raise
 
 
@@ -57,9 +56,8 @@ class _Bootstrap:
             return (yield)
         except pytest.UsageError:
             if self.journal and self._parsed:
-                self.journal.write(
-                    Step.OBSERVED, topic=OPTIONS_REFUSED, fact=_refusal(*self._parsed)
-                )
+                flags = _refusal(*self._parsed)
+                self.journal.write(Step.OBSERVED, topic=OPTIONS_REFUSED, fact=flags)
             raise
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -81,8 +79,9 @@ class _Bootstrap:
         captures = [os.path.join(request.folder, name) for name in CAPTURES]
         with internals.capturing_to(captures):
             result = yield
-        for guard in (it for it in plugins if isinstance(it, ConftestGuard)):
-            guard.drop_unknown_arguments(parser, args, request.args[: request.path_count])
+        for plugin in plugins:
+            if isinstance(plugin, ConftestGuard):
+                plugin.drop_unknown_arguments(parser, args, request.args[: request.path_count])
         self._parsed = early_config, args
         return result
 
@@ -94,14 +93,14 @@ class _Bootstrap:
 
 def _refusal(config: pytest.Config, args: list[str]) -> dict[str, list[str]]:
     unknown: list[str] = []
-    # It raises again if a known option has a wrong value.
+    # The parser raises again if a known option has a wrong value.
     with contextlib.suppress(pytest.UsageError):
         _, unknown = internals.paths_and_unknown_options(config, args)
     return {"unknown": unknown, "known": internals.flags_of(config)}
 
 
 def _share_faulthandler(config: pytest.Config, handler: FaultHandler) -> None:
-    """pytest's plugin would have it write among the other output, where nobody can find it."""
+    """Keeps faulthandler on our file. pytest would have it write among the other output."""
     if not (hooks := internals.faulthandler_hooks(config)):
         handler.leave_to_the_suite()
         return
@@ -110,7 +109,7 @@ def _share_faulthandler(config: pytest.Config, handler: FaultHandler) -> None:
     @contextlib.contextmanager
     def configuring() -> Iterator[None]:
         if handler.is_below_another_handler:
-            # A conftest has installed that one, which plain pytest would leave in place.
+            # A conftest has installed the other handler, which plain pytest would leave in place.
             internals.mute([unconfigure])
         with handler.while_pytest_switches_it_on():
             yield

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STACKS, Inheritance, Request, Step
 from testlanes.child.recording.fault_handler import FaultHandler
-from testlanes.features.changed import in_pytest
+from testlanes.features.changed.in_pytest import save_at_exit, start_if_asked
 from testlanes.features.ranks.identity import become_a_rank
 from testlanes.features.stacks.trap import prepare_for_crashes
 from testlanes.system import forks, system
@@ -24,13 +24,13 @@ _TESTS_FAILED = 1
 
 
 def main() -> NoReturn:
-    """Arguments: `run FOLDER`, `template DESCRIPTOR`, `spawner DESCRIPTOR` or `call MODULE ...`."""
+    """Runs as `run FOLDER`, `template DESCRIPTOR`, `spawner DESCRIPTOR` or `call MODULE ...`."""
     role, argument, *more = sys.argv[1:]
     if role == "call":
         importlib.import_module(argument).read_into(*more)
         sys.exit()
     own_command = sys.orig_argv[: -len(sys.argv) + 1]
-    in_pytest.start_if_asked()
+    start_if_asked()
     if role == "run":
         _run_spawned(argument)
     if role == "template":
@@ -46,7 +46,7 @@ def _serve_spawns(descriptor: int, own_command: list[str]) -> NoReturn:
     request = Request.load(template.serve(Inheritance()))
     _redirect_output(request.log)
     command = [*request.wrapper, *own_command, "run", request.folder]
-    # Python ignores these, and a program that it starts would too.
+    # Python ignores some signals, and a program that it starts would inherit that.
     forks.restore_signals()
     try:
         os.execvpe(command[0], command, os.environ | request.env)
@@ -62,7 +62,7 @@ def _run_spawned(folder: str) -> NoReturn:
         if not request.on_terminal:
             _redirect_output(request.log)
     journal, fault_handler = _begin(request)
-    # Only now, so that a hang or a crash in these imports has a stack.
+    # pytest is imported only now, so that a hang or a crash in these imports has a stack.
     with _without_garbage_collection():
         from testlanes.child.session import ProcessContext, run_pytest
         from testlanes.commands.in_pytest import plugins_for
@@ -112,10 +112,10 @@ def _serve_forks(descriptor: int) -> NoReturn:
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Importing pytest makes many objects and little garbage."""
+    """Saves time while pytest is imported, which makes many objects and little garbage."""
     gc.disable()
     yield
-    # Or the next collection would go through all of them. `_end` undoes it.
+    # Freezing keeps the next collection from going through all those objects. `_end` undoes it.
     gc.freeze()
     gc.enable()
 
@@ -129,7 +129,7 @@ def _redirect_output(log: str) -> None:
 
 def _begin(request: Request) -> tuple[JournalWriter, FaultHandler]:
     sys.argv[:] = request.argv
-    in_pytest.save_at_exit(request.part)
+    save_at_exit(request.part)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on a terminal: a crash loses no whole line, and standard error stays in order.
         sys.stdout.reconfigure(line_buffering=True)
@@ -144,8 +144,8 @@ def _begin(request: Request) -> tuple[JournalWriter, FaultHandler]:
 def _end(request: Request, journal: JournalWriter, code: int) -> NoReturn:
     journal.write(Step.ENDED, exit_code=code)
     if request.wrapper or (request.may_retry and code == _TESTS_FAILED):
-        # The journal has the code. So any other than 0 is the finding of a wrapper or an exit
-        # handler, and a launcher sees no reason to kill the ranks that are still ending.
+        # The journal has pytest's code, so any exit code but 0 now comes from a wrapper or an exit
+        # handler. And a launcher sees no reason to kill the ranks that are still ending.
         code = 0
     if request.skip_shutdown:
         # The first two steps of Python's own shutdown, which has no public way to stop there.
@@ -155,6 +155,6 @@ def _end(request: Request, journal: JournalWriter, code: int) -> NoReturn:
             with contextlib.suppress(Exception):
                 stream.flush()
         os._exit(code)
-    # Or finalization would pass over the template's objects, and over all that they hold.
+    # Finalization would pass over frozen objects, such as the template's, and all that they hold.
     gc.unfreeze()
     sys.exit(code)

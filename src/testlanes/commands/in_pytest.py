@@ -9,18 +9,10 @@ from collections.abc import Iterator
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import internals, protocol
 from testlanes.child.listing.conftests import ConftestGuard
 from testlanes.child.listing.marker_in_use import MarkerRecorder
-from testlanes.child.protocol import (
-    EVERY_CONFTEST,
-    CoverageTask,
-    ListTask,
-    Node,
-    ParseTask,
-    Role,
-    TestTask,
-)
+from testlanes.child.protocol import CoverageTask, ListTask, Node, ParseTask, Role, TestTask
 from testlanes.child.recording.costs import Costs
 from testlanes.child.recording.recorder import Recorder
 from testlanes.child.recording.session_status import SessionJudges, SessionStatus
@@ -48,7 +40,7 @@ _UNLISTED = Role(name="", kind="standalone", reason="the listing did not load it
 
 
 def plugins_for(context: ProcessContext, config: pytest.Config) -> Iterator[object]:
-    """The order counts: of `tryfirst` hook wrappers, a later plugin's is the outer one."""
+    """Yields the plugins in order. Of two `tryfirst` wrappers, the later one is the outer one."""
     request, journal, task = context.request, context.journal, context.request.task
     if not internals.has_hook_spec(config, "pytest_configure_node"):
         config.pluginmanager.register(xdist_names)
@@ -71,7 +63,7 @@ def plugins_for(context: ProcessContext, config: pytest.Config) -> Iterator[obje
     elif isinstance(task, CoverageTask):
         from testlanes.child.recording.coverage import CoverageMerger
 
-        yield ConftestGuard(config, [EVERY_CONFTEST], journal)
+        yield ConftestGuard(config, [protocol.EVERY_CONFTEST], journal)
         yield CoverageMerger(task, request.folder, journal)
     else:
         yield from _for_a_lead(context, config)
@@ -86,14 +78,11 @@ def _for_a_listing(
 
     request, journal, folder = context.request, context.journal, context.request.folder
     assert request.node is not None
-    skipped = [EVERY_CONFTEST] if task.skips_conftests else task.skipped_conftests
+    skipped = [protocol.EVERY_CONFTEST] if task.skips_conftests else task.skipped_conftests
     guard = ConftestGuard(config, skipped, journal)
     options: dict[str, object] = {}
-
-    def join(node: Node) -> None:
-        worker.join(node)
-
-    requirements = Requirements(task, folder, journal, config, options, join)
+    # The two refer to each other, so the lambda looks `worker` up only when it is called.
+    requirements = Requirements(task, folder, journal, config, options, lambda it: worker.join(it))
     worker = XdistWorker(request.node, request, requirements.finder.role_in_the_listing, config)
     yield Adjustments(request, lambda: task.skips_conftests and bool(guard.seen))
     yield from (worker, HookTable(Place.LISTING, requirements.role_of, config), guard, requirements)
@@ -107,7 +96,7 @@ def _for_parsing(
     from testlanes.child.listing.parsing import PathFinder
 
     yield PathFinder(task, context.request.args, context.journal, config)
-    # As a worker, so that a conftest's import does no one-time context.
+    # Conftests see a worker, so that their imports do no one-time work.
     os.environ.update(Node().variables())
     yield ConftestGuard(config, [], context.journal)
 
@@ -119,7 +108,7 @@ def _for_a_lead(context: ProcessContext, config: pytest.Config) -> Iterator[obje
     task = context.request.task
     assert isinstance(task, LeadTask)
     if task.skips_conftests:
-        yield ConftestGuard(config, [EVERY_CONFTEST], context.journal)
+        yield ConftestGuard(config, [protocol.EVERY_CONFTEST], context.journal)
     yield HookBlame(context.journal)
     yield SessionStatus(context.journal)
     yield LeadSession(task, context.request.folder, context.journal, config)

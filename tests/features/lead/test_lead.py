@@ -282,7 +282,7 @@ def test_a_suite_that_needs_no_lead_has_none(suite):
 
 def test_without_a_lead_a_warning_names_who_misses_it(suite):
     run = suite.write({"conftest.py": SUMMARY, "test_a.py": PASSING}).run("--lead=never")
-    assert run.code == 0 and not has_lead(run) and "the whole run to conftest.py" in run.out
+    assert run.code == 0 and not has_lead(run) and "run's results to conftest.py" in run.out
 
 
 def test_a_report_with_objects_of_the_suite_reaches_the_lead(suite):

@@ -2,9 +2,9 @@
 
 import os
 import traceback
-import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -20,7 +20,7 @@ class ConftestGuard:
         self._journal = journal
         self._skip_all = EVERY_CONFTEST in skip
         self._broken = [Path(path) for path in skip]
-        self._modules: dict[Path, types.ModuleType] = {}
+        self._modules: dict[Path, ModuleType] = {}
         self.skipped: list[str] = []
         self.dropped_options: list[str] = []
         internals.around_conftest_imports(config, self._load)
@@ -32,7 +32,7 @@ class ConftestGuard:
     def drop_unknown_arguments(
         self, parser: pytest.Parser, args: list[str], paths: Sequence[str]
     ) -> None:
-        """A conftest that is not loaded has not added its options."""
+        """Removes from `args` the options of skipped conftests, and what seem their values."""
         if self.skipped:
             known, unknown = parser.parse_known_and_unknown_args(args)
             values = [it for it in known.file_or_dir if not os.path.exists(it.partition("::")[0])]
@@ -40,19 +40,17 @@ class ConftestGuard:
             args[:] = [it for it in args if it not in dropped]
             self.dropped_options = [it for it in unknown if it.startswith("-")]
 
-    def _load(self, path: Path, load: Callable[[], types.ModuleType]) -> types.ModuleType:
+    def _load(self, path: Path, load: Callable[[], ModuleType]) -> ModuleType:
         if path not in self._modules:
             module = None
             if not (self._skip_all or any(it.parent in path.parents for it in self._broken)):
-                module = self._import_or_none(path, load)
+                module = self._try_load(path, load)
             if module is None:
                 self.skipped.append(str(path))
-            self._modules[path] = module or types.ModuleType("conftest")
+            self._modules[path] = module or ModuleType("conftest")
         return self._modules[path]
 
-    def _import_or_none(
-        self, path: Path, load: Callable[[], types.ModuleType]
-    ) -> types.ModuleType | None:
+    def _try_load(self, path: Path, load: Callable[[], ModuleType]) -> ModuleType | None:
         self._journal.write(Step.CONFTEST, path=str(path), state="loading")
         try:
             module = load()

@@ -11,11 +11,11 @@ from testlanes.child.protocol import MAX_FILES_FAILING_A_HOOK, ListTask, Step
 
 __tracebackhide__ = True
 
-_MAKE_COLLECTORS = ("pytest_collect_file", "pytest_pycollect_makemodule")
+FILE_HOOKS = ("pytest_collect_file", "pytest_pycollect_makemodule")
 
 
 class _Unexamined(pytest.File):
-    """A file that is listed as it is. Its own process calls the hook again, and takes the blame."""
+    """A file for which a hook has failed. The file's own process meets that failure again."""
 
     def collect(self) -> list[pytest.Item]:
         return []
@@ -35,7 +35,7 @@ class FileGuard:
     def pytest_outer_collect_file(
         self, file_path: Path, parent: pytest.Collector
     ) -> Generator[None, Sequence[pytest.Collector], Sequence[pytest.Collector]]:
-        if internals.is_only_implemented_by_pytest(parent.config, *_MAKE_COLLECTORS):
+        if internals.is_only_implemented_by_pytest(parent.config, *FILE_HOOKS):
             return (yield)
         self._journal.write(Step.COLLECTING, path=str(file_path))
         try:

@@ -12,21 +12,18 @@ from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.listing import suite
 from testlanes.child.listing.conftests import ConftestGuard
+from testlanes.child.listing.file_guard import FILE_HOOKS
 from testlanes.child.listing.marker_in_use import MarkerProbe
 from testlanes.child.protocol import SCRATCH_PREFIX, TMP_PATHS_PREFIX, ListTask, Step, clip
 from testlanes.child.recording import coverage
 from testlanes.child.selecting.focus import empty_report
 
 _OUR_FOLDERS = (SCRATCH_PREFIX, TMP_PATHS_PREFIX)
-_COLLECTOR_HOOKS = (
-    "pytest_collect_file",
-    "pytest_pycollect_makemodule",
-    "pytest_make_collect_report",
-)
+_COLLECTOR_HOOKS = (*FILE_HOOKS, "pytest_make_collect_report")
 
 
 class FileLister:
-    """It fills `options`. `describe` is given the files, and adds what features know to those."""
+    """Journals the files, and `options`, to which `describe(files)` adds the features' fields."""
 
     def __init__(
         self,
@@ -60,7 +57,7 @@ class FileLister:
         self._initial_conftests = self._guard.seen
         for name in suite.UNSUPPORTED:
             setattr(config.option, name, False)
-        # The header reads each plugin's metadata.
+        # The header is slow, since it reads each plugin's metadata.
         config.option.collectonly = config.option.no_header = True
         self._marker_probe = MarkerProbe(config, self._marker)
         self._journal.write(Step.REACHED)
@@ -127,17 +124,15 @@ class FileLister:
     def _scan(
         self, session: pytest.Session, folder: Path, scan: Callable[[], internals.Entries]
     ) -> internals.Entries:
-        """The entries that pytest must look at. Plain test modules are listed here, for speed."""
+        """Returns the entries that pytest must see, and lists plain modules itself, for speed."""
         entries, config = scan(), session.config
         if folder == self._temp_folder:
-            # It lies in the checkout. Runs keep their warm-up and each tmp_path there.
+            # The temp folder is in the suite. Runs keep their warm-up and `tmp_path`s there.
             entries = [entry for entry in entries if not entry.name.startswith(_OUR_FOLDERS)]
         if not any(str(it) in self._arguments for it in (folder, *folder.parents)):
             return entries
-        patterns, is_ignored = (
-            config.getini("python_files"),
-            internals.ignore_predicate(session, folder),
-        )
+        patterns = config.getini("python_files")
+        is_ignored = internals.ignore_predicate(session, folder)
         test_like = [*(pattern.rpartition("/")[2] for pattern in patterns), "conftest.py", "tests"]
         # pytest passes over a broken link in silence, and the tests that it stands for never run.
         with os.scandir(folder) as everything:
@@ -162,7 +157,7 @@ class FileLister:
         return left
 
     def _position(self, path: str) -> tuple[int, list[str]]:
-        """As pytest walks: by argument, then by name."""
+        """Returns a sort key for pytest's order: by argument, then by name."""
         parts = path.split(os.sep)
         above = (os.sep.join(parts[:count]) for count in range(1, len(parts) + 1))
         return min((self._arguments[it] for it in above if it in self._arguments), default=0), parts

@@ -20,10 +20,10 @@ __tracebackhide__ = True
 
 _FRAMES_NOTED = 4
 _PER_TEST_HOOKS = (
-    *("pytest_itemcollected", "pytest_generate_tests", "pytest_pycollect_makeitem"),
-    "pytest_collectreport",
+    *("pytest_itemcollected", "pytest_generate_tests"),
+    *("pytest_pycollect_makeitem", "pytest_collectreport"),
 )
-# What these do, the listing has seen.
+# The source of hooks that run in the listing too, so that their effect is already known.
 _EARLY_HOOK = re.compile(
     r"^def pytest_(configure|sessionstart|cmdline_main|collection)\(.*\n([ \t)].*\n?|\n)*",
     re.MULTILINE,
@@ -32,11 +32,11 @@ _ASSIGNMENT = re.compile(r"""\.markexpr\s*\+?=(?!=)|setattr\(.*["']markexpr""")
 
 
 class MarkerProbe:
-    """For a listing, which collects no test. It may be given a `marker` to start from."""
+    """Watches `markexpr` in a listing, which collects no test. `marker` replaces the suite's."""
 
     def __init__(self, config: pytest.Config, marker: str | None) -> None:
         self._config, self._was_set = config, False
-        # The modules that have read it, and their callers.
+        # The modules that have read `markexpr`, and their callers.
         self._readers: set[object] = set()
         options = vars(config.option)
         options["markexpr"] = options["markexpr"] if marker is None else marker
@@ -44,9 +44,8 @@ class MarkerProbe:
 
         def read(_: object) -> Any:
             callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _FRAMES_NOTED)
-            self._readers.update(
-                sys.modules.get(it.f_globals.get("__name__", "")) for it, _ in callers
-            )
+            modules = [frame.f_globals.get("__name__", "") for frame, _ in callers]
+            self._readers.update(map(sys.modules.get, modules))
             return options["markexpr"]
 
         def write(_: object, value: str) -> None:
@@ -56,24 +55,22 @@ class MarkerProbe:
         config.option.__class__ = type("Namespace", (argparse.Namespace,), watched)
 
     def answer(self, session: pytest.Session) -> dict[str, object]:
-        """Where `pytest_collection_modifyitems` would begin."""
+        """Returns the expression, and who may change it. Call in place of selecting the items."""
         config, given = self._config, self._in_use
         self._note_expression()
         before = self._in_use
-        # These hooks may take long, as when they look for a GPU, so only likely ones are tried.
-        # Each test process tells what it has really used, so a miss makes the run red.
-        hooks = internals.selection_hooks(config)
+        # Selection hooks may take long, as when they look for a GPU, so only likely ones are tried.
+        # Each test process journals the expression that it used, so a miss makes the run red.
+        hooks = internals.hooks_of_others(config, "pytest_collection_modifyitems")
         if likely := [hook.plugin for hook in hooks if _ASSIGNMENT.search(_source(hook.function))]:
             internals.before_selection_by_marker(config, self._note_expression)
             # Written for real items, a hook may fail on none.
             with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                 internals.modify_no_items(session, likely)
-        waiting = [*_PER_TEST_HOOKS, *["pytest_collection_modifyitems"] * (before == self._in_use)]
-        setters = [
-            name
-            for name in waiting
-            if any(map(_may_set_marker, internals.hooks_of_others(config, name)))
-        ]
+        unseen = list(_PER_TEST_HOOKS)
+        if before == self._in_use:
+            unseen.append("pytest_collection_modifyitems")
+        setters = [name for name in unseen if _may_set_marker(config, name)]
         may_be_set = self._was_set or given != self._in_use or bool(likely or setters)
         may_be_set = may_be_set or any(_ASSIGNMENT.search(_source(it)) for it in [*self._readers])
         plugins = config.pluginmanager.get_plugins() if may_be_set else ()
@@ -89,7 +86,7 @@ class MarkerProbe:
 
 
 class MarkerRecorder:
-    """For a test process."""
+    """Journals the expression by which pytest selects in a test process."""
 
     def __init__(self, task: TestTask, journal: JournalWriter) -> None:
         self._task, self._journal = task, journal
@@ -99,13 +96,13 @@ class MarkerRecorder:
 
     def _record(self, config: pytest.Config) -> None:
         if self._task.collect_only:
-            # It is to judge every test by expressions of its own.
+            # This process is to judge every test by the task's own expressions.
             config.option.markexpr = ""
         self._journal.write(Step.OBSERVED, topic=MARKER_IN_USE, fact=config.option.markexpr or "")
 
 
 def _source(code: Any) -> str:
-    """That of a module, or of a function's module. Of pytest's and ours, nothing."""
+    """Returns the source of a module, or of a function's module. Empty for pytest's and ours."""
     name = getattr(code, "__name__" if inspect.ismodule(code) else "__module__", "")
     if str(name).partition(".")[0] not in ("_pytest", "testlanes"):
         with contextlib.suppress(OSError, TypeError):
@@ -113,12 +110,13 @@ def _source(code: Any) -> str:
     return ""
 
 
-def _may_set_marker(hook: internals.Hook) -> bool:
-    """By what real tests it is given, which may be those of a file that the pre-scan would drop."""
-    source = _source(hook.function) if set(hook.argnames) - {"config"} else ""
-    return "markexpr" in source and bool(_ASSIGNMENT.search(_EARLY_HOOK.sub("", source)))
+def _may_set_marker(config: pytest.Config, name: str) -> bool:
+    """Returns whether this hook may set `markexpr` by the tests it gets, which a listing lacks."""
+    hooks = internals.hooks_of_others(config, name)
+    sources = (_source(hook.function) for hook in hooks if set(hook.argnames) - {"config"})
+    return any("markexpr" in it and _ASSIGNMENT.search(_EARLY_HOOK.sub("", it)) for it in sources)
 
 
 def _as_plain_namespace(options: argparse.Namespace) -> tuple[object, ...]:
-    """A plugin may copy or pickle the options."""
+    """Lets a plugin copy or pickle the watched options."""
     return argparse.Namespace, (), vars(options)

@@ -18,7 +18,7 @@ class _Argument(str):
 
 
 class PathFinder:
-    """Answers a `ParseTask`. It loads the conftests only if an option is unknown without them."""
+    """Answers a `ParseTask`, and loads the conftests only if an option is unknown without them."""
 
     def __init__(
         self, task: ParseTask, args: Sequence[str], journal: JournalWriter, config: pytest.Config

@@ -28,19 +28,12 @@ UNSUPPORTED = {
     "looponfail": "--looponfail",
 }
 _GROUPS_NOT_SELECTING = re.compile("report|logg|^cov$|timeout|xdist|re-?run|randomly|metadata")
-# -m and -k count as the runner passes them on.
+# -m and -k do select, but the runner passes them on, and so accounts for them itself.
 _NOT_SELECTING = {
     *("-m", "-k", "-s", "--capture", "--exitfirst", "--maxfail", "--cache-clear", "--failed-first"),
-    *(
-        "--new-first",
-        "--setup-show",
-        "--basetemp",
-        "--rootdir",
-        "--config-file",
-        "--debug",
-        "--assert",
-    ),
-    *("--pythonwarnings", "--max-warnings", "--strict", "--strict-markers", "--strict-config"),
+    *("--new-first", "--setup-show", "--basetemp", "--rootdir", "--config-file", "--debug"),
+    *("--assert", "--pythonwarnings", "--max-warnings"),
+    *("--strict", "--strict-markers", "--strict-config"),
 }
 _INI_NOT_SELECTING = (
     *("junit_", "log_", "cache_dir", "tmp_path_", "console_", "faulthandler_", "verbosity_"),
@@ -53,10 +46,11 @@ def marker_names(config: pytest.Config) -> list[str]:
 
 
 def options(config: pytest.Config) -> dict[str, object]:
+    """Returns the fields of `SuiteOptions` that are known before any plugin is configured."""
     option = config.option
-
     cache_dir = os.path.expanduser(os.path.expandvars(ini(config, "cache_dir") or ""))
     tmp_policy = ini(config, "tmp_path_retention_policy")
+    tmp_runs = 0 if tmp_policy == "none" else int(ini(config, "tmp_path_retention_count") or 0)
     strict = getattr(option, "strict_markers", None) or ini(config, "strict_markers")
     return {
         "rootdir": str(config.rootpath),
@@ -65,7 +59,7 @@ def options(config: pytest.Config) -> dict[str, object]:
         "keyword": option.keyword,
         "timeout": suite_timeout(config),
         "testpaths": config.getini("testpaths"),
-        # Plugins have not added theirs yet.
+        # Only the config's markers: plugins have not added theirs yet.
         "declared_markers": marker_names(config),
         **junit_options(config),
         **limits(config),
@@ -73,7 +67,7 @@ def options(config: pytest.Config) -> dict[str, object]:
         and ini(config, "junit_log_passing_tests"),
         "log_file": absolute_path(option_or_ini(config, "log_file")),
         "basetemp": absolute_path(option.basetemp),
-        "cache_dir": cache_dir and str(config.rootpath / cache_dir),
+        "cache_dir": str(config.rootpath / cache_dir) if cache_dir else "",
         "coverage": bool(getattr(option, "cov_source", None) and not option.no_cov),
         "coverage_options": repr({k: v for k, v in vars(option).items() if k.startswith("cov_")}),
         "selectors": sorted(_selectors(config)),
@@ -82,9 +76,7 @@ def options(config: pytest.Config) -> dict[str, object]:
         "strict_markers": bool(ini(config, "strict") if strict is None else strict),
         "shows_output": getattr(option, "capture", "") in ("no", "tee-sys")
         or bool(getattr(option, "setupshow", False) or getattr(option, "log_cli_level", None)),
-        "tmp_runs_kept": 0
-        if tmp_policy == "none"
-        else int(ini(config, "tmp_path_retention_count") or 0),
+        "tmp_runs_kept": tmp_runs,
         "tmp_keeps_only_failed": tmp_policy == "failed",
         "unsupported": [flag for name, flag in UNSUPPORTED.items() if vars(option).get(name)],
     }
@@ -102,21 +94,23 @@ def limits(config: pytest.Config) -> dict[str, object]:
 
 
 def _selectors(config: pytest.Config) -> Iterator[tuple[str, str]]:
-    """Any option may select tests, through a hook, unless it is known not to."""
+    """Yields the options that may select tests: through a hook, any that is not known not to."""
     for group, flag, value in internals.changed_options(config):
         if flag == "--override-ini" and isinstance(value, list):
             value = [setting for setting in value if not setting.startswith(_INI_NOT_SELECTING)]
         if value != [] and flag not in _NOT_SELECTING and not _GROUPS_NOT_SELECTING.search(group):
-            # So that shards on Linux and on Windows agree. A list's text doubles a back slash.
+            # Shards on Linux and on Windows must agree. A list's text doubles each back slash.
             text = paths.slashed(str(value)).replace("//", "/")
             yield flag, text.replace(config.rootpath.as_posix(), "")
 
 
 def import_path(config: pytest.Config, files: dict[str, str]) -> list[str]:
-    """`sys.path` as test modules will see it: pytest adds the folder above each one's package."""
+    """Returns `sys.path` as test modules see it, with the folders above their packages."""
     mode = config.getoption("importmode")
+    if mode == "importlib":
+        return list(dict.fromkeys(sys.path))
     roots = []
-    for folder in dict.fromkeys(map(os.path.dirname, files) if mode != "importlib" else ()):
+    for folder in dict.fromkeys(map(os.path.dirname, files)):
         root = folder
         while os.path.isfile(os.path.join(root, "__init__.py")) and root != os.path.dirname(root):
             root = os.path.dirname(root)
@@ -126,7 +120,7 @@ def import_path(config: pytest.Config, files: dict[str, str]) -> list[str]:
 
 
 def plugin_files(config: pytest.Config) -> list[str]:
-    """The source of each plugin that could mark a test."""
+    """Returns the source file of each plugin that could mark a test."""
     files = []
     for plugin in config.pluginmanager.get_plugins():
         is_module = isinstance(plugin, types.ModuleType)
@@ -135,7 +129,7 @@ def plugin_files(config: pytest.Config) -> list[str]:
         path = getattr(plugin if is_module else sys.modules.get(name), "__file__", None)
         if not path or package in ("_pytest", "testlanes") or Path(path).name == "conftest.py":
             continue
-        # It turns Django's test tags into markers, but only in a suite that uses Django.
+        # pytest-django turns Django's test tags into markers, but only in a suite that uses Django.
         if package == "pytest_django" and "django.conf" not in sys.modules:
             continue
         files.append(os.path.abspath(path))

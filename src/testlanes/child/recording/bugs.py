@@ -8,7 +8,7 @@ import pytest
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step, clip
 
-# These stand in for a function of Python's or pytest's, and pass its errors on to the suite.
+# Our wrappers of Python's or pytest's functions, which only pass an error on to the suite.
 _PASS_THROUGH_MODULES = (
     "testlanes.child.recording.watching",
     "testlanes.execute.fork.import_watch",
@@ -18,16 +18,14 @@ _RAISED_ON_PURPOSE = (pytest.UsageError, pytest.Session.Failed)
 
 
 def report_if_ours(error: BaseException, journal: JournalWriter) -> None:
-    if (
-        isinstance(error, Exception)
-        and not isinstance(error, _RAISED_ON_PURPOSE)
-        and _is_ours(error)
-    ):
+    if _is_ours(error):
         journal.write(Step.BUG, detail=clip("".join(traceback.format_exception(error))))
 
 
-def _is_ours(error: Exception) -> bool:
-    """By the innermost frame outside the standard library."""
+def _is_ours(error: BaseException) -> bool:
+    """Returns whether the innermost frame outside the standard library is our code."""
+    if not isinstance(error, Exception) or isinstance(error, _RAISED_ON_PURPOSE):
+        return False
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
@@ -37,7 +35,7 @@ def _is_ours(error: Exception) -> bool:
 
 
 class BugReporter:
-    """For the exceptions that pytest catches."""
+    """Reports our own bugs among the exceptions that pytest catches."""
 
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal

@@ -59,18 +59,19 @@ class _ImportTimer:
     def __init__(self, journal: JournalWriter, seconds: dict[str, float]) -> None:
         self._clock = journal.clock
         self._seconds = seconds
-        self._locks: dict[str, weakref.ref[object]]
-        self._locks = getattr(importlib._bootstrap, "_module_locks", {})
+        self._locks: dict[str, Any] = getattr(importlib._bootstrap, "_module_locks", {})
         self._watching: dict[str, weakref.ref[object]] = {}
 
     def on_exec(self, code: object) -> None:
-        """A module that is locked and already in `sys.modules` is running its code."""
-        for name in () if self._watching else list(self._locks):
+        """Starts timing a module that is locked and in `sys.modules`, and so is running."""
+        if self._watching:
+            return
+        for name in list(self._locks):
             if name in sys.modules:
                 self._time(name)
 
     def on_import(self, name: str, file: str | None, *_: object) -> None:
-        """The event has a file only as an extension module is loaded."""
+        """Starts timing an extension module: only for those does the event have a file."""
         if file:
             self._time(name)
 

@@ -17,7 +17,7 @@ from testlanes.system import paths
 
 
 def has_gate(config: pytest.Config) -> bool:
-    """Whether there is a `fail_under`. Raises for a config that every process would crash on."""
+    """Returns whether `fail_under` is set. Raises for a config that would crash every process."""
     from coverage import Coverage
     from coverage.exceptions import CoverageException
 
@@ -81,7 +81,7 @@ class CoverageMerger:
             counts = found["summary"]
             missed = [str(line) for line in found["missing_lines"]]
             missed += [f"{start}>{end}" for start, end in found.get("missing_branches", ())]
-            # The same name on every machine.
+            # An installed package's file must have the same name on every machine.
             name = paths.relative(path, rootdir).rpartition("-packages/")[2]
             files[name] = {
                 "size": counts["num_statements"] + counts.get("num_branches", 0),

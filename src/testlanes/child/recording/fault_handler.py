@@ -17,41 +17,40 @@ FATAL_SIGNALS = tuple(
     for number in signal.Signals
     if number.name in ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL")
 )
-# Bound now, because tests replace them.
+# Bound now, because a test may patch them.
 _enable, _disable, _is_enabled = faulthandler.enable, faulthandler.disable, faulthandler.is_enabled
 
 
 class FaultHandler:
-    """It reports to `descriptor`. With a trap, the runner sees each fatal signal first."""
+    """Has faulthandler write to `descriptor`. With a trap, the runner sees each signal first."""
 
     def __init__(self, descriptor: int, trap: Trap | None) -> None:
         self.descriptor, self.trap = descriptor, trap
-        # As by PYTHONFAULTHANDLER.
+        # PYTHONFAULTHANDLER may have switched it on.
         self._was_on_at_start = _is_enabled()
         self._installed_handlers: dict[int, int] = {}
 
     def switch_on(self) -> None:
-        # Only faulthandler has one handler for all five. Off, it shows who had them before.
+        # Only faulthandler uses one handler for all five. Disabling it restores the earlier ones.
         if len(set(_handlers().values())) == 1:
             _disable()
         with self._taking_over():
             pass
 
     def leave_to_the_suite(self) -> None:
-        """Switch it off again, for a suite that runs with `-p no:faulthandler`."""
+        """Switches faulthandler off again, for a suite that runs with `-p no:faulthandler`."""
         if not self._was_on_at_start:
             _disable()
 
     @property
     def is_below_another_handler(self) -> bool:
-        """Switching it off would now remove that one too. True also where that is not known."""
-        return _is_enabled() and not (
-            self._installed_handlers and _handlers() == self._installed_handlers
-        )
+        """Whether a handler may lie over faulthandler's, so that disabling would remove it too."""
+        is_on_top = bool(self._installed_handlers) and _handlers() == self._installed_handlers
+        return _is_enabled() and not is_on_top
 
     @contextlib.contextmanager
     def while_pytest_switches_it_on(self) -> Iterator[None]:
-        # pytest is to find it off, or it would switch it on at its end whatever the suite did.
+        # If pytest found faulthandler on, it would enable it at its end, whatever the suite did.
         if not self.is_below_another_handler:
             _disable()
         with self._taking_over():

@@ -9,10 +9,11 @@ from typing import Any
 
 
 def files_of_modules() -> dict[str, str]:
-    """By name. An entry may be None, a dead proxy, or a lazy module that any attribute wakes."""
+    """Returns each module's file, by name, and wakes no lazy module, as any attribute would."""
     files = {}
     # A garbage collection can remove an entry while `items()` runs, but not during a copy.
     for name, module in sys.modules.copy().items():
+        # An entry may be None, or a dead proxy.
         with contextlib.suppress(Exception):
             file = object.__getattribute__(module, "__file__")
             if type(name) is str and type(file) is str:
@@ -21,7 +22,7 @@ def files_of_modules() -> dict[str, str]:
 
 
 def is_native(name: str, file: str) -> bool:
-    """Whether it is an extension module from outside the standard library."""
+    """Returns whether the module is an extension module from outside the standard library."""
     is_extension = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
     return is_extension and name.partition(".")[0] not in sys.stdlib_module_names
 
@@ -37,7 +38,7 @@ class AfterImport:
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._names:
             return None
-        # Meanwhile this finder passes, so the search goes to the others.
+        # While the name is removed, this finder passes, and the search goes to the others.
         self._names.remove(name)
         spec = importlib.util.find_spec(name)
         self._names.add(name)

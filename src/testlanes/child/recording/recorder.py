@@ -12,14 +12,9 @@ from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.options import ini
 from testlanes.child.protocol import STOP, Assignment, Step, TestTask, as_text, clip
-from testlanes.child.recording.reports import (
-    MESSAGE_CHARACTERS,
-    line_of,
-    message_of,
-    outcome_of,
-    output_of,
-)
-from testlanes.child.selecting.selector import KEY
+from testlanes.child.recording import reports
+from testlanes.child.recording.reports import MESSAGE_CHARACTERS
+from testlanes.child.selecting.selector import key_of
 
 __tracebackhide__ = True
 
@@ -29,7 +24,7 @@ ASKED_BY_THE_RUNNER = "run-tests asked this process to stop"
 class Recorder:
     def __init__(self, task: TestTask, folder: str, journal: JournalWriter) -> None:
         self._keep_passing_output = task.keep_passing_output
-        # A shared session replaces it for each unit.
+        # A shared session replaces the assignment for each unit.
         self.assignment = task.assignment or Assignment(target="")
         self._journal = journal
         self._stop_file = os.path.join(folder, STOP)
@@ -44,12 +39,11 @@ class Recorder:
         self._warnings: Counter[tuple[str, str, str]] = Counter()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        internals.on_timeout(session.config, self._timed_out)
-        internals.intercept_junit_fixtures(
-            session.config, self._suite_property, self._junit_attribute
-        )
-        self._has_legacy_junit = ini(session.config, "junit_family") in ("legacy", "xunit1")
-        self._times_only_calls = ini(session.config, "junit_duration_report") == "call"
+        config = session.config
+        internals.on_timeout(config, self._timed_out)
+        internals.intercept_junit_fixtures(config, self._suite_property, self._junit_attribute)
+        self._has_legacy_junit = ini(config, "junit_family") in ("legacy", "xunit1")
+        self._times_only_calls = ini(config, "junit_duration_report") == "call"
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, nodeid: str) -> None:
         text = f"{warning_message.category.__name__}: {as_text(warning_message.message)}"
@@ -58,7 +52,7 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        journal, key = self._journal, item.stash.get(KEY, item.nodeid)
+        journal, key = self._journal, key_of(item)
         self._item, self._reports_of_item = item, []
         self._limit, self._call_only = internals.timeout_of(item)
         began = journal.clock()
@@ -83,7 +77,7 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        """A stop that the runner asks for is no failure, so the exit code keeps its meaning."""
+        """Keeps a stop that the runner has asked for from giving a failure's exit code."""
         try:
             return (yield)
         except session.Failed:
@@ -92,9 +86,10 @@ class Recorder:
             return True
 
     def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
-        # At import, pytest takes it for a collection error, which there ends the run too.
-        raised = call.excinfo.value if call.excinfo and call.when == "collect" else None
-        for error in (raised, raised and raised.__cause__):
+        # pytest takes `pytest.exit` at import for a collection error, which ends a plain run too.
+        if not call.excinfo or call.when != "collect":
+            return
+        for error in (call.excinfo.value, call.excinfo.value.__cause__):
             if isinstance(error, pytest.exit.Exception):
                 self._ask_to_stop(f"pytest.exit({error.msg!r})")
 
@@ -113,7 +108,7 @@ class Recorder:
     ) -> Generator[None, object, object]:
         if request.scope == "function":
             return (yield)
-        # Another process would have to set these up again. A class never goes to another.
+        # Another process would have to set up a fixture again, but a class is never divided.
         is_costly = request.scope != "class"
         began = self._journal.clock()
         if is_costly:
@@ -145,7 +140,7 @@ class Recorder:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if item is self._item:
-            # Subtests may make thousands, and the latest few have every name that counts.
+            # Subtests may make thousands of reports. The latest few have every name that counts.
             self._reports_of_item = [*self._reports_of_item[-2:], report]
         return report
 
@@ -161,24 +156,24 @@ class Recorder:
             # A test forked, and the copy came back here: it must not run the other tests too.
             self._journal.exit(int(report.failed))
         item = self.item_of(report)
-        key = item.stash.get(KEY, item.nodeid) if item else report.nodeid
+        key = key_of(item) if item else report.nodeid
         is_subtest = internals.is_subtest(report)
         if self._has_torn_shared_down and report.when == "setup" and report.passed:
-            # It was a fixture's earlier parameter. What comes now is the test's own.
+            # The teardown was of a fixture's earlier parameter. From here on, the test is running.
             self._journal.write(Step.SHARED_TEARDOWN_ENDED, key=key)
         self._has_torn_shared_down = False
         if report.when == "call" and not is_subtest:
             self._called.add(key)
             self._call_seconds += report.duration
-        outcome = outcome_of(report)
+        outcome = reports.outcome_of(report)
         if report.sections and not is_subtest:
-            self._journal.write(Step.PRINTED, key=key, output=output_of(report))
+            self._journal.write(Step.PRINTED, key=key, output=reports.output_of(report))
         if outcome != "passed" and (report.failed or not is_subtest):
             self._record(key, outcome, report)
         if outcome == "rerun":
             self._journal.write(Step.LIMIT, limit=self._limit_outside_call())
         if report.when == "teardown" and item is None:
-            # A plugin that runs tests its own way, and only reports them.
+            # A plugin has run this test its own way, and only reports it.
             self._finish(key, report.duration, report.user_properties)
 
     def pytest_unconfigure(self) -> None:
@@ -200,21 +195,22 @@ class Recorder:
         if not self._call_only or not self._limit:
             return self._limit
         # pytest-timeout leaves the fixtures alone, but every phase needs a deadline.
-        return self.assignment.startup_limit and max(self._limit, self.assignment.startup_limit)
+        startup_limit = self.assignment.startup_limit
+        return max(self._limit, startup_limit) if startup_limit else 0
 
     def _record(self, key: str, outcome: str, report: pytest.TestReport) -> None:
         is_failure = outcome in ("failed", "error", "rerun")
         detail = report.longreprtext if is_failure else ""
         if internals.is_subtest(report):
-            detail = f"{report.head_line}\n{detail}\n{output_of(report)}"
+            detail = f"{report.head_line}\n{detail}\n{reports.output_of(report)}"
         self._journal.write(
             Step.REPORTED,
             key=key,
             outcome=outcome,
             phase=report.when if report.when in ("setup", "teardown") else "call",
-            message=message_of(report),
+            message=reports.message_of(report),
             detail=clip(detail),
-            line=line_of(report) if is_failure else None,
+            line=reports.line_of(report) if is_failure else None,
             is_subtest=internals.is_subtest(report),
         )
 
@@ -241,16 +237,16 @@ class Recorder:
     def _shared_teardown_begins(self, scope: str) -> None:
         self._has_torn_shared_down = True
         if item := self._item:
-            key, spans_files = item.stash.get(KEY, item.nodeid), scope in ("package", "session")
-            self._journal.write(Step.SHARED_TEARDOWN, key=key, spans_files=spans_files)
+            spans_files = scope in ("package", "session")
+            self._journal.write(Step.SHARED_TEARDOWN, key=key_of(item), spans_files=spans_files)
 
     def _timed_out(self, item: pytest.Item, seconds: float) -> None:
-        self._journal.write(Step.TIMED_OUT, key=item.stash.get(KEY, item.nodeid), limit=seconds)
+        self._journal.write(Step.TIMED_OUT, key=key_of(item), limit=seconds)
 
     def _junit_attribute(self, name: str, value: object) -> None:
         if item := self._item:
-            key, name, value = item.stash.get(KEY, item.nodeid), as_text(name), clip(as_text(value))
-            self._journal.write(Step.JUNIT_ATTRIBUTE, key=key, name=name, value=value)
+            name, value = as_text(name), clip(as_text(value))
+            self._journal.write(Step.JUNIT_ATTRIBUTE, key=key_of(item), name=name, value=value)
 
     def _suite_property(self, name: str, value: object) -> None:
         self._journal.write(Step.SUITE_PROPERTY, name=as_text(name), value=clip(as_text(value)))

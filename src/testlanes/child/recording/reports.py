@@ -35,22 +35,22 @@ def message_of(report: Any) -> str:
 
 
 def text_of_error(call: pytest.CallInfo[object], report: pytest.TestReport) -> str:
-    """The exception and all that led to it. Unlike a traceback, it has none of the test's code."""
-    # unittest's and plugins' failures may come without one.
+    """Returns the texts of the exception and its causes, without any of the test's code."""
+    # unittest's and plugins' failures may come without an exception.
     texts = [] if call.excinfo else [internals.crash_message(report) or report.longreprtext]
-    waiting, seen = [call.excinfo and call.excinfo.value], set()
+    waiting, seen = [call.excinfo.value if call.excinfo else None], set()
     while waiting:
         if (error := waiting.pop()) is not None and id(error) not in seen:
             seen.add(id(error))
             texts += traceback.format_exception_only(error)
-            members = getattr(error, "exceptions", ())
             waiting += [error.__cause__, error.__context__]
-            waiting += members if isinstance(members, tuple) else ()
+            if isinstance(members := getattr(error, "exceptions", None), tuple):
+                waiting += members
     return "".join(texts)
 
 
 def line_of(report: pytest.TestReport) -> int | None:
-    """The last line of the test's own file in the traceback, or else the test's first."""
+    """Returns the last line of the test's own file in the traceback, or else the test's first."""
     name = os.path.basename(report.nodeid.partition("::")[0])
     places = internals.traceback_places(report)
     if lines := [line for path, line in places if os.path.basename(path) == name]:

@@ -53,7 +53,7 @@ class SessionJudges:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        # A fixture can fail a session by raising its count.
+        # A fixture can fail a session by adding to `testsfailed`.
         has_raised_count = session.testsfailed > self._failed_reports
         if has_raised_count or internals.may_judge_the_session(session.config):
             self._journal.write(Step.SESSION_JUDGED)

@@ -1,4 +1,4 @@
-"""Tells whoever asks what the process does: its audit events, and its reads of the environment."""
+"""Calls back on the process's audit events, and on its reads of the environment."""
 
 import os
 import sys
@@ -9,13 +9,13 @@ Undo = Callable[[], None]
 
 _handlers: dict[str, list[Callable[..., None]]] = {}
 _readers: list[Callable[[str | None], None]] = []
-# The names that the latest walk through the environment has given out.
+# The very objects that the latest iteration over the environment has given out.
 _iterated_names: list[object] = []
 _Environment: Any = type(os.environ)
 
 
 def watch_audit_events(handlers: Mapping[str, Callable[..., None]]) -> Undo:
-    """Each handler is given its event's arguments."""
+    """Calls each event's handler with the event's arguments, until the result is called."""
     # An audit hook cannot be removed, so there is only one.
     if not _handlers:
         sys.addaudithook(_audit)
@@ -30,7 +30,7 @@ def watch_audit_events(handlers: Mapping[str, Callable[..., None]]) -> Undo:
 
 
 def watch_environment(on_read: Callable[[str | None], None]) -> Undo:
-    """It is given each variable that is read, and None for a walk through all of them."""
+    """Calls `on_read` with each variable that is read, and with None for an iteration over all."""
     views = os.environ, getattr(os, "environb", os.environ)
     _readers.append(on_read)
     for view in views:
@@ -38,14 +38,15 @@ def watch_environment(on_read: Callable[[str | None], None]) -> Undo:
 
     def undo() -> None:
         _readers.remove(on_read)
-        for view in () if _readers else views:
-            view.__class__ = _Environment
+        if not _readers:
+            for view in views:
+                view.__class__ = _Environment
 
     return undo
 
 
 def is_from_iteration(name: str) -> bool:
-    """Tells a read that copies the environment from one that looks for this very variable."""
+    """Returns whether a read is part of copying the environment, and no look-up of this name."""
     return any(name is given for given in _iterated_names)
 
 
@@ -58,8 +59,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 class _WatchedEnvironment(_Environment):  # type: ignore[misc]
     def __getitem__(self, name: Any) -> Any:
         # `os.get_exec_path` asks by a str and by a bytes name, and expects one to raise.
-        for on_read in _readers if isinstance(name, str | bytes) else ():
-            on_read(os.fsdecode(name))
+        if isinstance(name, str | bytes):
+            for on_read in _readers:
+                on_read(os.fsdecode(name))
         return super().__getitem__(name)
 
     def __iter__(self) -> Any:

@@ -17,8 +17,9 @@ class Claims:
         self._done = 0
 
     def test_ended(self, items: list[pytest.Item]) -> None:
-        """Claim the test after next, which the next one's teardown must know of, or end there."""
+        """Claims the test after next. If the runner has claimed it, cuts `items` off there."""
         self._done += 1
+        # The claim is one ahead, since a test's teardown must know which test follows.
         position = self._done + 1
         is_open = position in self._cut_points and position < len(items)
         if is_open and not claim(self._folder, self._label, position):

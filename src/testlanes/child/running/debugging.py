@@ -20,7 +20,7 @@ class OnTerminal:
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self) -> bool:
-        """Not even a marker sets one."""
+        """Keeps pytest-timeout from setting any timer, even for a marker."""
         return True
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:

@@ -26,7 +26,9 @@ class EarlyTeardowns:
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         yield
-        for item in items if self._has_whole_files else ():
+        if not self._has_whole_files:
+            return
+        for item in items:
             ends_everything = self._ends_the_suite and item is items[-1]
             for node in item.listchain():
                 if ends_everything or not isinstance(node, pytest.Session | pytest.Directory):

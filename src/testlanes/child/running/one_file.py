@@ -40,7 +40,7 @@ class OneFile:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
-        # Before any plugin takes the items for those that will run.
+        # Select before any plugin takes the items for those that will run.
         select = self._selector.select
         self._selection = select(session.config, self._assignment, self._path, session.items)
         session.items[:] = self._selection.to_run
@@ -52,7 +52,7 @@ class OneFile:
         config, assignment, to_run = session.config, self._assignment, session.items
         selection = self._selection
         if to_run != selection.to_run:
-            # A plugin has changed them even after that.
+            # A plugin has changed the items even after `pytest_collection_finish`.
             give_keys([item for item in to_run if KEY not in item.stash])
             waiting = set(selection.items).difference(selection.to_run)
             others = [item for item in selection.items if item in waiting]
@@ -101,10 +101,8 @@ class _Pruner:
 
 
 def _generates_tests(collector: pytest.Module | pytest.Class) -> bool:
-    """The suite's own hook may give one function what it has left after the others."""
+    """Returns whether the suite has a hook that may parametrize one function by the others."""
     hook = "pytest_generate_tests"
-    chain = [
-        node for node in collector.listchain() if isinstance(node, pytest.Module | pytest.Class)
-    ]
+    chain = [it for it in collector.listchain() if isinstance(it, pytest.Module | pytest.Class)]
     is_in_file = any(hasattr(node.obj, hook) for node in chain)
     return is_in_file or internals.has_conftest_hook(collector.config, hook)

@@ -12,12 +12,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter, Mailbox
-from testlanes.child.protocol import (
-    Assignment,
-    Step,
-    TestTask,
-    clip,
-)
+from testlanes.child.protocol import Assignment, Step, TestTask, clip
 from testlanes.child.recording.recorder import Recorder
 from testlanes.child.running.claims import Claims
 from testlanes.child.selecting import splitting
@@ -48,7 +43,7 @@ class SharedSession:
         self._stretch: dict[pytest.Item, int] = {}
 
     def keep_for_file(self, path: Path, step: Step, fields: dict[str, object]) -> None:
-        """What collection found is journaled with the unit of the file that it concerns."""
+        """Keeps a step of collection, to journal it with the unit of the file that it concerns."""
         self._collection_steps[path].append((step, fields))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -126,7 +121,8 @@ class SharedSession:
         self._recorder.assignment = assignment
         timeout = self._default_timeout if assignment.timeout is None else assignment.timeout
         internals.set_timeout(config, timeout)
-        config.option.maxfail = assignment.maxfail and session.testsfailed + assignment.maxfail
+        maxfail = assignment.maxfail
+        config.option.maxfail = session.testsfailed + maxfail if maxfail else 0
         self._tear_down_for(session, items[0])
         claims = Claims(self._folder, assignment.label, cut_points, self._journal)
         for following, item in enumerate(items, 1):
@@ -140,23 +136,21 @@ class SharedSession:
     def _likely_next(
         self, session: pytest.Session, last: pytest.Item, assignment: Assignment
     ) -> pytest.Item | None:
-        """pytest tears down what the next test does not share. None would end the session's."""
+        """Returns a guess at the next unit's first test. None would tear down session fixtures."""
         if assignment.in_pytests_order:
             return self._next.get(last)
         end_of_file = self._items[file_of(last)][-1]
         following = self._next.get(end_of_file) or session.items[0]
-        # With no other file, its own fixtures would otherwise outlive its last test.
+        # With no other file to follow, this file's fixtures would outlive its last test.
         return None if file_of(following) == file_of(last) else following
 
     def _tear_down_for(self, session: pytest.Session, item: pytest.Item | None) -> None:
-        """What was kept for a test that did not come next."""
+        """Tears down the fixtures that were kept for a wrong guess at the next test."""
         try:
             internals.tear_down_for(session, item)
         except (pytest.exit.Exception, KeyboardInterrupt):
             raise
         except BaseException as error:
-            cause = traceback.format_exception_only(error)[0].strip()
-            detail = "".join(traceback.format_exception(error))
-            self._journal.write(
-                Step.TEARDOWN_FAILED, message=clip(cause, 1000), detail=clip(detail)
-            )
+            cause = clip(traceback.format_exception_only(error)[0].strip(), 1000)
+            detail = clip("".join(traceback.format_exception(error)))
+            self._journal.write(Step.TEARDOWN_FAILED, message=cause, detail=detail)

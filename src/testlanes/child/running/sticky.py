@@ -9,7 +9,7 @@ from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import STICKY, Step, TestTask
 from testlanes.child.recording.recorder import ASKED_BY_THE_RUNNER
 from testlanes.child.recording.reports import output_of, text_of_error
-from testlanes.child.selecting.selector import KEY
+from testlanes.child.selecting.selector import key_of
 
 __tracebackhide__ = True
 
@@ -31,7 +31,7 @@ _FATAL_TO_A_CONTEXT = (
     r"CUBLAS_STATUS_(EXECUTION_FAILED|NOT_INITIALIZED|INTERNAL_ERROR|MAPPING_ERROR)",
     # PhysX gives the number of CUDA's error.
     r"PhysX.{0,200}Error code (214|220|226|700|702|710|71[4-9]|721|810|911)\b",
-    # Their names, in the runtime's and in the driver's spelling.
+    # The errors' names, in the runtime's and in the driver's spelling.
     r"(cuda|hip)Error(IllegalAddress|IllegalInstruction|MisalignedAddress|InvalidAddressSpace"
     r"|InvalidPc|HardwareStackError|LaunchFailure|LaunchTime[oO]ut|Assert|ECCUncorrectable"
     r"|ECCNotCorrectable|Contained|ExternalDevice|MpsClientTerminated|TensorMemoryLeak)\b",
@@ -60,13 +60,12 @@ class StickyErrors:
         self, item: pytest.Item, call: pytest.CallInfo[object]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        # One that was expected spoils the device all the same.
+        # An expected failure spoils the device all the same.
         if report.failed or (report.skipped and hasattr(report, "wasxfail")):
             text = f"{text_of_error(call, report)}\n{output_of(report)}"
             if is_sticky(text, self._patterns):
-                key = item.stash.get(KEY, item.nodeid)
-                self._journal.write(Step.NOTED, key=key, topic=STICKY, fact=True)
+                self._journal.write(Step.NOTED, key=key_of(item), topic=STICKY, fact=True)
                 self._journal.write(Step.STOOD_DOWN)
-                # Already now, so that this test's teardown takes the wider fixtures too.
+                # Stop before this test's teardown, so that it takes the wider fixtures too.
                 item.session.shouldfail = item.session.shouldfail or ASKED_BY_THE_RUNNER
         return report

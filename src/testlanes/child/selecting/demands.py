@@ -15,7 +15,7 @@ MARKERS = (
 
 
 def demand_of(item: pytest.Item, default_count: int) -> tuple[int, int]:
-    """Devices, and bytes on each. 0 bytes is the whole device."""
+    """Returns the number of devices, and the bytes on each. 0 bytes is the whole device."""
     count = _device_count(item, default_count)
     return count, _device_memory(item) if count else 0
 
@@ -26,7 +26,7 @@ def joint_demand(demands: Sequence[tuple[int, int]]) -> tuple[int, int]:
 
 
 def shortfall(demand: tuple[int, int], capacities: Sequence[int]) -> str:
-    """Why the pool can never meet it."""
+    """Returns why the pool can never meet the demand, or an empty text if it can."""
     count, size = demand
     devices = "1 device" if count == 1 else f"{count} devices"
     if count > len(capacities):
@@ -46,9 +46,8 @@ def _device_count(item: pytest.Item, default: int) -> int:
     match [*marker.args, *marker.kwargs.values()]:
         case [int(count)] if count >= 0:
             return count
-    raise pytest.UsageError(
-        f"{item.nodeid}: device_count takes one whole number, as in device_count(2)"
-    )
+    message = "device_count takes one whole number, as in device_count(2)"
+    raise pytest.UsageError(f"{item.nodeid}: {message}")
 
 
 def _device_memory(item: pytest.Item) -> int:

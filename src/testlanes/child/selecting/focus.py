@@ -20,7 +20,7 @@ __tracebackhide__ = True
 
 
 def file_of(node: pytest.Item | pytest.Collector) -> Path:
-    """The file that pytest collected it from, which its own `path` need not be."""
+    """Returns the file that pytest collected the node from, which its `path` need not be."""
     files = [above for above in node.listchain() if isinstance(above, pytest.File)]
     return files[0].path if files else node.path
 
@@ -30,7 +30,7 @@ def empty_report(collector: pytest.Collector) -> pytest.CollectReport:
 
 
 class Focus:
-    """`note` is told what happens to each file or folder, as a step of the journal."""
+    """Collects only the targets. `note` gets a journal step for what befalls a file or folder."""
 
     def __init__(
         self,
@@ -75,9 +75,9 @@ class Focus:
         return result
 
     def _require_existing(self, paths: dict[str, Path]) -> None:
-        for argument in (it for it, path in paths.items() if not path.exists()):
+        if missing := [argument for argument, path in paths.items() if not path.exists()]:
             self._journal.write(Step.OBSERVED, topic=OPTIONS_REFUSED, fact={})
-            raise pytest.UsageError(f"file or directory not found: {argument}")
+            raise pytest.UsageError(f"file or directory not found: {missing[0]}")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._test_names[file_of(item)].append(item.nodeid.partition("::")[2])
@@ -108,9 +108,8 @@ class Focus:
             self._note(collector.path, Step.REACHED, {})
         # A custom directory collector does not use pytest's scan, and may yield anything.
         in_a_file = any(isinstance(it, pytest.File) for it in collector.listchain()[:-1])
-        return (
-            None if in_a_file or collector.path in self._paths_to_visit else empty_report(collector)
-        )
+        is_wanted = in_a_file or collector.path in self._paths_to_visit
+        return None if is_wanted else empty_report(collector)
 
     def _report_unknown_node_ids(self, session: pytest.Session) -> None:
         config = session.config
@@ -133,7 +132,7 @@ class Focus:
 
     def _import_what_other_files_would(self) -> None:
         for name in self._implicit_imports:
-            # If it fails, so does the file that imports it, and this one when it reaches for it.
+            # A failed import shows in the file that has it, and in any test here that needs it.
             with contextlib.suppress(Exception, pytest.skip.Exception), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 if name.rpartition(".")[0] in sys.modules:
@@ -145,9 +144,10 @@ class Focus:
             loaded = getattr(sys.modules.get(name), "__file__", None)
             if not (spec and spec.origin and loaded) or os.path.samefile(spec.origin, loaded):
                 continue
-            # If its folder is not on this file's path, other test files put it there, as they
-            # would in plain pytest. Only one that is there and is shadowed is the wrong copy.
-            home = Path(loaded).parents[Path(loaded).stem == "__init__"]
+            # The preload is the wrong copy only if its folder is on this file's path, and shadowed.
+            # If the folder is not there, other test files add it, as they would in plain pytest.
+            module = Path(loaded)
+            home = module.parent.parent if module.stem == "__init__" else module.parent
             if str(home) in sys.path:
                 raise pytest.UsageError(
                     f"{name} was preloaded from {loaded}, but this file would import "

@@ -1,4 +1,7 @@
-"""Keeps a process that runs a part of a file, or of a suite, from passing for the whole."""
+"""Makes the command line name only the tests that ran, if those are a part of a file or suite.
+
+Plugins judge by the command line what was meant to run. syrupy deletes snapshots by it.
+"""
 
 import contextlib
 import os
@@ -20,11 +23,6 @@ _OTHER_TESTS = "<not run here>"
 
 
 class ArgumentsOfWhatRan:
-    """Makes it look like pytest given those node ids.
-
-    Plugins judge by the command line what was meant to run. syrupy deletes snapshots by it.
-    """
-
     def __init__(self, task: TestTask, path_count: int) -> None:
         self._targets = [Path(os.path.abspath(target)) for target in task.targets]
         self._finish_lock = task.finish_lock
@@ -35,7 +33,7 @@ class ArgumentsOfWhatRan:
 
     def narrow_to(self, config: pytest.Config, items: Sequence[pytest.Item]) -> None:
         self._is_narrowed = True
-        # With no argument at all, it would look like the whole suite.
+        # A session with no argument at all would look like a run of the whole suite.
         nothing = [f"{target}::{_OTHER_TESTS}" for target in self._targets]
         self._set_arguments(config, [_node_id(item) for item in items] or nothing)
 
@@ -59,7 +57,7 @@ class ArgumentsOfWhatRan:
             # Fixtures may read -k, but a plugin that sums up would take it for the selection.
             config.option.keyword = ""
         # Plugins now read, change and write back what they keep for each file.
-        # After an early stop, fixtures are torn down here too, which must not wait for another's.
+        # After an early stop, fixtures are torn down here too, and must not wait for the lock.
         was_stopped = session.shouldfail or session.exitstatus == pytest.ExitCode.INTERRUPTED
         lock = "" if was_stopped else self._finish_lock
         with system.holding_lock(lock) if lock else contextlib.nullcontext():

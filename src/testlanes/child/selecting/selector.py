@@ -7,16 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from testlanes.child import internals
+from testlanes.child import internals, protocol
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import (
-    PARAMETERS_FOUND,
-    REPEAT_SEPARATOR,
-    Assignment,
-    Step,
-    TestTask,
-    as_text,
-)
+from testlanes.child.protocol import REPEAT_SEPARATOR, Assignment, Step, TestTask
 from testlanes.child.selecting import demands, splitting
 from testlanes.child.selecting.focus import file_of
 from testlanes.mask import Mask
@@ -25,7 +18,7 @@ __tracebackhide__ = True
 
 # The name of a test in the journal: its node id, made unique.
 KEY = pytest.StashKey[str]()
-# The config skips it, so it needs no device.
+# Set on a test that the config skips, and that so needs no device.
 IS_SKIPPED = pytest.StashKey[bool]()
 
 
@@ -38,10 +31,11 @@ class Selection:
     whole: list[str] | None
     deselected: int
     masked: int
+    # The tests that cannot have the devices that they need, by key, each with the reason.
     unmet: dict[str, str]
-    # The devices, and bytes on each, that it must start again with, if it has others.
+    # The devices, and bytes on each, that the tests need, if the process has another lease.
     needs: tuple[int, int] | None
-    # Its `xdist_group`s, if it must start again to hold them.
+    # The tests' `xdist_group`s, if the process must start again to hold them.
     groups: list[str]
     # Tests that were red before and are still the lane's, but that this run does not select.
     passed_over: list[str]
@@ -93,14 +87,14 @@ class Selector:
             # The runner takes the tests that will run for the first ones.
             will_run = set(runnable)
             items = [*runnable, *(item for item in items if item not in will_run)]
+        if assignment.first_only:
+            runnable = splitting.with_inseparable_tests(runnable[:1], runnable)
         keys = {item.stash[KEY] for item in items}
         granted = assignment.groups_granted
         groups = [] if granted is None else splitting.xdist_groups(items)
         return Selection(
             items=list(items),
-            to_run=splitting.with_inseparable_tests(runnable[:1], runnable)
-            if assignment.first_only
-            else runnable,
+            to_run=runnable,
             collected=len(collected),
             whole=whole,
             deselected=len(deselected),
@@ -112,7 +106,7 @@ class Selector:
         )
 
     def announce(self, config: pytest.Config, selection: Selection, may_split: bool) -> list[int]:
-        """Returns the positions among the tests at which the rest may go to another process."""
+        """Journals the selection. Returns the positions at which `--split` may divide it."""
         items = selection.items
         # The runner counts positions among the selected tests, and a process among those it runs.
         is_plain = selection.to_run == items[: len(selection.to_run)] and not selection.unmet
@@ -131,14 +125,14 @@ class Selector:
             cut_points=cut_points,
             inseparable=[[item.stash[KEY] for item in it] for it in splitting.inseparable(items)],
             passed_over=selection.passed_over,
-            taken=self._keys_by_selection(config, items),
+            taken=self._keys_taken(config, items),
             at=self._journal.clock(),
         )
         return cut_points
 
     def _report_parameters(self, items: list[pytest.Item], names: Sequence[str]) -> None:
         found = [name for name in names if any(name in internals.parameters(it) for it in items)]
-        self._journal.write(Step.OBSERVED, topic=PARAMETERS_FOUND, fact=found)
+        self._journal.write(Step.OBSERVED, topic=protocol.PARAMETERS_FOUND, fact=found)
 
     def _passed_over(
         self, config: pytest.Config, assignment: Assignment, path: Path, items: list[pytest.Item]
@@ -147,13 +141,11 @@ class Selector:
         if not unselected or assignment.only is not None:
             return []
         red = [item for item in self._collected[path] if item.nodeid in unselected]
-        return [
-            item.nodeid
-            for item in internals.matching_items(config, red, *assignment.lane_selection)
-        ]
+        in_the_lane = internals.matching_items(config, red, *assignment.lane_selection)
+        return [item.nodeid for item in in_the_lane]
 
     def _without_their_device(self, items: list[pytest.Item]) -> dict[str, str]:
-        """Tests that the run's mask selects, but that have no case for this process's device."""
+        """Returns, with a reason, the run's tests that have no case for this process's device."""
         task = self._task
         if task.mask == task.run_mask:
             return {}
@@ -182,7 +174,7 @@ class Selector:
     def _joint_demand(
         self, items: list[pytest.Item], default: int, unmet: dict[str, str]
     ) -> tuple[int, int] | None:
-        """That of all the tests which the pool can serve. The others are added to `unmet`."""
+        """Returns the demand of the tests that the pool can serve. Adds the others to `unmet`."""
         if (capacities := self._task.capacities) is None:
             return None
         running = [item for item in items if IS_SKIPPED not in item.stash]
@@ -193,9 +185,8 @@ class Selector:
         met = [demand for key, demand in each.items() if key not in unmet]
         return demands.joint_demand(met) if met else None
 
-    def _keys_by_selection(
-        self, config: pytest.Config, items: list[pytest.Item]
-    ) -> list[list[str]]:
+    def _keys_taken(self, config: pytest.Config, items: list[pytest.Item]) -> list[list[str]]:
+        """Returns the keys that each marker and keyword of `collect_only` selects."""
         return [
             [item.stash[KEY] for item in internals.matching_items(config, items, marker, keyword)]
             for marker, keyword in self._task.collect_only or ()
@@ -212,9 +203,8 @@ def _narrow(
     # As in pytest: if none of the failed tests is there any more, the whole file runs.
     if failed.isdisjoint([*deselected, *(item.nodeid for item in items)]):
         return items
-    return splitting.with_inseparable_tests(
-        [item for item in items if item.nodeid in failed], items
-    )
+    to_rerun = [item for item in items if item.nodeid in failed]
+    return splitting.with_inseparable_tests(to_rerun, items)
 
 
 def _agreeing_with_the_first(items: list[pytest.Item], names: Sequence[str]) -> list[pytest.Item]:
@@ -226,12 +216,16 @@ def _agreeing_with_the_first(items: list[pytest.Item], names: Sequence[str]) -> 
     agreeing = []
     for item in items:
         parameters = internals.parameters(item)
-        # As text, since a value need not be comparable, or may be an array.
-        values = {name: as_text(parameters[name]) for name in names if name in parameters}
+        # Values are compared as text, since one may be an array, or not comparable at all.
+        values = {name: protocol.as_text(parameters[name]) for name in names if name in parameters}
         if all(chosen.get(name, value) == value for name, value in values.items()):
             chosen |= values
             agreeing.append(item)
     return agreeing
+
+
+def key_of(item: pytest.Item) -> str:
+    return item.stash.get(KEY, item.nodeid)
 
 
 def give_keys(items: list[pytest.Item]) -> None:

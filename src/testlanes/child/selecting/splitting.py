@@ -15,7 +15,7 @@ _CHAINING_MARKERS = ("dependency", "depends", "incremental", "order")
 
 
 def cut_points(items: Sequence[pytest.Item]) -> list[int]:
-    """The positions, after the first, that no group of tests reaches across."""
+    """Returns the positions, after the first, that no group of tests reaches across."""
     if len(set(items)) < len(items):
         return []
     groups = [list(_groups(item)) for item in items]
@@ -29,8 +29,8 @@ def cut_points(items: Sequence[pytest.Item]) -> list[int]:
 
 
 def items_of_part(items: Sequence[pytest.Item], part: Part) -> list[pytest.Item]:
-    """Every shard divides them alike, in whatever order it has collected them."""
-    # Here, since few processes need it, and each would pay for its objects at shutdown.
+    """Returns a shard's items. All shards divide alike, in whatever order they have collected."""
+    # Imported late, since few processes need it, and each would pay for its objects at shutdown.
     import statistics
 
     typical = statistics.median(part.durations.values()) if part.durations else 1.0
@@ -44,14 +44,15 @@ def items_of_part(items: Sequence[pytest.Item], part: Part) -> list[pytest.Item]
     for weight, block in by_weight:
         load, count, index = loads[0]
         heapq.heapreplace(loads, (load - weight, count + 1, index))
-        mine.update(block if index in part.indexes else ())
+        if index in part.indexes:
+            mine.update(block)
     return [item for item in items if item.nodeid in mine]
 
 
 def inseparable(items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
-    """The items of each collector that is not pytest's own, such as a notebook's cells.
+    """Returns the items of each collector that is not pytest's own, such as a notebook's cells.
 
-    Nothing says that one of them means anything without the others, so none ever runs alone.
+    Such an item may mean nothing without the others, so it never runs alone.
     """
     by_collector: dict[object, list[pytest.Item]] = defaultdict(list)
     for item in items:
@@ -63,7 +64,7 @@ def inseparable(items: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
 def with_inseparable_tests(
     chosen: Sequence[pytest.Item], items: Sequence[pytest.Item]
 ) -> list[pytest.Item]:
-    """The chosen ones among the items, and those that are inseparable from them."""
+    """Returns the chosen items and those that are inseparable from them, in the items' order."""
     wanted = set(chosen)
     blocks = [block for block in inseparable(items) if not wanted.isdisjoint(block)]
     wanted.update(*blocks)
@@ -84,7 +85,7 @@ def _name_of(group: pytest.Mark) -> str:
 
 
 def _connected(items: Sequence[pytest.Item]) -> Iterator[list[str]]:
-    """The node ids of each set of tests that groups hold together."""
+    """Yields the node ids of each set of tests that groups hold together."""
     members: dict[object, list[pytest.Item]] = defaultdict(list)
     for item in items:
         for group in _groups(item):
@@ -102,6 +103,7 @@ def _connected(items: Sequence[pytest.Item]) -> Iterator[list[str]]:
 
 
 def _groups(item: pytest.Item) -> Iterator[object]:
+    """Yields a key for each group that the test is in. A group must stay in one process."""
     yield item.nodeid
     yield _foreign_collector(item) or item.nodeid
     yield from (node for node in item.listchain() if isinstance(node, pytest.Class))

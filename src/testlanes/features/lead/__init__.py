@@ -1,4 +1,4 @@
-"""A session that sees the whole run, as xdist's controller does, and its workers."""
+"""The lead: an extra pytest process that gets every result, as xdist's controller does."""
 
 # The topic under which a process without a lead journals what its plugins print at its end.
 PLUGIN_SUMMARY = "summed up"

@@ -1,4 +1,4 @@
-"""Which leads a run has, which files each serves, and the final results that each is told."""
+"""Which leads a run has, which files each serves, and the final results that each gets."""
 
 import contextlib
 import itertools
@@ -21,20 +21,19 @@ from testlanes.model.results import PRE_SCAN, CaseResult, FileResult, Outcome, P
 from testlanes.model.settings import Settings
 from testlanes.runner.state import Tally
 
-# One warning is told at most this often.
 _MAX_REPEATS_OF_A_WARNING = 100
 
 
 class Leads:
-    """One serves all lanes, unless they give its plugins different options."""
+    """A run's leads. Lanes share a lead, unless they give its plugins different options."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
         self.all: list[Lead] = []
         self.by_job: dict[int, Lead] = {}
-        # The run's only process does without one, and reports its plugins' summaries itself.
+        # The run's only process has no lead, and reports its plugins' summaries itself.
         self.is_alone = False
-        # A process that imports the conftests beside the listing, with its paths and settings.
+        # A likely lead that imports the conftests beside the listing, with its paths and settings.
         self._early_start: tuple[object, Connection] | None = None
 
     @property
@@ -71,6 +70,7 @@ class Leads:
         return self.all[-1]
 
     def assign(self, jobs: Sequence[Job], needs_none: bool) -> None:
+        """Gives each job that wants a lead its lead, unless the run can do without any."""
         if needs_none and not self.all:
             job = jobs[0]
             wants_one = job.settings.lead == "auto" and job.suite.lead.is_wanted
@@ -78,19 +78,14 @@ class Leads:
             if self.is_alone:
                 return
 
-        def demand(job: Job) -> tuple[int, int]:
+        def most_reports_first(job: Job) -> tuple[int, int]:
             return -len(job.suite.lead.report_values), -len(job.suite.lead.plugins)
 
-        for job in sorted(jobs, key=demand):
+        for job in sorted(jobs, key=most_reports_first):
             mode, requirements = job.settings.lead, job.suite.lead
             if mode == "always" or (mode == "auto" and requirements.is_wanted):
                 lead = self.by_job[job.id] = self.lead_for(job.arguments, job.settings, job.suite)
-                needs_workers = (
-                    lead.requirements.needs_workers
-                    or requirements.needs_workers
-                    or mode == "always"
-                )
-                if needs_workers != lead.requirements.needs_workers:
+                if requirements.needs_workers or mode == "always":
                     lead.requirements = replace(lead.requirements, needs_workers=True)
         self._require_separate_outputs()
 
@@ -104,16 +99,19 @@ class Leads:
 
     def start(self, slots: int) -> None:
         self._drop_early_start()
-        for lead in (lead for lead in self.all if not lead.requirements.starts_late):
-            # With one job, nobody has said that two processes may import a conftest at once.
-            is_awaited = lead.requirements.is_awaited or slots == 1
+        for lead in self.all:
+            if lead.requirements.starts_late:
+                continue
             with contextlib.suppress(Stopped):
-                (lead.start if is_awaited else lead.launch)(max(slots, 1))
+                # With one job, nobody has said that two processes may import a conftest at once.
+                if lead.requirements.is_awaited or slots == 1:
+                    lead.start(max(slots, 1))
+                else:
+                    lead.launch(max(slots, 1))
 
     def finish(self, plan: Plan, tally: Tally) -> None:
-        control = self._host.control
         for lead in self.all:
-            if control.signals[1:]:
+            if self._was_signalled_twice():
                 return
             jobs = [job for job in plan.jobs if self.by_job.get(job.id) is lead]
             jobs.sort(key=lambda job: job.id)
@@ -123,26 +121,28 @@ class Leads:
     def with_junit_of_hooks(self, plan: Plan, tally: Tally) -> Plan:
         """Returns the plan with the JUnit options that hooks have set where the listing could not.
 
-        That is in a lead, which is no worker, or in a process whose conftests were not listed.
+        Such hooks run in a lead, which is no worker, or in conftests that the listing skipped.
         """
         by_suite: dict[SuiteOptions, SuiteOptions] = {}
         for job in {id(job.suite): job for job in reversed(plan.jobs)}.values():
+            facts = []
             if lead := self.by_job.get(job.id):
                 facts = lead.observed[JUNIT_SET_BY_A_HOOK]
-            else:
-                facts = (
-                    tally.findings[job.id].observed(JUNIT_SET_BY_A_HOOK) if self.is_alone else []
-                )
+            elif self.is_alone:
+                facts = tally.findings[job.id].observed(JUNIT_SET_BY_A_HOOK)
             by_suite[job.suite] = replace(job.suite, **facts[0]) if facts else job.suite
         return replace(plan, suites=tuple(by_suite.get(suite, suite) for suite in plan.suites))
 
     def close(self) -> None:
-        """One that has started, for a run that then did not, still ends its session."""
+        """Releases the leads. A lead that started for a run which never began ends its session."""
         self._drop_early_start()
         for lead in self.all:
-            if lead.is_alive and not self._host.control.signals[1:]:
+            if lead.is_alive and not self._was_signalled_twice():
                 lead.finish(FinalResults(is_complete=False), workers=1)
             lead.close()
+
+    def _was_signalled_twice(self) -> bool:
+        return len(self._host.control.signals) > 1
 
     def _drop_early_start(self) -> None:
         if self._early_start:
@@ -227,7 +227,7 @@ def _final_test(host: Host, file: FileResult, test: CaseResult, is_shared: bool)
     outcome = test.outcome
     return FinalTest(
         nodeid=test.nodeid,
-        # As xdist marks a group. Plugins would take two results of one id for one test.
+        # Plugins would take two lanes' results for one test. xdist marks a group in the same way.
         suffix=f"@{file.lane}" if is_shared else "",
         outcome=outcome.value,
         is_red=outcome.is_red,
@@ -237,5 +237,5 @@ def _final_test(host: Host, file: FileResult, test: CaseResult, is_shared: bool)
     )
 
 
-def _text(word: str, message: str, detail: str = "") -> str:
-    return f"{word}: {message}\n\n{detail}".strip()
+def _text(status: str, message: str, detail: str = "") -> str:
+    return f"{status}: {message}\n\n{detail}".strip()

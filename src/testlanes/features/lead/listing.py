@@ -22,7 +22,7 @@ from testlanes.features.lead.process import Lead
 from testlanes.model.plan import Listing, SuiteOptions
 from testlanes.model.settings import Settings
 
-# A conftest with this is written for xdist, whose processes import it side by side too. A wrong
+# A conftest that matches is written for xdist, so a lead may import it beside the listing. A wrong
 # guess costs an import, and changes no role.
 _DOES_ONE_TIME_WORK = re.compile(
     r"^def pytest_configure_node\b|^def pytest_(configure|sessionstart)\(.*\n([ \t].*\n|\n)*?"
@@ -43,7 +43,7 @@ class _Askers:
 
     options: SuiteOptions = field(default_factory=SuiteOptions)
     askers: frozenset[str] = frozenset()
-    # Those for which the listing stood still until a lead had started.
+    # The askers for which the listing has waited until a lead had started.
     served: frozenset[str] = frozenset()
     # The plugins whose import or start has raised.
     failed: frozenset[str] = frozenset()
@@ -58,7 +58,7 @@ class _WorkersListing:
         self._may_start_a_lead = task.may_want_lead and not task.options_only
         self._node = Node(run_id=host.run_id, tells_the_suite=not settings.no_worker_id)
         self._lead: Lead | None = None
-        # Another lane's lead is used as it is.
+        # False also for another lane's lead, which is used as it is.
         self._owns_the_lead = False
         # The plugins that a lead has started for, and those that fail as its workers all the same.
         self._served: set[str] = set()
@@ -96,7 +96,7 @@ class _WorkersListing:
             self._leads.start_early(self._paths, settings)
         for asked in open_questions(evidence.folder):
             self._join_lead(msgspec.convert(asked.question, SuiteOptions))
-            # The lead has had its own time.
+            # The wait for the lead does not count against the listing's deadline.
             evidence.journal.restarts_of_clock += 1
             asked.answer(self._node)
 
@@ -114,19 +114,19 @@ class _WorkersListing:
         self._node = self._lead.node_up(replace(self._node, count=max(workers, 1)))
 
     def _prepare_to_list_again(self, journal: Journal) -> bool:
-        """Returns whether to list again, since a plugin lacked its lead or fails as a worker."""
+        """Starts the lead that a plugin lacked, or marks it standalone. Returns whether it did."""
         found = msgspec.convert(next(iter(journal.observed[ASKERS]), {}), _Askers)
         self._served |= found.served
         has_failed = journal.answer is None or bool(journal.failed_conftests)
         suspects = (found.askers & found.failed) - self._failed_as_workers
-        # An ask at a conftest's import comes before pytest knows the options that a lead needs.
+        # A conftest that asks at its import does so before pytest knows the options for a lead.
         unserved = (found.askers.intersection(found.options.lead.sets_up) | suspects) - self._served
         if unserved and self._may_start_a_lead and self._node.tells_the_suite:
             self._served |= unserved
             self._join_lead(found.options)
             return True
         if has_failed and not suspects and not self._lead:
-            # Any code may have failed for want of the one-time work that these have left out.
+            # Any code may have failed for want of the one-time work that the askers have skipped.
             suspects = found.askers - self._failed_as_workers
         self._failed_as_workers |= suspects
         return bool(suspects) and self._node.tells_the_suite

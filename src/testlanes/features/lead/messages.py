@@ -11,7 +11,7 @@ ASKERS = "askers"
 
 @dataclass(frozen=True, kw_only=True)
 class LeadTask(Task):
-    """It imports the first conftests, and then waits for its briefing."""
+    """Import the first conftests, and then wait for a briefing."""
 
     run_id: str
     skips_conftests: bool
@@ -27,13 +27,13 @@ class LeadTask(Task):
 
 @dataclass(frozen=True, kw_only=True)
 class Briefing:
-    """What the listing has found. It comes again if the listing has since met more conftests."""
+    """What the listing has found. The runner sends another if the listing meets more conftests."""
 
     workers: int
     roles: Sequence[Role]
     # The listing is still under way, so a plugin may yet turn out to have the role `lead`.
     is_provisional: bool
-    # Those that pytest would meet only on its way.
+    # Conftests for the lead to load, since pytest would meet them only while collecting.
     conftests: Sequence[str]
     tmp_root: str
     random_seed: int | None
@@ -42,14 +42,14 @@ class Briefing:
 @dataclass(frozen=True)
 class NodeDown:
     node: Node
-    # The file with its `workeroutput`, which a process that died has not written.
+    # The file with the process's `workeroutput`, which is missing if the process died.
     output: str
     has_started: bool
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FinalTest:
-    """A test's result. `reports` is the file with those of the try that gave it."""
+    """A test's result. `reports` is the file with pytest's reports from the try that gave it."""
 
     nodeid: str
     suffix: str
@@ -66,7 +66,7 @@ class FinalFile:
     tests: Sequence[FinalTest]
     failure: str
     skip_reason: str | None
-    # Each is a text, a location and a node id.
+    # Each warning is a text, a location and a node id.
     warnings: Sequence[tuple[str, str, str]]
 
 

@@ -18,7 +18,7 @@ from testlanes.model.control import StopLevel
 
 
 class WithNodes:
-    """A backend. A slot keeps its name, `gw0` and on, so no two live processes have the same."""
+    """Wraps a backend. Each slot has a worker id, `gw0` and on, so no live processes share one."""
 
     def __init__(self, backend: Backend, host: Host, leads: Leads, is_cluster: bool) -> None:
         self._backend, self._host, self._leads = backend, host, leads
@@ -28,7 +28,7 @@ class WithNodes:
         self._lock = threading.Lock()
         # The work that started each live process, by its reservation.
         self._live: dict[int, Unit | Opening] = {}
-        # A lead is asked here, so that the dispatcher never waits for one.
+        # Leads are asked in this thread, so that the dispatcher never waits for one.
         self._lead_thread = ThreadPoolExecutor(1, thread_name_prefix="lead")
 
     def replay_ends(self, parts: Mapping[int, Sequence[str]]) -> None:
@@ -71,17 +71,11 @@ class WithNodes:
             return Node(run_id=self._host.run_id, is_worker=False, is_alone=True)
         place = work.placement
         number = self._first_numbers[place.worker] + place.slot
-        # More workers may join a cluster.
-        is_worker = (
-            self._slots > 1 or self._is_cluster or bool(lead and lead.requirements.needs_workers)
-        )
-        return Node(
-            f"gw{number}",
-            self._slots,
-            self._host.run_id,
-            is_worker=is_worker,
-            is_remote=self._is_cluster,
-        )
+        needs_workers = lead is not None and lead.requirements.needs_workers
+        # A cluster may have one slot now, and more later.
+        is_worker = self._slots > 1 or self._is_cluster or needs_workers
+        name, run_id = f"gw{number}", self._host.run_id
+        return Node(name, self._slots, run_id, is_worker=is_worker, is_remote=self._is_cluster)
 
     def _start_led(self, work: Unit | Opening, lead: Lead) -> None:
         try:
@@ -114,7 +108,7 @@ class WithNodes:
             work = self._live.pop(reservation, None)
         if work is None or work.node is None or not work.node.is_worker:
             return
-        # The same request may run again, with other devices.
+        # The output is moved aside, since the same request may run again with other devices.
         output = os.path.join(self._host.parts, work.name + OUTPUT_SUFFIX)
         kept = os.path.join(self._host.parts, f"{work.name}.{reservation}{OUTPUT_SUFFIX}")
         if os.path.exists(output):

@@ -27,8 +27,9 @@ from testlanes.model.results import Problem, Status
 from testlanes.model.settings import Settings
 
 _TESTS_FAILED, _NO_TESTS_COLLECTED = 1, 5
-# They say something of one process, or of pytest's own state.
+# Workers do not get these variables from the lead: they describe one process, or pytest's state.
 _NOT_PASSED_ON = ("PYTEST_VERSION", "PYTEST_XDIST_", "COV_CORE_", "COVERAGE_", variables.PROCESS)
+_HINT = "Its plugins' reports may be missing. To run without it, pass `--lead never`."
 
 
 def connect(
@@ -36,13 +37,13 @@ def connect(
 ) -> Connection:
     """Starts a lead's process, which gets as far as the first conftests by itself."""
     task = LeadTask(run_id=host.run_id, skips_conftests=not loads_conftests)
-    # Its own servers end with it, at the end of the run.
+    # Servers that the lead starts end with it, at the end of the run.
     lease = Lease(replace(settings, keep_alive=()))
     return Connection(host, host.started(name, paths, lease, task))
 
 
 class Lead:
-    """Once it has failed, it does nothing more, and the tests go on without it."""
+    """A lead's process. Once it has failed, it does nothing more, and the tests go on."""
 
     def __init__(
         self,
@@ -56,10 +57,10 @@ class Lead:
         self._host, self._name, self._paths = host, name, paths
         self._settings, self._suite = settings, suite
         self._connection = connection
-        # As it was told. It has not been yet while this is 0.
+        # The number of workers in the briefing, or 0 until the lead is launched.
         self._workers = 0
         self._has_started = self._is_provisional = False
-        # Its own, so that it outlives a stop of the tests, and can report them.
+        # A control of its own lets the lead outlive a stop of the tests, and report them.
         self._control = Control(log=host.control.log)
         self._stopped_at: float | None = None
         self._unsent_downs: list[NodeDown] = []
@@ -72,7 +73,7 @@ class Lead:
         self.configures_nodes = False
         self.problem: Problem | None = None
         self.summary = ""
-        # What it has journaled, by topic.
+        # The facts that the lead has journaled, by topic.
         self.observed: dict[str, list[Any]] = defaultdict(list)
 
     @property
@@ -81,13 +82,13 @@ class Lead:
 
     @property
     def part(self) -> str:
-        """Its folder depends on whether it started before the run had one of its own."""
+        """The lead's `Request.part`, which is elsewhere if it started before the run's folder."""
         if self._connection:
             return self._connection.started.request.part
         return os.path.join(self._host.parts, self._name)
 
     def launch(self, workers: int) -> None:
-        """It starts in the background."""
+        """Starts the lead and sends its briefing, without waiting for it."""
         if self._workers:
             return
         self._connection = self._connection or connect(
@@ -97,6 +98,7 @@ class Lead:
         self._connection.send([self._briefing()])
 
     def start(self, workers: int) -> None:
+        """Launches the lead, and waits until its session has started."""
         self.launch(workers)
         if not self._has_started:
             self._has_started = True
@@ -104,7 +106,7 @@ class Lead:
             self.configures_nodes = answer.get("configures_nodes", False)
 
     def update_briefing(self, suite: SuiteOptions, is_provisional: bool) -> None:
-        """Takes what the listing that it has started for has found since."""
+        """Passes on what the listing has found since the lead started for it."""
         before = self._briefing()
         self._suite, self.requirements = suite, suite.lead
         self._is_provisional = is_provisional
@@ -114,7 +116,7 @@ class Lead:
             self.configures_nodes = answer.get("configures_nodes", False)
 
     def node_up(self, node: Node) -> Node:
-        """What a process that is about to start gets from it."""
+        """Returns the node of a process that is about to start, with what the lead gives it."""
         if self.configures_nodes:
             limit = self._settings.startup_limit()
             if answer := self._ask(node, "in pytest_configure_node or pytest_testnodedown", limit):
@@ -131,7 +133,7 @@ class Lead:
         )
 
     def node_down(self, down: NodeDown) -> None:
-        """It hears of it with its next message."""
+        """Queues the end of a process, which goes to the lead with the next message."""
         self._unsent_downs.append(down)
 
     def finish(self, final_results: FinalResults, workers: int) -> None:
@@ -203,7 +205,7 @@ class Lead:
         return ending
 
     def _follow_a_stop(self) -> None:
-        """When the run is stopped, it has `grace` to answer."""
+        """Stops the lead too, once the run has been stopped for `grace`, or is being killed."""
         level = self._host.control.level
         if level > StopLevel.DRAIN:
             self._stopped_at = self._stopped_at or time.monotonic()
@@ -228,7 +230,8 @@ class Lead:
     def _fail(self, connection: Connection, ending: Ending, when: str) -> None:
         evidence = connection.started.evidence
         journal = evidence.journal
-        fault = judge(journal, ending, Terms(runs_tests=False, had_failures=True)).fault
+        terms = Terms(runs_tests=False, had_failures=True)
+        fault = judge(journal, ending, terms).fault
         if ending.killed_for and ending.killed_for.status is Status.TIMEOUT:
             what, detail = "hung, and was killed,", ending.stacks
         elif fault and (journal.exit_code is None or ending.cause_of_death):
@@ -240,10 +243,10 @@ class Lead:
             detail = "" if self.summary or is_verdict else complaint_in(ending.log_tail)
         evidence.finish_log(evidence.stacks(whole=True))
         evidence.move_log(self._output)
-        message = f"the lead, which serves {self.requirements.describe()}, {what} {when}"
-        hint = "Its plugins' reports may be missing. To run without it, pass `--lead never`."
-        has_ended_well = self.summary or what == "failed the run"
-        lines = [message, clip(detail.strip(), 2000), "" if has_ended_well else hint]
+        lines = [f"the lead, which serves {self.requirements.describe()}, {what} {when}"]
+        lines.append(clip(detail.strip(), 2000))
+        if not self.summary and what != "failed the run":
+            lines.append(_HINT)
         self.problem = Problem(exit_code=ExitCode.FAILED, message="\n".join(filter(None, lines)))
         if journal.bug:
             self.problem = Problem.of(bug(journal.bug, "the lead"))

@@ -8,7 +8,7 @@ import zlib
 
 from testlanes.child.protocol import COPY_PREFIX
 
-# For all the copies of one run on one machine.
+# The bytes that all the copies of one run may take on one machine.
 LIMIT = 100 * 2**20
 _BLOCK, _BYTES_COMPARED = 2**14, 2**24
 

@@ -11,25 +11,27 @@ from testlanes.child.protocol import RoleKind
 
 @dataclass(frozen=True)
 class Refused:
-    """Texts may name options in braces. With no `way_out`, it works in one process."""
+    """A use of a plugin that is refused. With no `way_out`, it works in one process."""
 
-    # One of these options is set. With none, always.
+    # Refused if any of these options is set, or always if there are none.
     when: tuple[str, ...]
     problem: str
+    # May name options in braces.
     way_out: str = ""
     unless: tuple[str, ...] = ()
-    # Its option counts parts. One part, or one file, needs no dividing.
+    # The first option of `when` counts parts. With one part, or one file, nothing is divided.
     is_count: bool = False
-    # A pattern for the code of tests or conftests that use it, if only those count.
+    # If given, refused only where the code of a test or a conftest matches this pattern.
     used_by: str = ""
 
 
 @dataclass(frozen=True)
 class Clears:
-    """It empties a folder in each session, which a run does once instead."""
+    """A folder that the plugin empties in each session, and that a run empties once instead."""
 
+    # The option that names the folder.
     folder: str
-    # By this option, or in this session fixture.
+    # The option that asks for the emptying, or else the session fixture that does it.
     switch: str = ""
     fixture: str = ""
 
@@ -38,20 +40,20 @@ class Clears:
 class KnownPlugin:
     kind: RoleKind
     reason: str
-    # It is idle unless one of these options, or ini keys, is set.
+    # The plugin is idle unless one of these options, or ini keys, is set.
     when: tuple[str, ...] = ()
-    # Or unless a folder of this option's name, or else of the second, is beside a test file.
+    # An option that names a folder, and its default. Such a folder beside a test file counts too.
     when_folder: tuple[str, str] | None = None
-    # For the role `lead`. A worker needs its `pytest_configure_node`, or `pytest_testnodedown`.
+    # The plugin needs `pytest_configure_node`, or `pytest_testnodedown`, to be called in a lead.
     takes_input: bool = False
     gives_output: bool = False
-    # It looks for `workerinput`, so test processes must have that with one job too.
+    # The plugin looks for `workerinput`, so test processes must have that with one job too.
     asks: bool = True
-    # It sets a variable in the lead, which the workers read.
+    # The plugin sets a variable in the lead, which the workers read.
     is_awaited: bool = False
     # A module, and a name that it has in those versions which can merge what workers have found.
     merges_with: tuple[str, str] | None = None
-    # The start of the names of the hooks by which a conftest adds to its report.
+    # The prefix of the hooks by which a conftest adds to the plugin's report.
     hook_prefix: str = ""
     refused: tuple[Refused, ...] = ()
     clears: Clears | None = None
@@ -204,7 +206,7 @@ KNOWN = {
                 unless=("no-testmon", "testmon_noselect"),
             ),
         ),
-        # It would hide the files that it finds unchanged, and take that for an empty run.
+        # testmon would hide the files that it finds unchanged, and take that for an empty run.
         outside_tests={"no-testmon": True},
     ),
     "xdist": KnownPlugin("worker", "run-tests stands in for it"),

@@ -27,8 +27,9 @@ def save_lost_files(
 ) -> Iterator[str]:
     """Copies the earlier versions into `folder`, and yields a note for each hook that lost one."""
     by_path: dict[str, list[_Fact]] = defaultdict(list)
-    for fact in (it for found in tally.findings.values() for it in found.observed(REPLACED)):
-        by_path[fact["path"]].append(fact)
+    for found in tally.findings.values():
+        for fact in found.observed(REPLACED):
+            by_path[fact["path"]].append(fact)
     by_hook: dict[tuple[str, int, str, str], list[str]] = defaultdict(list)
     unsaved = 0
     for path, facts in by_path.items():
@@ -41,7 +42,7 @@ def save_lost_files(
     if unsaved:
         where += f", but for {counted(unsaved, 'version')} past the limit of {size_text(LIMIT)}"
     for (file, line, function, verb), lost in list(by_hook.items())[:_MAX_NOTES]:
-        more = f" and {counted(len(lost) - 1, 'other file')}" if lost[1:] else ""
+        more = f" and {counted(len(lost) - 1, 'other file')}" if len(lost) > 1 else ""
         yield (
             f"{function} ({_shown(file, plan)}:{line}) {verb} {lost[0]}{more}, which another "
             f"process of this run had written. {where}. It runs in every process. Have it append, "
@@ -55,17 +56,17 @@ def _lost_versions(path: str, facts: list[_Fact], tests_ended_at: float) -> list
     left = dict.fromkeys(filter(None, (fact.get("left") for fact in facts)))
     replaced = dict.fromkeys(filter(None, (fact["lost"] for fact in facts)))
     if _is_written_since(path, tests_ended_at):
-        # The lead has written it, and has the whole unless it has less than some process had.
+        # The lead has written the file. Nothing is lost, unless some process had more in it.
         if size_of(now) >= max(map(size_of, replaced | left), default=0):
             return []
     elif not replaced and len(left) < 2:
-        # Its one writer's content is there, perhaps with more appended.
+        # Only one process wrote the file. Its content is there, perhaps with more appended.
         return []
     return [version for version in replaced | left if version != now]
 
 
 def _save(versions: list[str], copies: Copies, path: Path) -> int:
-    """Saves them as `NAME.1`, `NAME.2` and on. Returns how many it could not."""
+    """Saves the versions as `NAME.1`, `NAME.2` and on. Returns how many it could not."""
     saved = 0
     for version in versions:
         with contextlib.suppress(OSError):

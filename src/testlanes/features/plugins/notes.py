@@ -25,9 +25,10 @@ def role_notes(plan: Plan) -> Iterator[str]:
 
 
 def role_cautions(plan: Plan) -> Iterator[str]:
-    """A run of a part of the suite loads only some conftests."""
+    """Yields a caution for each key of `plugin-roles` that names nothing."""
     names = {role.name for suite in plan.suites for role in suite.roles}
     for key in sorted(set.intersection(*({*suite.idle_role_keys} for suite in plan.suites))):
+        # A conftest that exists may lie outside the part of the suite that this run loads.
         if not os.path.isfile(key):
             shown = paths.relative(key, plan.root) if os.path.isabs(key) else key
             problem = f"plugin-roles names {shown}, which is no plugin or conftest of this run."
@@ -35,7 +36,7 @@ def role_cautions(plan: Plan) -> Iterator[str]:
 
 
 def failed_hooks(plan: Plan, tally: Tally, in_leads: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Yields the way out for each hook that may have failed only for being run as it was."""
+    """Yields a hint for each hook that may have failed only for the process that it ran in."""
     roles = {role.name: role for suite in plan.suites for role in suite.roles}
     for name, hook in dict.fromkeys(map(tuple, in_leads)):
         if name in roles and roles[name].is_repeated:
@@ -70,7 +71,7 @@ def _config_line(plan: Plan, name: str, kind: RoleKind) -> str:
 
 
 def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
-    """A service that one file starts for all is, to its keeper, a process left behind."""
+    """Yields hints for services that a file started for all, and that were killed as leaks."""
     failures = [
         (attempt.started + attempt.duration, file.path, attempt)
         for file in files
@@ -82,7 +83,9 @@ def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
     for file, attempt in leaks:
         killed_at = attempt.started + attempt.duration
         later = [path for end, path, other in failures if other is not attempt and end >= killed_at]
-        for command in (it.partition(" (pid ")[0] for it in attempt.leaked if later):
+        if not later:
+            continue
+        for command in (it.partition(" (pid ")[0] for it in attempt.leaked):
             by_command.setdefault(
                 command,
                 f"{later[0]} failed after `{command}`, which {file.path} had left behind, was "
@@ -93,7 +96,7 @@ def killed_services(files: Sequence[FileResult]) -> Iterator[str]:
 
 
 def _pattern_for(command: str) -> str:
-    """Ports and temp folders differ in the next run. It goes into a TOML literal string."""
+    """Returns a pattern for a TOML literal string, which fits other ports and temp folders too."""
 
     def of_word(word: str) -> str:
         if tempfile.gettempdir() in word or not word.isprintable() or "'" in word:

@@ -1,25 +1,24 @@
 """Plugins that are right only if one process has all the tests.
 
-What shows in options or markers is refused beforehand. What only the run shows makes it red.
+A use that shows in options or markers is refused up front. Any other use fails the run.
 """
 
 import ast
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from testlanes.features.plugins import BENCHMARKED, DEPENDENCY_MISSED
 from testlanes.model.errors import ExitCode, UsageError
 from testlanes.model.plan import Job, Plan, Refusal
-from testlanes.model.results import Outcome, Problem
+from testlanes.model.results import FileResult, Outcome, Problem
 from testlanes.runner.state import Tally
 from testlanes.selection.source import code_only, parse_file, read_source
 
 ONE_PROCESS = "Run these files with -j 1 --isolate slot, which gives them one process."
 _TAKES_A_BENCHMARK = re.compile(r"\bdef \w+\([^)]*\bbenchmark(?:_weave)?\b")
-
 _WIDE_SCOPES = ("session", "package")
 
 
@@ -27,10 +26,10 @@ _WIDE_SCOPES = ("session", "package")
 class Dependencies:
     """How one file's markers make it depend on the tests of other files."""
 
-    # The names that its `dependency` markers give, and those that they look for in any file.
+    # The names that the file's `dependency` markers give, and those that they look for in any file.
     names: set[str] = field(default_factory=set)
     depends_on: set[str] = field(default_factory=set)
-    # The tests that its `order` markers put it before or after, and their positions.
+    # The tests that `order` markers name in `before` or `after`, and the positions that they give.
     neighbours: set[str] = field(default_factory=set)
     positions: set[str] = field(default_factory=set)
 
@@ -46,7 +45,7 @@ def is_one_process(jobs: Sequence[Job], slots: int) -> bool:
 
 
 def require_sound_plugins(plan: Plan, slots: int) -> Iterator[str]:
-    """Yields a warning for what may differ from plain pytest."""
+    """Raises for a plugin that needs one process. Yields a caution where results may differ."""
     for lane in dict.fromkeys(job.lane for job in plan.jobs):
         jobs = [job for job in plan.jobs if job.lane == lane]
         yield from _check_options(jobs, slots)
@@ -55,7 +54,8 @@ def require_sound_plugins(plan: Plan, slots: int) -> Iterator[str]:
             yield from _check_markers(jobs)
         requirements = jobs[0].suite.lead
         if jobs[0].settings.lead == "never" and requirements.is_wanted:
-            yield f"with --lead never, nothing shows the whole run to {requirements.describe()}"
+            served = requirements.describe()
+            yield f"with --lead never, no process gives the whole run's results to {served}"
 
 
 def _check_options(jobs: list[Job], slots: int) -> Iterator[str]:
@@ -83,7 +83,7 @@ def _refuse_if_used(refusal: Refusal, jobs: list[Job]) -> None:
 def _check_benchmarks(jobs: list[Job]) -> None:
     saving = [job for job in jobs if job.suite.one_process_plugins.benchmark_saving]
     users = [job for job in saving if _TAKES_A_BENCHMARK.search(code_only(read_source(job.target)))]
-    if users[1:] or (users and users[0].settings.isolate == "test"):
+    if len(users) > 1 or (users and users[0].settings.isolate == "test"):
         flag = users[0].suite.one_process_plugins.benchmark_saving
         files = ", ".join(job.path for job in users[:3])
         raise UsageError(
@@ -98,8 +98,10 @@ def _check_markers(jobs: list[Job]) -> Iterator[str]:
         return
     dependencies = {job.path: dependencies_in(job.target) for job in jobs}
     for path, own in dependencies.items():
-        wanted = (own.depends_on - own.names) if plugins.has_dependency else set()
-        for name in sorted(wanted | (own.neighbours if plugins.has_order else set())):
+        wanted = own.depends_on - own.names if plugins.has_dependency else set()
+        if plugins.has_order:
+            wanted |= own.neighbours
+        for name in sorted(wanted):
             if other := _file_with(name, dependencies, path):
                 raise UsageError(
                     f"a marker in {path} refers to {name}, but {other} has its own process",
@@ -121,7 +123,7 @@ def _check_markers(jobs: list[Job]) -> Iterator[str]:
 
 
 def _file_with(name: str, dependencies: dict[str, Dependencies], asker: str) -> str:
-    """`name` is a given name, or a node id whose path may lack its first folders."""
+    """Returns the other file that has `name`: a marker's, or a node id less some first folders."""
     file, separator, _ = name.partition("::")
 
     def is_named(path: str) -> bool:
@@ -151,8 +153,10 @@ def _lost_benchmarks(plan: Plan, tally: Tally) -> Iterator[str]:
 def _needless_skips(plan: Plan, tally: Tally) -> Iterator[str]:
     for job in plan.jobs:
         missed = dict(tally.findings[job.id].observed(DEPENDENCY_MISSED))
-        lane = [other for other in plan.jobs if other.lane == job.lane] if missed else []
-        if not missed or _had_one_process(lane, tally):
+        if not missed:
+            continue
+        lane = [other for other in plan.jobs if other.lane == job.lane]
+        if _had_one_process(lane, tally):
             continue
         for test in tally.files[job.id].tests:
             name = missed.get(test.nodeid) if test.outcome is Outcome.SKIPPED else None
@@ -163,14 +167,18 @@ def _needless_skips(plan: Plan, tally: Tally) -> Iterator[str]:
                 )
 
 
+def processes_ended(files: Iterable[FileResult]) -> int:
+    attempts = [attempt for file in files for attempt in file.attempts]
+    return sum(attempt.exit_code is not None or bool(attempt.signal) for attempt in attempts)
+
+
 def _had_one_process(jobs: list[Job], tally: Tally) -> bool:
-    attempts = [attempt for job in jobs for attempt in tally.files[job.id].attempts]
-    exits = sum(attempt.exit_code is not None or bool(attempt.signal) for attempt in attempts)
+    exits = processes_ended(tally.files[job.id] for job in jobs)
     return is_one_process(jobs, tally.slots) and exits <= 1
 
 
 def _has_passed(name: str, job: Job, asker: Job, attempt: int | None, tally: Tally) -> bool:
-    """Whether a test of that name has passed in the job's file, in another process."""
+    """Returns whether a test of that name has passed in the job's file, in another process."""
     passed = [
         test.nodeid
         for test in tally.files[job.id].tests
@@ -183,14 +191,16 @@ def _has_passed(name: str, job: Job, asker: Job, attempt: int | None, tally: Tal
 
 def dependencies_in(path: str) -> Dependencies:
     dependencies, text = Dependencies(), read_source(path)
-    tree = parse_file(path) if re.search(r"depend|order[(=]", text) else None
-    for call in (node for node in ast.walk(tree or ast.Pass()) if isinstance(node, ast.Call)):
+    if not re.search(r"depend|order[(=]", text) or not (tree := parse_file(path)):
+        return dependencies
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         function = ast.unparse(call.func)
         given = {keyword.arg: _texts(keyword.value) for keyword in call.keywords}
         is_wide = not set(_WIDE_SCOPES).isdisjoint(given.get("scope", ()))
         if function.endswith("mark.dependency"):
             dependencies.names.update(given.get("name", ()))
-            dependencies.depends_on.update(given.get("depends", ()) if is_wide else ())
+            if is_wide:
+                dependencies.depends_on.update(given.get("depends", ()))
         elif function.endswith("mark.depends"):
             dependencies.names.update(given.get("name", ()))
             dependencies.depends_on.update(given.get("on", ()))

@@ -19,7 +19,7 @@ class OwnSummary:
         self, task: TestTask, request: Request, journal: JournalWriter, config: pytest.Config
     ) -> None:
         self._log, self._journal = request.log, journal
-        # Otherwise the user has seen it already.
+        # The user has already seen the output of a process that is streamed, or has the terminal.
         self._keeps_summary = not (task.stream or request.on_terminal)
         # Positions in the log, where what plugins print begins and ends in turn.
         self._marks: list[int] = []
@@ -53,8 +53,7 @@ class OwnSummary:
                 for start, end in zip(self._marks[::2], self._marks[1::2], strict=False):
                     log.seek(start)
                     printed += log.read(min(end - start, KEPT_BYTES))
-        # pytest says between such lines why it stopped early, which the runner says too.
+        # pytest says in a line of "!" why it stopped early, which the runner says too.
         lines = [it for it in printed.decode(errors="replace").splitlines() if it[:4] != "!!!!"]
-        self._journal.write(
-            Step.OBSERVED, topic=PLUGIN_SUMMARY, fact=clip("\n".join(lines).strip("\n"))
-        )
+        summary = clip("\n".join(lines).strip("\n"))
+        self._journal.write(Step.OBSERVED, topic=PLUGIN_SUMMARY, fact=summary)

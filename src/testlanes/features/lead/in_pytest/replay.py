@@ -1,7 +1,6 @@
-"""Tells a lead's plugins each test's final result, once."""
+"""Gives a lead's plugins each test's final reports, once."""
 
 import contextlib
-import itertools
 import pickle
 import warnings
 from collections import defaultdict
@@ -22,18 +21,18 @@ class Replay:
         self._session, self._config = session, session.config
         self._run_id, self._node_of = run_id, node_of
         self._nodes: dict[str, Any] = {}
-        # By phase.
+        # An empty value for each attribute that a real report has, by phase.
         self._blanks: dict[str, dict[str, object]] = {}
 
     def note_report_attributes(self, files: Sequence[FinalFile]) -> None:
-        """A conftest may put attributes on each report, and count on them in a made-up one too."""
+        """Notes a passed test's attributes. A conftest may expect its own on made-up reports."""
         passed = (test for file in files for test in file.tests if test.outcome == "passed")
-        for test in itertools.islice(passed, 1):
+        if test := next(passed, None):
             for data in _load_reports(test.reports)[test.nodeid]:
                 self._blanks[data["when"]] = {name: _blank(value) for name, value in data.items()}
 
     def replay_file(self, file: FinalFile) -> Iterator[None]:
-        """Yields after each test."""
+        """Calls the hooks for a file's tests, failure and warnings. Yields after each test."""
         hook = self._config.hook
         kept = {path: _load_reports(path) for path in {test.reports for test in file.tests}}
         for test in file.tests:
@@ -51,32 +50,32 @@ class Replay:
             hook.pytest_collectreport(report=report_of_file)
         elif file.skip_reason is not None:
             place = (str(self._config.rootpath / file.nodeid), 1, f"Skipped: {file.skip_reason}")
-            hook.pytest_collectreport(
-                report=pytest.CollectReport(file.nodeid, "skipped", place, [])
-            )
+            report_of_file = pytest.CollectReport(file.nodeid, "skipped", place, [])
+            hook.pytest_collectreport(report=report_of_file)
         for text, location_text, nodeid in file.warnings:
             self._warn(text, location_text, nodeid)
         yield
 
     def _reports(self, test: FinalTest, kept: list[dict[str, Any]]) -> list[pytest.TestReport]:
-        config = self._config
-        reports = [
-            config.hook.pytest_report_from_serializable(config=config, data=it) for it in kept
-        ]
-        is_whole = bool(reports) and reports[-1].when == "teardown"
-        # A process that died, or was killed, has told only a part, or what no longer holds.
-        is_told = any(it.failed if test.is_red else hasattr(it, "wasxfail") for it in reports)
-        if is_whole and (is_told or not (test.is_red or test.outcome == "xfailed")):
+        """Returns the process's own reports if they show the final result, or else made-up ones."""
+        restore = self._config.hook.pytest_report_from_serializable
+        reports = [restore(config=self._config, data=data) for data in kept]
+        # A process that died, or was killed, has reported only a part, or what no longer holds.
+        is_usable = bool(reports) and reports[-1].when == "teardown"
+        if test.is_red:
+            is_usable &= any(report.failed for report in reports)
+        elif test.outcome == "xfailed":
+            is_usable &= any(hasattr(report, "wasxfail") for report in reports)
+        if is_usable:
             return reports
         made_up = _made_up_reports(test, reports[0] if reports else None)
-        known = {name: value for report in reports[:1] for name, value in vars(report).items()}
+        known = vars(reports[0]) if reports else {}
         for report in made_up:
             for name, blank in self._blanks.get(report.when or "", {}).items():
                 vars(report).setdefault(name, known.get(name, blank))
         return made_up
 
     def _add_xdist_attributes(self, report: Any, nodeid: str) -> None:
-        """With what xdist adds."""
         name = getattr(report, "worker_id", "gw0")
         if name not in self._nodes:
             self._nodes[name] = self._node_of(name)
@@ -130,7 +129,7 @@ def _blank(value: object) -> object:
 
 
 def _load_reports(path: str) -> Reports:
-    """By node id. A kill may have cut the last one short."""
+    """Returns a unit's reports, by node id. A kill may have cut the last one short."""
     reports: Reports = defaultdict(list)
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), open(path, "rb") as file:
         while True:

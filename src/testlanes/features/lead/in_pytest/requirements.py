@@ -35,9 +35,9 @@ _Roles = list[tuple[Plugin, Role]]
 
 
 class Requirements:
-    """When a conftest looks for a worker, the listing stands still until a lead has started.
+    """Observes plugins in a listing. When a conftest looks for a worker, waits for a lead.
 
-    `options` are those that the listing has so far. `join` makes it that lead's worker.
+    `options` holds the `SuiteOptions` so far. `join` makes this process the new lead's worker.
     """
 
     def __init__(
@@ -53,11 +53,11 @@ class Requirements:
         self._options, self._join = options, join
         self._observer = StartObserver(config, self._on_worker_check)
         self.finder = RoleFinder(task, config, self._observer)
-        # All that were met, by name, since one without a hook has a role too.
+        # Every conftest met so far, by name, since one without a hook has a role too.
         self._conftests: dict[str, Plugin] = {}
         self._resource_holder = ""
         self._has_parsed_options = False
-        # The plugins that have had their answer, and those of them that a lead had served first.
+        # The plugins that have looked for a worker, and those of them for which a lead was started.
         self._answered: set[str] = set()
         self._served: set[str] = set()
         self._failed_conftests: set[str] = set()
@@ -65,13 +65,14 @@ class Requirements:
         self._final_roles: _Roles = []
         internals.around_conftest_imports(config, self._import_conftest)
 
-    # The last, so that a lead's work comes after all that the run clears.
+    # The innermost wrapper, so that a lead's work comes after all that the run clears.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_cmdline_main(self) -> Generator[None, object, object]:
         self._answered |= {plugin.name for plugin in self._askers()}
         self._has_parsed_options = True
-        for plugin in (it for it in plugins_of(self._config) if it.is_own):
-            self._watch_configure(plugin)
+        for plugin in plugins_of(self._config):
+            if plugin.is_own:
+                self._watch_configure(plugin)
         try:
             return (yield)
         finally:
@@ -89,7 +90,7 @@ class Requirements:
         return self._option_fields(self._final_roles, len(files))
 
     def role_of(self, plugin: Plugin) -> Role:
-        """Returns its final role, or in a listing that has failed the one that it had by then."""
+        """Returns the plugin's final role, or in a failed listing the role that it had by then."""
         final = (role for _, role in self._final_roles if role.name == plugin.name)
         return next(final, None) or self.finder.role_of(plugin)
 
@@ -110,9 +111,7 @@ class Requirements:
         if self._can_wait_for_a_lead() and any(self.finder.role_of(it).sets_up for it in new):
             # A module that a conftest imports may ask before that conftest has shown its hooks.
             new = [it for it in new if self._observer.asking(it) is Asking.YES or it.hooks]
-            if new and (
-                node := ask(self._folder, self._options | self._option_fields(self._roles()))
-            ):
+            if new and (node := ask(self._folder, self._all_options(self._roles()))):
                 self._join(node)
                 self._served |= {plugin.name for plugin in new}
 
@@ -124,17 +123,20 @@ class Requirements:
         return not (self._task.options_only or is_about_to_clear)
 
     def _report_askers(self) -> None:
-        """Tells the runner who has asked, so that it can judge whether to list again."""
+        """Journals who has looked for a worker, so that the runner can decide to list again."""
         askers, error = self._askers(), sys.exc_info()[1] or self._error
         if askers:
             failed = [plugin.name for plugin in askers if error and has_raised(plugin, error)]
             fact = {
-                "options": self._options | self._option_fields(self._final_roles or self._roles()),
+                "options": self._all_options(self._final_roles or self._roles()),
                 "askers": [plugin.name for plugin in askers],
                 "served": list(self._served),
                 "failed": [*failed, *self._failed_conftests],
             }
             self._journal.write(Step.OBSERVED, topic=ASKERS, fact=fact)
+
+    def _all_options(self, roles: _Roles) -> dict[str, object]:
+        return self._options | self._option_fields(roles)
 
     def _option_fields(self, roles: _Roles, files: int = 0) -> dict[str, object]:
         plugins = [plugin for plugin, _ in roles]
@@ -157,6 +159,11 @@ class Requirements:
         installed = [(it, _mentioned(changed, [it])) for it, _ in in_the_lead if not it.is_own]
         conftests = [it for it, _ in in_the_lead if it.name in self._conftests]
         judges = [it.name for it, _ in in_the_lead if it.is_own and it.hooks_named(*END_HOOKS)]
+        outputs = []
+        for plugin, pairs in installed:
+            paths, row = " ".join(value for _, value in pairs if Path(value).suffix), plugin.row
+            if paths or (pairs and row and row.asks and not row.gives_output):
+                outputs.append((plugin.name, paths))
         return {
             "plugins": [plugin.name for plugin, _ in in_the_lead],
             "flags": [flag for flag, _ in core],
@@ -170,12 +177,7 @@ class Requirements:
             "holds": self._resource_holder,
             "setup_values": _mentioned([*changed, *self._task.variables], setting_up),
             "report_values": [*core, *(pair for _, pairs in installed for pair in pairs)],
-            "outputs": [
-                (plugin.name, paths)
-                for plugin, pairs in installed
-                if (paths := " ".join(value for _, value in pairs if Path(value).suffix))
-                or (pairs and plugin.row and plugin.row.asks and not plugin.row.gives_output)
-            ],
+            "outputs": outputs,
         }
 
     def _import_conftest(self, path: Path, load: Callable[[], types.ModuleType]) -> Any:

@@ -18,19 +18,9 @@ from testlanes.child.journal import JournalWriter, Mailbox
 from testlanes.child.protocol import WORKER_VARIABLE, Node, Role, Step, plain
 from testlanes.features.lead.in_pytest.replay import Replay
 from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
-from testlanes.features.plugins.in_pytest.hook_table import (
-    START,
-    HookTable,
-    Place,
-    is_left_out,
-    waits_for_the_results,
-)
-from testlanes.features.plugins.in_pytest.inventory import (
-    START_HOOKS,
-    Plugin,
-    plugins_of,
-    roles_from,
-)
+from testlanes.features.plugins.in_pytest import hook_table, inventory
+from testlanes.features.plugins.in_pytest.hook_table import START, Place, waits_for_the_results
+from testlanes.features.plugins.in_pytest.inventory import Plugin, plugins_of
 from testlanes.features.plugins.in_pytest.workarounds import syrupy
 
 __tracebackhide__ = True
@@ -71,7 +61,7 @@ class LeadSession:
         self._nodes: dict[str, _NodeView] = {}
         self._sessions = 0
         self._has_replayed = False
-        self._table = HookTable(Place.LEAD, lambda plugin: self._role_of(plugin), config)
+        self._table = hook_table.HookTable(Place.LEAD, lambda plugin: self._role_of(plugin), config)
         # The plugins' `pytest_sessionstart` hooks that have not run yet.
         self._waiting_starts: dict[internals.Hook, Plugin] = {}
         os.environ.pop(WORKER_VARIABLE, None)
@@ -87,7 +77,7 @@ class LeadSession:
         for plugin in plugins_of(config):
             is_decided = plugin.row or not self._briefing.is_provisional
             if is_decided and self._role_of(plugin).kind == "standalone":
-                for hook in plugin.hooks_named(*START_HOOKS):
+                for hook in plugin.hooks_named(*inventory.START_HOOKS):
                     internals.run_within(hook, self._as_if_alone)
         return (yield)
 
@@ -99,7 +89,7 @@ class LeadSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        # Only now, or xdist would start workers of its own.
+        # Set any earlier, these options would make xdist start workers of its own.
         config.option.dist, config.option.numprocesses = "load", self._briefing.workers
         config.option.tx = []
         # Plugins register their hooks for a controller only if they find this name.
@@ -112,14 +102,10 @@ class LeadSession:
         for name in ("pytest_collection", "pytest_runtestloop"):
             internals.mute(internals.hooks_of_others(self._config, name, wrappers=False))
         self._table.apply_to_new_hooks()
-        plugins = plugins_of(self._config)
-        self._waiting_starts = {
-            hook: plugin for plugin in plugins for hook in plugin.hooks_named(START)
-        }
-        for hook in self._waiting_starts:
-            internals.mute(
-                [hook], only_if=functools.partial(self._waiting_starts.__contains__, hook)
-            )
+        for plugin in plugins_of(self._config):
+            for hook in plugin.hooks_named(START):
+                self._waiting_starts[hook] = plugin
+                internals.mute([hook], functools.partial(self._waiting_starts.__contains__, hook))
         self._release_starts(has_results=False)
         return (yield)
 
@@ -166,7 +152,7 @@ class LeadSession:
 
     def _take_briefing(self, briefing: Briefing) -> None:
         self._briefing = briefing
-        self._role_of = roles_from(briefing.roles, _UNLISTED)
+        self._role_of = inventory.roles_from(briefing.roles, _UNLISTED)
         self._load_conftests(briefing.conftests)
 
     def _answer(self, **fields: object) -> None:
@@ -183,7 +169,7 @@ class LeadSession:
         return any(hook in it.hooks and self._runs(it, hook) for it in plugins_of(self._config))
 
     def _runs(self, plugin: Plugin, hook: str) -> bool:
-        return not is_left_out(Place.LEAD, plugin, self._role_of(plugin), hook)
+        return not hook_table.is_left_out(Place.LEAD, plugin, self._role_of(plugin), hook)
 
     @contextlib.contextmanager
     def _as_if_alone(self) -> Iterator[None]:
@@ -201,7 +187,7 @@ class LeadSession:
         starts = {hook: it for hook, it in self._waiting_starts.items() if self._runs(it, START)}
         late = [hook for hook, it in starts.items() if waits_for_the_results(it, self._role_of(it))]
         if late:
-            # These want to see what the others have done, as pytest-html does their metadata.
+            # `trylast` hooks want to see what the others have done, as pytest-html does metadata.
             late += [hook for hook, plugin in starts.items() if hook.trylast and not plugin.is_own]
         due = [hook for hook in starts if has_results or hook not in late]
         for hook in due:
@@ -215,10 +201,9 @@ class LeadSession:
         return view
 
     def _node_down(self, down: NodeDown) -> None:
-        view: Any = self._nodes.pop(down.node.id, None)
-        if view is None:
-            view = self._node_up(down.node)
-            del self._nodes[down.node.id]
+        if down.node.id not in self._nodes:
+            self._node_up(down.node)
+        view: Any = self._nodes.pop(down.node.id)
         error = None
         try:
             view.workeroutput = pickle.loads(Path(down.output).read_bytes())
@@ -237,7 +222,7 @@ class LeadSession:
         replay.note_report_attributes(final_results.files)
         for file in final_results.files:
             for _ in replay.replay_file(file):
-                # Each test has its own time.
+                # Restarts the runner's clock, so that the deadline holds for each test alone.
                 self._journal.write(Step.LIMIT, limit=0)
         syrupy.prepare_snapshot_report(
             config,

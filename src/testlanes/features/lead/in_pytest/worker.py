@@ -1,4 +1,4 @@
-"""Makes a process one of xdist's workers, to plugins, and keeps what a lead is to hear of it."""
+"""Makes a process look like an xdist worker to plugins, and keeps its reports for a lead."""
 
 import contextlib
 import functools
@@ -19,17 +19,13 @@ from testlanes.system.interface import BINARY
 
 __tracebackhide__ = True
 
-# Unless they are wrappers, these call the suite's code, and those call the hooks that run tests.
-_HOOKS_CALLING_THE_SUITE = (
-    "pytest_pyfunc_call",
-    "pytest_fixture_setup",
-    "pytest_make_collect_report",
-)
-_HOOKS_RUNNING_TESTS = ("pytest_runtestloop", "pytest_runtest_protocol")
+# Unless it is a wrapper, a plugin's implementation of one of these hooks calls the suite's code.
+_CALLS_THE_SUITE = ("pytest_pyfunc_call", "pytest_fixture_setup", "pytest_make_collect_report")
+_RUNS_TESTS = ("pytest_runtestloop", "pytest_runtest_protocol")
 
 
 class XdistWorker:
-    """`workerinput` and xdist's variables are taken away around a standalone plugin's hooks."""
+    """Shows `workerinput` and xdist's variables, or hides them, as each plugin's role asks."""
 
     def __init__(
         self, node: Node, request: Request, role_of: RoleOf, config: pytest.Config
@@ -43,7 +39,7 @@ class XdistWorker:
         self._is_monitoring = False
         for name in node.unset:
             os.environ.pop(name, None)
-        # A test process has them from its start, where its imports can see them.
+        # A test process has the variables from its start, so that its imports can see them.
         has_variables = node.tells_the_suite and request.runs_tests and not request.task.only_looks
         self._variables = {} if has_variables else node.variables()
         self._is_visible = False
@@ -53,7 +49,7 @@ class XdistWorker:
         internals.around_conftest_imports(config, self._import_conftest)
 
     def join(self, node: Node) -> None:
-        """For a listing, whose lead has started only now."""
+        """Makes a listing the worker of a lead that has only now started."""
         self._node = node
         self._attributes["workerinput"].update(pickle.loads(node.input) if node.input else {})
         os.environ.update(node.env)
@@ -97,33 +93,35 @@ class XdistWorker:
                 continue
             self._seen |= new
             is_visible = self._sees_a_worker(plugin)
-            for hook in new if is_visible != self._node.tells_the_suite else ():
-                self._wrap_hook(hooks[hook], hook, is_visible)
+            if is_visible != self._node.tells_the_suite:
+                for hook in new:
+                    self._wrap_hook(hooks[hook], hook, is_visible)
         return (yield)
 
     def _sees_a_worker(self, plugin: Plugin) -> bool:
-        """Returns whether that plugin is to hear that this is a worker."""
         node, role, row = self._node, self._role_of(plugin), plugin.row
-        if role.kind == "standalone" or plugin.is_own:
-            return role.kind != "standalone" and node.tells_the_suite
+        if role.kind == "standalone":
+            return False
+        if plugin.is_own:
+            return node.tells_the_suite
         takes_input = row.takes_input if row else role.sets_up
         gives_output = row.gives_output if row else "pytest_testnodedown" in plugin.hooks
         # What a lead gives may be a port on its own machine.
         lacks_input = takes_input and (node.is_remote or not node.is_configured)
         lacks_reader = gives_output and not (node.is_led or self._request.task.only_looks)
-        # Whatever is at work in a lead counts on its other half here.
+        # A plugin that works in a lead counts on its worker's half here.
         has_other_half = role.kind == "lead" or node.is_led
         return not (lacks_input or lacks_reader) and (has_other_half or node.tells_the_suite)
 
     def _wrap_hook(self, name: str, hook: internals.Hook, is_visible: bool) -> None:
-        is_plain = not (hook.wrapper or hook.hookwrapper)
-        if is_plain and name in _HOOKS_RUNNING_TESTS:
+        is_plain = not internals.is_wrapper(hook)
+        if is_plain and name in _RUNS_TESTS:
             self._restore_around_tests()
-        if not (is_plain and name in _HOOKS_CALLING_THE_SUITE):
+        if not (is_plain and name in _CALLS_THE_SUITE):
             internals.run_within(hook, functools.partial(self._with_visibility, is_visible))
 
     def _restore_around_tests(self) -> None:
-        """A plugin that runs the tests, as one that retries them does, does not speak for them."""
+        """Lets tests see the suite's state, even under a plugin that runs them, as for retries."""
         states: list[bool] = []
 
         def before(name: str, *_: object) -> None:
@@ -144,7 +142,7 @@ class XdistWorker:
             return load()
 
     def _add_cleanup(self, cleanup: Callable[[], None]) -> None:
-        """A cleanup hears what the hook that has added it heard."""
+        """Adds a cleanup that sees a worker only if the hook that adds it does."""
         is_visible = self._is_visible
 
         def call() -> None:
@@ -169,7 +167,7 @@ class XdistWorker:
         elif self._is_visible and not is_visible:
             for name in self._attributes:
                 vars(self._config).pop(name, None)
-            # As they are now, since a test may have changed them.
+            # The current values are kept, since a test may have changed them.
             present = [name for name in self._node.variables() if name in self._environ]
             self._variables = {name: self._environ.pop(name) for name in present}
         self._is_visible = is_visible
@@ -204,5 +202,5 @@ def _append(path: str, value: object) -> None:
             _close(descriptor)
 
 
-# Bound now, because tests replace them.
+# Bound now, because a test may patch them.
 _open, _write, _close, _pickle = os.open, os.write, os.close, pickle.dumps

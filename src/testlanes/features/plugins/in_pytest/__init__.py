@@ -1,1 +1,1 @@
-"""Gives each plugin its role, and holds it to that in every process."""
+"""Gives each plugin its role, and runs it accordingly in every process."""

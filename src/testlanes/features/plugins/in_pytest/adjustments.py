@@ -1,4 +1,4 @@
-"""What plugins would do in every session, and are to do once a run or not at all."""
+"""Keeps known plugins from doing in every session what a run is to do once, or not at all."""
 
 import shutil
 import types
@@ -17,7 +17,9 @@ __tracebackhide__ = True
 class Adjustments:
     """Sets the options that the table of known plugins gives for this kind of process."""
 
-    def __init__(self, request: Request, lacks_conftests: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self, request: Request, lacks_conftests: Callable[[], bool] = lambda: False
+    ) -> None:
         self._task, self._lacks_conftests = request.task, lacks_conftests
         self._runs_tests = request.runs_tests and not request.task.only_looks
         self._is_alone = bool(request.node and request.node.is_alone)
@@ -27,18 +29,21 @@ class Adjustments:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         rows = [plugin.row for plugin in plugins_of(config) if plugin.row]
         for row in rows:
-            vars(config.option).update({} if self._runs_tests else row.outside_tests)
-            vars(config.option).update(row.when_led if self._is_led else {})
-        for clears in (row.clears for row in rows if row.clears and not self._clears_by_itself()):
-            if _keep_from_clearing(config, clears) and self._clears_for_the_run():
-                _clear(config, clears)
+            if not self._runs_tests:
+                vars(config.option).update(row.outside_tests)
+            if self._is_led:
+                vars(config.option).update(row.when_led)
+        if not self._clears_by_itself():
+            for clears in (row.clears for row in rows if row.clears):
+                if _keep_from_clearing(config, clears) and self._clears_for_the_run():
+                    _clear(config, clears)
         if self._is_led and isinstance(self._task, TestTask) and self._task.stream:
             # The lead prints these summaries.
             config.option.durations, config.option.reportchars = None, "N"
         return (yield)
 
     def _clears_by_itself(self) -> bool:
-        """The first process of a run that needs only one does as under plain pytest."""
+        """Returns whether this is the first process of a run that needs only one."""
         assignment = self._task.assignment if isinstance(self._task, TestTask) else None
         return self._is_alone and assignment is not None and assignment.only is None
 
@@ -48,7 +53,7 @@ class Adjustments:
 
 
 def _keep_from_clearing(config: pytest.Config, clears: Clears) -> bool:
-    """Returns whether it would have."""
+    """Keeps the plugin from emptying its folder. Returns whether it would have done so."""
     if clears.fixture:
         override = types.ModuleType(f"testlanes.{clears.fixture}")
         vars(override)[clears.fixture] = pytest.fixture(scope="session")(lambda: None)
@@ -62,8 +67,8 @@ def _keep_from_clearing(config: pytest.Config, clears: Clears) -> bool:
 def _clear(config: pytest.Config, clears: Clears) -> None:
     own = [getattr(it, "__file__", "") for it in config.pluginmanager.get_plugins()]
     conftests = [file for file in own if str(file).endswith("conftest.py")]
-    is_overridden = clears.fixture and any(
-        clears.fixture.encode() in Path(it).read_bytes() for it in conftests
-    )
-    if not is_overridden and (folder := vars(config.option).get(clears.folder)):
+    # A conftest that overrides the fixture decides for itself what is emptied.
+    if clears.fixture and any(clears.fixture.encode() in Path(it).read_bytes() for it in conftests):
+        return
+    if folder := vars(config.option).get(clears.folder):
         shutil.rmtree(folder, ignore_errors=True)

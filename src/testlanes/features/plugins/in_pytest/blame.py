@@ -1,4 +1,4 @@
-"""Observes which plugin's hook has failed a session, so that the run can name the way out."""
+"""Observes which plugin's hook has failed a session, so that the run can give a hint."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, plugins_of
 
 __tracebackhide__ = True
 
-# Under plain pytest, these see all the tests of the suite at once.
+# Under plain pytest, these hooks see all the tests of the suite at once.
 _SEE_THE_WHOLE_SUITE = ("pytest_collection_modifyitems", "pytest_collection_finish", *END_HOOKS)
 
 
@@ -60,7 +60,7 @@ class HookBlame:
                 self._blame(plugin, hook)
 
     def _blame(self, plugin: str, hook: str) -> None:
-        # An exception goes on through the wrappers of other plugins.
+        # Only the first is blamed, since an exception goes on through other plugins' wrappers.
         if not self._has_blamed:
             self._has_blamed = True
             self._journal.write(Step.OBSERVED, topic=HOOK_FAILED, fact=[plugin, hook])

@@ -8,12 +8,8 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.protocol import Role
-from testlanes.features.plugins.in_pytest.inventory import (
-    CONTROLLER_HOOKS,
-    Plugin,
-    RoleOf,
-    plugins_of,
-)
+from testlanes.features.plugins.in_pytest import inventory
+from testlanes.features.plugins.in_pytest.inventory import CONTROLLER_HOOKS, Plugin, RoleOf
 
 __tracebackhide__ = True
 
@@ -25,7 +21,7 @@ UNCONFIGURE = "pytest_unconfigure"
 class Place(Enum):
     """The processes that leave hooks out. Any other test process runs them all."""
 
-    # One that runs no test and is no lead, such as the listing.
+    # A process that runs no test and is no lead, such as the listing.
     LISTING = auto()
     # A test process under `-s`, whose lead prints the summaries.
     STREAMED = auto()
@@ -52,7 +48,7 @@ def is_left_out(place: Place, plugin: Plugin, role: Role, hook: str) -> bool:
 
 
 def waits_for_the_results(plugin: Plugin, role: Role) -> bool:
-    """Returns whether its session starts in the lead only once the tests have ended.
+    """Returns whether the plugin's `pytest_sessionstart` in the lead waits for the last test.
 
     A conftest that is not written for xdist may bind a port there, or open a device.
     """
@@ -60,7 +56,7 @@ def waits_for_the_results(plugin: Plugin, role: Role) -> bool:
 
 
 class HookTable:
-    """Holds a process's plugins to the table. A role may change until a hook is called."""
+    """Mutes the hooks that the table leaves out. A role may change until a hook is called."""
 
     def __init__(self, place: Place, role_of: RoleOf, config: pytest.Config) -> None:
         self._place, self._role_of, self._config = place, role_of, config
@@ -72,7 +68,7 @@ class HookTable:
         return (yield)
 
     def apply_to_new_hooks(self) -> None:
-        for plugin in plugins_of(self._config):
+        for plugin in inventory.plugins_of(self._config):
             for name, hooks in plugin.hooks.items():
                 new = [hook for hook in hooks if hook not in self._wrapped]
                 self._wrapped.update(new)

@@ -13,7 +13,7 @@ from testlanes.system import paths
 
 START_HOOKS = ("pytest_cmdline_main", "pytest_configure", "pytest_sessionstart")
 END_HOOKS = ("pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
-# Those of xdist's hooks for a controller that a lead calls.
+# xdist's hooks for a controller, as far as a lead calls them.
 CONTROLLER_HOOKS = (
     "pytest_xdist_setupnodes",
     "pytest_configure_node",
@@ -33,12 +33,12 @@ class Plugin:
 
     @classmethod
     def of_conftest(cls, config: pytest.Config, path: Path) -> "Plugin":
-        """A conftest that is not loaded yet, and so shows no hooks."""
+        """Returns the plugin for a conftest that is not loaded yet, and so shows no hooks."""
         return cls(conftest_name(config, path), is_own=True, files={str(path)})
 
     @property
     def row(self) -> KnownPlugin | None:
-        """Its row in the table of known plugins."""
+        """The plugin's row in the table of known plugins."""
         return None if self.is_own else KNOWN.get(self.name)
 
     def hooks_named(self, *names: str) -> list[internals.Hook]:
@@ -49,7 +49,7 @@ RoleOf = Callable[[Plugin], Role]
 
 
 def plugins_of(config: pytest.Config) -> list[Plugin]:
-    """All that have a hook, apart from pytest's and ours."""
+    """Returns all plugins that have a hook, apart from pytest's and ours."""
     installed = {*internals.installed_packages(config), *KNOWN}
     found: dict[str, Plugin] = {}
     for hook_name, hook in internals.every_hook_of_others(config):
@@ -67,11 +67,11 @@ def plugins_of(config: pytest.Config) -> list[Plugin]:
 
 
 def conftest_name(config: pytest.Config, path: str | Path) -> str:
-    """The same on every machine of a cluster."""
+    """Returns a name that is the same on every machine of a cluster."""
     return paths.relative(path, config.rootpath)
 
 
 def roles_from(roles: Iterable[Role], unknown: Role) -> RoleOf:
-    """For a process that is told the roles. `unknown` is for a plugin that the listing missed."""
+    """Returns a look-up of the listing's roles, with `unknown` for a plugin that it missed."""
     by_name = {role.name: role for role in roles}
     return lambda plugin: by_name.get(plugin.name, unknown)

@@ -30,18 +30,18 @@ class Asking(Enum):
     """Whether a plugin has looked for a worker."""
 
     NO = auto()
-    # Only a module that it imports has, as that was imported. It may be any library.
+    # Only a module that the plugin imports has looked, at its import. That may be any library.
     THROUGH_AN_IMPORT = auto()
     YES = auto()
 
 
 class StartObserver:
-    """Calls `on_check` before a look for a worker is answered, once for each place."""
+    """Calls `on_check` before a look for a worker is answered, once for each call stack."""
 
     def __init__(self, config: pytest.Config, on_check: Callable[[], None]) -> None:
         self._on_check = on_check
         self._checks: list[_Stack] = []
-        # By identity, since the code of two files is equal if their text is.
+        # Stacks go by the ids of their code, since the code of two files is equal if their text is.
         self._places: set[tuple[int, ...]] = set()
         self._cleanups: list[_Stack] = []
         watch_environment(self._on_variable)
@@ -95,7 +95,7 @@ class StartObserver:
 
 
 def has_raised(plugin: Plugin, error: BaseException) -> bool:
-    """Whether the error has come through the plugin's import, or a hook of it for the start."""
+    """Returns whether the error came through the plugin's import, or its hook for the start."""
     stack = tuple(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
     return bool(_calls_by(plugin, [stack]))
 
@@ -116,7 +116,7 @@ def _stack_of_caller() -> _Stack:
 
 
 def _calls_by(plugin: Plugin, stacks: Iterable[_Stack]) -> list[_Stack]:
-    """Of each stack that has the plugin's import or start in it, the frames inside that one."""
+    """Returns, of each stack with the plugin's import or start hook, the frames inside that."""
     functions = map(internals.original_function, plugin.hooks_named(*_HOOKS_AS_PYTEST_STARTS))
     of_hooks = {id(getattr(inspect.unwrap(function), "__code__", None)) for function in functions}
 

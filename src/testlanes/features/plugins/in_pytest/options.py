@@ -39,14 +39,14 @@ def _is_any_set(config: pytest.Config, names: Collection[str]) -> bool:
 
 
 def _is_any_given(config: pytest.Config, names: Collection[str]) -> bool:
-    """By the user, and not by a row of the table."""
+    """Returns whether the user, and not a row of the table, has set one of the options."""
     return any(map(vars(internals.early_options(config)).get, names))
 
 
 def _one_process_plugins(
     config: pytest.Config, rows: list[KnownPlugin], files: int
 ) -> dict[str, object]:
-    """The fields of a `OneProcessPlugins`."""
+    """Returns the fields of a `OneProcessPlugins`."""
     options = vars(config.option)
     saving = ("benchmark_json", "benchmark_save", "benchmark_autosave")
     saves = [f"--{name.replace('_', '-')}" for name in saving if options.get(name)]

@@ -1,7 +1,7 @@
 """Observes the files that hooks and session fixtures replace or delete.
 
-They were written for one session. With many, each may undo the work of the one before, so a copy
-of each version is kept.
+Such code was written for one session. With many, each may undo the work of the one before, so a
+copy of each version is kept.
 """
 
 import contextlib
@@ -36,11 +36,11 @@ class OverwriteWatch:
         self, task: TestTask, request: Request, journal: JournalWriter, config: pytest.Config
     ) -> None:
         self._journal = journal
-        # What has changed between these two was written by another process of the run.
+        # A file that was changed between these two times was written by another process of the run.
         self._run_began, self._began = task.tests_began_at, time.time()
         self._private = tuple(filter(None, [os.path.dirname(request.folder), task.basetemp]))
         self._copies = Copies(os.path.dirname(request.part))
-        # A test, its module's import or a narrower fixture is running. What they do is no news.
+        # Writes are ignored while a test, its module's import or a narrower fixture is running.
         self._is_in_a_test = False
         self._current_thread, self._own_thread = threading.get_ident, threading.get_ident()
         self._read: set[str] = set()
@@ -71,7 +71,7 @@ class OverwriteWatch:
         is_narrow = fixturedef.scope != "session"
         with self._in_a_test(is_narrow):
             value = yield
-        # The last to be added, so the first of its teardown.
+        # Added last, so it runs before the fixture's own teardown.
         fixturedef.addfinalizer(lambda: setattr(self, "_is_in_a_test", is_narrow))
         return value
 
@@ -89,7 +89,7 @@ class OverwriteWatch:
     def _handle(self, handler: Any, *arguments: Any) -> None:
         if self._is_in_a_test or self._current_thread() != self._own_thread:
             return
-        # A fixture may have put anything in the place of `os`'s functions. And we open files too.
+        # A fixture may have patched `os`. And the files that the handler itself opens do not count.
         with contextlib.suppress(Exception), self._in_a_test(True):
             handler(*arguments)
 
@@ -97,7 +97,7 @@ class OverwriteWatch:
         if flags & os.O_TRUNC:
             self._note(path, "replaced")
         elif not flags & os.O_WRONLY and not isinstance(path, int):
-            # Who reads a file first, and then writes it, has lost nothing.
+            # A hook that reads a file before it writes it has lost nothing.
             self._read.add(os.path.abspath(os.fsdecode(path)))
 
     def _on_removing(self, path: Any, dir_fd: int) -> None:
@@ -106,10 +106,9 @@ class OverwriteWatch:
 
     def _on_removing_tree(self, top: Any, *_: object) -> None:
         files = (os.path.join(it, name) for it, _, names in os.walk(top) for name in names)
-        for path in filter(
-            self._is_from_an_earlier_process, itertools.islice(files, _FILES_SEARCHED)
-        ):
-            self._note(path, "deleted")
+        for path in itertools.islice(files, _FILES_SEARCHED):
+            if self._is_from_an_earlier_process(path):
+                self._note(path, "deleted")
 
     def _note(self, name: Any, verb: str) -> None:
         path = os.path.abspath(os.fsdecode(name))
@@ -120,7 +119,7 @@ class OverwriteWatch:
             lost = self._copies.keep(path) if self._is_from_an_earlier_process(path) else None
             fact = self._replaced[path] = {"path": path, "verb": verb, "code": code, "lost": lost}
             if lost:
-                # At once, in case the process dies. `_report` adds what it has left there.
+                # Journaled at once, in case the process dies. `_report` adds the version left.
                 self._journal.write(Step.OBSERVED, topic=REPLACED, fact=fact)
 
     def _is_from_an_earlier_process(self, path: str) -> bool:
@@ -132,13 +131,13 @@ class OverwriteWatch:
     def _report(self) -> None:
         self._stop()
         for path, fact in self._replaced.items():
-            # A process that runs beside this one, or the lead, may yet replace it.
+            # A process that runs beside this one, or the lead, may yet replace the file.
             left = self._copies.keep(path)
             self._journal.write(Step.OBSERVED, topic=REPLACED, fact=fact | {"left": left})
 
 
 def _hook_or_fixture() -> tuple[str, int, str] | None:
-    """Its file, line and name. None if pytest or run-tests itself is at work."""
+    """Returns the file, line and name of the suite's running code. None for pytest's or ours."""
     found = None
     for frame, line in traceback.walk_stack(None):
         module = str(frame.f_globals.get("__name__"))

@@ -60,27 +60,26 @@ class RoleFinder:
             return role("lead", f"it has xdist's {controller_hook}")
         if asking is Asking.YES:
             return role("lead", "it looks for xdist's worker as pytest starts")
-        # With a hook for the end, a library's question must not switch its checks off.
+        # A library's look for a worker must not switch off the checks in a plugin's end hook.
         if asking is Asking.THROUGH_AN_IMPORT and not end_hook:
             return role("lead", "a module that it imports looks for xdist's worker")
         is_forced = task.repeats_every_conftest and plugin.is_own
         is_forced = is_forced or self._adds_to_a_report(plugin)
         if end_hook:
             is_repeated = is_forced or bool(plugin.hooks_named(*_HEAR_THE_RESULTS))
-            return role(
-                "standalone", f"it has {end_hook}, and is not written for xdist", is_repeated
-            )
+            reason = f"it has {end_hook}, and is not written for xdist"
+            return role("standalone", reason, is_repeated)
         return role("worker", "it has no hook for a session's end", is_repeated=is_forced)
 
     def role_in_the_listing(self, plugin: Plugin) -> Role:
-        """Returns the role that it starts with. One that is yet to be observed meets a worker."""
+        """Returns the plugin's first role. A plugin that is yet to be observed sees a worker."""
         is_decided = plugin.name in self._task.failed_as_workers or self._chosen_for(plugin)
         if is_decided or plugin.row:
             return self.role_of(plugin)
         return Role(name=plugin.name, kind="lead", reason="", is_own=plugin.is_own)
 
     def unmatched_keys(self, plugins: Collection[Plugin]) -> list[str]:
-        """Returns the keys of `plugin-roles` that name none of these."""
+        """Returns the keys of `plugin-roles` that name none of these plugins."""
         names = {name for plugin in plugins for name in self._names_of(plugin)}
         return [key for key, _ in self._task.chosen_roles if _normalized(key) not in names]
 
@@ -89,7 +88,7 @@ class RoleFinder:
         return next((kind for key, kind in chosen if _normalized(key) in names), None)
 
     def _names_of(self, plugin: Plugin) -> set[str]:
-        """Returns all by which `plugin-roles` may name it."""
+        """Returns every name by which `plugin-roles` may refer to the plugin."""
         if not self._task.chosen_roles:
             return set()
         names = {plugin.name, plugin.name.partition(".")[0], *plugin.files}
@@ -98,7 +97,7 @@ class RoleFinder:
         return set(map(_normalized, names))
 
     def _adds_to_a_report(self, plugin: Plugin) -> bool:
-        """Returns whether it has a hook of a known plugin whose report the lead is to write."""
+        """Returns whether the plugin has a hook that adds to a report which the lead writes."""
         rows = [row for row in KNOWN.values() if row.hook_prefix]
         prefixes = tuple(row.hook_prefix for row in rows if is_in_use(self._config, row, ()))
         return any(hook.startswith(prefixes) for hook in plugin.hooks)
