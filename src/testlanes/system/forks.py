@@ -48,7 +48,7 @@ def fork_test_process() -> int:
 
     Alone, its `killpg(0, ...)` reaches nothing of ours. A leader could not call `setsid`.
     """
-    home = os.getpgrp()
+    original_group = os.getpgrp()
     os.setpgid(0, 0)
     pid = None
     try:
@@ -57,7 +57,7 @@ def fork_test_process() -> int:
         if pid != 0:
             # The group is gone if the template is.
             with contextlib.suppress(PermissionError):
-                os.setpgid(0, home)
+                os.setpgid(0, original_group)
     if pid == 0:
         system.own.die_with_parent()
     return pid

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-_ANSWERS_WITHIN = 60
+_TIMEOUT = 60
 
 
 class GitFailed(Exception):
@@ -48,7 +48,7 @@ def _names(listed: str) -> list[str]:
 def _git(folder: str, *arguments: str) -> str:
     command = ["git", *arguments]
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=_ANSWERS_WITHIN)
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise GitFailed(error) from None
     if done.returncode:
@@ -73,16 +73,16 @@ def commit_of(folder: str) -> str:
     if (top := _top_of(folder)) is None:
         return ""
     with contextlib.suppress(OSError, StopIteration, UnicodeError):
-        own = top / ".git"
+        git_folder = top / ".git"
         # In a worktree or a submodule, a file names the folder.
-        if own.is_file():
-            own = own.parent / own.read_text().removeprefix("gitdir:").strip()
-        head = (own / "HEAD").read_text().strip()
+        if git_folder.is_file():
+            git_folder = git_folder.parent / git_folder.read_text().removeprefix("gitdir:").strip()
+        head = (git_folder / "HEAD").read_text().strip()
         if not head.startswith("ref: "):
             return head
-        branch, common = head.removeprefix("ref: "), own
-        if (own / "commondir").exists():
-            common = own / (own / "commondir").read_text().strip()
+        branch, common = head.removeprefix("ref: "), git_folder
+        if (git_folder / "commondir").exists():
+            common = git_folder / (git_folder / "commondir").read_text().strip()
         if (common / branch).exists():
             return (common / branch).read_text().strip()
         packed = (line.split() for line in (common / "packed-refs").read_text().splitlines())

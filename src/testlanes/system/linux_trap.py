@@ -76,7 +76,7 @@ _Action = ctypes.c_size_t * 32
 _State = ctypes.c_long * 2
 _CREDENTIALS = struct.Struct("iII")
 # The runner takes its mail ten times a second.
-_RUNNER_LISTENS_WITHIN = 5
+_CONNECT_TIMEOUT = 5
 _LONGEST_LABEL = 8192
 
 
@@ -111,18 +111,18 @@ class LinuxTrap(Trap):
     def connect(self, address: str, label: str) -> bool:
         if not self._code:
             return False
-        own, runners = socket.socketpair()
-        with own, runners, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mail:
-            own.setblocking(True)
-            runners.setblocking(False)
-            fcntl.fcntl(runners, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(runners, fcntl.F_SETSIG, signal.SIGSTOP)
-            mail.settimeout(_RUNNER_LISTENS_WITHIN)
-            mail.connect(f"\0{address}")
-            socket.send_fds(mail, [os.fsencode(label)], [runners.fileno()])
+        own_end, runner_end = socket.socketpair()
+        with own_end, runner_end, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+            own_end.setblocking(True)
+            runner_end.setblocking(False)
+            fcntl.fcntl(runner_end, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(runner_end, fcntl.F_SETSIG, signal.SIGSTOP)
+            listener.settimeout(_CONNECT_TIMEOUT)
+            listener.connect(f"\0{address}")
+            socket.send_fds(listener, [os.fsencode(label)], [runner_end.fileno()])
             # Last, since closing `own` after a failure would now stop this process.
-            fcntl.fcntl(runners, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-            self._state[:] = [os.getpid(), own.detach()]
+            fcntl.fcntl(runner_end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+            self._state[:] = [os.getpid(), own_end.detach()]
         return True
 
     def set_before_handler(self, number: int, is_fatal: bool) -> None:
@@ -177,17 +177,17 @@ class LinuxTrapListener(TrapListener):
     def __init__(self) -> None:
         # In the abstract namespace, which has no file and no limit on the temp folder's length.
         self.address = f"run-tests-{os.urandom(16).hex()}"
-        self._mail = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._mail.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._mail.setblocking(False)
-        self._mail.bind(f"\0{self.address}")
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self._socket.setblocking(False)
+        self._socket.bind(f"\0{self.address}")
 
     def new_lines(self) -> list[TrapLine]:
         lines: list[TrapLine] = []
         room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4)
         with contextlib.suppress(BlockingIOError):
             while True:
-                label, extras, *_ = self._mail.recvmsg(
+                label, extras, *_ = self._socket.recvmsg(
                     _LONGEST_LABEL, room, socket.MSG_CMSG_CLOEXEC
                 )
                 by_kind = {kind: data for _, kind, data in extras}
@@ -197,4 +197,4 @@ class LinuxTrapListener(TrapListener):
         return lines
 
     def close(self) -> None:
-        self._mail.close()
+        self._socket.close()

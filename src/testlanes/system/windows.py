@@ -201,7 +201,7 @@ class Windows(System):
         env = dict(os.environ if env is None else env)
         # Names have no case here, and of two spellings a process would see either.
         env = {name.upper(): value for name, value in env.items()}
-        command = [_program(command[0], cwd, env), *command[1:]]
+        command = [_resolve_program(command[0], cwd, env), *command[1:]]
         with contextlib.ExitStack() as stack:
             output = stack.enter_context(open(self.open_log(log), "wb")) if log else None
             popen = subprocess.Popen(
@@ -252,13 +252,13 @@ class Windows(System):
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
     def ask_for_stacks(self, pid: int) -> None:
-        _request(pid, "stacks")
+        _send_request(pid, "stacks")
 
     def insist_on_stacks(self, pid: int) -> None:
-        _request(pid, "abort")
+        _send_request(pid, "abort")
 
     def interrupt(self, pid: int) -> None:
-        _request(pid, "interrupt")
+        _send_request(pid, "interrupt")
 
     def cause_of_death(self, returncode: int) -> str | None:
         # Above these are the negative codes that a program chose, such as exit(-1).
@@ -322,7 +322,7 @@ class Windows(System):
         return lambda: _kernel32.SetConsoleMode(console, mode)
 
 
-def _program(name: str, cwd: str | None, env: dict[str, str]) -> str:
+def _resolve_program(name: str, cwd: str | None, env: dict[str, str]) -> str:
     real_python: str = sys._base_executable  # type: ignore[attr-defined]
     if name == sys.executable != real_python:
         # A virtual environment's python.exe only starts the real one, whose pid we need.
@@ -338,7 +338,7 @@ def _event_name(pid: int, request: str) -> str:
     return f"Local\\run-tests-{pid}-{request}"
 
 
-def _request(pid: int, request: str) -> None:
+def _send_request(pid: int, request: str) -> None:
     import pywintypes
     import win32event
 

@@ -62,26 +62,29 @@ class Trials:
     def lease(self) -> Lease:
         return lease_of(self._unit, self._host)
 
-    def outcome_after(self, causes: Sequence[Suspect]) -> str:
+    def outcome_after(self, suspects: Sequence[Suspect]) -> str:
         while True:
-            left = [it for it in causes if self._fatal.isdisjoint([it, Suspect(it.target)])]
-            keys = [cause.key for cause in left if cause.key]
-            journal, verdict = self._run([cause.target for cause in left], keys)
+            left = [it for it in suspects if self._fatal.isdisjoint([it, Suspect(it.target)])]
+            keys = [suspect.key for suspect in left if suspect.key]
+            journal, verdict = self._run([suspect.target for suspect in left], keys)
             if outcome := self._outcome(journal, verdict, left):
-                tests, files = len(keys), len({cause.target for cause in left} - {self._job.target})
-                company = (
+                tests, files = (
+                    len(keys),
+                    len({suspect.target for suspect in left} - {self._job.target}),
+                )
+                conditions = (
                     f"after {counted(tests, 'test')}, with {counted(files, 'other file')} imported"
                     if left
                     else "alone"
                 )
-                self._say(f"{company}: {outcome}")
+                self._say(f"{conditions}: {outcome}")
                 return outcome
 
     def tests_before(self, targets: Sequence[str]) -> list[Suspect]:
         """In pytest's order, with these other files collected."""
         while True:
             imports = [Suspect(target) for target in targets if Suspect(target) not in self._fatal]
-            journal, _ = self._run([cause.target for cause in imports], None)
+            journal, _ = self._run([suspect.target for suspect in imports], None)
             if collection := journal.collection:
                 if not collection.tests:
                     return []
@@ -92,14 +95,14 @@ class Trials:
                     for path, key in pairs
                     if path in targets_by_path
                 ]
-            if not self._drop_import(journal, imports):
+            if not self._drop_fatal_import(journal, imports):
                 return []
 
-    def command(self, causes: Sequence[Suspect], file_ids: dict[str, str]) -> str:
+    def command(self, suspects: Sequence[Suspect], file_ids: dict[str, str]) -> str:
         own = f"{self._job.target}::{self._name}"
-        arguments = [*map(str, causes), own]
-        for cause in (cause for cause in causes if not cause.key):
-            arguments.append(f"--deselect={file_ids[cause.target]}")
+        arguments = [*map(str, suspects), own]
+        for suspect in (suspect for suspect in suspects if not suspect.key):
+            arguments.append(f"--deselect={file_ids[suspect.target]}")
         return plain_command(
             self._job,
             self.lease,
@@ -108,11 +111,11 @@ class Trials:
             has_timeout=self._has_seen_a_timeout,
         )
 
-    def _outcome(self, journal: Journal, verdict: Verdict, causes: Sequence[Suspect]) -> str:
+    def _outcome(self, journal: Journal, verdict: Verdict, suspects: Sequence[Suspect]) -> str:
         """Nothing, if a cause has ended the process too early. It is left out from now on."""
         collection = journal.collection
         if collection is None:
-            if self._drop_import(journal, causes):
+            if self._drop_fatal_import(journal, suspects):
                 return ""
             return verdict.fault.status.value if verdict.fault else "error"
         if not collection.tests:
@@ -128,14 +131,14 @@ class Trials:
             self._has_seen_a_timeout |= test.outcome.value == "timeout"
             return test.outcome.value
         last = next(reversed(verdict.tests), None)
-        if (fatal := next((cause for cause in causes if cause.key == last), None)) is None:
+        if (fatal := next((suspect for suspect in suspects if suspect.key == last), None)) is None:
             why = verdict.fault.message if verdict.fault else "pytest ended first"
             raise CommandError(f"the test was never reached: {why}", "Run the suite, and see.")
         self._leave_out(fatal)
         return ""
 
-    def _drop_import(self, journal: Journal, causes: Sequence[Suspect]) -> bool:
-        others = {cause.target for cause in causes} - {self._job.target}
+    def _drop_fatal_import(self, journal: Journal, suspects: Sequence[Suspect]) -> bool:
+        others = {suspect.target for suspect in suspects} - {self._job.target}
         below = [
             it
             for it in others
@@ -146,9 +149,9 @@ class Trials:
             self._leave_out(Suspect(target))
         return bool(below) and not is_own
 
-    def _leave_out(self, cause: Suspect) -> None:
-        self._fatal.add(cause)
-        self._say(f"{cause} ends the process before the test, and is left out")
+    def _leave_out(self, suspect: Suspect) -> None:
+        self._fatal.add(suspect)
+        self._say(f"{suspect} ends the process before the test, and is left out")
 
     def _absolute(self, target: str) -> str:
         return os.path.normpath(os.path.join(self._host.cwd, target))

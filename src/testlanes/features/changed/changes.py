@@ -34,7 +34,7 @@ from testlanes.store.states import Checkout, States, files_below, is_within
 from testlanes.system import system
 
 # They choose files, or say how fast and where to report; or they count in another way.
-_NOT_OF_THE_OUTCOME = {
+_SETTINGS_NOT_IN_KEY = {
     *("paths", "exclude_paths", "marker", "k", "filter", "exclude", "include_files", "no_prescan"),
     *("no_skip_list", "changed", "changed_ignore", "inputs", "allow_empty", "expect_tests"),
     *("watch", "durations_from", "resume", "resume_ignore_env"),
@@ -42,7 +42,7 @@ _NOT_OF_THE_OUTCOME = {
     *("retry_on", "retry_match", "retry_delay", "device_free_timeout"),
     *("cluster_source", "cluster_timeout", "junit_xml", "json", "html", "color", "keep_runs"),
 }
-_WORDS = {
+_CHANGE_MESSAGES = {
     states.FILE: "{} changed",
     states.PRESENCE: "{} appeared or went",
     states.LISTING: "the folder {} has other files",
@@ -105,8 +105,8 @@ class Changes:
         self._checkout = Checkout(project.root, self._states)
         self._change_in = functools.cache(self._find_change_in)
         self._unnamed_change = functools.cache(self._find_unnamed_change)
-        self._of_settings: dict[int, dict[str, str]] = {}
-        self._of_listing: dict[int, dict[str, str]] = {}
+        self._by_settings: dict[int, dict[str, str]] = {}
+        self._by_listing: dict[int, dict[str, str]] = {}
 
     def judge(self, jobs: Sequence[Job], listing: Listing) -> list[tuple[Job, int]]:
         """Each job of a lane, with why it runs, if it does; and how many tests it had.
@@ -115,19 +115,21 @@ class Changes:
         So do those that a lead judges as a whole.
         """
         judge = listing.options.lead.judge
-        tied = {job.path for job in jobs if judge or job.settings.isolate == "slot"}
+        grouped = {job.path for job in jobs if judge or job.settings.isolate == "slot"}
         tie = f"{judge} judges it together" if judge else "it may share a process"
-        company = {"the set of files that run together": digest(sorted(tied))}
-        judged = [self._judge(job, listing, company if job.path in tied else {}) for job in jobs]
-        running = [job.path for job, _ in judged if job.path in tied and job.changed_because]
+        group_key = {"the set of files that run together": digest(sorted(grouped))}
+        judged = [
+            self._judge(job, listing, group_key if job.path in grouped else {}) for job in jobs
+        ]
+        running = [job.path for job, _ in judged if job.path in grouped and job.changed_because]
         for index, (job, tests) in enumerate(judged):
-            if running and job.path in tied and not job.changed_because:
+            if running and job.path in grouped and not job.changed_because:
                 why = f"{tie} with {running[0]}, which runs"
                 judged[index] = replace(job, changed_because=why), tests
         return judged
 
-    def _judge(self, job: Job, listing: Listing, company: dict[str, str]) -> tuple[Job, int]:
-        job = replace(job, cache_key=self._cache_key(job, listing) | company)
+    def _judge(self, job: Job, listing: Listing, group_key: dict[str, str]) -> tuple[Job, int]:
+        job = replace(job, cache_key=self._cache_key(job, listing) | group_key)
         try:
             record = self._records.of(job)
             if why := cannot_be_left_out(job) or (record and record.reason_not_to_cache):
@@ -148,7 +150,7 @@ class Changes:
                 kind, _, subject = key.partition(" ")
                 if key == f"{states.VARIABLE} {states.EVERY_VARIABLE}":
                     return "it reads the whole environment, and a variable changed"
-                return _WORDS[kind].format(subject.removeprefix("<root>/"))
+                return _CHANGE_MESSAGES[kind].format(subject.removeprefix("<root>/"))
         return ""
 
     def _native_change(self, job: Job, record: Record) -> str:
@@ -197,10 +199,10 @@ class Changes:
     def _cache_key(self, job: Job, listing: Listing) -> dict[str, str]:
         """Digests, each by words that a user knows it by."""
         settings = job.settings
-        if id(settings) not in self._of_settings:
-            self._of_settings[id(settings)] = dict(self._settings_of(job))
-        if id(listing) not in self._of_listing:
-            self._of_listing[id(listing)] = dict(self._surroundings(listing))
+        if id(settings) not in self._by_settings:
+            self._by_settings[id(settings)] = dict(self._setting_digests(job))
+        if id(listing) not in self._by_listing:
+            self._by_listing[id(listing)] = dict(self._environment_digests(listing))
         node_ids = [node_id.partition("::")[2] for node_id in job.node_ids]
         selection = job.marker, job.keyword, node_ids, job.last_failed
         helpers = job.implicit_imports, job.other_conftests
@@ -211,13 +213,13 @@ class Changes:
         if job.known:
             applying = sorted(known for known in job.known if holds_here(known.when))
             own["its list of known failures"] = digest([applying, job.only_known])
-        return self._of_settings[id(settings)] | self._of_listing[id(listing)] | own
+        return self._by_settings[id(settings)] | self._by_listing[id(listing)] | own
 
-    def _settings_of(self, job: Job) -> Iterator[tuple[str, str]]:
+    def _setting_digests(self, job: Job) -> Iterator[tuple[str, str]]:
         settings = job.settings
         for field in dataclasses.fields(settings):
             value = getattr(settings, field.name)
-            if field.name not in _NOT_OF_THE_OUTCOME and value != field.default:
+            if field.name not in _SETTINGS_NOT_IN_KEY and value != field.default:
                 yield f"the setting {field.name.replace('_', '-')}", self._digest(value)
         yield "whether it declares its inputs", digest(settings.inputs is not None)
         if not settings.cluster:
@@ -238,7 +240,7 @@ class Changes:
     def _machine(self) -> str:
         return digest(describe_machine(self._host.ask_tool))
 
-    def _surroundings(self, listing: Listing) -> Iterator[tuple[str, str]]:
+    def _environment_digests(self, listing: Listing) -> Iterator[tuple[str, str]]:
         project, suite = self._project, listing.options
         interpreter = self._host.interpreter
         yield "the interpreter", digest([sys.version, platform.machine(), interpreter])
@@ -279,7 +281,7 @@ def cannot_be_left_out(job: Job) -> str:
 def describe_machine(run: RunCommand) -> list[str]:
     """Equal for two machines that have as many cards of the same models."""
     counts = [f"{len(glob.glob(pattern))} of {pattern}" for pattern in _DEVICE_FILES]
-    return sorted([*_cards(run), *_pci_models(), *map(_text, _DRIVER_VERSIONS), *counts])
+    return sorted([*_cards(run), *_pci_models(), *map(_read_text, _DRIVER_VERSIONS), *counts])
 
 
 def _cards(run: RunCommand) -> Iterator[str]:
@@ -290,11 +292,11 @@ def _cards(run: RunCommand) -> Iterator[str]:
 
 def _pci_models() -> Iterator[str]:
     for device in glob.glob("/sys/bus/pci/devices/*"):
-        if _text(f"{device}/class").startswith(_PCI_CLASSES):
-            yield _text(f"{device}/vendor") + _text(f"{device}/device")
+        if _read_text(f"{device}/class").startswith(_PCI_CLASSES):
+            yield _read_text(f"{device}/vendor") + _read_text(f"{device}/device")
 
 
-def _text(path: str) -> str:
+def _read_text(path: str) -> str:
     try:
         return Path(path).read_text(errors="replace")
     except OSError:

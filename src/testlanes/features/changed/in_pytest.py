@@ -23,7 +23,7 @@ from testlanes.child.recording.modules import AfterImport, files_of_modules, is_
 from testlanes.system import system
 
 # The events that start a process, each with the position of the argument that names it.
-_STARTS = {
+_START_EVENTS = {
     "subprocess.Popen": 1,
     "os.system": 0,
     "os.exec": 0,
@@ -33,7 +33,7 @@ _STARTS = {
     "_winapi.CreateProcess": 1,
 }
 # They fail if their path is not there.
-_NEED_THEIR_PATH = ("os.remove", "os.rmdir", "os.chdir", "os.chmod", "os.chown", "os.utime")
+_PATH_EVENTS = ("os.remove", "os.rmdir", "os.chdir", "os.chmod", "os.chown", "os.utime")
 _WRITING = os.O_WRONLY | os.O_RDWR
 # Their own looking around says nothing of the suite, apart from which files exist. The rest of
 # pytest counts as the suite, since it calls the suite's functions and consumes its generators.
@@ -44,9 +44,9 @@ _MACHINERY = (
     "colorama",
 )
 # Of a folder's entries, these hand on only the names.
-_LISTING_ONLY_NAMES = ("glob", "os", "pathlib")
+_NAME_LISTERS = ("glob", "os", "pathlib")
 # Modules of the standard library whose native code opens files.
-_OPENING_FILES = ("_dbm", "_gdbm", "_tkinter")
+_FILE_OPENERS = ("_dbm", "_gdbm", "_tkinter")
 # Bound now, because tests replace them.
 _getcwd, _stat, _dumps, _open = os.getcwd, os.stat, json.dumps, open
 
@@ -80,11 +80,11 @@ class _Tracker:
             "os.rename": self._on_rename,
             "os.symlink": self._on_symlink,
             "os.link": self._on_link,
-            "os.truncate": self._read,
+            "os.truncate": self._note_read,
             "sqlite3.connect": self._on_database,
             "ctypes.dlopen": self._on_library,
-            **dict.fromkeys(_NEED_THEIR_PATH, self._on_need),
-            **{event: functools.partial(self._on_start, at) for event, at in _STARTS.items()},
+            **dict.fromkeys(_PATH_EVENTS, self._on_path_event),
+            **{event: functools.partial(self._on_start, at) for event, at in _START_EVENTS.items()},
             **dict.fromkeys(("os.fork", "os.forkpty"), self._on_fork),
         }
 
@@ -106,7 +106,7 @@ class _Tracker:
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> None:
         """It finds nothing. A module that appears in one of these folders would be found."""
-        self._guarded(self._on_search, name, path)
+        self._guarded(self._on_module_search, name, path)
 
     def _guarded(self, handler: Callable[..., None], *arguments: Any) -> None:
         if getattr(self._busy, "is_set", False):
@@ -124,7 +124,7 @@ class _Tracker:
     def _watch_calls(self) -> None:
         """They raise no audit event, or one without their `dir_fd`."""
         look, opening = (
-            functools.partial(self._guarded, it) for it in (self._on_look, self._on_open_in)
+            functools.partial(self._guarded, it) for it in (self._on_stat, self._note_dir_fd)
         )
         watches = [_Watched(os, name, look) for name in ("stat", "lstat", "access", "readlink")]
         watches.append(_Watched(os, "open", opening))
@@ -132,7 +132,7 @@ class _Tracker:
             # On Windows, these do not go through `os.stat`.
             if isinstance(getattr(os.path, name), types.BuiltinFunctionType):
                 watches.append(_Watched(os.path, name, look))
-        _put_in_place(watches)
+        _replace_everywhere(watches)
 
     def _watch_certificates(self, module: str) -> None:
         """OpenSSL opens them itself."""
@@ -145,7 +145,7 @@ class _Tracker:
                     it for name, it in options.items() if name.endswith(("file", "path"))
                 ]
                 for path in (*arguments[1:3], *options_named):
-                    self._guarded(self._read, path)
+                    self._guarded(self._note_read, path)
                 return load(*arguments, **options)
 
             return watched
@@ -161,15 +161,15 @@ class _Tracker:
             self._variables.add(name)
 
     def _on_open(self, path: Any, mode: str | None, flags: int) -> None:
-        path = _within(vars(self._busy).pop("dir_fd", None), path)
+        path = _with_dir_fd(vars(self._busy).pop("dir_fd", None), path)
         if flags & _WRITING != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
-            self._read(path)
+            self._note_read(path)
         if flags & os.O_EXCL:
             self._note_presence(path)
         # Appending keeps what was there. `tempfile` opens the folder, as far as this event tells.
         is_emptied = flags & os.O_TRUNC and not os.path.isdir(_absolute(path))
         if flags & _WRITING and (is_emptied or not _exists(_absolute(path))):
-            self._write(path)
+            self._note_write(path)
         elif flags & os.O_APPEND:
             self._appended.add(_absolute(path))
 
@@ -177,24 +177,24 @@ class _Tracker:
         if (name := _absolute(path)) and name not in self._presence and not self._is_output(name):
             self._presence[name] = _exists(name)
 
-    def _on_open_in(self, path: Any, dir_fd: int | None) -> None:
+    def _note_dir_fd(self, path: Any, dir_fd: int | None) -> None:
         """For the audit event that comes next in this thread."""
         self._busy.dir_fd = dir_fd
 
-    def _on_need(self, path: Any, *others: Any) -> None:
-        self._note_presence(_within(others[-1] if others else None, path))
+    def _on_path_event(self, path: Any, *others: Any) -> None:
+        self._note_presence(_with_dir_fd(others[-1] if others else None, path))
 
-    def _on_look(self, path: Any, dir_fd: int | None = None) -> None:
-        name = _absolute(_within(dir_fd, path))
+    def _on_stat(self, path: Any, dir_fd: int | None = None) -> None:
+        name = _absolute(_with_dir_fd(dir_fd, path))
         if name and name not in self._contents and not self._is_output(name):
             if _is_machinery():
                 self._note_presence(name)
             else:
                 # It may be the size that matters.
-                self._read(name)
+                self._note_read(name)
 
     def _on_listing(self, path: Any) -> None:
-        name = _folder(path)
+        name = _listed_folder(path)
         if name and name not in self._listings and not (self._is_output(name) or _is_machinery()):
             try:
                 self._listings[name] = names_in_folder(name)
@@ -204,18 +204,22 @@ class _Tracker:
     def _on_scan(self, path: Any) -> None:
         self._on_listing(path)
         # `DirEntry.stat` cannot be watched, so whoever is given the entries may have called it.
-        is_given_entries = next(_callers(), "").partition(".")[0] not in _LISTING_ONLY_NAMES
-        if is_given_entries and (folder := _folder(path)) in self._listings and not _is_machinery():
+        is_given_entries = next(_callers(), "").partition(".")[0] not in _NAME_LISTERS
+        if (
+            is_given_entries
+            and (folder := _listed_folder(path)) in self._listings
+            and not _is_machinery()
+        ):
             for name in self._listings[folder]:
-                self._read(os.path.join(folder, name))
+                self._note_read(os.path.join(folder, name))
 
     def _on_code(self, code: types.CodeType) -> None:
         """Of a module that has bytecode, Python opens no source."""
         if code.co_name == "<module>" and not code.co_filename.startswith("<"):
-            self._read(code.co_filename)
+            self._note_read(code.co_filename)
 
     def _on_import(self, name: str, file: str | None, *_: object) -> None:
-        if file and (is_native(name, file) or name in _OPENING_FILES):
+        if file and (is_native(name, file) or name in _FILE_OPENERS):
             self._has_native_code = True
 
     def _on_database(self, database: Any) -> None:
@@ -225,8 +229,8 @@ class _Tracker:
             name = urllib.parse.unquote(urllib.parse.urlsplit(name).path)
             name = name[1:] if os.path.splitdrive(name[1:])[0] else name
         if name not in ("", ":memory:"):
-            self._read(name)
-            self._read(f"{name}-wal")
+            self._note_read(name)
+            self._note_read(f"{name}-wal")
         # ATTACH opens others.
         self._has_native_code |= not _is_machinery()
 
@@ -234,7 +238,7 @@ class _Tracker:
         if not _is_machinery():
             self._note_presence(path)
         if (name := _absolute(path)) and not _exists(name):
-            self._write(name)
+            self._note_write(name)
 
     def _on_symlink(self, source: Any, link: Any, *_: object) -> None:
         self._on_link(os.path.join(os.path.dirname(_absolute(link)), os.fsdecode(source)), link)
@@ -243,7 +247,7 @@ class _Tracker:
         """What is read through a link in `tmp_path` would pass for the test's own output."""
         if _is_machinery():
             return
-        self._read(source)
+        self._note_read(source)
         self._note_presence(link)
         if os.path.isdir(source) and not self._is_output(_absolute(source)):
             self._reason_not_to_cache = (
@@ -251,19 +255,19 @@ class _Tracker:
             )
 
     def _on_rename(self, source: Any, target: Any, *_: object) -> None:
-        self._read(source)
+        self._note_read(source)
         # What is read in a folder that has moved was not read under its old name.
         if os.path.isdir(source) and not self._is_output(_absolute(source)):
             self._reason_not_to_cache = (
                 self._reason_not_to_cache or "it renames a folder that it did not make"
             )
-        self._write(target)
+        self._note_write(target)
 
     def _on_library(self, name: Any) -> None:
         self._has_native_code |= not _is_machinery()
         # One that is sought on the loader's path shows among the mapped files.
         if name and os.sep in os.fsdecode(name):
-            self._read(name)
+            self._note_read(name)
 
     def _on_start(self, position: int, *arguments: Any) -> None:
         if not _is_machinery():
@@ -280,19 +284,19 @@ class _Tracker:
         self._may_have_started_python |= may_be_python
         self._process_started = self._process_started or " ".join(name.split())[:80]
 
-    def _on_search(self, name: str, path: Sequence[str] | None) -> None:
+    def _on_module_search(self, name: str, path: Sequence[str] | None) -> None:
         stem = name.rpartition(".")[2]
         folders = [
             folder for folder in (sys.path if path is None else path) if isinstance(folder, str)
         ]
         self._modules_sought.update((_absolute(folder or os.curdir), stem) for folder in folders)
 
-    def _read(self, path: Any, *_: object) -> None:
+    def _note_read(self, path: Any, *_: object) -> None:
         if (name := _absolute(path)) and name not in self._contents and not self._is_output(name):
             self._contents.add(name)
             self._presence.setdefault(name, _exists(name))
 
-    def _write(self, path: Any, *_: object) -> None:
+    def _note_write(self, path: Any, *_: object) -> None:
         if name := _absolute(path):
             if not _is_machinery():
                 self._note_presence(os.path.dirname(name))
@@ -314,7 +318,7 @@ class _Tracker:
             self._note_process("through native code or multiprocessing, which do not say which")
         modules = files_of_modules()
         self._has_native_code |= any(itertools.starmap(is_native, modules.items()))
-        self._has_native_code |= not modules.keys().isdisjoint(_OPENING_FILES)
+        self._has_native_code |= not modules.keys().isdisjoint(_FILE_OPENERS)
         for file in (*map(_absolute, modules.values()), *system.own.mapped_files()):
             if not self._is_output(file):
                 self._contents.add(file)
@@ -356,7 +360,7 @@ class _Watched:
         return repr(self.function)
 
 
-def _put_in_place(watches: Sequence[_Watched]) -> None:
+def _replace_everywhere(watches: Sequence[_Watched]) -> None:
     """Also where a module or a class has bound the function, as pathlib has in 3.10 and 3.13."""
     by_function = {id(watch.function): watch for watch in watches}
     modules = [
@@ -370,9 +374,9 @@ def _put_in_place(watches: Sequence[_Watched]) -> None:
             function = value.__func__ if type(value) is staticmethod else value
             if id(function) in by_function:
                 setattr(holder, name, by_function[id(function)])
-    abilities = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
-    for capable in (*abilities, os.supports_effective_ids):
-        capable.update([watch for watch in watches if watch.function in capable])
+    support_sets = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
+    for supported in (*support_sets, os.supports_effective_ids):
+        supported.update([watch for watch in watches if watch.function in supported])
 
 
 _tracker: _Tracker | None = None
@@ -400,14 +404,14 @@ def _absolute(path: Any) -> str:
         return ""
 
 
-def _within(dir_fd: int | None, path: Any) -> Any:
+def _with_dir_fd(dir_fd: int | None, path: Any) -> Any:
     """An audit event has a negative number where the call had no `dir_fd`."""
     if dir_fd is None or dir_fd < 0 or isinstance(path, int):
         return path
     return os.path.join(system.own.path_of(dir_fd), os.fsdecode(path))
 
 
-def _folder(path: Any) -> str:
+def _listed_folder(path: Any) -> str:
     """As `os.listdir` takes it."""
     if isinstance(path, int):
         return system.own.path_of(path)

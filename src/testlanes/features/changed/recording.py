@@ -25,7 +25,7 @@ from testlanes.system import paths, system
 
 _GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)
 # Python, pytest, the loader and drivers read these where nobody sees it.
-_ALWAYS_READ = (
+_VARIABLES_ALWAYS_READ = (
     "PYTHON*",
     "PYTEST_ADDOPTS",
     "PYTEST_PLUGINS",
@@ -35,10 +35,12 @@ _ALWAYS_READ = (
     "LC_*",
     "TZ",
 )
-_OF_THE_TEMP_FOLDER = {"TMPDIR", "TEMP", "TMP"}
-_OF_ONE_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)\b|/dev/(fd|pts|tty|std(in|out|err))\b")
+_TEMP_VARIABLES = {"TMPDIR", "TEMP", "TMP"}
+_PER_PROCESS_PATH = re.compile(
+    r"/proc/(self|thread-self|\d+)\b|/dev/(fd|pts|tty|std(in|out|err))\b"
+)
 # These change by the second, so only whether they are there counts.
-_OF_THE_MOMENT = re.compile(r"/proc/(?!driver/)")
+_VOLATILE_PATH = re.compile(r"/proc/(?!driver/)")
 
 
 class _NotCacheable(Exception):
@@ -51,7 +53,7 @@ def record_inputs(
     if not plan.settings.changed or plan.settings.cluster or not plan.jobs:
         return
     # Were its files left out, such a problem would be gone the next time.
-    is_sound = all(problem.exit_code > SIGNAL_BASE for problem in run.problems)
+    has_no_problem = all(problem.exit_code > SIGNAL_BASE for problem in run.problems)
     suspects = {path for file in run.files for path in file.suspects}
     recorder = _Recorder(host, plan.root)
     # As for the history, the run's own results report a disk that is full.
@@ -60,7 +62,7 @@ def record_inputs(
             file, parts = tally.files[job.id], tally.findings[job.id].parts
             if job.id in parts_of_leads:
                 parts = [*parts, parts_of_leads[job.id]]
-            if is_sound and file.status in _GREEN and job.path not in suspects:
+            if has_no_problem and file.status in _GREEN and job.path not in suspects:
                 recorder.keep(job, file, parts)
             else:
                 recorder.records.keep(job, None)
@@ -80,7 +82,7 @@ class _Recorder:
         self._states = States(root, variables.inherited())
         self._checkout = Checkout(root, self._states)
         self._began = host.began_at
-        self._ours = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
+        self._temp_folders = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
         self._is_input = functools.cache(self._may_be_an_input)
         self._has_changed = functools.cache(self._has_changed_in_the_run)
         # The files that a shared process has served have the same.
@@ -108,7 +110,7 @@ class _Recorder:
         tests = len(file.tests) or int(file.status is Status.PASSED)
         checkout = ""
         if not reason_not_to_cache and not self._with_native_code.isdisjoint(parts):
-            sets[self.records.keep_set(dict(self._libraries(job)))] = None
+            sets[self.records.keep_set(dict(self._library_inputs(job)))] = None
             if job.settings.inputs is None:
                 checkout = self._checkout_set(job.settings.changed_ignore)
         record = Record(
@@ -126,18 +128,18 @@ class _Recorder:
 
     def _keep_sets_of(self, part: str, has_lease: bool) -> list[str]:
         try:
-            found = json.loads(Path(part + INPUTS_SUFFIX).read_bytes())
+            usage = json.loads(Path(part + INPUTS_SUFFIX).read_bytes())
         except (OSError, ValueError):
             raise _NotCacheable("its process ended without saying what it had used") from None
-        if found["reason_not_to_cache"]:
-            raise _NotCacheable(found["reason_not_to_cache"])
-        if found["process_started"]:
-            self._processes_started[part] = found["process_started"]
+        if usage["reason_not_to_cache"]:
+            raise _NotCacheable(usage["reason_not_to_cache"])
+        if usage["process_started"]:
+            self._processes_started[part] = usage["process_started"]
         # A program loads libraries too.
-        if found["has_native_code"] or found["process_started"]:
+        if usage["has_native_code"] or usage["process_started"]:
             self._with_native_code.add(part)
-        inputs = dict(self._paths(found)) | dict(self._variables(found, has_lease))
-        if found["may_have_started_python"]:
+        inputs = dict(self._path_inputs(usage)) | dict(self._variable_inputs(usage, has_lease))
+        if usage["may_have_started_python"]:
             # Nobody has seen which of the project's modules that has imported.
             inputs |= self._python_sources
         own: Inputs = {key: state for key, state in inputs.items() if " <root>" in key}
@@ -153,26 +155,26 @@ class _Recorder:
         return {key: self._states.of(key) for key in keys}
 
     def _keep_checkout(self, ignored: tuple[str, ...]) -> str:
-        def is_certain(key: str) -> bool:
+        def is_unchanged(key: str) -> bool:
             return not self._has_changed(self._states.local(key.partition(" ")[2]))
 
         snapshot = self._checkout.snapshot(ignored)
-        return self.records.keep_set({key: it for key, it in snapshot.items() if is_certain(key)})
+        return self.records.keep_set({key: it for key, it in snapshot.items() if is_unchanged(key)})
 
-    def _libraries(self, job: Job) -> Iterator[tuple[str, str]]:
+    def _library_inputs(self, job: Job) -> Iterator[tuple[str, str]]:
         """Native code may have looked for a driver in vain, or have closed a library again."""
         for folder in system.library_folders(variables.inherited() | job.settings.env):
             key = f"{states.LIBRARIES} {self._states.portable(folder)}"
             yield key, self._states.of(key)
 
-    def _paths(self, found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    def _path_inputs(self, usage: dict[str, Any]) -> Iterator[tuple[str, str]]:
         portable, state_of = self._states.portable, self._states.of
-        presence: dict[str, bool] = found["presence"]
-        contents = set(found["contents"])
+        presence: dict[str, bool] = usage["presence"]
+        contents = set(usage["contents"])
         for path in filter(self._is_input, contents):
             key = f"{states.FILE} {portable(path)}"
             # What it has found missing counts as that, even if it then made it.
-            if _OF_THE_MOMENT.match(path):
+            if _VOLATILE_PATH.match(path):
                 key = f"{states.PRESENCE} {path}"
                 yield key, state_of(key)
             elif not presence.get(path, True):
@@ -187,13 +189,13 @@ class _Recorder:
             # Above the root, another clone has other folders.
             if portable(path).startswith("<root>"):
                 yield f"{states.PRESENCE} {portable(path)}", "there" if presence[path] else ABSENT
-        for path, names in found["listings"].items():
-            if self._is_input(path) and not _OF_THE_MOMENT.match(path + "/"):
+        for path, names in usage["listings"].items():
+            if self._is_input(path) and not _VOLATILE_PATH.match(path + "/"):
                 yield f"{states.LISTING} {portable(path)}", digest(names)
-        for path in filter(self._is_input, found["outputs"]):
+        for path in filter(self._is_input, usage["outputs"]):
             if portable(path).startswith("<root>"):
                 yield f"{states.OUTPUT} {portable(path)}", ""
-        for folder, stem in found["modules_sought"]:
+        for folder, stem in usage["modules_sought"]:
             is_installed = folder.startswith(
                 (sys.prefix, sys.base_prefix)
             ) and "<root>" not in portable(folder)
@@ -201,23 +203,23 @@ class _Recorder:
                 key = f"{states.MODULE} {portable(folder)}/{stem}"
                 yield key, state_of(key)
 
-    def _variables(self, found: dict[str, Any], has_lease: bool) -> Iterator[tuple[str, str]]:
-        names = {*found["variables"], *_ALWAYS_READ, *variables.OF_VENDORS}
-        names |= {states.EVERY_VARIABLE} if found["has_walked_variables"] else set()
-        names -= _OF_THE_TEMP_FOLDER
+    def _variable_inputs(self, usage: dict[str, Any], has_lease: bool) -> Iterator[tuple[str, str]]:
+        names = {*usage["variables"], *_VARIABLES_ALWAYS_READ, *variables.OF_VENDORS}
+        names |= {states.EVERY_VARIABLE} if usage["has_walked_variables"] else set()
+        names -= _TEMP_VARIABLES
         # With a pool, any of its devices will do.
         for name in names.difference(variables.OF_VENDORS if has_lease else ()):
             yield f"{states.VARIABLE} {name}", self._states.of(f"{states.VARIABLE} {name}")
 
     def _may_be_an_input(self, path: str) -> bool:
-        is_ours = (path + os.sep).startswith(self._ours) or _OF_ONE_PROCESS.match(path)
+        is_temporary = (path + os.sep).startswith(self._temp_folders) or _PER_PROCESS_PATH.match(
+            path
+        )
         is_by_product = not BY_PRODUCTS.isdisjoint(re.split(r"[/\\]", self._states.portable(path)))
-        return bool(path) and not is_ours and not is_by_product
+        return bool(path) and not is_temporary and not is_by_product
 
     def _has_changed_in_the_run(self, path: str) -> bool:
         """Its content now may then not be what the tests saw."""
         # The kernel's files are as old as the first look at them.
-        is_of_the_kernel = path.startswith(("/proc/", "/sys/"))
-        return (
-            not is_of_the_kernel and os.path.isfile(path) and os.stat(path).st_ctime >= self._began
-        )
+        is_kernel_file = path.startswith(("/proc/", "/sys/"))
+        return not is_kernel_file and os.path.isfile(path) and os.stat(path).st_ctime >= self._began

@@ -42,13 +42,13 @@ class Records:
 
     def __init__(self, root: str) -> None:
         self._folder = Path(root, STORE, "changed")
-        self.inputs = functools.cache(self._inputs)
+        self.inputs = functools.cache(self._load_inputs)
         self._written: set[str] = set()
 
     def of(self, job: Job) -> Record | None:
         """Raises `Damaged`."""
         path = self._path(job)
-        record = _record(path) if path.exists() else None
+        record = _load_record(path) if path.exists() else None
         return record if record and record.format == _FORMAT else None
 
     def keep(self, job: Job, record: Record | None) -> None:
@@ -93,24 +93,24 @@ class Records:
     def _all(self) -> Iterator[Record]:
         for path in self._folder.glob("*.record"):
             with contextlib.suppress(Damaged):
-                if (record := _record(path)).format == _FORMAT:
+                if (record := _load_record(path)).format == _FORMAT:
                     yield record
 
     def _path(self, job: Job) -> Path:
         return self._folder / f"{digest([job.lane, job.path])}.record"
 
-    def _inputs(self, name: str) -> Inputs:
+    def _load_inputs(self, name: str) -> Inputs:
         with contextlib.suppress(OSError):
             if digest(data := (self._folder / f"{name}.set").read_bytes()) == name:
                 return dict(json.loads(data))
         raise Damaged
 
 
-def _record(path: Path) -> Record:
+def _load_record(path: Path) -> Record:
     with contextlib.suppress(
         OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError
     ):
-        seal, fields = json.loads(path.read_bytes())
-        if seal == digest(json.dumps(fields)):
+        checksum, fields = json.loads(path.read_bytes())
+        if checksum == digest(json.dumps(fields)):
             return msgspec.convert(fields, Record)
     raise Damaged

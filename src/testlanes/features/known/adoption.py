@@ -32,11 +32,11 @@ def as_entries(run: RunResult, config: Config) -> str:
         group[_pattern(file, test, paths)] = None
     lines = []
     for (reason, outcomes, expect, lane), group in groups.items():
-        tests = [f"    {_string(pattern)}," for pattern in group]
-        lines += ["", heading, "tests = [", *tests, "]", f"reason = {_string(reason)}"]
+        tests = [f"    {_toml_string(pattern)}," for pattern in group]
+        lines += ["", heading, "tests = [", *tests, "]", f"reason = {_toml_string(reason)}"]
         lines += [f"outcomes = {outcomes}"]
         lines += [f'expect = "{expect}"'] * (expect != "fail")
-        lines += [f"lanes = [{_string(lane)}]"] if lane else []
+        lines += [f"lanes = [{_toml_string(lane)}]"] if lane else []
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -61,12 +61,12 @@ def beyond_entries(run: RunResult) -> Iterator[str]:
 
 def _failures(run: RunResult) -> Iterator[tuple[FileResult, CaseResult, bool]]:
     """With its file, and whether it has failed each time that it ran."""
-    strict = {lane.name for lane in run.lanes if lane.fail_on_flaky}
+    strict_lanes = {lane.name for lane in run.lanes if lane.fail_on_flaky}
     for file in run.files:
         # Two tests may have one node id.
         passes = Counter(test.nodeid for test in file.tests if test.outcome is Outcome.PASSED)
         for test in file.tests:
-            if test.outcome is Outcome.FLAKY and file.lane in strict and test.earlier:
+            if test.outcome is Outcome.FLAKY and file.lane in strict_lanes and test.earlier:
                 yield file, replace(test.earlier[0], earlier=test.earlier[1:]), False
             elif test.outcome.is_failure and not test.fails_by_passing:
                 is_unsteady = test.repeats and test.repeats.failures < test.repeats.runs
@@ -78,12 +78,12 @@ def _pattern(file: FileResult, test: CaseResult, paths: set[str]) -> str:
     pattern = escaped(test.nodeid)
     is_outside = file.path.startswith("../") or os.path.isabs(file.path)
     if "::" in pattern and (is_outside or pattern.startswith("::")):
-        pattern = f"*/{escaped(_end_of(file.path, paths))}::{pattern.partition('::')[2]}"
+        pattern = f"*/{escaped(_unique_suffix(file.path, paths))}::{pattern.partition('::')[2]}"
     # TOML cannot hold the bytes of a name that is not UTF-8.
     return re.sub("[\ud800-\udfff]+", "*", pattern)
 
 
-def _end_of(path: str, paths: set[str]) -> str:
+def _unique_suffix(path: str, paths: set[str]) -> str:
     """As much of it as names its package, wherever that is installed, and fits no other path."""
     _, is_installed, in_package = path.rpartition("-packages/")
     if is_installed:
@@ -97,7 +97,7 @@ def _end_of(path: str, paths: set[str]) -> str:
     return "/".join(parts)
 
 
-def _string(text: str) -> str:
+def _toml_string(text: str) -> str:
     """In ASCII, which any shell's redirection keeps."""
 
     def escape(match: re.Match[str]) -> str:

@@ -24,18 +24,18 @@ _DETAIL_CHARACTERS = 4000
 
 class KnownFailures:
     def __init__(self, task: TestTask, journal: JournalWriter) -> None:
-        self._journal, self._is_only = journal, task.only_known
-        self._not_holding = {it.when for it in task.known if not holds_here(it.when)}
+        self._journal, self._only_known = journal, task.only_known
+        self._false_conditions = {it.when for it in task.known if not holds_here(it.when)}
         self._by_pattern: dict[str, list[KnownTest]] = defaultdict(list)
         for known in task.known:
-            if known.when not in self._not_holding:
+            if known.when not in self._false_conditions:
                 is_tried = task.only_known and known.expect == "skip"
                 tried = known._replace(expect="flaky") if is_tried else known
                 self._by_pattern[known.pattern].append(tried)
         self._patterns = NodePatterns(self._by_pattern)
         self._collected: list[pytest.Item] = []
         # What has failed in this phase is, or may be, a wider fixture's teardown.
-        self._is_anothers = False
+        self._is_wider_failure = False
         self._timed_out_after: float | None = None
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -54,12 +54,12 @@ class KnownFailures:
         for item in dict.fromkeys([*self._collected, *items]):
             if patterns := self._patterns.matching(item.nodeid, file_of(item).as_posix()):
                 matched.update(patterns)
-                _list(
+                _attach_entries(
                     item, [it for pattern in sorted(patterns) for it in self._by_pattern[pattern]]
                 )
-        fact = [sorted(matched), sorted(self._not_holding)]
+        fact = [sorted(matched), sorted(self._false_conditions)]
         self._journal.write(Step.OBSERVED, topic=MATCHED, fact=fact)
-        if self._is_only:
+        if self._only_known:
             wanted = splitting.with_inseparable_tests(
                 [it for it in items if _ENTRIES in it.stash], items
             )
@@ -79,12 +79,12 @@ class KnownFailures:
         self, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         """A fixture's earlier parameter is torn down in the next test's setup, before this."""
-        self._is_anothers = False
+        self._is_wider_failure = False
         try:
             return (yield)
         finally:
             if request.scope != "function":
-                request.addfinalizer(self._blame_another)
+                request.addfinalizer(self._blame_wider_fixture)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -96,15 +96,15 @@ class KnownFailures:
             with internals.watching_teardowns(item.session, wider, lambda: failures.append(item)):
                 return (yield)
         finally:
-            self._is_anothers = bool(failures)
+            self._is_wider_failure = bool(failures)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[object]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        is_anothers, self._is_anothers = self._is_anothers, False
+        is_wider_failure, self._is_wider_failure = self._is_wider_failure, False
         report = yield
-        if report.failed and _ENTRIES in item.stash and not is_anothers:
+        if report.failed and _ENTRIES in item.stash and not is_wider_failure:
             self._excuse(item, call, report)
         return report
 
@@ -128,14 +128,14 @@ class KnownFailures:
         key = item.stash.get(KEY, item.nodeid)
         self._journal.write(Step.NOTED, key=key, topic=topic, fact=fact)
 
-    def _blame_another(self) -> None:
-        self._is_anothers = True
+    def _blame_wider_fixture(self) -> None:
+        self._is_wider_failure = True
 
     def _timed_out(self, item: pytest.Item, seconds: float) -> None:
         self._timed_out_after = seconds
 
 
-def _list(item: pytest.Item, entries: list[KnownTest]) -> None:
+def _attach_entries(item: pytest.Item, entries: list[KnownTest]) -> None:
     item.stash[_ENTRIES] = entries
     if skip := next((entry for entry in entries if entry.expect == "skip"), None):
         item.stash[IS_SKIPPED] = True

@@ -18,7 +18,7 @@ def revised(journal: Journal, key: str, test: CaseResult) -> CaseResult:
     entries = [KnownTest(*fields) for fields in listed[-1]]
     if test.outcome.is_failure:
         has_failed_otherwise = key in journal.open and bool(journal.open[key].failures)
-        return test if has_failed_otherwise else _after_a_death(test, entries)
+        return test if has_failed_otherwise else _revised_failure(test, entries)
     for fields, outcome, message, detail in journal.noted(key, EXCUSED)[:1]:
         failure = replace(test, outcome=Outcome(outcome), message=message, detail=detail)
         # It has a phase, since its process lived on.
@@ -37,7 +37,7 @@ def revised(journal: Journal, key: str, test: CaseResult) -> CaseResult:
     return _marked(test, entries[0], outcome=Outcome.FAILED, message=message)
 
 
-def _after_a_death(test: CaseResult, entries: list[KnownTest]) -> CaseResult:
+def _revised_failure(test: CaseResult, entries: list[KnownTest]) -> CaseResult:
     """Any other failure was put to the entries in its process, and fits none."""
     has_died = test.outcome in (Outcome.CRASHED, Outcome.TIMEOUT) and not test.phase
     text = "\n".join([test.message, test.detail, test.output])

@@ -23,10 +23,13 @@ def with_known(project: Project, choices: Sequence[Choice], jobs: list[Job]) -> 
     if mode == "only" and not project.config.known:
         hint = f"Add some under [{project.config.heading('known')}], or leave the option out."
         raise UsageError("--known only: the config lists no known failure", hint)
-    jobs = [replace(job, known=own) if own else job for job, own in assigned(project, jobs)]
+    jobs = [
+        replace(job, known=patterns) if patterns else job
+        for job, patterns in assigned(project, jobs)
+    ]
     if mode == "apply":
         return jobs
-    jobs = [replace(job, only_known=True) for job in jobs if _may_have_one(job)]
+    jobs = [replace(job, only_known=True) for job in jobs if _may_have_known_test(job)]
     kept = {(job.lane, job.path) for job in jobs}
     for choice in choices:
         others = [path for path in choice.files if (choice.scope.lane, path) not in kept]
@@ -36,7 +39,7 @@ def with_known(project: Project, choices: Sequence[Choice], jobs: list[Job]) -> 
 
 def assigned(project: Project, jobs: Sequence[Job]) -> list[tuple[Job, tuple[KnownTest, ...]]]:
     rootdirs = {(job.lane, job.suite.rootdir) for job in jobs}
-    indexes = {it: _ByFile(project.config.known_in(it[0]), it[1]) for it in rootdirs}
+    indexes = {it: _PatternIndex(project.config.known_in(it[0]), it[1]) for it in rootdirs}
     return [
         (job, indexes[job.lane, job.suite.rootdir].of(job.file_id(project.root))) for job in jobs
     ]
@@ -50,30 +53,30 @@ def tests_of(entries: Iterable[KnownEntry]) -> list[KnownTest]:
     ]
 
 
-def _may_have_one(job: Job) -> bool:
+def _may_have_known_test(job: Job) -> bool:
     is_judged_elsewhere = job.settings.cluster or job.settings.wrapper
     return any(is_judged_elsewhere or holds_here(known.when) for known in job.known)
 
 
-class _ByFile:
+class _PatternIndex:
     def __init__(self, entries: Iterable[KnownEntry], rootdir: str) -> None:
         self._by_file: dict[str | None, list[KnownTest]] = defaultdict(list)
         for known in tests_of(entries):
             self._by_file[file_of_pattern(known.pattern)].append(known)
         # By the plain text that they start with.
-        self._wild: dict[str, list[KnownTest]] = defaultdict(list)
+        self._wildcards: dict[str, list[KnownTest]] = defaultdict(list)
         for known in self._by_file.pop(None, ()):
-            self._wild[pieces_of(known.pattern)[0]].append(known)
+            self._wildcards[pieces_of(known.pattern)[0]].append(known)
         # A plugin may give its items any node id, and so does pytest outside its rootdir.
-        self._of_no_file = [
+        self._without_file = [
             known
-            for file, own in self._by_file.items()
+            for file, patterns in self._by_file.items()
             if not os.path.isfile(os.path.join(rootdir, file or ""))
-            for known in own
+            for known in patterns
         ]
 
     def of(self, file_id: str) -> tuple[KnownTest, ...]:
         is_outside = file_id.startswith("../")
-        starts = [it for it in self._wild if is_outside or f"{file_id}:".startswith(it)]
-        wild = [known for start in starts for known in self._wild[start]]
-        return *self._by_file.get(file_id, ()), *wild, *self._of_no_file
+        starts = [it for it in self._wildcards if is_outside or f"{file_id}:".startswith(it)]
+        wildcards = [known for start in starts for known in self._wildcards[start]]
+        return *self._by_file.get(file_id, ()), *wildcards, *self._without_file

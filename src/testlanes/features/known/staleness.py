@@ -21,7 +21,7 @@ from testlanes.plan.project import Project
 from testlanes.runner.collect_only import Collected, collect
 from testlanes.runner.state import Tally
 
-_NAMED = 5
+_MAX_NAMED = 5
 # A lane that has one of these keys is collected again, with them.
 _MAY_CHANGE_NODE_IDS = {"env", "pytest-args", "device-mask"}
 
@@ -50,7 +50,7 @@ def warnings_after(project: Project, plan: Plan, tally: Tally) -> list[str]:
         return []
     facts = [fact for findings in tally.findings.values() for fact in findings.observed(MATCHED)]
     matched = {pattern for patterns, _ in facts for pattern in patterns}
-    not_holding = {when for _, whens in facts for when in whens}
+    false_conditions = {when for _, whens in facts for when in whens}
     is_whole = not (plan.left_out or any(lane.narrowed for lane in plan.lanes))
     is_seen: dict[str, bool] = {}
     for job in plan.jobs:
@@ -58,18 +58,20 @@ def warnings_after(project: Project, plan: Plan, tally: Tally) -> list[str]:
         shows_all = _is_collected(tally.files[job.id]) and not is_narrowed
         file_id = job.file_id(plan.root)
         for known in job.known:
-            if known.pattern not in matched and known.when not in not_holding:
-                is_told = is_whole or _is_its_only_home(known.pattern, file_id, job)
+            if known.pattern not in matched and known.when not in false_conditions:
+                is_told = is_whole or _names_only_this_file(known.pattern, file_id, job)
                 is_seen[known.pattern] = is_seen.get(known.pattern, True) and shows_all and is_told
     entries = [it for lane in plan.lanes for it in project.config.known_in(lane.name)]
     for known in tests_of(entries) if is_whole else ():
         if (
             known.pattern not in matched
-            and known.when not in not_holding
+            and known.when not in false_conditions
             and holds_here(known.when)
         ):
             is_seen.setdefault(known.pattern, True)
-    idle = [f"{_idle(pattern)}: correct or remove it" for pattern, it in is_seen.items() if it]
+    idle = [
+        f"{_idle_message(pattern)}: correct or remove it" for pattern, it in is_seen.items() if it
+    ]
     return _first_few(idle, "run-tests check --collect")
 
 
@@ -89,7 +91,7 @@ def idle_by_collection(
             if config.skip_reason(file_of_pattern(pattern) or "") is None:
                 where = f" of the lanes {', '.join(entry.lanes)}" if entry.lanes else ""
                 hint = "Correct or remove it. `run-tests list --tests` shows the node ids."
-                yield Finding(kind="known-idle", message=_idle(pattern) + where, hint=hint)
+                yield Finding(kind="known-idle", message=_idle_message(pattern) + where, hint=hint)
 
 
 def _used_in(
@@ -124,14 +126,14 @@ def _used_in(
     for job in jobs:
         found = tally.findings[job.id]
         if not _is_collected(tally.files[job.id]):
-            used.update(it.pattern for it in job.known if _may_be_of(it.pattern, project, job))
+            used.update(it.pattern for it in job.known if _may_match_in(it.pattern, project, job))
             continue
         for key in found.taken[place] if lane else found.collected:
             used.update(patterns.matching(nodeid_of(key), f"{project.root}/{job.path}"))
     return used
 
 
-def _may_be_of(pattern: str, project: Project, job: Job) -> bool:
+def _may_match_in(pattern: str, project: Project, job: Job) -> bool:
     return file_of_pattern(pattern) in (None, job.file_id(project.root))
 
 
@@ -140,7 +142,7 @@ def _is_collected(file: FileResult) -> bool:
     return bool(file.attempts) and not is_unseen
 
 
-def _is_its_only_home(pattern: str, file_id: str, job: Job) -> bool:
+def _names_only_this_file(pattern: str, file_id: str, job: Job) -> bool:
     """It names this file, or one that is gone."""
     file = file_of_pattern(pattern)
     if file is None or file_id.startswith("../"):
@@ -150,10 +152,12 @@ def _is_its_only_home(pattern: str, file_id: str, job: Job) -> bool:
     )
 
 
-def _idle(pattern: str) -> str:
+def _idle_message(pattern: str) -> str:
     return f"the known failure {pattern} matches no test"
 
 
 def _first_few(lines: list[str], command: str) -> list[str]:
-    more = len(lines) - _NAMED
-    return lines[:_NAMED] + [f"and so for {counted(more, 'other')}: see `{command}`"] * (more > 0)
+    more = len(lines) - _MAX_NAMED
+    return lines[:_MAX_NAMED] + [f"and so for {counted(more, 'other')}: see `{command}`"] * (
+        more > 0
+    )

@@ -46,12 +46,12 @@ class _Rank:
         return os.path.join(self.evidence.folder, name)
 
 
-def environment(around: Mapping[str, str]) -> dict[str, str]:
+def environment(outer: Mapping[str, str]) -> dict[str, str]:
     """What a wrapper's environment needs, besides that."""
     # So that a set has one order on all ranks.
-    seed = around.get("PYTHONHASHSEED") or "random"
+    seed = outer.get("PYTHONHASHSEED") or "random"
     seed = str(random.randrange(1, 2**32)) if seed == "random" else seed
-    return outside_values(around) | {"PYTHONHASHSEED": seed}
+    return outside_values(outer) | {"PYTHONHASHSEED": seed}
 
 
 class WrappedEvidence(Evidence):
@@ -106,16 +106,17 @@ class WrappedEvidence(Evidence):
         return "".join(texts)
 
     def stacks(self, whole: bool = False) -> str:
-        return self._of_each(lambda it: it.stacks(whole))
+        return self._text_by_rank(lambda it: it.stacks(whole))
 
     def captured(self) -> str:
-        return self._of_each(Evidence.captured)
+        return self._text_by_rank(Evidence.captured)
 
     def log_tail(self) -> str:
         own = text_of(self.log).strip()
         return "\n\n".join(
             filter(
-                None, [self._of_each(Evidence.log_tail), own and f"=== {self._wrapper} ===\n{own}"]
+                None,
+                [self._text_by_rank(Evidence.log_tail), own and f"=== {self._wrapper} ===\n{own}"],
             )
         )
 
@@ -134,10 +135,12 @@ class WrappedEvidence(Evidence):
             return None
         self._note_deaths(tree)
         if self._dead:
-            return Parting(self._death())
+            return Parting(self._death_fault())
         if missing := self._missing():
             has_collected = any(it.evidence.journal.awaits_ranks for it in self._ranks.values())
-            return Parting(self._absence(missing), _GRACES_TO_APPEAR) if has_collected else None
+            return (
+                Parting(self._absence_fault(missing), _GRACES_TO_APPEAR) if has_collected else None
+            )
         return self._parting_by_journals()
 
     def final_fault(self, returncode: int | None) -> Fault | None:
@@ -145,14 +148,14 @@ class WrappedEvidence(Evidence):
             message = f"{self._wrapper} exited with code {returncode}, and never started pytest"
             return Fault(status=Status.ERROR, message=message, detail=self.log_tail())
         if missing := self._missing():
-            return replace(self._absence(missing), detail=self.log_tail())
+            return replace(self._absence_fault(missing), detail=self.log_tail())
         lost = [number for number, rank in self._ranks.items() if not rank.has_ended]
         if lost and self._size > 1:
             fatal = [it for it in lost if self._fatal_error(it)]
             self._dead = fatal or self._dead or self._first_to_die(lost)
             self._fold()
             # Only the launcher tells of an MPI_Abort.
-            return replace(self._death(), detail="" if fatal else self.log_tail() + "\n\n")
+            return replace(self._death_fault(), detail="" if fatal else self.log_tail() + "\n\n")
         return None
 
     def wrappers_fault(self, returncode: int | None) -> Fault | None:
@@ -194,7 +197,7 @@ class WrappedEvidence(Evidence):
         }
         fold(self.journal, journals, self._dead)
 
-    def _of_each(self, text: Callable[[Evidence], str]) -> str:
+    def _text_by_rank(self, text: Callable[[Evidence], str]) -> str:
         texts = {number: text(rank.evidence) for number, rank in self._ranks.items()}
         return sections(texts) if self._size > 1 else "".join(texts.values())
 
@@ -221,8 +224,11 @@ class WrappedEvidence(Evidence):
     def _first_to_die(self, lost: list[int]) -> list[int]:
         """A launcher ends the others with SIGTERM, at which each writes its stacks."""
         files = {number: self._ranks[number].file(TERMINATED) for number in lost}
-        untold = [number for number, file in files.items() if not text_of(file)]
-        return untold or sorted(lost, key=lambda number: os.stat(files[number]).st_mtime_ns)[:1]
+        not_terminated = [number for number, file in files.items() if not text_of(file)]
+        return (
+            not_terminated
+            or sorted(lost, key=lambda number: os.stat(files[number]).st_mtime_ns)[:1]
+        )
 
     def _parting_by_journals(self) -> Parting | None:
         journals = {number: rank.evidence.journal for number, rank in self._ranks.items()}
@@ -253,14 +259,14 @@ class WrappedEvidence(Evidence):
         match = re.search(r"Fatal Python error: (.*)", self._ranks[number].evidence.stacks())
         return match[1] if match else ""
 
-    def _death(self) -> Fault:
+    def _death_fault(self) -> Fault:
         cause = next(filter(None, map(self._fatal_error, self._dead)), "")
         return Fault(
             status=Status.CRASHED,
             message=f"{ranks_named(self._dead)} died" + (cause and f": {cause}"),
         )
 
-    def _absence(self, missing: list[int]) -> Fault:
+    def _absence_fault(self, missing: list[int]) -> Fault:
         message = f"{self._wrapper} never started {ranks_named(missing)} of {self._size}"
         return Fault(status=Status.ERROR, message=message)
 

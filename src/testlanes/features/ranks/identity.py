@@ -23,25 +23,27 @@ from testlanes.system import system
 
 # What launchers call a process's rank and their number: torchrun, Open MPI, MPICH and Slurm.
 # One that starts another comes after it.
-RANK_VARIABLES = (
+_RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 # Their values around the wrapper, which say nothing of what it starts.
-OUTSIDE = "RUN_TESTS_OUTSIDE"
+_OUTSIDE = "RUN_TESTS_OUTSIDE"
 
 
 def outside_values(environment: Mapping[str, str]) -> dict[str, str]:
-    return {OUTSIDE: json.dumps([[environment.get(it) for it in pair] for pair in RANK_VARIABLES])}
+    return {
+        _OUTSIDE: json.dumps([[environment.get(it) for it in pair] for pair in _RANK_VARIABLES])
+    }
 
 
 def become_a_rank(request: Request) -> tuple[Request, Rank]:
     """Returns the request with the rank's own folder, log and parts."""
-    told, size = _told()
+    given, size = _rank_and_size()
     # A wrapper that does not say, or that starts a rank again, leaves them the free numbers.
-    for number in itertools.chain([told], itertools.count(size)):
+    for number in itertools.chain([given], itertools.count(size)):
         folder = Path(request.folder, f"{RANK_PREFIX}{number}")
         try:
             folder.mkdir()
@@ -70,9 +72,9 @@ def become_a_rank(request: Request) -> tuple[Request, Rank]:
     return own, Rank(number, size, request.folder)
 
 
-def _told() -> tuple[int, int]:
-    outside = json.loads(os.environ.get(OUTSIDE, "[]"))
-    for names, before in zip(RANK_VARIABLES, outside, strict=False):
+def _rank_and_size() -> tuple[int, int]:
+    outside = json.loads(os.environ.get(_OUTSIDE, "[]"))
+    for names, before in zip(_RANK_VARIABLES, outside, strict=False):
         values = [os.environ.get(name, "") for name in names]
         if values != before and all(map(str.isdecimal, values)):
             return int(values[0]), int(values[1])

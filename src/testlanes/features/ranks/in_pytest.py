@@ -18,7 +18,7 @@ from testlanes.system.interface import GrowingFile
 
 __tracebackhide__ = True
 
-_LOOKED_EVERY, _LOOKED_AT_LEAST_EVERY = 0.0005, 0.02
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 
 
 class Lockstep:
@@ -34,23 +34,23 @@ class Lockstep:
         self._unread: dict[GrowingFile, bytes] = defaultdict(bytes)
         # Bound now, because tests replace them.
         self._sleep, self._encode, self._decode = time.sleep, json.dumps, json.loads
-        self._is_agreed = True
+        self._have_same_tests = True
         self._has_failed = self._has_xfailed = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
         self._journal.write(Step.AWAITS_RANKS)
         self._files = [self._open(path) for path in self._paths]
-        lists = self._meet([item.nodeid for item in session.items])
-        self._is_agreed = all(sorted(ids) == sorted(lists[0]) for ids in lists)
-        if self._is_agreed:
+        lists = self._exchange([item.nodeid for item in session.items])
+        self._have_same_tests = all(sorted(ids) == sorted(lists[0]) for ids in lists)
+        if self._have_same_tests:
             positions = {nodeid: position for position, nodeid in enumerate(lists[0])}
             session.items.sort(key=lambda item: positions[item.nodeid])
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        if not self._is_agreed:
+        if not self._have_same_tests:
             internals.end_session(session)
         return (yield)
 
@@ -63,7 +63,7 @@ class Lockstep:
         result, session = (yield), item.session
         # A test that broke off may have left a message under way, which the next one would get.
         must_stop = self._has_failed or bool(session.shouldfail or session.shouldstop)
-        stops, xfails = zip(*self._meet([must_stop, self._has_xfailed]), strict=True)
+        stops, xfails = zip(*self._exchange([must_stop, self._has_xfailed]), strict=True)
         self._has_failed = self._has_xfailed = False
         if any(stops) or len(set(xfails)) > 1:
             self._journal.write(Step.STOOD_DOWN)
@@ -76,20 +76,20 @@ class Lockstep:
 
     def _open(self, path: str) -> GrowingFile:
         while not os.path.exists(path):
-            self._sleep(_LOOKED_AT_LEAST_EVERY)
+            self._sleep(_LONGEST_PAUSE)
         return GrowingFile(path)
 
-    def _meet(self, word: object) -> list[Any]:
+    def _exchange(self, message: object) -> list[Any]:
         """Each rank's word, once all have given theirs."""
-        self._own.write(self._encode(word).encode() + b"\n")
-        return [self._next_word(file) for file in self._files]
+        self._own.write(self._encode(message).encode() + b"\n")
+        return [self._next_message(file) for file in self._files]
 
-    def _next_word(self, file: GrowingFile) -> Any:
-        pause = _LOOKED_EVERY
+    def _next_message(self, file: GrowingFile) -> Any:
+        pause = _SHORTEST_PAUSE
         while b"\n" not in self._unread[file]:
             if not (data := file.news()):
                 self._sleep(pause)
-                pause = min(2 * pause, _LOOKED_AT_LEAST_EVERY)
+                pause = min(2 * pause, _LONGEST_PAUSE)
             self._unread[file] += data
         line, _, self._unread[file] = self._unread[file].partition(b"\n")
         return self._decode(line.decode())

@@ -12,7 +12,7 @@ _WORST_FIRST = (
     *(Outcome.FLAKY, Outcome.XPASSED, Outcome.PASSED),
 )
 # What is the same on every rank, or counts once.
-_OF_THE_FIRST = (
+_TAKEN_FROM_RANK_0 = (
     *("skip_reason", "not_found", "warnings", "suite_properties", "import_seconds"),
     *("fixture_seconds", "observed"),
 )
@@ -25,7 +25,7 @@ def ranks_named(numbers: Collection[int]) -> str:
 def fold(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int] = ()) -> None:
     """Bring `joint` up to date. A rank that has not appeared has an empty journal."""
     journals = list(ranks.values())
-    for name in _OF_THE_FIRST:
+    for name in _TAKEN_FROM_RANK_0:
         setattr(joint, name, getattr(journals[0], name))
     joint.reached = all(journal.reached for journal in journals)
     joint.is_damaged = any(journal.is_damaged for journal in journals)
@@ -141,5 +141,5 @@ def sections(texts: Mapping[int, str]) -> str:
     for number, text in texts.items():
         owners.setdefault(text, []).append(number)
     return "\n\n".join(
-        f"=== {ranks_named(them)} ===\n{text}" for text, them in owners.items() if text
+        f"=== {ranks_named(numbers)} ===\n{text}" for text, numbers in owners.items() if text
     )

@@ -11,8 +11,8 @@ from testlanes.execute.work import Findings
 from testlanes.features.resume.fingerprint import (
     Difference,
     Fingerprint,
-    Lifetime,
-    command_of,
+    RunTimes,
+    command_digest,
     differences_of_files,
     differences_of_packages,
     differences_of_plans,
@@ -39,11 +39,11 @@ from testlanes.store.files import load_state
 from testlanes.store.runs import RunFolder, runs_in
 from testlanes.system import paths
 
-_NAMED = 5
+_MAX_NAMED = 5
 # A file is given up when it alone was running this often as the runner ended.
-_ENDS_ALONE = 2
+_MAX_ENDS_ALONE = 2
 _GONE = FileState(0, 0, 0, 0)
-_WAYS_OUT = {
+_ADVICE = {
     "changed-ignore": "a file that no test reads in changed-ignore",
     "resume-ignore-env": "a variable that does not matter in resume-ignore-env",
 }
@@ -66,7 +66,11 @@ class Carried:
     def owed(self, all_rounds: Plan) -> Plan:
         if self.earlier is None:
             return all_rounds
-        jobs = [self._as_owed(job) for job in all_rounds.jobs if job.id not in self.tally.files]
+        jobs = [
+            self._isolated_if_suspect(job)
+            for job in all_rounds.jobs
+            if job.id not in self.tally.files
+        ]
         jobs.sort(key=lambda job: self.files[job.id].is_suspect)
         return replace(all_rounds, jobs=tuple(jobs))
 
@@ -93,7 +97,7 @@ class Carried:
             }:
                 _copy(old.run.logs / new.name, new)
 
-    def _as_owed(self, job: Job) -> Job:
+    def _isolated_if_suspect(self, job: Job) -> Job:
         if not self.files[job.id].is_suspect:
             return job
         isolate = "file" if job.settings.isolate == "slot" else job.settings.isolate
@@ -110,7 +114,7 @@ def plan_resuming(project: Project, make_plan: Callable[[bool], Plan]) -> tuple[
     notes = []
     if cut_short := [run for run in runs_in(project.root) if run.progress.exists()]:
         try:
-            return _resuming(project, make_plan(False), cut_short)
+            return _resume(project, make_plan(False), cut_short)
         except _CannotCarry as why:
             notes.append(f"--resume cannot carry the last run over, and runs everything: {why}")
     # Whoever passes --resume expects a kill, however early.
@@ -118,8 +122,8 @@ def plan_resuming(project: Project, make_plan: Callable[[bool], Plan]) -> tuple[
     return plan, Carried(sources=sources, fingerprint=take_fingerprint(plan, sources), notes=notes)
 
 
-def _resuming(project: Project, plan: Plan, cut_short: list[RunFolder]) -> tuple[Plan, Carried]:
-    earlier = _run_to_resume(command_of(project, plan), cut_short)
+def _resume(project: Project, plan: Plan, cut_short: list[RunFolder]) -> tuple[Plan, Carried]:
+    earlier = _run_to_resume(command_digest(project, plan), cut_short)
     plan = _with_files_of(earlier, plan, project)
     sources = SourceFiles(plan)
     carried = Carried(earlier, sources, take_fingerprint(plan, sources))
@@ -127,29 +131,29 @@ def _resuming(project: Project, plan: Plan, cut_short: list[RunFolder]) -> tuple
     found = differences_of_plans(earlier.header.plan, plan_digests(project, repeated(plan)))
     differences, touched = _differences_of_code(plan, carried)
     found += differences
-    if not all(difference.is_a_doubt for difference in found):
-        raise _CannotCarry(_in_words(found))
-    passes = earlier.final.keys() & earlier.vouched if touched else set(earlier.final)
+    if not all(difference.is_uncertain for difference in found):
+        raise _CannotCarry(_describe(found))
+    finished = earlier.final.keys() & earlier.vouched if touched else set(earlier.final)
     if found:
-        passes = set()
-    elif len(passes) < len(earlier.final):
+        finished = set()
+    elif len(finished) < len(earlier.final):
         found = [
             Difference(f"{it} may have changed and changed back", "changed-ignore")
             for it in touched
         ]
-    if again := len(earlier.final) - len(passes):
+    if again := len(earlier.final) - len(finished):
         carried.notes.append(
-            f"--resume runs {counted(again, 'finished file')} again: {_in_words(found)}"
+            f"--resume runs {counted(again, 'finished file')} again: {_describe(found)}"
         )
-    _take_results(carried, earlier, passes)
+    _take_results(carried, earlier, finished)
     return plan, carried
 
 
 def _run_to_resume(command: str, cut_short: list[RunFolder]) -> SavedProgress:
     """The last of this command, or else the last of all, to say how that one differs."""
-    waiting = [run for run in cut_short if run.command.exists()]
-    alike = [run for run in waiting if load_state(run.command, str) == command]
-    run = (alike or [it for it in waiting if not it.is_live] or cut_short)[-1]
+    resumable = [run for run in cut_short if run.command.exists()]
+    same_command = [run for run in resumable if load_state(run.command, str) == command]
+    run = (same_command or [it for it in resumable if not it.is_live] or cut_short)[-1]
     if run.is_live:
         raise _CannotCarry("it is still going")
     progress = read_progress(run)
@@ -157,7 +161,7 @@ def _run_to_resume(command: str, cut_short: list[RunFolder]) -> SavedProgress:
         raise _CannotCarry("its records cannot be read")
     if progress.header.format != FORMAT:
         raise _CannotCarry("another version of run-tests has recorded it")
-    if run not in waiting:
+    if run not in resumable:
         raise _CannotCarry("a later run has taken its place")
     return progress
 
@@ -180,36 +184,36 @@ def _differences_of_code(plan: Plan, carried: Carried) -> tuple[list[Difference]
         return [Difference("it was cut short before it had noted its sources", "", True)], []
     if before.files is None or now.files is None:
         text = f"the checkout has more than {MOST_FILES:,} files"
-        return [Difference(text, "changed-ignore", is_a_doubt=True)], []
-    loaded = _as_loaded(earlier, sources)
-    carried.loaded = sources.look_at(loaded)
-    outputs = {up.as_posix() for it in outputs_of_runs(plan.root) for up in _and_folders(it)}
+        return [Difference(text, "changed-ignore", is_uncertain=True)], []
+    loaded = _loaded_states(earlier, sources)
+    carried.loaded = sources.states_of(loaded)
+    outputs = {up.as_posix() for it in outputs_of_runs(plan.root) for up in _with_parents(it)}
     listed = {name: it for name, it in before.files.items() if not sources.is_ignored(name)}
     old = {name: it for name, it in (loaded | listed).items() if name not in outputs}
     # A folder that is no longer empty is not listed, but is still there.
-    present = sources.look_at(old.keys() - now.files.keys()) | now.files
+    present = sources.states_of(old.keys() - now.files.keys()) | now.files
     new = {name: it for name, it in present.items() if name not in outputs}
-    run = Lifetime(earlier.header.began_at, earlier.header.tests_began_at, earlier.alive_at)
+    run = RunTimes(earlier.header.began_at, earlier.header.tests_began_at, earlier.alive_at)
     found = list(differences_of_packages(before.packages, now.packages))
     found += differences_of_files(sources, old, new, run)
     touched = [name for name in old if name in new and old[name].stamp != new[name].stamp]
     return found, [name for name in sorted(touched) if not sources.is_ignored(name)]
 
 
-def _and_folders(name: str) -> list[PurePath]:
+def _with_parents(name: str) -> list[PurePath]:
     return [PurePath(name), *PurePath(name).parents]
 
 
-def _as_loaded(earlier: SavedProgress, sources: SourceFiles) -> dict[str, FileState]:
+def _loaded_states(earlier: SavedProgress, sources: SourceFiles) -> dict[str, FileState]:
     """Of what the run had no time to note, only a file that is older than the run is the same."""
     names = map(sources.name_of, earlier.unnoted)
     return {name: sources.state_of(name) or _GONE for name in names} | earlier.noted
 
 
-def _in_words(found: Sequence[Difference]) -> str:
-    named = "; ".join(difference.text for difference in found[:_NAMED])
-    more = f"; and {len(found) - _NAMED:,} more" * (len(found) > _NAMED)
-    ways_out = dict.fromkeys(_WAYS_OUT[it.setting] for it in found if it.setting)
+def _describe(found: Sequence[Difference]) -> str:
+    named = "; ".join(difference.text for difference in found[:_MAX_NAMED])
+    more = f"; and {len(found) - _MAX_NAMED:,} more" * (len(found) > _MAX_NAMED)
+    ways_out = dict.fromkeys(_ADVICE[it.setting] for it in found if it.setting)
     return named + more + f". Name {', or '.join(ways_out)}." * bool(ways_out)
 
 
@@ -232,20 +236,22 @@ def _take_results(carried: Carried, earlier: SavedProgress, whole: set[int]) -> 
     )
     for job, file in earlier.header.files.items():
         if job in earlier.running:
-            file = _after_its_end(file, earlier.stopped_by_hand, is_only=len(owed) == 1)
+            file = _with_runner_end_counted(file, earlier.stopped_by_hand, is_only=len(owed) == 1)
         carried.files[job] = file
-        if job in owed and file.ends_alone >= _ENDS_ALONE:
-            tally.carried[job].append(_giving_up(file))
+        if job in owed and file.ends_alone >= _MAX_ENDS_ALONE:
+            tally.carried[job].append(_give_up_entry(file))
             tally.files[job] = earlier.result_from(job, tally.carried[job], "")
             tally.findings[job] = Findings()
     last = [carried.files[job] for job in sorted(owed - tally.files.keys())]
     if suspects := [file.path for file in last if file.is_suspect]:
         carried.notes.append(
-            f"run last and alone, since the runner ended while they ran: {_few(suspects)}"
+            f"run last and alone, since the runner ended while they ran: {_first_names(suspects)}"
         )
 
 
-def _after_its_end(file: PlannedFile, stopped_by_hand: bool | None, is_only: bool) -> PlannedFile:
+def _with_runner_end_counted(
+    file: PlannedFile, stopped_by_hand: bool | None, is_only: bool
+) -> PlannedFile:
     if stopped_by_hand:
         return file
     has_died = stopped_by_hand is None
@@ -259,7 +265,7 @@ def _after_its_end(file: PlannedFile, stopped_by_hand: bool | None, is_only: boo
     )
 
 
-def _giving_up(file: PlannedFile) -> Entry:
+def _give_up_entry(file: PlannedFile) -> Entry:
     message = (
         f"the runner has ended {file.deaths + file.stops} times while it ran, and twice with "
         "nothing else running. It may take the machine down, or need longer than the job has"
@@ -292,6 +298,8 @@ def _copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _few(names: list[str]) -> str:
+def _first_names(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
-    return ", ".join(names[:_NAMED]) + f", and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+    return ", ".join(names[:_MAX_NAMED]) + f", and {len(names) - _MAX_NAMED:,} more" * (
+        len(names) > _MAX_NAMED
+    )

@@ -41,21 +41,23 @@ _FREE_TO_DIFFER = (
     *("RUN_TESTS_*", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_*"),
 )
 # A job may get other devices, but a test can tell how many there are.
-_LISTS_OF_DEVICES = ("*_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+_DEVICE_LISTS = ("*_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
 def digests_of_variables(root: str, also_ignored: Sequence[str]) -> dict[str, str]:
-    ignored, of_devices = _any_of(*_FREE_TO_DIFFER, *also_ignored), _any_of(*_LISTS_OF_DEVICES)
+    ignored, device_lists = _any_of(*_FREE_TO_DIFFER, *also_ignored), _any_of(*_DEVICE_LISTS)
     without_places = States(root, {}).without_places
     return {
-        name: digest(_count_of_devices(value) if of_devices.match(name) else without_places(value))
+        name: digest(
+            _count_of_devices(value) if device_lists.match(name) else without_places(value)
+        )
         for name, value in variables.inherited().items()
         if not ignored.match(name)
     }
 
 
 def _count_of_devices(listed: str) -> int:
-    return sum(word.strip() not in ("", "-1", "none", "void") for word in listed.split(","))
+    return sum(device.strip() not in ("", "-1", "none", "void") for device in listed.split(","))
 
 
 @functools.cache

@@ -25,7 +25,7 @@ _FREE_TO_DIFFER = {
     *("junit_xml", "json", "html", "color", "keep_runs", "changed_ignore", "resume_ignore_env"),
 }
 # Lines of a package's RECORD for what holds the environment's own path, or is made later.
-_NOT_OF_THE_PACKAGE = re.compile(
+_UNPORTABLE_LINE = re.compile(
     rb"\.\.[./]*/(bin|Scripts)/|__editable__|[^,]*(\.dist-info/|\.(pyc|pth),)"
 )
 
@@ -53,27 +53,27 @@ class Difference(NamedTuple):
     # The setting by which a user says that it does not matter.
     setting: str = ""
     # It may be no more than what a test has written.
-    is_a_doubt: bool = False
+    is_uncertain: bool = False
 
 
 @dataclass(frozen=True)
-class Lifetime:
+class RunTimes:
     """Of a run, in seconds since the epoch."""
 
     began: float
     tests_began: float
     last_alive: float
 
-    def may_have_seen_other(self, name: str, state: FileState) -> bool:
+    def is_written_too_late(self, name: str, state: FileState) -> bool:
         """Whether the file was written too late for all tests to have seen it as it is."""
         # A template imports modules before any test begins.
         return state.changed_ns / 1e9 >= (self.began if name.endswith(".py") else self.tests_began)
 
-    def has_seen_written(self, state: FileState) -> bool:
+    def is_written_in_run(self, state: FileState) -> bool:
         return self.began <= state.modified_ns / 1e9 <= self.last_alive
 
 
-def command_of(project: Project, plan: Plan) -> str:
+def command_digest(project: Project, plan: Plan) -> str:
     """Tells apart the steps of one job, each of which has its own run to resume."""
     sources = project.sources
     asked = [project.relative(project.absolute(path)) for path in sources.invocation.paths]
@@ -131,14 +131,14 @@ def differences_of_packages(
 ) -> Iterator[Difference]:
     for name in sorted({*before, *now}):
         if not (name in before and name in now and before[name].is_same_as(now[name])):
-            yield Difference(f"the package {name} {_fate(name in before, name in now)}")
+            yield Difference(f"the package {name} {_change_text(name in before, name in now)}")
 
 
 def differences_of_files(
     sources: SourceFiles,
     before: Mapping[str, FileState],
     now: Mapping[str, FileState],
-    run: Lifetime,
+    run: RunTimes,
 ) -> Iterator[Difference]:
     """`before` has them as the run saw them. Those that are ignored, it has seen loaded."""
     for name in sorted({*before, *now}):
@@ -146,16 +146,16 @@ def differences_of_files(
         if old is None and is_report(Path(sources.path_of(name))):
             continue
         if not (old and new and sources.is_same(name, old, new)):
-            fate = _fate(bool(old), bool(new))
-        elif run.may_have_seen_other(name, old) and not is_ignored:
-            fate = "was written while the tests ran"
+            change = _change_text(bool(old), bool(new))
+        elif run.is_written_too_late(name, old) and not is_ignored:
+            change = "was written while the tests ran"
         else:
             continue
-        is_a_doubt = bool(new and run.has_seen_written(new)) and not (old and is_code(name))
-        yield Difference(f"{name} {fate}", "" if is_ignored else "changed-ignore", is_a_doubt)
+        is_uncertain = bool(new and run.is_written_in_run(new)) and not (old and is_code(name))
+        yield Difference(f"{name} {change}", "" if is_ignored else "changed-ignore", is_uncertain)
 
 
-def _fate(was_there: bool, is_there: bool) -> str:
+def _change_text(was_there: bool, is_there: bool) -> str:
     return "is new" if not was_there else "has changed" if is_there else "is gone"
 
 
@@ -175,5 +175,5 @@ def _package(info: Path, wants_portable: bool) -> Package:
     record = b""
     with contextlib.suppress(OSError):
         record = (info / "RECORD").read_bytes()
-    own = (line for line in record.splitlines() if not _NOT_OF_THE_PACKAGE.match(line))
+    own = (line for line in record.splitlines() if not _UNPORTABLE_LINE.match(line))
     return Package(digest(record), digest(b"".join(sorted(own))) if wants_portable else "")

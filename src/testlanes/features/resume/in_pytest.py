@@ -23,10 +23,10 @@ class LoadedCode:
         self._journal = journal
         # The sources that have run as modules, with or without a place in `sys.modules`.
         self._executed: set[str] = set()
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
         self._test_file: Path | None = None
-        self._has_news = True
-        self._count_of_modules = 0
+        self._is_stale = True
+        self._module_count = 0
         watch_audit_events({"exec": self._on_code, "ctypes.dlopen": self._on_library})
 
     @pytest.hookimpl(wrapper=True)
@@ -35,29 +35,29 @@ class LoadedCode:
     ) -> Generator[None, object, object]:
         if item.path != self._test_file:
             # Each file of a shared process is carried over by itself.
-            self._test_file, self._told, self._has_news = item.path, set(), True
+            self._test_file, self._reported, self._is_stale = item.path, set(), True
         result = yield
         # Native code loads libraries without an event.
         is_last_of_file = nextitem is None or nextitem.path != item.path
-        if is_last_of_file or self._has_news or len(sys.modules) != self._count_of_modules:
-            self._tell()
+        if is_last_of_file or self._is_stale or len(sys.modules) != self._module_count:
+            self._report()
         return result
 
     def pytest_unconfigure(self) -> None:
-        if self._has_news or len(sys.modules) != self._count_of_modules:
-            self._tell()
+        if self._is_stale or len(sys.modules) != self._module_count:
+            self._report()
 
     def _on_code(self, code: types.CodeType) -> None:
         if getattr(code, "co_name", "") == "<module>" and not code.co_filename.startswith("<"):
             self._executed.add(code.co_filename)
-            self._has_news = True
+            self._is_stale = True
 
     def _on_library(self, name: object) -> None:
-        self._has_news = True
+        self._is_stale = True
 
-    def _tell(self) -> None:
-        self._has_news, self._count_of_modules = False, len(sys.modules)
+    def _report(self) -> None:
+        self._is_stale, self._module_count = False, len(sys.modules)
         loaded = {*files_of_modules().values(), *self._executed.copy(), *system.own.mapped_files()}
-        if new := loaded - self._told:
-            self._told |= new
+        if new := loaded - self._reported:
+            self._reported |= new
             self._journal.write(Step.OBSERVED, topic=LOADED, fact=list(new))

@@ -14,9 +14,9 @@ from testlanes.store.runs import RunFolder
 def results_of_killed(run: RunFolder) -> RunResult:
     progress = None if run.is_live else read_progress(run)
     if progress is None:
-        fate = "It is still going" if run.is_live else "It was killed before it had noted any"
+        reason = "It is still going" if run.is_live else "It was killed before it had noted any"
         message = f"the run is unfinished: {run.path} has no results"
-        raise CommandError(message, f"{fate}. Its logs are there.")
+        raise CommandError(message, f"{reason}. Its logs are there.")
     rounds = defaultdict(list)
     for job, planned in sorted(progress.header.files.items()):
         rounds[planned.lane, planned.path].append(_file(progress, job))

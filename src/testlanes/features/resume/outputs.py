@@ -12,22 +12,22 @@ from testlanes.system import paths, system
 
 def outputs_of_runs(root: str) -> set[str]:
     """From the root. They are no sources, to this step of a job or to another."""
-    return load_state(_list(root), set[str]) or set()
+    return load_state(_list_file(root), set[str]) or set()
 
 
 def note_outputs(plan: Plan) -> None:
     settings = plan.settings
-    own = [settings.json, settings.junit_xml, settings.html]
-    own += [path for suite in plan.suites for path in (suite.junit_path, suite.log_file)]
+    written = [settings.json, settings.junit_xml, settings.html]
+    written += [path for suite in plan.suites for path in (suite.junit_path, suite.log_file)]
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
-            own += filter(os.path.isfile, [system.own.path_of(descriptor)])
-    names = {paths.relative(path, plan.root) for path in own if path}
+            written += filter(os.path.isfile, [system.own.path_of(descriptor)])
+    names = {paths.relative(path, plan.root) for path in written if path}
     if not names <= outputs_of_runs(plan.root):
         # Shards start together.
-        with contextlib.suppress(OSError), system.holding_lock(f"{_list(plan.root)}.lock"):
-            save_state(_list(plan.root), sorted(names | outputs_of_runs(plan.root)))
+        with contextlib.suppress(OSError), system.holding_lock(f"{_list_file(plan.root)}.lock"):
+            save_state(_list_file(plan.root), sorted(names | outputs_of_runs(plan.root)))
 
 
-def _list(root: str) -> Path:
+def _list_file(root: str) -> Path:
     return Path(root, STORE, "outputs")

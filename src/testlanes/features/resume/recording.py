@@ -13,11 +13,11 @@ from testlanes.child.protocol import LOADED
 from testlanes.execute.facts.verdict import Verdict
 from testlanes.execute.host import Host
 from testlanes.features.resume.carrying import Carried
-from testlanes.features.resume.fingerprint import command_of, plan_digests
+from testlanes.features.resume.fingerprint import command_digest, plan_digests
 from testlanes.features.resume.outputs import note_outputs
 from testlanes.features.resume.progress import FORMAT, Header, Places, PlannedFile, line_of
+from testlanes.features.resume.source_watcher import SourceWatcher
 from testlanes.features.resume.sources import SourceFiles
-from testlanes.features.resume.witness import Witness
 from testlanes.model import events
 from testlanes.model.control import StopLevel
 from testlanes.model.plan import Plan
@@ -29,12 +29,12 @@ from testlanes.store.files import load_state, save_state
 from testlanes.store.runs import runs_in
 from testlanes.system import system
 
-_SYNCED_EVERY = 5.0
+_SYNC_INTERVAL = 5.0
 # The dispatcher ticks more often than this, so the run has not lived longer past its last tick.
-_ALIVE_FOR = 0.3
+_ALIVE_MARGIN = 0.3
 # A run of one file has nothing to carry over but a failure, and is most often short.
-_ONE_FILE_IS_NOTED_AFTER = 1.0
-_OF_THE_KERNEL = ("/dev/", "/proc/", "/sys/", "/run/")
+_ONE_FILE_WATCH_DELAY = 1.0
+_KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/", "/run/")
 
 
 class Recording:
@@ -51,7 +51,7 @@ class Recording:
         started_at = carried.earlier.header.outline.started_at if carried.earlier else now
         self._outline = replace(outline(all_rounds), started_at=started_at)
         self._sources = carried.sources or SourceFiles(all_rounds)
-        self._witness = Witness(
+        self._watcher = SourceWatcher(
             all_rounds, self._sources, self._places, self._write, carried.fingerprint
         )
         # The paths of the modules and libraries that processes have loaded.
@@ -88,7 +88,7 @@ class Recording:
                 self._is_stopped = True
                 is_by_hand = signal.SIGINT in self._host.control.signals
                 self._write(line_of("stopped", value=is_by_hand))
-                self._witness.start()
+                self._watcher.start()
 
     def whole(self, result: RunResult) -> RunResult:
         if self._carried.earlier:
@@ -103,7 +103,7 @@ class Recording:
         may_be_resumed = (self._is_stopped or self._host.control.signals) and not is_refused
         if may_be_resumed:
             self._tick(0)
-        self._witness.end(patience=max(self._plan.settings.grace, 1) if may_be_resumed else 0)
+        self._watcher.end(patience=max(self._plan.settings.grace, 1) if may_be_resumed else 0)
         with self._writing:
             self._is_broken = True
             self._records.close()
@@ -150,10 +150,10 @@ class Recording:
         if carried.fingerprint:
             save_state(self._places.fingerprint, carried.fingerprint)
         if plan.jobs[1:]:
-            self._witness.start()
+            self._watcher.start()
         # Last, since from now on it stands for those runs.
         if not self._is_broken:
-            self._take_over(command_of(project, plan))
+            self._take_over(command_digest(project, plan))
 
     def _take_over(self, command: str) -> None:
         """From the run that it resumes, and from any other of this command that was cut short."""
@@ -172,12 +172,12 @@ class Recording:
             facts = replace(facts, tests=tests, faults=faults)
         if facts.tests or facts.faults:
             self._write(line_of("seen", job, facts))
-            self._witness.start()
+            self._watcher.start()
 
     def _note_final(self, job: int, loaded: list[str]) -> None:
         lines = [self._new_problems(), line_of("loaded", value=loaded) if loaded else ""]
         self._write("".join([*lines, line_of("final", job, self._tally.findings[job])]))
-        self._witness.note_final(job, loaded)
+        self._watcher.note_final(job, loaded)
 
     def _first_loaded_by(self, job: int) -> list[str]:
         """Takes the lists out of the job's findings, since all jobs have much the same."""
@@ -187,21 +187,21 @@ class Recording:
         self._loaded |= new
         # What lies in a run's own folders goes with it.
         own = host.scratch, *host.tmp_paths.made, *host.path_aliases
-        fleeting = *_OF_THE_KERNEL, *(os.path.join(folder, "") for folder in own)
+        temporary = *_KERNEL_FOLDERS, *(os.path.join(folder, "") for folder in own)
         return [
-            os.path.normpath(it) for it in new if os.path.isabs(it) and not it.startswith(fleeting)
+            os.path.normpath(it) for it in new if os.path.isabs(it) and not it.startswith(temporary)
         ]
 
     def _tick(self, elapsed: float) -> None:
-        if elapsed > _ONE_FILE_IS_NOTED_AFTER:
-            self._witness.start()
+        if elapsed > _ONE_FILE_WATCH_DELAY:
+            self._watcher.start()
         now = time.monotonic()
         with contextlib.suppress(OSError):
             self._alive.seek(0)
             self._alive.write(
-                b"[%20.3f, %20.3f]" % (time.time() + _ALIVE_FOR, self._host.time_in_run(now))
+                b"[%20.3f, %20.3f]" % (time.time() + _ALIVE_MARGIN, self._host.time_in_run(now))
             )
-            if now - self._synced_at > _SYNCED_EVERY:
+            if now - self._synced_at > _SYNC_INTERVAL:
                 self._synced_at = now
                 os.fsync(self._records.fileno())
 

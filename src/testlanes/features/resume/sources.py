@@ -19,18 +19,18 @@ from testlanes.system import git, paths
 
 MOST_FILES = 200_000
 # What a job's script, coverage, linters or the kernel leave in a checkout.
-_NO_SOURCES = (
+_NOT_SOURCES = (
     *("slurm-*.out", "slurm-*.err", "nohup.out", "core.[0-9]*", ".nfs0*", ".DS_Store"),
     *(".coverage", ".coverage.*", "/coverage.xml", "/coverage.json", "/coverage.lcov", "/htmlcov/"),
     *(".mypy_cache/", ".ruff_cache/"),
 )
 # The bytes that are read to know files by their content. Whoever passes --resume expects a kill.
-_BYTES_READ, _BYTES_READ_TO_RESUME = 2**26, 2**30
+_READ_BUDGET, _READ_BUDGET_TO_RESUME = 2**26, 2**30
 # Opening a file takes as long as reading this much.
 _COST_OF_A_FILE = 2**13
 _FOLDER = "a folder"
-_LOADERS_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-_HOMES = tuple(
+_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+_SYSTEM_FOLDERS = tuple(
     os.path.join(prefix, name, "")
     for prefix in (sys.prefix, sys.base_prefix, "/usr", "/")
     for name in ("lib", "Lib", "lib64", "DLLs")
@@ -64,11 +64,11 @@ class SourceFiles:
         self.path_of = functools.cache(self._path_of)
         self._tests = {job.path for job in plan.jobs}
         self._states = States(plan.root, {}, cache="source-digests")
-        self._bytes_left = _BYTES_READ_TO_RESUME if plan.settings.resume else _BYTES_READ
+        self._bytes_left = _READ_BUDGET_TO_RESUME if plan.settings.resume else _READ_BUDGET
 
     @functools.cached_property
     def _ignored(self) -> Patterns:
-        return Patterns([*self._plan.settings.changed_ignore, *_NO_SOURCES])
+        return Patterns([*self._plan.settings.changed_ignore, *_NOT_SOURCES])
 
     @functools.cached_property
     def _top(self) -> str:
@@ -87,7 +87,7 @@ class SourceFiles:
 
     def is_ignored(self, name: str) -> bool:
         # Outside the root, only a pattern that is not anchored holds.
-        is_outside = name.startswith("../") or not _is_of_the_checkout(name)
+        is_outside = name.startswith("../") or not _is_in_checkout(name)
         matched = f"outside/{name.replace('../', '').lstrip('/')}" if is_outside else name
         return name not in self._tests and self._ignored.match(matched)
 
@@ -98,9 +98,9 @@ class SourceFiles:
             names[name] = None
             if len(names) > MOST_FILES:
                 raise TooManyFiles
-        return self.look_at(name for name in names if not self.is_ignored(name))
+        return self.states_of(name for name in names if not self.is_ignored(name))
 
-    def look_at(self, names: Iterable[str]) -> dict[str, FileState]:
+    def states_of(self, names: Iterable[str]) -> dict[str, FileState]:
         """Those of them that are plain files or folders."""
         return {name: state for name in names if (state := self.state_of(name))}
 
@@ -121,7 +121,7 @@ class SourceFiles:
         for name, state in sorted(files.items(), key=lambda file: file[1].size):
             if self._bytes_left < state.size:
                 break
-            if not state.content and (self._plan.settings.resume or _is_of_the_checkout(name)):
+            if not state.content and (self._plan.settings.resume or _is_in_checkout(name)):
                 self._bytes_left -= state.size + _COST_OF_A_FILE
                 content = self._content_of(name)
                 # Or it was written in the meantime.
@@ -151,7 +151,7 @@ class SourceFiles:
                 for package in glob.glob(os.path.join(glob.escape(folder), "*", "__init__.py")):
                     yield from self._files_below(os.path.dirname(package))
         environment = variables.inherited() | self._plan.settings.env
-        for variable in _LOADERS_PATHS:
+        for variable in _LOADER_VARIABLES:
             for folder in filter(os.path.isabs, environment.get(variable, "").split(os.pathsep)):
                 yield from filter(LIBRARY.fullmatch, glob.glob(f"{glob.escape(folder)}/*"))
 
@@ -169,12 +169,12 @@ class SourceFiles:
         return not (leads_up or self.is_ignored(self.name_of(folder) + "/"))
 
 
-def _is_of_the_checkout(name: str) -> bool:
+def _is_in_checkout(name: str) -> bool:
     return not (name.startswith("<") or os.path.isabs(name))
 
 
 def is_installed(path: str) -> bool:
     """Whether it belongs to Python, to an environment's packages or to the system."""
     folder = os.path.join(path, "")
-    is_of_packages = any(f"{os.sep}{it}-packages{os.sep}" in folder for it in ("site", "dist"))
-    return is_of_packages or folder.startswith(_HOMES)
+    is_in_packages = any(f"{os.sep}{it}-packages{os.sep}" in folder for it in ("site", "dist"))
+    return is_in_packages or folder.startswith(_SYSTEM_FOLDERS)

@@ -52,10 +52,10 @@ def deaths_in(evidence: Evidence, key: str) -> dict[int, Death]:
         # Its process was cut short, and has left them where they were.
         dumps |= {pid: text_of(path) for pid, path in _dump_files(evidence)}
     for pid, dump in dumps.items():
-        words = _FIRST_LINE.search(dump)
-        if words and (signal := _SIGNALS.get(words[1])):
+        match = _FIRST_LINE.search(dump)
+        if match and (signal := _SIGNALS.get(match[1])):
             death = deaths.get(pid, Death(f"a child process (pid {pid})", signal))
-            stack = shortened_dump(dump[words.end() :])
+            stack = shortened_dump(dump[match.end() :])
             deaths[pid] = replace(death, function=own_function(frames_in_dump(stack)), stack=stack)
     return deaths
 

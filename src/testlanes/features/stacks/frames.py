@@ -11,7 +11,7 @@ _C_LIBRARY = re.compile(
     r"(ld|lib(c|m|dl|rt|pthread|stdc\+\+|c\+\+(abi)?|gcc_s|unwind|[alt]san|ubsan))[.-].*|\[vdso.*"
 )
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*[dt]*(\.so.*)?|libffi[.-].*|_cffi_backend\..*")
-_OF_THE_RUNNER = re.compile(
+_MACHINERY = re.compile(
     r".*/(_pytest|pluggy|testlanes)/.*|.*/pytest_timeout\.py|<string>|<frozen (importlib|runpy).*"
 )
 # By which each thread and each of multiprocessing's processes begins.
@@ -19,8 +19,8 @@ _LAUNCHING = re.compile(
     r".*/(threading\.py:(run|_bootstrap.*)|multiprocessing/(process\.py:(run|_bootstrap|start)"
     r"|(context|spawn|forkserver|popen_\w+)\.py:(_Popen|__init__|_launch|_serve_one|\w*main)))"
 )
-_OF_THE_SYSTEM = ("/usr/lib", "/lib", "/opt/rocm", "/usr/local/cuda", "/usr/local/Ascend")
-_IN_A_DUMP = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
+_SYSTEM_FOLDERS = ("/usr/lib", "/lib", "/opt/rocm", "/usr/local/cuda", "/usr/local/Ascend")
+_DUMP_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
 _SIGNAL = "<signal handler called>"
 
 
@@ -33,40 +33,40 @@ class Frame(NamedTuple):
     library: str = ""
 
     @classmethod
-    def of_a_signal(cls) -> "Frame":
+    def signal_marker(cls) -> "Frame":
         return cls(_SIGNAL, library="libc.so")
 
     @property
-    def is_of_a_signal(self) -> bool:
+    def is_signal_marker(self) -> bool:
         return self.function == _SIGNAL
 
     @property
-    def is_of_the_c_library(self) -> bool:
+    def is_c_library(self) -> bool:
         return bool(_C_LIBRARY.fullmatch(os.path.basename(self.library)))
 
     @property
-    def is_of_the_interpreter(self) -> bool:
+    def is_interpreter(self) -> bool:
         name = os.path.basename(self.library)
         return "/lib-dynload/" in self.library or bool(_INTERPRETER.fullmatch(name))
 
     @property
-    def is_of_the_runtime(self) -> bool:
-        return self.is_of_the_c_library or self.is_of_the_interpreter
+    def is_runtime(self) -> bool:
+        return self.is_c_library or self.is_interpreter
 
     @property
-    def is_of_the_runner(self) -> bool:
+    def is_machinery(self) -> bool:
         is_launching = _LAUNCHING.fullmatch(f"{self.file}:{self.function}")
-        return not self.library and bool(is_launching or _OF_THE_RUNNER.fullmatch(self.file))
+        return not self.library and bool(is_launching or _MACHINERY.fullmatch(self.file))
 
     @property
-    def is_of_the_stdlib(self) -> bool:
+    def is_stdlib(self) -> bool:
         return self.file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in self.file
 
     @property
     def is_installed(self) -> bool:
         path = self.library or self.file
-        homes = sysconfig.get_path("stdlib"), f"{sys.prefix}/lib", *_OF_THE_SYSTEM
-        return path.startswith((*homes, "<frozen")) or "-packages/" in path
+        folders = sysconfig.get_path("stdlib"), f"{sys.prefix}/lib", *_SYSTEM_FOLDERS
+        return path.startswith((*folders, "<frozen")) or "-packages/" in path
 
     @property
     def name(self) -> str:
@@ -108,13 +108,13 @@ def merged(native: Sequence[Frame], calls: Sequence[Sequence[Frame]]) -> list[Fr
 
 def frames_in_dump(dump: str) -> list[Frame]:
     """Those of the first thread in what faulthandler has written."""
-    found = _IN_A_DUMP.findall(dump.partition("\n\n")[0])
+    found = _DUMP_LINE.findall(dump.partition("\n\n")[0])
     return [Frame(function, file, int(line)) for file, line, function in found]
 
 
 def own_function(frames: Sequence[Frame]) -> str:
     """The innermost of the user's own code; a library's native one before any of Python."""
-    shown = [it for it in frames if not (it.is_of_the_runtime or it.is_of_the_runner)]
+    shown = [it for it in frames if not (it.is_runtime or it.is_machinery)]
     shown = [frame for frame in shown if frame.library != "?"]
     own = next((at for at, frame in enumerate(shown) if not frame.is_installed), len(shown))
     # The code under test may be installed too.

@@ -19,7 +19,7 @@ from pystack import _pystack
 from testlanes.features.stacks import aarch64
 from testlanes.features.stacks.frames import Frame
 
-_DEEPEST, _SIGNALS_NESTED = 500_000, 8
+_MAX_DEPTH, _MAX_NESTED_SIGNALS = 500_000, 8
 _GO_ON, _STOP = 0, 1
 _TAG_INLINED = 0x1D
 _Visitor = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
@@ -98,11 +98,11 @@ class Unwinder:
         frames = {}
         for tid, (places, signal_frame) in stacks.items():
             frames[tid] = list(self._frames(places))
-            for _ in range(_SIGNALS_NESTED):
+            for _ in range(_MAX_NESTED_SIGNALS):
                 if not (self._interrupted and self._interrupted.take_registers(signal_frame)):
                     break
                 places, signal_frame = next(iter(self._unwind(self._past_signals).values()))
-                frames[tid] += [Frame.of_a_signal(), *self._frames(places)]
+                frames[tid] += [Frame.signal_marker(), *self._frames(places)]
         return frames
 
     def _new_session(self, pid: int) -> int:
@@ -129,7 +129,7 @@ class Unwinder:
                     _dw.dwfl_frame_reg(frame, aarch64.SP, byref(signal_frame))
                     return _STOP
                 places.append(_Place(address.value, is_marked.value))
-                return _STOP if len(places) >= _DEEPEST else _GO_ON
+                return _STOP if len(places) >= _MAX_DEPTH else _GO_ON
 
             if _dw.dwfl_thread_getframes(thread, _Visitor(visit_frame), None) and not places:
                 self._error = self._error or _text(_dw.dwfl_errmsg(-1))
@@ -142,7 +142,7 @@ class Unwinder:
     def _frames(self, places: list[_Place]) -> Iterator[Frame]:
         for depth, (address, is_marked) in enumerate(places):
             if depth and is_marked and (depth == 1 or not places[depth - 1].is_marked):
-                yield Frame.of_a_signal()
+                yield Frame.signal_marker()
                 if depth + 1 < len(places) and places[depth + 1].is_marked:
                     continue
             # Any other address is that after a call, which may be another function's.
@@ -158,7 +158,7 @@ class Unwinder:
         symbol = _dw.dwfl_module_addrname(module, address)
         frame = Frame(_demangled(symbol) or f"+{address - start.value:#x}", library=library)
         # Their debug information is large, and nobody wants their lines.
-        if frame.is_of_the_runtime:
+        if frame.is_runtime:
             return [frame]
         line = c_int()
         source = _dw.dwfl_module_getsrc(module, address)

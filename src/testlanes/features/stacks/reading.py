@@ -37,15 +37,15 @@ def _read_stacks(
 ) -> dict[int, Reading]:
     began = time.monotonic()
     readings = {it.pid: Reading(why_not="a debugger has it") for it in members}
-    free = [member for member in members if not system.is_traced(member.pid)]
+    untraced = [member for member in members if not system.is_traced(member.pid)]
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=host.scratch))
-        for member in free:
+        for member in untraced:
             with contextlib.suppress(psutil.Error):
                 if member.status() != psutil.STATUS_STOPPED:
                     member.suspend()
                     stack.callback(resume, member)
-        pids = [str(member.pid) for member in free]
+        pids = [str(member.pid) for member in untraced]
         command = [*host.interpreter.child_command(host.cwd), "call", _READER, folder, *pids]
         level = StopLevel.KILL if is_stopping else StopLevel.STOP
         done = run_command(

@@ -13,18 +13,18 @@ _WIDEST_NAME = 160
 def crashed(reading: Reading) -> tuple[Thread, ...]:
     """The threads, with the one that got the signal first, as it was before the handler ran."""
 
-    def suspicion(thread: Thread) -> tuple[bool, bool]:
-        return _is_in_the_trap(thread), any(frame.is_of_a_signal for frame in thread.frames)
+    def signs_of_the_signal(thread: Thread) -> tuple[bool, bool]:
+        return _is_in_the_trap(thread), any(frame.is_signal_marker for frame in thread.frames)
 
-    guilty, *others = sorted(reading.threads, key=suspicion, reverse=True)
-    return _before_the_signal(guilty), *(
+    signalled, *others = sorted(reading.threads, key=signs_of_the_signal, reverse=True)
+    return _before_the_signal(signalled), *(
         _before_the_signal(it) if _is_in_the_trap(it) else it for it in others
     )
 
 
 def _before_the_signal(thread: Thread) -> Thread:
     # The outermost, since a library's own handler may have passed the signal on by raising it.
-    signals = [at for at, frame in enumerate(thread.frames) if frame.is_of_a_signal]
+    signals = [at for at, frame in enumerate(thread.frames) if frame.is_signal_marker]
     frames = thread.frames[signals[-1] + 1 :] if signals else ()
     if any(frame.library not in ("", "?") for frame in frames):
         return thread._replace(frames=frames)
@@ -48,7 +48,7 @@ def short_text(threads: Sequence[Thread], is_python: bool, signal: str = "") -> 
     kinds: dict[object, list[Thread]] = {}
     for number, thread in enumerate(threads):
         is_special = thread.holds_the_gil or (bool(signal) and number == 0)
-        kinds.setdefault((tuple(_folded(thread.frames)), is_special), []).append(thread)
+        kinds.setdefault((tuple(_relevant_lines(thread.frames)), is_special), []).append(thread)
     parts = [
         _heading(alike, signal if number == 0 else "")
         + "".join(f"\n  {line}" for line in _shortened(alike[0].frames))
@@ -81,7 +81,7 @@ def by_process(texts: Mapping[str, str], shapes: Mapping[str, object]) -> str:
 
 
 def shape_of(threads: Sequence[Thread]) -> object:
-    return tuple(tuple(_folded(thread.frames)) for thread in threads)
+    return tuple(tuple(_relevant_lines(thread.frames)) for thread in threads)
 
 
 def _is_in_the_trap(thread: Thread) -> bool:
@@ -91,32 +91,34 @@ def _is_in_the_trap(thread: Thread) -> bool:
 
 def _before_the_timeout(thread: Thread) -> Sequence[Frame]:
     """Nothing, for the thread of its timer."""
-    ends = (at + 1 for at, frame in enumerate(thread.frames) if frame.is_of_a_signal)
+    ends = (at + 1 for at, frame in enumerate(thread.frames) if frame.is_signal_marker)
     if _is_in_the_trap(thread) and (end := next(ends, 0)):
         return thread.frames[end:]
     python = [(at, frame) for at, frame in enumerate(thread.frames) if not frame.library]
-    if not (python and python[0][1].function == "ask" and python[0][1].is_of_the_runner):
+    if not (python and python[0][1].function == "ask" and python[0][1].is_machinery):
         return thread.frames
-    at = next((at for at, it in python if not it.is_of_the_runner), len(thread.frames))
+    at = next((at for at, it in python if not it.is_machinery), len(thread.frames))
     return thread.frames[at:]
 
 
-def _folded(frames: Sequence[Frame]) -> Iterator[str]:
+def _relevant_lines(frames: Sequence[Frame]) -> Iterator[str]:
     """Of the runtime's frames, only the call that the thread is in."""
-    ours = [not (frame.is_of_the_runtime or frame.is_of_the_runner) for frame in frames]
-    first = ours.index(True) if any(ours) else len(frames)
-    in_libc = next((at for at, it in enumerate(frames) if not it.is_of_the_c_library), len(frames))
+    relevant = [not (frame.is_runtime or frame.is_machinery) for frame in frames]
+    first = relevant.index(True) if any(relevant) else len(frames)
+    in_libc = next((at for at, it in enumerate(frames) if not it.is_c_library), len(frames))
     if in_libc:
         # With no other code, its outermost frames only start the thread.
         yield _line(frames[in_libc - 1 if in_libc < len(frames) else 0])
     elif first and frames[0].library:
         yield _line(frames[0])
-    yield from (_line(frame) for frame, is_ours in zip(frames, ours, strict=True) if is_ours)
+    yield from (
+        _line(frame) for frame, is_relevant in zip(frames, relevant, strict=True) if is_relevant
+    )
 
 
 def _shortened(frames: Sequence[Frame]) -> list[str]:
-    lines = list(_folded(frames))
-    if all(it.is_of_the_runtime or it.is_of_the_runner or it.is_of_the_stdlib for it in frames):
+    lines = list(_relevant_lines(frames))
+    if all(it.is_runtime or it.is_machinery or it.is_stdlib for it in frames):
         # Such as a pool's helper. Where it waits, and what it is for, is enough.
         return lines if len(lines) <= 3 else [lines[0], "...", lines[-1]]
     if len(lines) <= _FRAMES_SHOWN + 1:

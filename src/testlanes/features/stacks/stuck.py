@@ -33,9 +33,9 @@ def find_stuck(
 
 def _waits_for_a_process(frames: Sequence[Frame]) -> bool:
     for frame in frames:
-        if frame.is_of_the_c_library and _CALLS_THAT_WAIT.fullmatch(frame.function):
+        if frame.is_c_library and _CALLS_THAT_WAIT.fullmatch(frame.function):
             return True
-        if not (frame.is_of_the_runtime or frame.is_of_the_stdlib):
+        if not (frame.is_runtime or frame.is_stdlib):
             return False
         if _MODULES_THAT_WAIT.fullmatch(frame.file):
             return True
@@ -44,6 +44,4 @@ def _waits_for_a_process(frames: Sequence[Frame]) -> bool:
 
 def _has_own_code(threads: Sequence[Thread]) -> bool:
     frames = threads[0].frames
-    return any(
-        not (it.is_installed or it.is_of_the_runtime or it.is_of_the_runner) for it in frames
-    )
+    return any(not (it.is_installed or it.is_runtime or it.is_machinery) for it in frames)

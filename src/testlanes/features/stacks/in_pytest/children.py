@@ -56,7 +56,7 @@ class Children:
         # The pids of those that this test has started, and whose `Popen` is gone.
         self._released: set[int] = set()
         # Those that were there before it, or that a wider fixture has started.
-        self._of_others: set[int] = set()
+        self._foreign_pids: set[int] = set()
         self._signalled: set[tuple[int, int]] = set()
         self._wider_values: dict[object, object] = {}
         self._may_have_dumps = False
@@ -74,7 +74,7 @@ class Children:
 
     def of_this_test(self) -> list[int]:
         """A wider fixture's pool may have started its workers only when this test used it."""
-        new = self._pids() - self._of_others - _helpers_of_multiprocessing()
+        new = self._pids() - self._foreign_pids - _helpers_of_multiprocessing()
         return sorted(new - self._pids_held_by(self._wider_values.values())) if new else []
 
     def note_deaths(self, has_failed: bool = True) -> None:
@@ -92,7 +92,7 @@ class Children:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self._released, self._signalled = set(), set()
-        self._key, self._of_others = item.stash.get(KEY, item.nodeid), self._pids()
+        self._key, self._foreign_pids = item.stash.get(KEY, item.nodeid), self._pids()
         try:
             return (yield)
         finally:
@@ -114,7 +114,7 @@ class Children:
             self._wider_values[fixturedef] = value = yield
             return value
         finally:
-            self._of_others |= self._pids() - before
+            self._foreign_pids |= self._pids() - before
 
     def pytest_fixture_post_finalizer(self, fixturedef: object) -> None:
         self._wider_values.pop(fixturedef, None)
@@ -184,7 +184,7 @@ class Children:
         if process := vars(module).get("_current_process") if module else None:
             self._has_found_multiprocessing = True
             # A process pickles this table into each new interpreter that it starts.
-            process._config["run-tests"] = _DumpsItsStack(self._request, self._on_pickling_a_worker)
+            process._config["run-tests"] = _WorkerSetup(self._request, self._on_pickling_a_worker)
 
     def _pids_held_by(self, values: Iterable[object]) -> set[int]:
         """Those of the children that these refer to, directly or not."""
@@ -201,7 +201,7 @@ class Children:
         return {pid_by_id[known] for known in seen & pid_by_id.keys()}
 
 
-class _DumpsItsStack:
+class _WorkerSetup:
     """Unpickled in a worker, it points faulthandler at a file there, unless that is on already.
 
     The worker may be another Python, which lacks run-tests.
@@ -239,8 +239,8 @@ def _head_of(path: str) -> str:
 
 
 def _name_of(fields: dict[str, Any]) -> str:
-    words = fields.get("args", "a worker of multiprocessing")
-    return " ".join(map(str, words)) if isinstance(words, list | tuple) else str(words)
+    arguments = fields.get("args", "a worker of multiprocessing")
+    return " ".join(map(str, arguments)) if isinstance(arguments, list | tuple) else str(arguments)
 
 
 def _helpers_of_multiprocessing() -> set[int]:

@@ -18,10 +18,10 @@ from testlanes.model.plan import Plan
 from testlanes.store.files import save_state
 
 # It rests this many times as long as a look took.
-_REST = 50
+_PAUSE_FACTOR = 50
 
 
-class Witness:
+class SourceWatcher:
     """`write` appends records. `fingerprint` is one that was taken before the run began."""
 
     def __init__(
@@ -36,8 +36,8 @@ class Witness:
         self._fingerprint = fingerprint
         self._watched: dict[str, FileState] = {}
         # Each job that is final, with the paths that it was the first to load.
-        self._news: queue.SimpleQueue[tuple[int, list[str]] | None] = queue.SimpleQueue()
-        self._is_ending, self._is_unwanted = threading.Event(), False
+        self._queue: queue.SimpleQueue[tuple[int, list[str]] | None] = queue.SimpleQueue()
+        self._is_ending, self._is_cancelled = threading.Event(), False
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
@@ -45,32 +45,32 @@ class Witness:
             self._thread.start()
 
     def note_final(self, job: int, loaded: list[str]) -> None:
-        self._news.put((job, loaded))
+        self._queue.put((job, loaded))
 
     def end(self, patience: float) -> None:
         """With no patience, nothing more is noted."""
-        self._is_unwanted = not patience
+        self._is_cancelled = not patience
         self._is_ending.set()
-        self._news.put(None)
+        self._queue.put(None)
         if patience and self._thread.is_alive():
             self._thread.join(patience)
 
     def _run(self) -> None:
         with contextlib.suppress(OSError):
             fingerprint = self._fingerprint or take_fingerprint(self._plan, self._sources)
-            if not self._is_unwanted:
+            if not self._is_cancelled:
                 save_state(self._places.fingerprint, fingerprint)
             self._watched = dict(fingerprint.files or {})
-            while not (self._is_unwanted or (self._is_ending.is_set() and self._news.empty())):
-                news = [self._news.get()]
-                while not self._news.empty():
-                    news.append(self._news.get())
-                if any(news) and not self._is_unwanted:
-                    self._vouch_for(dict(filter(None, news)))
+            while not (self._is_cancelled or (self._is_ending.is_set() and self._queue.empty())):
+                batch = [self._queue.get()]
+                while not self._queue.empty():
+                    batch.append(self._queue.get())
+                if any(batch) and not self._is_cancelled:
+                    self._check_sources(dict(filter(None, batch)))
 
-    def _vouch_for(self, finals: dict[int, list[str]]) -> None:
+    def _check_sources(self, finals: dict[int, list[str]]) -> None:
         paths = [path for own in finals.values() for path in own]
-        loaded = self._sources.look_at(map(self._sources.name_of, paths))
+        loaded = self._sources.states_of(map(self._sources.name_of, paths))
         self._watched = loaded | self._watched
         if paths:
             self._write(line_of("noted", value=[paths, self._sources.with_contents(loaded)]))
@@ -78,7 +78,7 @@ class Witness:
         touched = set(filter(self._is_touched, self._watched)) - outputs_of_runs(self._plan.root)
         if all(map(self._sources.is_ignored, touched)):
             self._write("".join(line_of("vouched", job) for job in finals))
-        self._is_ending.wait((time.monotonic() - began) * _REST)
+        self._is_ending.wait((time.monotonic() - began) * _PAUSE_FACTOR)
 
     def _is_touched(self, name: str) -> bool:
         now = self._sources.state_of(name)
