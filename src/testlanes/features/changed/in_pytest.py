@@ -1,6 +1,6 @@
 """Keeps track, for `--changed`, of all that a process reads or looks for.
 
-It starts with the interpreter, so a fork inherits what its template's plugins and preloads used.
+Tracking starts with the interpreter, so a fork inherits what its template's imports have used.
 """
 
 import atexit
@@ -32,18 +32,18 @@ _START_EVENTS = {
     "os.startfile": 0,
     "_winapi.CreateProcess": 1,
 }
-# They fail if their path is not there.
+# Calls that fail if their path is missing, and so depend on its presence.
 _PATH_EVENTS = ("os.remove", "os.rmdir", "os.chdir", "os.chmod", "os.chown", "os.utime")
 _WRITING = os.O_WRONLY | os.O_RDWR
-# Their own looking around says nothing of the suite, apart from which files exist. The rest of
+# Modules whose own lookups say nothing of the suite, apart from which files exist. The rest of
 # pytest counts as the suite, since it calls the suite's functions and consumes its generators.
 _MACHINERY = (
     *("importlib", "pluggy", "testlanes", "_pytest.config", "_pytest.main", "_pytest.pathlib"),
     *("_pytest.cacheprovider", "_pytest.capture", "_pytest.nodes", "_pytest.tmpdir"),
-    # On Windows, pytest imports it, and it opens kernel32.
+    # On Windows, pytest imports colorama, which opens kernel32.
     "colorama",
 )
-# Of a folder's entries, these hand on only the names.
+# Modules that call `os.scandir`, but hand their callers only the names.
 _NAME_LISTERS = ("glob", "os", "pathlib")
 # Modules of the standard library whose native code opens files.
 _FILE_OPENERS = ("_dbm", "_gdbm", "_tkinter")
@@ -54,18 +54,18 @@ _getcwd, _stat, _dumps, _open = os.getcwd, os.stat, json.dumps, open
 class _Tracker:
     def __init__(self) -> None:
         self._contents: set[str] = set()
-        # Whether each was there, and the names in each folder, at first sight.
+        # Whether each path existed, and the names in each folder, when the process first looked.
         self._presence: dict[str, bool] = {}
         self._listings: dict[str, list[str]] = {}
         self._modules_sought: set[tuple[str, str]] = set()
         self._variables: set[str] = set()
         self._has_walked_variables = False
-        # What it made itself, without a look before.
+        # The paths that the process has made or emptied. Reading one afterwards is no input.
         self._outputs: set[str] = set()
         self._appended: set[str] = set()
         self._reason_not_to_cache = self._process_started = ""
         self._may_have_started_python = False
-        # It has loaded code that may read a file without Python's noticing.
+        # Native code may read a file without Python noticing.
         self._has_native_code = False
         self._busy = threading.local()
         self.destination = ""
@@ -105,27 +105,25 @@ class _Tracker:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> None:
-        """It finds nothing. A module that appears in one of these folders would be found."""
+        """Notes where a module is sought, since a new file there would be found. Finds none."""
         self._guarded(self._on_module_search, name, path)
 
     def _guarded(self, handler: Callable[..., None], *arguments: Any) -> None:
+        """Calls a handler, unless this thread is in one already. No error reaches the suite."""
         if getattr(self._busy, "is_set", False):
             return
         self._busy.is_set = True
         try:
             handler(*arguments)
         except Exception as error:
-            self._reason_not_to_cache = (
-                self._reason_not_to_cache or f"its inputs could not be followed ({error!r})"
-            )
+            self._refuse_caching(f"its inputs could not be followed ({error!r})")
         finally:
             self._busy.is_set = False
 
     def _watch_calls(self) -> None:
-        """They raise no audit event, or one without their `dir_fd`."""
-        look, opening = (
-            functools.partial(self._guarded, it) for it in (self._on_stat, self._note_dir_fd)
-        )
+        """Wraps the functions that raise no audit event, or one without their `dir_fd`."""
+        look = functools.partial(self._guarded, self._on_stat)
+        opening = functools.partial(self._guarded, self._note_dir_fd)
         watches = [_Watched(os, name, look) for name in ("stat", "lstat", "access", "readlink")]
         watches.append(_Watched(os, "open", opening))
         for name in ("exists", "lexists", "isfile", "isdir", "islink"):
@@ -135,16 +133,14 @@ class _Tracker:
         _replace_everywhere(watches)
 
     def _watch_certificates(self, module: str) -> None:
-        """OpenSSL opens them itself."""
+        """Wraps the methods that load certificates, whose files OpenSSL opens without an event."""
         context = sys.modules[module].SSLContext
 
         def watch(load: Callable[..., object]) -> Callable[..., object]:
             @functools.wraps(load)
             def watched(*arguments: object, **options: object) -> object:
-                options_named = [
-                    it for name, it in options.items() if name.endswith(("file", "path"))
-                ]
-                for path in (*arguments[1:3], *options_named):
+                named = [it for name, it in options.items() if name.endswith(("file", "path"))]
+                for path in (*arguments[1:3], *named):
                     self._guarded(self._note_read, path)
                 return load(*arguments, **options)
 
@@ -156,7 +152,7 @@ class _Tracker:
     def _on_variable(self, name: str | None) -> None:
         if name is None:
             self._has_walked_variables |= not _is_machinery()
-        # We copy the whole environment, to see what an import changes in it.
+        # Our own reads do not count: we copy the environment to see what an import changes in it.
         elif name not in self._variables and not _caller().startswith("testlanes."):
             self._variables.add(name)
 
@@ -173,12 +169,12 @@ class _Tracker:
         elif flags & os.O_APPEND:
             self._appended.add(_absolute(path))
 
-    def _note_presence(self, path: Any, *_: object) -> None:
+    def _note_presence(self, path: Any) -> None:
         if (name := _absolute(path)) and name not in self._presence and not self._is_output(name):
             self._presence[name] = _exists(name)
 
     def _note_dir_fd(self, path: Any, dir_fd: int | None) -> None:
-        """For the audit event that comes next in this thread."""
+        """Keeps the `dir_fd` of `os.open` for the audit event that follows in this thread."""
         self._busy.dir_fd = dir_fd
 
     def _on_path_event(self, path: Any, *others: Any) -> None:
@@ -190,7 +186,7 @@ class _Tracker:
             if _is_machinery():
                 self._note_presence(name)
             else:
-                # It may be the size that matters.
+                # The suite may depend on the file's size.
                 self._note_read(name)
 
     def _on_listing(self, path: Any) -> None:
@@ -214,7 +210,7 @@ class _Tracker:
                 self._note_read(os.path.join(folder, name))
 
     def _on_code(self, code: types.CodeType) -> None:
-        """Of a module that has bytecode, Python opens no source."""
+        """Notes a module's source, which Python does not open if there is bytecode."""
         if code.co_name == "<module>" and not code.co_filename.startswith("<"):
             self._note_read(code.co_filename)
 
@@ -231,7 +227,7 @@ class _Tracker:
         if name not in ("", ":memory:"):
             self._note_read(name)
             self._note_read(f"{name}-wal")
-        # ATTACH opens others.
+        # SQLite counts as native code, since ATTACH opens other files.
         self._has_native_code |= not _is_machinery()
 
     def _on_mkdir(self, path: Any, *_: object) -> None:
@@ -244,28 +240,24 @@ class _Tracker:
         self._on_link(os.path.join(os.path.dirname(_absolute(link)), os.fsdecode(source)), link)
 
     def _on_link(self, source: Any, link: Any, *_: object) -> None:
-        """What is read through a link in `tmp_path` would pass for the test's own output."""
+        """Notes a link's source, since a read through the link would look like one of output."""
         if _is_machinery():
             return
         self._note_read(source)
         self._note_presence(link)
         if os.path.isdir(source) and not self._is_output(_absolute(source)):
-            self._reason_not_to_cache = (
-                self._reason_not_to_cache or "it links to a folder that it did not make"
-            )
+            self._refuse_caching("it links to a folder that it did not make")
 
     def _on_rename(self, source: Any, target: Any, *_: object) -> None:
         self._note_read(source)
-        # What is read in a folder that has moved was not read under its old name.
+        # Later reads in the folder would be noted under its new name only.
         if os.path.isdir(source) and not self._is_output(_absolute(source)):
-            self._reason_not_to_cache = (
-                self._reason_not_to_cache or "it renames a folder that it did not make"
-            )
+            self._refuse_caching("it renames a folder that it did not make")
         self._note_write(target)
 
     def _on_library(self, name: Any) -> None:
         self._has_native_code |= not _is_machinery()
-        # One that is sought on the loader's path shows among the mapped files.
+        # A library that is named without a folder shows up among the mapped files.
         if name and os.sep in os.fsdecode(name):
             self._note_read(name)
 
@@ -280,23 +272,25 @@ class _Tracker:
         if not _is_machinery():
             self._note_process("a fork of itself")
 
+    def _refuse_caching(self, reason: str) -> None:
+        self._reason_not_to_cache = self._reason_not_to_cache or reason
+
     def _note_process(self, name: str, may_be_python: bool = True) -> None:
         self._may_have_started_python |= may_be_python
         self._process_started = self._process_started or " ".join(name.split())[:80]
 
     def _on_module_search(self, name: str, path: Sequence[str] | None) -> None:
         stem = name.rpartition(".")[2]
-        folders = [
-            folder for folder in (sys.path if path is None else path) if isinstance(folder, str)
-        ]
-        self._modules_sought.update((_absolute(folder or os.curdir), stem) for folder in folders)
+        for folder in sys.path if path is None else path:
+            if isinstance(folder, str):
+                self._modules_sought.add((_absolute(folder or os.curdir), stem))
 
     def _note_read(self, path: Any, *_: object) -> None:
         if (name := _absolute(path)) and name not in self._contents and not self._is_output(name):
             self._contents.add(name)
             self._presence.setdefault(name, _exists(name))
 
-    def _note_write(self, path: Any, *_: object) -> None:
+    def _note_write(self, path: Any) -> None:
         if name := _absolute(path):
             if not _is_machinery():
                 self._note_presence(os.path.dirname(name))
@@ -341,7 +335,7 @@ class _Tracker:
 
 
 class _Watched:
-    """Like the built-in function, and unlike a plain one, it does not bind to a class."""
+    """Wraps a function of `os`. Like a built-in, it does not bind when it is a class attribute."""
 
     def __init__(self, module: types.ModuleType, name: str, note: Callable[..., None]) -> None:
         self.function, self._note = getattr(module, name), note
@@ -353,7 +347,7 @@ class _Watched:
         return self.function(path, *arguments, **options)
 
     def __reduce__(self) -> str:
-        """It is pickled and copied as a function is: by its name."""
+        """Pickles and copies by name, as a function does."""
         return self._name
 
     def __repr__(self) -> str:
@@ -361,7 +355,7 @@ class _Watched:
 
 
 def _replace_everywhere(watches: Sequence[_Watched]) -> None:
-    """Also where a module or a class has bound the function, as pathlib has in 3.10 and 3.13."""
+    """Replaces each function wherever it is bound, as in pathlib's classes in 3.10 and 3.13."""
     by_function = {id(watch.function): watch for watch in watches}
     modules = [
         module
@@ -395,7 +389,7 @@ def save_at_exit(part: str) -> None:
 
 
 def _absolute(path: Any) -> str:
-    """Nothing, for a descriptor or for what is no path."""
+    """Returns the absolute path, or "" for a descriptor or anything else that is no path."""
     if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
         return ""
     try:
@@ -405,14 +399,14 @@ def _absolute(path: Any) -> str:
 
 
 def _with_dir_fd(dir_fd: int | None, path: Any) -> Any:
-    """An audit event has a negative number where the call had no `dir_fd`."""
+    """Joins the path to its folder. For no `dir_fd`, an audit event has a negative number."""
     if dir_fd is None or dir_fd < 0 or isinstance(path, int):
         return path
     return os.path.join(system.own.path_of(dir_fd), os.fsdecode(path))
 
 
 def _listed_folder(path: Any) -> str:
-    """As `os.listdir` takes it."""
+    """Returns the folder that an argument of `os.listdir` stands for."""
     if isinstance(path, int):
         return system.own.path_of(path)
     return _absolute(os.curdir if path is None else path)
@@ -431,7 +425,7 @@ def _is_machinery() -> bool:
 
 
 def _caller() -> str:
-    """The module of the nearest caller outside the standard library, or else the importer."""
+    """Returns the module of the nearest caller outside the standard library, or "importlib"."""
     for name in _callers():
         if name.startswith(("importlib._bootstrap", "_frozen_importlib")):
             return "importlib"
@@ -441,7 +435,7 @@ def _caller() -> str:
 
 
 def _callers() -> Iterator[str]:
-    """The module of each, from the nearest on."""
+    """Yields the module of each caller, from the nearest on."""
     frame: Any = sys._getframe(1)
     while frame:
         name = str(frame.f_globals.get("__name__"))

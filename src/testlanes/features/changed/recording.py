@@ -24,27 +24,19 @@ from testlanes.store.states import ABSENT, Checkout, States, files_of_checkout
 from testlanes.system import paths, system
 
 _GREEN = (Status.PASSED, Status.SKIPPED, Status.EMPTY)
-# Python, pytest, the loader and drivers read these where nobody sees it.
+# Python, pytest, the loader and drivers read these variables unnoticed.
 _VARIABLES_ALWAYS_READ = (
-    "PYTHON*",
-    "PYTEST_ADDOPTS",
-    "PYTEST_PLUGINS",
-    "LD_*",
-    "DYLD_*",
-    "LANG",
-    "LC_*",
-    "TZ",
+    *("PYTHON*", "PYTEST_ADDOPTS", "PYTEST_PLUGINS"),
+    *("LD_*", "DYLD_*", "LANG", "LC_*", "TZ"),
 )
 _TEMP_VARIABLES = {"TMPDIR", "TEMP", "TMP"}
-_PER_PROCESS_PATH = re.compile(
-    r"/proc/(self|thread-self|\d+)\b|/dev/(fd|pts|tty|std(in|out|err))\b"
-)
-# These change by the second, so only whether they are there counts.
+_PROCESS_PATH = re.compile(r"/proc/(self|thread-self|\d+)\b|/dev/(fd|pts|tty|std(in|out|err))\b")
+# Files in /proc change by the second, so only their presence counts.
 _VOLATILE_PATH = re.compile(r"/proc/(?!driver/)")
 
 
 class _NotCacheable(Exception):
-    """Its text says why a file's inputs are not all known."""
+    """Raised with the reason why a file's inputs are not all known."""
 
 
 def record_inputs(
@@ -52,11 +44,11 @@ def record_inputs(
 ) -> None:
     if not plan.settings.changed or plan.settings.cluster or not plan.jobs:
         return
-    # Were its files left out, such a problem would be gone the next time.
+    # A run's problem, other than a signal, would vanish next time if its files were left out.
     has_no_problem = all(problem.exit_code > SIGNAL_BASE for problem in run.problems)
     suspects = {path for file in run.files for path in file.suspects}
     recorder = _Recorder(host, plan.root)
-    # As for the history, the run's own results report a disk that is full.
+    # A full disk is reported when the run's results are written.
     with contextlib.suppress(OSError):
         for job in plan.jobs:
             file, parts = tally.files[job.id], tally.findings[job.id].parts
@@ -70,7 +62,7 @@ def record_inputs(
 
 
 def note_reports(plan: Plan, reports: Iterable[Path]) -> None:
-    """So that no later run takes one for a file that native code may have read."""
+    """Notes the run's reports, so that no later run takes one for an input of native code."""
     written = [*map(str, reports), *(suite.log_file for suite in plan.suites if suite.log_file)]
     with contextlib.suppress(OSError):
         Records(plan.root).note_reports(paths.relative(path, plan.root) for path in written)
@@ -85,11 +77,11 @@ class _Recorder:
         self._temp_folders = tuple(place + os.sep for place in (host.scratch, *host.tmp_paths.made))
         self._is_input = functools.cache(self._may_be_an_input)
         self._has_changed = functools.cache(self._has_changed_in_the_run)
-        # The files that a shared process has served have the same.
+        # A part stands for a process. The files of one shared process have the same sets.
         self._sets_of = functools.cache(self._keep_sets_of)
         self._checkout_set = functools.cache(self._keep_checkout)
         self._with_native_code: set[str] = set()
-        # The first that each of ours has started, by part.
+        # The first command that each test process has started, by part.
         self._processes_started: dict[str, str] = {}
 
     def keep(self, job: Job, file: FileResult, parts: list[str]) -> None:
@@ -106,7 +98,7 @@ class _Recorder:
                     )
         except _NotCacheable as why:
             sets, reason_not_to_cache = {}, str(why)
-        # One that is judged by its exit code has tests that nobody counted.
+        # A file that is judged by its exit code has no test results, but counts as one test.
         tests = len(file.tests) or int(file.status is Status.PASSED)
         checkout = ""
         if not reason_not_to_cache and not self._with_native_code.isdisjoint(parts):
@@ -135,22 +127,23 @@ class _Recorder:
             raise _NotCacheable(usage["reason_not_to_cache"])
         if usage["process_started"]:
             self._processes_started[part] = usage["process_started"]
-        # A program loads libraries too.
+        # A program that the test has started loads libraries too.
         if usage["has_native_code"] or usage["process_started"]:
             self._with_native_code.add(part)
         inputs = dict(self._path_inputs(usage)) | dict(self._variable_inputs(usage, has_lease))
         if usage["may_have_started_python"]:
-            # Nobody has seen which of the project's modules that has imported.
+            # The imports of another Python are not tracked, so any module of the project counts.
             inputs |= self._python_sources
-        own: Inputs = {key: state for key, state in inputs.items() if " <root>" in key}
-        others = {key: state for key, state in inputs.items() if key not in own}
-        return [self.records.keep_set(own), self.records.keep_set(others)]
+        in_root: Inputs = {key: state for key, state in inputs.items() if " <root>" in key}
+        outside = {key: state for key, state in inputs.items() if key not in in_root}
+        return [self.records.keep_set(in_root), self.records.keep_set(outside)]
 
     @functools.cached_property
     def _python_sources(self) -> Inputs:
         names = [name for name in files_of_checkout(self._root) if name.endswith(".py")]
-        for name in (it for it in names if self._has_changed(os.path.join(self._root, it))):
-            raise _NotCacheable(f"{name} changed while it ran")
+        for name in names:
+            if self._has_changed(os.path.join(self._root, name)):
+                raise _NotCacheable(f"{name} changed while it ran")
         keys = [f"{states.FILE} <root>/{name}" for name in names]
         return {key: self._states.of(key) for key in keys}
 
@@ -162,7 +155,7 @@ class _Recorder:
         return self.records.keep_set({key: it for key, it in snapshot.items() if is_unchanged(key)})
 
     def _library_inputs(self, job: Job) -> Iterator[tuple[str, str]]:
-        """Native code may have looked for a driver in vain, or have closed a library again."""
+        """Yields the loader's folders: native code may have missed a library, or closed one."""
         for folder in system.library_folders(variables.inherited() | job.settings.env):
             key = f"{states.LIBRARIES} {self._states.portable(folder)}"
             yield key, self._states.of(key)
@@ -173,16 +166,15 @@ class _Recorder:
         contents = set(usage["contents"])
         for path in filter(self._is_input, contents):
             key = f"{states.FILE} {portable(path)}"
-            # What it has found missing counts as that, even if it then made it.
             if _VOLATILE_PATH.match(path):
                 key = f"{states.PRESENCE} {path}"
                 yield key, state_of(key)
             elif not presence.get(path, True):
+                # A file that the process found missing counts as missing, even if it then made it.
                 yield key, ABSENT
             elif self._has_changed(path) or (path in presence and not os.path.exists(path)):
-                raise _NotCacheable(
-                    f"{portable(path).removeprefix('<root>/')} changed while it ran"
-                )
+                name = portable(path).removeprefix("<root>/")
+                raise _NotCacheable(f"{name} changed while it ran")
             else:
                 yield key, state_of(key)
         for path in filter(self._is_input, presence.keys() - contents):
@@ -196,30 +188,31 @@ class _Recorder:
             if portable(path).startswith("<root>"):
                 yield f"{states.OUTPUT} {portable(path)}", ""
         for folder, stem in usage["modules_sought"]:
-            is_installed = folder.startswith(
-                (sys.prefix, sys.base_prefix)
-            ) and "<root>" not in portable(folder)
+            is_in_python = folder.startswith((sys.prefix, sys.base_prefix))
+            is_installed = is_in_python and "<root>" not in portable(folder)
             if not is_installed and self._is_input(folder):
                 key = f"{states.MODULE} {portable(folder)}/{stem}"
                 yield key, state_of(key)
 
     def _variable_inputs(self, usage: dict[str, Any], has_lease: bool) -> Iterator[tuple[str, str]]:
         names = {*usage["variables"], *_VARIABLES_ALWAYS_READ, *variables.OF_VENDORS}
-        names |= {states.EVERY_VARIABLE} if usage["has_walked_variables"] else set()
-        names -= _TEMP_VARIABLES
-        # With a pool, any of its devices will do.
-        for name in names.difference(variables.OF_VENDORS if has_lease else ()):
+        if usage["has_walked_variables"]:
+            names.add(states.EVERY_VARIABLE)
+        if has_lease:
+            # With a pool, any of its devices will do.
+            names.difference_update(variables.OF_VENDORS)
+        for name in names - _TEMP_VARIABLES:
             yield f"{states.VARIABLE} {name}", self._states.of(f"{states.VARIABLE} {name}")
 
     def _may_be_an_input(self, path: str) -> bool:
-        is_temporary = (path + os.sep).startswith(self._temp_folders) or _PER_PROCESS_PATH.match(
-            path
-        )
+        if (path + os.sep).startswith(self._temp_folders) or _PROCESS_PATH.match(path):
+            return False
         is_by_product = not BY_PRODUCTS.isdisjoint(re.split(r"[/\\]", self._states.portable(path)))
-        return bool(path) and not is_temporary and not is_by_product
+        return bool(path) and not is_by_product
 
     def _has_changed_in_the_run(self, path: str) -> bool:
-        """Its content now may then not be what the tests saw."""
-        # The kernel's files are as old as the first look at them.
-        is_kernel_file = path.startswith(("/proc/", "/sys/"))
-        return not is_kernel_file and os.path.isfile(path) and os.stat(path).st_ctime >= self._began
+        """Whether the file's content now may differ from what the tests saw."""
+        # The kernel's files get their time stamp at the first look at them.
+        if path.startswith(("/proc/", "/sys/")):
+            return False
+        return os.path.isfile(path) and os.stat(path).st_ctime >= self._began

@@ -14,14 +14,14 @@ from testlanes.model.plan import Job
 from testlanes.store.files import load_state, save_state, write_atomically
 from testlanes.store.runs import STORE
 
-# It rises whenever the rules change, and older records are then ignored.
+# Raise this number when the rules change. Records of any other format are ignored.
 _FORMAT = 2
 # Each input's state, by its key.
 Inputs = dict[str, str]
 
 
 class Damaged(Exception):
-    pass
+    """A record or a set of inputs cannot be read, or does not match its checksum."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +29,15 @@ class Record:
     format: int = _FORMAT
     tests: int
     cache_key: dict[str, str]
-    # The names of its sets of inputs. Files that use the same libraries share one.
+    # The names of the file's sets of inputs. Files that use the same libraries share a set.
     sets: tuple[str, ...]
-    # If it has loaded native code: the set with all the checkout's files which that may have read.
+    # If native code was loaded: the name of the set of all checkout files that it may have read.
     checkout: str = ""
-    # Why its inputs are not all known.
     reason_not_to_cache: str = ""
 
 
 class Records:
-    """A file for each record and each set, so that the folders of several shards can be joined."""
+    """The stored records. Each record and set is a file, so that shards' folders can be joined."""
 
     def __init__(self, root: str) -> None:
         self._folder = Path(root, STORE, "changed")
@@ -46,7 +45,7 @@ class Records:
         self._written: set[str] = set()
 
     def of(self, job: Job) -> Record | None:
-        """Raises `Damaged`."""
+        """Returns the job's record, if there is one of the current format. Raises `Damaged`."""
         path = self._path(job)
         record = _load_record(path) if path.exists() else None
         return record if record and record.format == _FORMAT else None
@@ -59,7 +58,7 @@ class Records:
             write_atomically(self._path(job), [json.dumps([digest(json.dumps(fields)), fields])])
 
     def keep_set(self, inputs: Inputs) -> str:
-        """Returns its name."""
+        """Saves a set of inputs, and returns its name, which is its digest."""
         text = json.dumps(inputs, sort_keys=True)
         name = digest(text.encode())
         if name not in self._written:
@@ -68,7 +67,7 @@ class Records:
         return name
 
     def keys_of_all(self) -> set[str]:
-        """Every input and output that any record has."""
+        """Returns the key of every input and output that any record has."""
         keys: set[str] = set()
         for name in {name for record in self._all() for name in record.sets}:
             with contextlib.suppress(Damaged):
@@ -76,7 +75,7 @@ class Records:
         return keys
 
     def reports(self) -> list[str]:
-        """The files that runs have written their reports to."""
+        """Returns the files that runs have written their reports to."""
         return load_state(self._folder / "reports", list[str]) or []
 
     def note_reports(self, names: Iterable[str]) -> None:
@@ -107,9 +106,8 @@ class Records:
 
 
 def _load_record(path: Path) -> Record:
-    with contextlib.suppress(
-        OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError
-    ):
+    errors = OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError
+    with contextlib.suppress(*errors):
         checksum, fields = json.loads(path.read_bytes())
         if checksum == digest(json.dumps(fields)):
             return msgspec.convert(fields, Record)
