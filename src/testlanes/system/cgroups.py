@@ -13,7 +13,7 @@ class _Files(NamedTuple):
     limit: str
     usage: str
     events: str
-    # Before the names in `memory.stat` that count the cgroups below too.
+    # The prefix of the names in `memory.stat` that count the cgroups below too.
     prefix: str
 
 
@@ -22,7 +22,7 @@ _V2 = _Files("memory.max", "memory.current", "memory.events", "")
 
 
 def memory_left() -> int | None:
-    """Under the tightest limit above this process. The kernel frees its cache before it kills."""
+    """Returns the bytes left under the tightest limit. Cache is free, as the kernel can drop it."""
     left = []
     for folder, files in _folders(MOUNT, MEMBERSHIP):
         # v2 writes "max" for no limit.
@@ -35,15 +35,17 @@ def memory_left() -> int | None:
 
 
 def oom_kills() -> int:
-    for folder, files in _folders(MOUNT, MEMBERSHIP)[:1]:
-        return _counts(folder / files.events).get("oom_kill", 0)
-    return 0
+    if not (folders := _folders(MOUNT, MEMBERSHIP)):
+        return 0
+    folder, files = folders[0]
+    return _counts(folder / files.events).get("oom_kill", 0)
 
 
 @functools.cache
 def _folders(mount: Path, membership: Path) -> list[tuple[Path, _Files]]:
-    """The innermost first. A container may see its own at the top, whatever its path is."""
-    return [it for it in _candidates(mount, membership) if (it[0] / it[1].usage).exists()]
+    """Returns our cgroups, innermost first. A container may see its own at the mount's top."""
+    candidates = _candidates(mount, membership)
+    return [(folder, files) for folder, files in candidates if (folder / files.usage).exists()]
 
 
 def _candidates(mount: Path, membership: Path) -> Iterator[tuple[Path, _Files]]:

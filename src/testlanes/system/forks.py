@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from testlanes.system import system
 
-# What fork and its kin raise at a limit on processes or memory, which other processes may lift.
+# The errors at a limit on processes or memory, which may pass as other processes end.
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM)
 _SHORTAGE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 4)
 
@@ -21,7 +21,7 @@ _Started = TypeVar("_Started")
 
 
 def outlasting_shortage(start_process: Callable[[], _Started]) -> _Started:
-    """Try for ten seconds, while the system has no room for another process."""
+    """Calls `start_process`, and retries for ten seconds while the system has no room for one."""
     for pause in _SHORTAGE_PAUSES:
         try:
             return start_process()
@@ -34,7 +34,7 @@ def outlasting_shortage(start_process: Callable[[], _Started]) -> _Started:
 
 def fork() -> int:
     with warnings.catch_warnings():
-        # Python 3.12 warns of any other thread. The template has looked at its own.
+        # Python 3.12 warns of a fork with other threads. The template has checked its threads.
         warnings.simplefilter("ignore", DeprecationWarning)
         return outlasting_shortage(os.fork)
 
@@ -44,9 +44,9 @@ def in_each_fork(function: Callable[[], None]) -> None:
 
 
 def fork_test_process() -> int:
-    """The child dies with this process, and is alone in a process group that it does not lead.
+    """Forks a child that dies with this process, alone in a process group that it does not lead.
 
-    Alone, its `killpg(0, ...)` reaches nothing of ours. A leader could not call `setsid`.
+    Being alone, its `killpg(0, ...)` reaches nothing of ours. A leader could not call `setsid`.
     """
     original_group = os.getpgrp()
     os.setpgid(0, 0)
@@ -64,12 +64,12 @@ def fork_test_process() -> int:
 
 
 def readable(descriptors: list[int], seconds: float | None) -> list[int]:
-    seconds = seconds and max(seconds, 0)
+    milliseconds = None if seconds is None else max(seconds, 0) * 1000
     # Unlike select, poll takes descriptors above 1023.
     poller = select.poll()
     for descriptor in descriptors:
         poller.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poller.poll(seconds and seconds * 1000)]
+    return [descriptor for descriptor, _ in poller.poll(milliseconds)]
 
 
 class ChildWatch:
@@ -85,7 +85,7 @@ class ChildWatch:
         return self._read in self._select([], seconds)
 
     def wait_beside(self, sock: socket.socket) -> tuple[bool, bool]:
-        """Whether a child has ended, and whether the socket is readable. One of them is true."""
+        """Waits until a child has ended or the socket is readable. Returns whether each is so."""
         ready = self._select([sock.fileno()], None)
         return self._read in ready, sock.fileno() in ready
 
@@ -103,7 +103,7 @@ class ChildWatch:
 
 
 def reap() -> tuple[list[tuple[int, int, int]], bool]:
-    """The pid, return code and peak memory of each ended child, and whether any child is left."""
+    """Returns each ended child's pid, return code and peak memory; and whether any is left."""
     ended = []
     try:
         while (found := os.wait4(-1, os.WNOHANG))[0]:
@@ -116,21 +116,19 @@ def reap() -> tuple[list[tuple[int, int, int]], bool]:
 
 
 def kill_children(known: Collection[int] = (), spare: Collection[int] = ()) -> None:
-    """Kill this process's children, then the orphans that fall to it, until none is left.
+    """Kills this process's children, then the orphans that it adopts, until none is left.
 
     Only unreaped children are signalled, and nothing else can hold their pids.
     """
     if os.getpgrp() != os.getpid():
-        # The group that `fork_test_process` made.
-        with contextlib.suppress(OSError):
-            os.killpg(os.getpid(), signal.SIGKILL)
+        # Kills the group that `fork_test_process` made, which has our pid as its id.
+        kill_group(os.getpid())
     victims = {*known, *system.own.children()}.difference(spare)
     while victims:
         for pid in victims:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-            with contextlib.suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)
+            kill_group(pid)
         for pid in victims:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
@@ -138,7 +136,7 @@ def kill_children(known: Collection[int] = (), spare: Collection[int] = ()) -> N
 
 
 def kill_group(leader: int) -> None:
-    """Kill the process group of a child that has not been reaped."""
+    """Kills a process group. The leader must not have been reaped, or its pid may be another's."""
     with contextlib.suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
 
@@ -156,8 +154,8 @@ def receive_with_descriptors(sock: socket.socket) -> tuple[bytes, list[int]]:
 
 @contextlib.contextmanager
 def dying_on_hangup(sock: socket.socket) -> Iterator[None]:
-    """While the peer waits in silence, its death kills this process, even inside native code."""
-    # Here, so that a system without it can still import this module.
+    """Has the peer's death kill this process, even in native code. The peer must send nothing."""
+    # Imported late, so that Windows can still import this module.
     import fcntl
 
     flags = fcntl.fcntl(sock, fcntl.F_GETFL)

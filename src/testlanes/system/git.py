@@ -13,7 +13,7 @@ class GitFailed(Exception):
 
 
 def changed_files(folder: str, reference: str) -> list[str]:
-    """Since the branches parted, uncommitted changes included, as paths from `folder`."""
+    """Returns what differs from the merge base, committed or not, as paths from `folder`."""
     base = _git(folder, "merge-base", "--end-of-options", reference, "HEAD").strip()
     top = _git(folder, "rev-parse", "--show-toplevel").rstrip("\n")
     listed = _git(top, "diff", "--name-only", "--no-renames", "-z", base, "--")
@@ -23,12 +23,12 @@ def changed_files(folder: str, reference: str) -> list[str]:
 
 
 def working_tree(folder: str) -> list[str]:
-    """What git tracks or would, as paths from `folder`. Of a submodule, it has only the name."""
+    """Returns what git tracks or would, as paths from `folder`. A submodule is only named."""
     return _names(_git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
 
 
 def ignored(folder: str) -> list[str]:
-    """The files, and the whole folders, that a pattern ignores, as paths from `folder`."""
+    """Returns the files and the whole folders that git ignores, as paths from `folder`."""
     # Unlike `ls-files --directory`, this names no folder that merely holds nothing else.
     listed = _git(folder, "--no-optional-locks", "status", "-z", "--ignored=matching", "-unormal")
     return [entry.removeprefix("!! ") for entry in _names(listed) if entry.startswith("!! ")]
@@ -58,18 +58,19 @@ def _git(folder: str, *arguments: str) -> str:
 
 
 def path_in_checkout(folder: str) -> str | None:
-    """git is not asked, since in a container it often distrusts the checkout's owner."""
+    """Returns the folder's path from the top of its checkout, or None outside of one."""
     top = _top_of(folder)
     return Path(folder).relative_to(top).as_posix() if top else None
 
 
 def _top_of(folder: str) -> Path | None:
+    """Finds the top without git, which in a container often distrusts the checkout's owner."""
     upwards = Path(folder), *Path(folder).parents
     return next((top for top in upwards if os.path.exists(top / ".git")), None)
 
 
 def commit_of(folder: str) -> str:
-    """The commit that is checked out, or nothing. As above, git is not asked."""
+    """Returns the commit that is checked out, or "". Like `_top_of`, this does not call git."""
     if (top := _top_of(folder)) is None:
         return ""
     with contextlib.suppress(OSError, StopIteration, UnicodeError):

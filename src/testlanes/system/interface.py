@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from testlanes.system.shells import Shell
 
 SIGPIPE = 13
-# For `os.open`, which on Windows would otherwise translate line endings.
+# A flag for `os.open`, which on Windows would otherwise translate line endings.
 BINARY: int = getattr(os, "O_BINARY", 0)
 
 Feature = Literal["fork", "memory-limit", "wrapper", "signal-timeouts", "changed", "native-stacks"]
@@ -26,11 +26,11 @@ class Tree:
         self.popen = popen
 
     def members(self) -> list[int] | None:
-        """The pids of all that it has started, orphans too, if the system keeps that account."""
+        """Returns the pids of all descendants, orphans too, if the system keeps track of them."""
         return None
 
     def peak_memory(self) -> int:
-        """That of the child itself. 0 is not known."""
+        """Returns the peak of the child itself in bytes, or 0 if that is not known."""
         return 0
 
     def kill(self) -> None:
@@ -43,7 +43,7 @@ class Tree:
 class Bell(ABC):
     """Wakes another process."""
 
-    # What becomes readable when it has rung.
+    # The descriptors that become readable when the bell has rung.
     descriptors: Sequence[int] = ()
 
     def __init__(self, descriptor: int) -> None:
@@ -56,7 +56,7 @@ class Bell(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Until one ring, which it uses up."""
+        """Waits for one ring, and uses it up."""
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -67,11 +67,11 @@ class Trap(ABC):
 
     @abstractmethod
     def connect(self, address: str, label: str) -> bool:
-        """Give a `TrapListener` a line to this process. A fork is held only once it has its own."""
+        """Gives a `TrapListener` a line to this process. A fork is held only once it has one."""
 
     @abstractmethod
     def set_before_handler(self, number: int, is_fatal: bool) -> None:
-        """It goes with the handler that the signal has now. A fatal one is sure to kill."""
+        """Puts the trap before the signal's current handler. `is_fatal` says that it will kill."""
 
 
 class Catch(NamedTuple):
@@ -90,18 +90,18 @@ class TrapLine(ABC):
 
     @abstractmethod
     def catches(self) -> list[Catch]:
-        """Those that are new. Raises `EOFError` once the process has closed its end."""
+        """Returns the new catches. Raises `EOFError` once the process has closed its end."""
 
     @abstractmethod
     def let_pass(self, threads: int) -> None: ...
 
     @abstractmethod
     def close(self) -> None:
-        """Every thread passes, now and later."""
+        """Closes the line, which lets every thread pass, now and later."""
 
 
 class TrapListener:
-    """Takes the lines of the traps in one tree of processes. This one has no address."""
+    """Accepts the lines of the traps in one tree of processes. This base class accepts none."""
 
     address = ""
 
@@ -109,11 +109,11 @@ class TrapListener:
         return []
 
     def close(self) -> None:
-        """The traps whose lines were not taken hold nothing."""
+        """Stops listening. A trap whose line was not accepted then holds nothing."""
 
 
 class OwnProcess:
-    """What a process can find out about itself. Each answer is empty where it cannot."""
+    """What a process can find out and change about itself. By default, each answer is empty."""
 
     def children(self) -> Iterator[int]:
         return iter(())
@@ -122,77 +122,77 @@ class OwnProcess:
         return False
 
     def count_children(self) -> None:
-        """From now on, for `has_had_children`."""
+        """Starts to count children, for `has_had_children`."""
 
     def has_had_children(self) -> bool:
-        """Of those that it has waited for, however they were started."""
+        """Whether the process has waited for any child, however that was started."""
         return False
 
     def mapped_files(self) -> set[str]:
-        """The native libraries that it has loaded, and whatever else it has mapped."""
+        """Returns the native libraries that are loaded, and any other file that is mapped."""
         return set()
 
     def path_of(self, descriptor: int) -> str:
         return ""
 
     def open_descriptors(self) -> set[tuple[str, str]]:
-        """The number and target of each descriptor whose state a fork would share."""
+        """Returns the number and target of each descriptor whose state a fork would share."""
         return set()
 
     def scarce_resources(self) -> set[str]:
-        """The sockets, devices, locks and children that it has."""
+        """Returns the process's sockets, devices, locks and children."""
         return set()
 
     def shared_memory(self) -> set[str]:
-        """The mappings that a fork would share, and could write to."""
+        """Returns the mappings that a fork would share, and could write to."""
         return set()
 
     def thread_names(self) -> dict[str, str]:
-        """Each thread's name by its id, native ones included."""
+        """Returns each thread's name by its id, native threads included."""
         return {}
 
     def handled_signals(self) -> set[int]:
-        """Those with a handler, whether Python or native code installed it."""
+        """Returns the signals that have a handler, whether Python or native code installed it."""
         return set()
 
     def has_timer(self) -> bool:
         return False
 
     def die_with_parent(self) -> None:
-        """For a fork."""
+        """Has the kernel kill this process when its parent dies."""
 
     def adopt_orphans(self) -> None:
-        """Become the parent of any descendant whose own parent dies."""
+        """Becomes the parent of any descendant whose own parent dies."""
 
     def be_killed_first(self) -> None:
-        """With its descendants, when memory runs out."""
+        """Asks the kernel to kill this process and its descendants first when memory runs out."""
 
     def let_itself_be_read_by(self, ancestor: int) -> bool:
-        """And by that one's descendants. False if it is no ancestor, or a debugger is here."""
+        """Lets an ancestor and its descendants trace us. False for no ancestor, or a debugger."""
         return False
 
     def new_trap(self) -> Trap | None:
         return None
 
     def signal_handlers(self, numbers: Iterable[int]) -> dict[int, int]:
-        """The address of each one's native handler. 0 is the default action."""
+        """Returns the address of each signal's native handler. 0 is the default action."""
         return {}
 
     def returncode_of_zombie(self, pid: int) -> int | None:
-        """For a child that has ended, and that nobody has waited for. It stays so."""
+        """Returns the code of a child that has ended but is not reaped, and leaves it unreaped."""
         return None
 
     def remove_at_exit(self, path: str) -> bool:
-        """After Python's shutdown, and the exit handlers of libraries that load from now on."""
+        """Has the file removed at exit, after Python's shutdown and later libraries' handlers."""
         return False
 
 
 class System(ABC):
     own = OwnProcess()
-    # That in which users paste our commands.
+    # The shell in which users paste our commands.
     shell: Shell
     stop_signals: Sequence[int]
-    # What it cannot do, or not in full, as a sentence for the user who asks for it.
+    # What the system cannot do, or not in full, as a sentence for the user who asks for it.
     lacks: Mapping[Feature, str] = {}
     # Whether `--start auto` forks.
     prefers_fork = False
@@ -209,25 +209,25 @@ class System(ABC):
         env: Mapping[str, str] | None,
         log: str | None,
     ) -> Tree:
-        """With a log, it appends there and Ctrl-C passes it by. Without, it has our terminal."""
+        """Starts a process that appends to `log` and gets no Ctrl-C; with None, on our terminal."""
 
     @abstractmethod
     def open_log(self, path: str) -> int:
-        """Every write goes to the file's end, even after another process has cut it."""
+        """Opens a file so that every write goes to its end, even after another process cuts it."""
 
     @abstractmethod
     def answer_the_runner(self, stacks: int) -> None:
-        """In a test process: get ready for the three requests below."""
+        """Prepares a test process for the three requests below. Stacks go to that descriptor."""
 
     @abstractmethod
     def ask_for_stacks(self, pid: int) -> None: ...
 
     def insist_on_stacks(self, pid: int) -> None:  # noqa: B027
-        """For one that native code keeps from answering. It may not survive this."""
+        """Forces a process that native code keeps from answering. This may kill it."""
 
     @abstractmethod
     def interrupt(self, pid: int) -> None:
-        """As Ctrl-C would."""
+        """Interrupts the process, as Ctrl-C would."""
 
     def mapped_file_memory(self, pid: int, proportional: bool) -> int:
         """Returns how much of a process's resident memory is files, which the kernel can drop."""
@@ -240,14 +240,14 @@ class System(ABC):
         return TrapListener()
 
     def dump_stacks_when_terminated(self, descriptor: int) -> None:  # noqa: B027
-        """And then die, as before."""
+        """Has SIGTERM write the stacks to the descriptor, before it kills as usual."""
 
     @abstractmethod
     def cause_of_death(self, returncode: int) -> str | None:
-        """The name of the signal or the status, unless the process chose its exit code."""
+        """Returns the name of the signal or status, or None if the process chose its exit code."""
 
     def explain(self, returncode: int) -> str:
-        """What the name or the code does not say."""
+        """Returns what a user should also know about this return code, or ""."""
         return ""
 
     @abstractmethod
@@ -255,7 +255,7 @@ class System(ABC):
 
     @abstractmethod
     def try_lock(self, descriptor: int, is_shared: bool = False) -> bool:
-        """Take a lock that lasts until every copy of the descriptor is closed."""
+        """Tries to take a lock, which lasts until every copy of the descriptor is closed."""
 
     @contextlib.contextmanager
     def holding_lock(self, path: str) -> Iterator[None]:
@@ -267,13 +267,13 @@ class System(ABC):
             yield
 
     def is_abandoned(self, lock: Path) -> bool:
-        """The file is closed again, so that its folder can be deleted."""
+        """Whether nobody holds the lock. Closes it again, so that its folder can be deleted."""
         with contextlib.suppress(OSError), open(lock, "a+b") as file:
             return self.try_lock(file.fileno())
         return False
 
     def free_file_range(self, descriptor: int, start: int, end: int) -> None:
-        """Give back the disk space of a range, while another process goes on appending."""
+        """Gives back the disk space of a range, while another process goes on appending."""
         os.ftruncate(descriptor, start)
 
     def replace_file(self, draft: Path, path: Path) -> None:
@@ -281,17 +281,17 @@ class System(ABC):
 
     @abstractmethod
     def link_folder(self, link: Path, folder: Path) -> None:
-        """It replaces an earlier link."""
+        """Makes a link to the folder, in place of any earlier link."""
 
     @abstractmethod
     def is_ours(self, path: Path) -> bool: ...
 
     def terminal_restorer(self) -> Callable[[], None]:
-        """Puts standard input's terminal, if it is one, back into the mode that it has now."""
+        """Returns a function that restores the present mode of stdin's terminal, if it is one."""
         return lambda: None
 
     def library_folders(self, environment: Mapping[str, str]) -> list[str]:
-        """Those in which the loader looks for a library that is asked for by its name alone."""
+        """Returns the folders in which the loader looks for a library that has no path."""
         return list(filter(None, environment.get("PATH", "").split(os.pathsep)))
 
     def usable_cpus(self) -> int:
@@ -300,7 +300,7 @@ class System(ABC):
 
 class GrowingFile(io.FileIO):
     def news(self, size: int = -1) -> bytes:
-        """What it has gained since the last call."""
+        """Returns what the file has gained since the last call."""
         # Wine 8's C runtime remembers an end of file until the next seek.
         self.seek(0, io.SEEK_CUR)
         return self.read(size) or b""

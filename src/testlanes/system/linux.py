@@ -58,10 +58,9 @@ class _LinuxProcess(PosixProcess):
         return True
 
     def mapped_files(self) -> set[str]:
-        fields = [line.split(maxsplit=5) for line in _own_proc_lines("maps")]
-        return {
-            it[5] for it in fields if it[5:] and it[5][0] == "/" and not it[5].endswith("(deleted)")
-        }
+        rows = [line.split(maxsplit=5) for line in _own_proc_lines("maps")]
+        names = {fields[5] for fields in rows if len(fields) > 5}
+        return {name for name in names if name.startswith("/") and not name.endswith("(deleted)")}
 
     def path_of(self, descriptor: int) -> str:
         with contextlib.suppress(OSError):
@@ -76,11 +75,10 @@ class _LinuxProcess(PosixProcess):
         return {(number, target) for number, target in found if target not in _STATELESS_DEVICES}
 
     def scarce_resources(self) -> set[str]:
-        found = {f"process {pid}" for pid in (self.children() if self.has_children() else ())}
+        found = {f"process {pid}" for pid in self.children()} if self.has_children() else set()
         for number, target in self.open_descriptors():
-            is_locked = any(
-                line.startswith("lock:") for line in _own_proc_lines(f"fdinfo/{number}")
-            )
+            details = _own_proc_lines(f"fdinfo/{number}")
+            is_locked = any(line.startswith("lock:") for line in details)
             if is_locked or target.startswith(("socket:", "/dev/")):
                 found.add(target)
         return found
@@ -97,7 +95,8 @@ class _LinuxProcess(PosixProcess):
         return names
 
     def handled_signals(self) -> set[int]:
-        return _signals_in(_status_of(os.getpid()).get("SigCgt", "0"))
+        mask = int(_status_of(os.getpid()).get("SigCgt", "0"), 16)
+        return {bit + 1 for bit in range(64) if mask >> bit & 1}
 
     def be_killed_first(self) -> None:
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+b", 0) as score:
@@ -111,7 +110,7 @@ class _LinuxProcess(PosixProcess):
             if not parent:
                 return False
             status = _status_of(parent)
-        # For Yama. A kernel without it needs no leave.
+        # Yama needs this permission. On a kernel without Yama, the call fails and does no harm.
         _call("prctl", _PR_SET_PTRACER, ancestor, 0, 0, 0)
         return True
 
@@ -151,8 +150,8 @@ class Linux(Posix):
     _stack_signal = signal.SIGRTMIN + 9
 
     def insist_on_stacks(self, pid: int) -> None:
-        # Native code has blocked the signal. It is pending, so it comes once unblocked.
-        # The thread's end detaches from a process that never stopped.
+        # Native code has blocked the signal, which is pending and arrives once it is unblocked.
+        # A thread does the tracing, since its end detaches even from a process that never stopped.
         unblock = threading.Thread(target=_unblock_signals, args=(pid,))
         unblock.start()
         unblock.join()
@@ -182,7 +181,7 @@ class Linux(Posix):
         return list(dict.fromkeys(map(os.path.realpath, folders)))
 
     def usable_cpus(self, cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-        """The CPUs that affinity and the cgroup's quota leave to this process."""
+        """Returns how many CPUs affinity and the cgroup's quota leave to this process."""
         limits = [len(os.sched_getaffinity(0))]
         folders = [cgroups]
         with contextlib.suppress(OSError):
@@ -199,13 +198,13 @@ class Linux(Posix):
 
 
 def _unblock_signals(pid: int) -> None:
-    """Clear the signal mask of a descendant's main thread, if the kernel lets us trace it."""
+    """Clears the signal mask of a descendant's main thread, if the kernel lets us trace it."""
     if _call("ptrace", _PTRACE_SEIZE, pid, 0, 0):
         return
     _call("ptrace", _PTRACE_INTERRUPT, pid, 0, 0)
     no_signals = ctypes.c_uint64(0)
     for _ in range(50):
-        # It fails until the process has stopped.
+        # The call fails until the process has stopped.
         if not _call("ptrace", _PTRACE_SETSIGMASK, pid, 8, ctypes.addressof(no_signals)):
             break
         time.sleep(0.01)
@@ -218,10 +217,6 @@ def _status_of(pid: int, name: str = "status") -> dict[str, str]:
     except OSError:
         return {}
     return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
-
-
-def _signals_in(mask: str) -> set[int]:
-    return {bit + 1 for bit in range(64) if int(mask, 16) >> bit & 1}
 
 
 def _own_proc_lines(name: str) -> list[str]:

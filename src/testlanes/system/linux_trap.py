@@ -5,8 +5,8 @@ wait for an answer, and jump to the handler. The kernel stops the whole process 
 arrives, because the runner's end of the socket asks for that. So a process is held only while the
 runner has that end, and no file system takes part.
 
-It is machine code because no Python may run in a crashed process, and faulthandler cannot do the
-job: its first step gives the signal its default action back (CPython 3.10 to 3.14), so a second
+The trap is machine code because no Python may run in a crashed process, and faulthandler cannot do
+the job: its first step gives the signal its default action back (CPython 3.10 to 3.14), so a second
 thread that faults, as in an OpenMP loop, kills the process before anything is written.
 """
 
@@ -69,13 +69,13 @@ _AARCH64 = (
     "d0000058 00021fd6"  #       ldr x16, handler; br x16
 )
 _CODE = {"x86_64": _X86_64, "aarch64": _AARCH64}
-# In a message, beside the signal's number.
+# The bit that a message sets, beside the signal's number, if the signal is sure to kill.
 _FATAL = 0x80
 # `struct sigaction` of glibc and musl, with room to spare. Its first word is the handler.
 _Action = ctypes.c_size_t * 32
 _State = ctypes.c_long * 2
 _CREDENTIALS = struct.Struct("iII")
-# The runner takes its mail ten times a second.
+# Seconds. The runner reads its listener ten times a second.
 _CONNECT_TIMEOUT = 5
 _LONGEST_LABEL = 8192
 
@@ -88,7 +88,6 @@ def _libc() -> ctypes.CDLL:
 
 
 def signal_handlers(numbers: Iterable[int]) -> dict[int, int]:
-    """The address of each one's native handler. 0 is the default action."""
     return {number: _action_of(number)[0] for number in numbers}
 
 
@@ -100,10 +99,9 @@ def _action_of(number: int) -> "ctypes.Array[ctypes.c_size_t]":
 
 class LinuxTrap(Trap):
     def __init__(self) -> None:
-        self._code = (
-            bytes.fromhex(_CODE.get(os.uname().machine, "")) if sys.maxsize > 2**32 else b""
-        )
-        # Never freed, like the code, since a signal may come while Python shuts down.
+        is_64_bit = sys.maxsize > 2**32
+        self._code = bytes.fromhex(_CODE.get(os.uname().machine, "")) if is_64_bit else b""
+        # The state, like the code, is never freed, since a signal may come while Python shuts down.
         self._state = _State.from_address(_libc().malloc(ctypes.sizeof(_State)))
         self._state[0] = 0
         self._addresses: dict[tuple[int, int], int] = {}
@@ -120,7 +118,7 @@ class LinuxTrap(Trap):
             listener.settimeout(_CONNECT_TIMEOUT)
             listener.connect(f"\0{address}")
             socket.send_fds(listener, [os.fsencode(label)], [runner_end.fileno()])
-            # Last, since closing `own` after a failure would now stop this process.
+            # This comes last: from now on, closing `own_end` after a failure would stop us.
             fcntl.fcntl(runner_end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
             self._state[:] = [os.getpid(), own_end.detach()]
         return True
@@ -175,7 +173,7 @@ class _Line(TrapLine):
 
 class LinuxTrapListener(TrapListener):
     def __init__(self) -> None:
-        # In the abstract namespace, which has no file and no limit on the temp folder's length.
+        # The address is in the abstract namespace: no file, and no limit on a temp folder's length.
         self.address = f"run-tests-{os.urandom(16).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -187,9 +185,8 @@ class LinuxTrapListener(TrapListener):
         room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4)
         with contextlib.suppress(BlockingIOError):
             while True:
-                label, extras, *_ = self._socket.recvmsg(
-                    _LONGEST_LABEL, room, socket.MSG_CMSG_CLOEXEC
-                )
+                flags = socket.MSG_CMSG_CLOEXEC
+                label, extras, *_ = self._socket.recvmsg(_LONGEST_LABEL, room, flags)
                 by_kind = {kind: data for _, kind, data in extras}
                 pid, *_ = _CREDENTIALS.unpack(by_kind[socket.SCM_CREDENTIALS])
                 for (descriptor,) in struct.iter_unpack("i", by_kind.get(socket.SCM_RIGHTS, b"")):

@@ -12,7 +12,7 @@ def slashed(path: str) -> str:
 
 
 def folded(path: str) -> str:
-    """Equal for two spellings of one name."""
+    """Returns a form of the path that is equal for two spellings of one name."""
     return slashed(os.path.normcase(path))
 
 
@@ -20,12 +20,12 @@ def relative(path: str | os.PathLike[str], start: str | os.PathLike[str]) -> str
     try:
         return slashed(os.path.relpath(path, start))
     except ValueError:
-        # They are on two drives.
+        # On Windows, the two paths are on different drives.
         return slashed(os.path.abspath(path))
 
 
 def as_on_disk(path: str, start: str) -> str:
-    """The absolute path from `start`, in the letter case of the folders' own entries."""
+    """Returns the absolute path from `start`, in the letter case that it has on disk."""
     path = os.path.normpath(os.path.join(start, path))
     if folded("A") == "A":
         return path
@@ -46,13 +46,12 @@ def as_on_disk(path: str, start: str) -> str:
 def walk(
     top: str, is_skipped: Callable[[str], bool], follows_links: bool = False
 ) -> Iterator[tuple[str, list[str], list[str]]]:
-    """As `os.walk`, in order, without Python environments and the folders of those names."""
+    """Walks as `os.walk` does, but sorted, and past Python environments and skipped names."""
     visited = set()
     for folder, folders, names in os.walk(top, followlinks=follows_links):
         real = os.path.realpath(folder) if follows_links else folder
-        if real in visited or (
-            folder != top and ("pyvenv.cfg" in names or "conda-meta" in folders)
-        ):
+        is_environment = folder != top and ("pyvenv.cfg" in names or "conda-meta" in folders)
+        if real in visited or is_environment:
             folders.clear()
             continue
         visited.add(real)

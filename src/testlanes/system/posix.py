@@ -35,7 +35,7 @@ class _Session(Tree):
 
 class _Pipe(Bell):
     def __init__(self, path: str) -> None:
-        # Open at both ends, so that it never waits for a peer, nor sees an end.
+        # The pipe is opened at both ends, so that it never waits for a peer, nor sees an end.
         super().__init__(os.open(path, os.O_RDWR))
         self.descriptors = [self._descriptor]
 
@@ -66,7 +66,7 @@ class Posix(System):
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C passes it by, and its children die with it
+                start_new_session=True,  # The child gets no Ctrl-C, and we can kill its group.
             )
         return _Session(popen)
 

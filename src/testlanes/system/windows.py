@@ -74,7 +74,7 @@ _Callback = ctypes.WINFUNCTYPE(None, ctypes.c_void_p, wintypes.BOOLEAN)
 
 
 class _Job(Tree):
-    """Its processes die when the handle is closed, as it is when the runner dies."""
+    """A Job Object, whose processes die when its handle is closed, as at the runner's death."""
 
     def __init__(self, popen: "subprocess.Popen[bytes]") -> None:
         import psutil
@@ -114,7 +114,7 @@ def _new_job() -> Any:
     limits = win32job.QueryInformationJobObject(job, kind)
     limits["BasicLimitInformation"]["LimitFlags"] = (
         win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
-        # Or Windows Error Reporting would hold a crashed process, and wait for a click.
+        # Without this, Windows Error Reporting would hold a crashed process until a click.
         | win32job.JOB_OBJECT_LIMIT_DIE_ON_UNHANDLED_EXCEPTION
     )
     win32job.SetInformationJobObject(job, kind, limits)
@@ -123,13 +123,13 @@ def _new_job() -> Any:
 
 @functools.cache
 def _bind_children_to_the_runner() -> None:
-    """A child is in this job from its birth, and so even before it has been put in its own."""
+    """Puts the runner in a job, which holds each child from its birth, before it has its own."""
     import win32api
     import win32job
 
     job = _new_job()
     win32job.AssignProcessToJobObject(job, win32api.GetCurrentProcess())
-    # Python must never close it: that would end the runner, with exit code 0.
+    # Python must never close the job: that would end the runner, with exit code 0.
     job.Detach()
     msvcrt.SetErrorMode(_NO_DIALOGS)
 
@@ -153,7 +153,7 @@ class _WindowsProcess(OwnProcess):
     _job: wintypes.HANDLE | None = None
 
     def count_children(self) -> None:
-        """In a job of its own, since Wine 8 does not tell a process about the one that it is in."""
+        """Enters a new job, since Wine 8 does not tell a process about the one that it is in."""
         job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
         if not _kernel32.AssignProcessToJobObject(job, _own_handle()):
             raise ctypes.WinError(ctypes.get_last_error())
@@ -211,8 +211,8 @@ class Windows(System):
                 stdin=subprocess.DEVNULL if log else None,
                 stdout=output,
                 stderr=output,
-                # Suspended until it is in its job. With a hidden console of its own, our Ctrl-C
-                # and Ctrl-Break pass it by, and those that a test sends pass us by.
+                # The child is suspended until it is in its job. With a hidden console of its own,
+                # it gets no Ctrl-C or Ctrl-Break of ours, and we get none that a test sends.
                 creationflags=_CREATE_SUSPENDED | (subprocess.CREATE_NO_WINDOW if log else 0),
             )
         return _Job(popen)
@@ -228,7 +228,7 @@ class Windows(System):
         return msvcrt.open_osfhandle(handle, os.O_APPEND | os.O_NOINHERIT)
 
     def answer_the_runner(self, stacks: int) -> None:
-        """The system's own pool waits for each request, so the tests see no thread of ours."""
+        """Has the system's own pool wait for each request, so that tests see no thread of ours."""
         dump, send = faulthandler.dump_traceback, signal.raise_signal
         self._answers: dict[str, Any] = {
             "stacks": _Callback(lambda *_: dump(stacks, all_threads=True)),
@@ -247,7 +247,7 @@ class Windows(System):
                 0,
             )
         for stream in (sys.stdout, sys.stderr):
-            # As on a console. For a file, Python would take the ANSI code page.
+            # Uses UTF-8, as on a console. For a file, Python would take the ANSI code page.
             if isinstance(stream, io.TextIOWrapper) and not os.environ.get("PYTHONIOENCODING"):
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
@@ -261,7 +261,7 @@ class Windows(System):
         _send_request(pid, "interrupt")
 
     def cause_of_death(self, returncode: int) -> str | None:
-        # Above these are the negative codes that a program chose, such as exit(-1).
+        # Above this range lie the negative codes that a program chose, such as exit(-1).
         is_error_status = 0xC0000000 <= returncode < 0xF0000000
         return _STATUSES.get(returncode, f"status 0x{returncode:X}" if is_error_status else None)
 
@@ -306,12 +306,12 @@ class Windows(System):
         try:
             _winapi.CreateJunction(str(folder), str(link))
         except OSError:
-            # It has made an empty folder, where the file system has no junctions.
+            # Where the file system has no junctions, the call leaves an empty folder.
             link.rmdir()
             raise
 
     def is_ours(self, path: Path) -> bool:
-        """Each user has a temp folder of their own."""
+        """Always true, since each user has a temp folder of their own."""
         return True
 
     def terminal_restorer(self) -> Callable[[], None]:
@@ -342,7 +342,7 @@ def _send_request(pid: int, request: str) -> None:
     import pywintypes
     import win32event
 
-    # It has ended, or has not come that far.
+    # The process may have ended, or not have made its events yet.
     with contextlib.suppress(pywintypes.error):
         name = _event_name(pid, request)
         win32event.SetEvent(win32event.OpenEvent(win32event.EVENT_MODIFY_STATE, False, name))
