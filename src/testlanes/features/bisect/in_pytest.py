@@ -1,4 +1,4 @@
-"""For `bisect`: a session that imports some files, runs some of their tests, and then one more."""
+"""A trial's session: it imports some files, runs some of their tests, and then the one test."""
 
 import os
 from collections.abc import Generator
@@ -50,7 +50,7 @@ class TrialSession:
         else:
             items[:] = [*(by_key[key] for key in self._trial.before if key in by_key), target]
         keys = [item.stash[KEY] for item in items]
-        # With no test, these are the names that the file does have.
+        # The file of each test; or, if the target is missing, the names that its file does have.
         taken = [[str(file_of(item)) for item in items] if target else list(own)]
         self._journal.write(Step.REACHED)
         if self._trial.before is None:

@@ -8,9 +8,10 @@ from testlanes.child.protocol import TestTask
 
 @dataclass(frozen=True, kw_only=True)
 class TrialTask(TestTask):
-    """Run this test of the first target after these. With None, only say which come before it."""
+    """Asks to run one test of the first target, after some other tests."""
 
     name: str
+    # The keys of the tests to run first. None runs nothing, and only lists the tests before it.
     before: Sequence[str] | None
 
     @property

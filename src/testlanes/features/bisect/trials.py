@@ -28,15 +28,14 @@ NOT_COLLECTED = "not collected"
 
 @dataclass(frozen=True)
 class Suspect:
-    """A test of a file, which is then imported too; or with no key, only that import."""
+    """A test, with the import of its file. With no key, the suspect is only that import."""
 
     target: str
     key: str = ""
 
     def __str__(self) -> str:
-        return (
-            f"{self.target}::{nodeid_of(self.key).partition('::')[2]}" if self.key else self.target
-        )
+        name = nodeid_of(self.key).partition("::")[2]
+        return f"{self.target}::{name}" if self.key else self.target
 
 
 class Trials:
@@ -51,7 +50,7 @@ class Trials:
             placement=placement,
             capacities=(0,) * len(host.pool.ids) or None,
         )
-        # Those that end a process before the test is reached.
+        # The suspects that end a process before the test is reached.
         self._fatal: set[Suspect] = set()
         self.runs = 0
         self._has_seen_a_timeout = False
@@ -68,20 +67,14 @@ class Trials:
             keys = [suspect.key for suspect in left if suspect.key]
             journal, verdict = self._run([suspect.target for suspect in left], keys)
             if outcome := self._outcome(journal, verdict, left):
-                tests, files = (
-                    len(keys),
-                    len({suspect.target for suspect in left} - {self._job.target}),
-                )
-                conditions = (
-                    f"after {counted(tests, 'test')}, with {counted(files, 'other file')} imported"
-                    if left
-                    else "alone"
-                )
-                self._say(f"{conditions}: {outcome}")
+                files = {suspect.target for suspect in left} - {self._job.target}
+                imports = counted(len(files), "other file")
+                after = f"after {counted(len(keys), 'test')}, with {imports} imported"
+                self._say(f"{after if left else 'alone'}: {outcome}")
                 return outcome
 
     def tests_before(self, targets: Sequence[str]) -> list[Suspect]:
-        """In pytest's order, with these other files collected."""
+        """Returns the tests that pytest runs before the test, if it also collects these files."""
         while True:
             imports = [Suspect(target) for target in targets if Suspect(target) not in self._fatal]
             journal, _ = self._run([suspect.target for suspect in imports], None)
@@ -99,10 +92,9 @@ class Trials:
                 return []
 
     def command(self, suspects: Sequence[Suspect], file_ids: dict[str, str]) -> str:
-        own = f"{self._job.target}::{self._name}"
-        arguments = [*map(str, suspects), own]
-        for suspect in (suspect for suspect in suspects if not suspect.key):
-            arguments.append(f"--deselect={file_ids[suspect.target]}")
+        """Returns the plain pytest command that runs the test after these suspects."""
+        arguments = [*map(str, suspects), f"{self._job.target}::{self._name}"]
+        arguments += [f"--deselect={file_ids[it.target]}" for it in suspects if not it.key]
         return plain_command(
             self._job,
             self.lease,
@@ -112,7 +104,7 @@ class Trials:
         )
 
     def _outcome(self, journal: Journal, verdict: Verdict, suspects: Sequence[Suspect]) -> str:
-        """Nothing, if a cause has ended the process too early. It is left out from now on."""
+        """Returns the outcome; or "" if a suspect ended the process first, and is now left out."""
         collection = journal.collection
         if collection is None:
             if self._drop_fatal_import(journal, suspects):
@@ -120,34 +112,32 @@ class Trials:
             return verdict.fault.status.value if verdict.fault else "error"
         if not collection.tests:
             self.known_names = collection.taken[0]
-            return (
-                "error"
-                if journal.collection_error
-                else NOT_COLLECTED
-                if journal.skip_reason is None
-                else "skipped"
-            )
+            if journal.collection_error:
+                return "error"
+            return NOT_COLLECTED if journal.skip_reason is None else "skipped"
         if test := verdict.tests.get(collection.tests[-1]):
             self._has_seen_a_timeout |= test.outcome.value == "timeout"
             return test.outcome.value
         last = next(reversed(verdict.tests), None)
         if (fatal := next((suspect for suspect in suspects if suspect.key == last), None)) is None:
             why = verdict.fault.message if verdict.fault else "pytest ended first"
-            raise CommandError(f"the test was never reached: {why}", "Run the suite, and see.")
+            hint = "Run the suite with run-tests, to see why the process ends before this test."
+            raise CommandError(f"the test was never reached: {why}", hint)
         self._leave_out(fatal)
         return ""
 
     def _drop_fatal_import(self, journal: Journal, suspects: Sequence[Suspect]) -> bool:
-        others = {suspect.target for suspect in suspects} - {self._job.target}
-        below = [
-            it
-            for it in others
-            if (self._absolute(it) + os.sep).startswith(journal.collecting + os.sep)
-        ]
-        is_own = (self._absolute(self._job.target) + os.sep).startswith(journal.collecting + os.sep)
-        for target in () if is_own else below:
+        """Leaves out the other files whose collection ended the process. False if there is none."""
+
+        def was_being_collected(target: str) -> bool:
+            return (self._absolute(target) + os.sep).startswith(journal.collecting + os.sep)
+
+        if was_being_collected(self._job.target):
+            return False
+        fatal = list(filter(was_being_collected, {suspect.target for suspect in suspects}))
+        for target in fatal:
             self._leave_out(Suspect(target))
-        return bool(below) and not is_own
+        return bool(fatal)
 
     def _leave_out(self, suspect: Suspect) -> None:
         self._fatal.add(suspect)
@@ -157,15 +147,15 @@ class Trials:
         return os.path.normpath(os.path.join(self._host.cwd, target))
 
     def _run(self, others: Sequence[str], before: Sequence[str] | None) -> tuple[Journal, Verdict]:
-        """With None, it only collects."""
+        """Runs one trial. If `before` is None, the process only collects."""
         host, job, unit = self._host, self._job, self._unit
         self.runs += 1
         targets = list(dict.fromkeys([job.target, *others]))
         plain = replace(task_of(unit, host), targets=targets, implicit_imports=(), basetemp="")
-        # It is asked what the test really does.
+        # No `[[known]]` entry applies, since a trial must show what the test really does.
         plain = replace(plain, known=(), only_known=False)
         task = TrialTask(**vars(plain), name=self._name, before=before)
-        # Its conftests do their one-time work themselves, as in the command that is printed.
+        # Conftests do their one-time work in this process, as under the command that is printed.
         node = Node(tells_the_suite=False, roles=job.suite.roles)
         with (
             self._locks() as locks,

@@ -19,7 +19,7 @@ _LONGEST_REASON = 120
 
 
 def as_entries(run: RunResult, config: Config) -> str:
-    """One for each cause. It starts with an empty line, for a file that lacks its last break."""
+    """Returns TOML with an entry for each cause of failure."""
     heading = f"[{config.heading('known')}]" if config.path else "[[known]]"
     groups: dict[tuple[str, str, str, str | None], dict[str, None]] = defaultdict(dict)
     causes, paths = Causes(), {file.path for file in run.files}
@@ -33,15 +33,18 @@ def as_entries(run: RunResult, config: Config) -> str:
     lines = []
     for (reason, outcomes, expect, lane), group in groups.items():
         tests = [f"    {_toml_string(pattern)}," for pattern in group]
+        # The empty line comes first, for a config file that lacks its last line break.
         lines += ["", heading, "tests = [", *tests, "]", f"reason = {_toml_string(reason)}"]
-        lines += [f"outcomes = {outcomes}"]
-        lines += [f'expect = "{expect}"'] * (expect != "fail")
-        lines += [f"lanes = [{_toml_string(lane)}]"] if lane else []
+        lines.append(f"outcomes = {outcomes}")
+        if expect != "fail":
+            lines.append(f'expect = "{expect}"')
+        if lane:
+            lines.append(f"lanes = [{_toml_string(lane)}]")
     return "".join(f"{line}\n" for line in lines)
 
 
 def beyond_entries(run: RunResult) -> Iterator[str]:
-    """What will keep the run red."""
+    """Yields what will keep the run red even with those entries."""
     for file in run.files:
         if file.fault:
             yield f"no entry can excuse {file.path}: {headline_of(file.fault)}"
@@ -60,7 +63,7 @@ def beyond_entries(run: RunResult) -> Iterator[str]:
 
 
 def _failures(run: RunResult) -> Iterator[tuple[FileResult, CaseResult, bool]]:
-    """With its file, and whether it has failed each time that it ran."""
+    """Yields each failed test with its file, and whether it has failed each time that it ran."""
     strict_lanes = {lane.name for lane in run.lanes if lane.fail_on_flaky}
     for file in run.files:
         # Two tests may have one node id.
@@ -74,8 +77,8 @@ def _failures(run: RunResult) -> Iterator[tuple[FileResult, CaseResult, bool]]:
 
 
 def _pattern(file: FileResult, test: CaseResult, paths: set[str]) -> str:
-    """Outside its rootdir, pytest gives the tests of different files the same node ids."""
     pattern = escaped(test.nodeid)
+    # Outside its rootdir, pytest gives the tests of different files the same node ids.
     is_outside = file.path.startswith("../") or os.path.isabs(file.path)
     if "::" in pattern and (is_outside or pattern.startswith("::")):
         pattern = f"*/{escaped(_unique_suffix(file.path, paths))}::{pattern.partition('::')[2]}"
@@ -84,7 +87,7 @@ def _pattern(file: FileResult, test: CaseResult, paths: set[str]) -> str:
 
 
 def _unique_suffix(path: str, paths: set[str]) -> str:
-    """As much of it as names its package, wherever that is installed, and fits no other path."""
+    """Returns an end of the path that names its package anywhere, and fits no other path."""
     _, is_installed, in_package = path.rpartition("-packages/")
     if is_installed:
         return in_package
@@ -98,18 +101,14 @@ def _unique_suffix(path: str, paths: set[str]) -> str:
 
 
 def _toml_string(text: str) -> str:
-    """In ASCII, which any shell's redirection keeps."""
+    """Returns a TOML string in ASCII, which survives any shell's redirection."""
 
     def escape(match: re.Match[str]) -> str:
         code = ord(match[0])
         if match[0] in '"\\':
             return "\\" + match[0]
-        return (
-            "?"
-            if 0xD800 <= code <= 0xDFFF
-            else f"\\u{code:04x}"
-            if code < 2**16
-            else f"\\U{code:08x}"
-        )
+        if 0xD800 <= code <= 0xDFFF:
+            return "?"
+        return f"\\u{code:04x}" if code < 2**16 else f"\\U{code:08x}"
 
     return '"' + re.sub(r'["\\]|[^ -~]', escape, text) + '"'

@@ -30,7 +30,7 @@ class _Sample(NamedTuple):
 def history_of(
     runs: Iterable[RunResult], config: Config, are_in_order: bool = False
 ) -> HistoryReport:
-    """Only one run is held at a time. Unless they are in order, their clocks give that."""
+    """Builds the report, holding one run at a time. Runs not in order are sorted by their start."""
     samples: dict[tuple[str | None, str], list[_Sample]] = defaultdict(list)
     seen: set[object] = set()
     count = 0
@@ -40,14 +40,13 @@ def history_of(
         fresh = [file for identity, file in files.items() if identity not in seen]
         seen.update(files)
         count += bool(fresh)
-        # Most tries are alike, and share one object.
+        # Plain passes share one object, to save memory.
         passed = _Sample(run.started_at, Outcome.PASSED, 1, 0)
         for file in fresh:
             for test in (test for test in file.tests if test.outcome not in _DID_NOT_RUN):
                 is_plain = test.outcome is Outcome.PASSED and not (test.known or test.repeats)
-                samples[file.lane, test.nodeid].append(
-                    passed if is_plain else _sample_of(run, file, test)
-                )
+                sample = passed if is_plain else _sample_of(run, file, test)
+                samples[file.lane, test.nodeid].append(sample)
     if not are_in_order:
         for of_test in samples.values():
             of_test.sort(key=lambda it: it.started_at)
@@ -57,9 +56,8 @@ def history_of(
         if any(it.failures for it in of_test)
     ]
     tests.sort(key=lambda it: (it.trend, -it.failures, it.nodeid, it.lane or ""))
-    return HistoryReport(
-        runs=count, tests=tuple(tests), known_passing=tuple(_spare_entries(samples, config))
-    )
+    spare = tuple(_spare_entries(samples, config))
+    return HistoryReport(runs=count, tests=tuple(tests), known_passing=spare)
 
 
 def _identity(file: FileResult) -> int:
@@ -69,15 +67,23 @@ def _identity(file: FileResult) -> int:
 
 def _sample_of(run: RunResult, file: FileResult, test: CaseResult) -> _Sample:
     outcome = test.known.happened if test.known else test.outcome
-    failed = [test] if outcome.is_failure else test.earlier if outcome is Outcome.FLAKY else []
+    failed: Sequence[CaseResult] = []
+    if outcome.is_failure:
+        failed = [test]
+    elif outcome is Outcome.FLAKY:
+        failed = test.earlier
     attempts = [file.attempts[it.attempt] for it in failed if it.attempt is not None]
     devices = [device_name(it.worker, device) for it in attempts for device in it.devices]
     runs, failures = 1, int(bool(failed) or outcome is Outcome.FLAKY)
     if repeats := test.repeats:
         runs = repeats.runs
-        failures = runs - repeats.known_passes if test.known else max(failures, repeats.failures)
-        devices = devices if test.known else [*Counter(repeats.failures_by_device).elements()]
-        outcome = Outcome.FLAKY if 0 < failures < runs else outcome
+        if test.known:
+            failures = runs - repeats.known_passes
+        else:
+            failures = max(failures, repeats.failures)
+            devices = [*Counter(repeats.failures_by_device).elements()]
+        if 0 < failures < runs:
+            outcome = Outcome.FLAKY
     reason = test.known.reason if test.known else ""
     return _Sample(run.started_at, outcome, runs, failures, tuple(devices), reason)
 
@@ -100,8 +106,9 @@ def _history(lane: str | None, nodeid: str, samples: Sequence[_Sample]) -> TestH
 
 
 def _trend(outcomes: Sequence[Outcome], streak: int) -> Trend:
-    """`streak` counts the failures at its end."""
-    stretches = [len(list(it)) for fails, it in itertools.groupby(outcomes, _is_failure) if fails]
+    """Returns the trend of outcomes that end in `streak` failures."""
+    by_failure = itertools.groupby(outcomes, lambda outcome: outcome.is_failure)
+    stretches = [len(list(stretch)) for fails, stretch in by_failure if fails]
     has_flaked = Outcome.FLAKY in outcomes or len(stretches) > 1
     if streak >= _BROKEN_STREAK or (streak and not has_flaked):
         return "broken"
@@ -109,14 +116,10 @@ def _trend(outcomes: Sequence[Outcome], streak: int) -> Trend:
     return "flaky" if has_flaked or is_one_off else "fixed"
 
 
-def _is_failure(outcome: Outcome) -> bool:
-    return outcome.is_failure
-
-
 def _spare_entries(
     samples: dict[tuple[str | None, str], list[_Sample]], config: Config
 ) -> Iterator[SpareEntry]:
-    """By the config's patterns. Without one, by the entries that the results name."""
+    """Yields the patterns whose tests always passed; with no config, the tests themselves."""
     groups: dict[tuple[str, str], list[_Sample]] = defaultdict(list)
     for lane in dict.fromkeys(lane for lane, _ in samples):
         entries = defaultdict(list)
@@ -124,17 +127,15 @@ def _spare_entries(
             for pattern in entry.tests:
                 entries[pattern].append(entry)
         patterns = NodePatterns(entries)
-        for nodeid, of_test in (
-            (key[1], of_test) for key, of_test in samples.items() if key[0] == lane
-        ):
+        in_lane = {nodeid: it for (its_lane, nodeid), it in samples.items() if its_lane == lane}
+        for nodeid, of_test in in_lane.items():
             if not config.path and of_test[-1].reason:
                 groups[nodeid, of_test[-1].reason] += of_test
             for pattern in patterns.matching(nodeid):
                 for entry in entries[pattern]:
                     # Only a result itself tells whether `when` held on its machine.
-                    groups[pattern, entry.reason] += [
-                        it for it in of_test if it.reason or not entry.when
-                    ]
+                    applying = [it for it in of_test if it.reason or not entry.when]
+                    groups[pattern, entry.reason] += applying
     for (pattern, reason), of_test in groups.items():
         if of_test and not any(it.failures or it.outcome is Outcome.XFAILED for it in of_test):
             yield SpareEntry(pattern=pattern, reason=reason, passes=sum(it.runs for it in of_test))

@@ -29,12 +29,12 @@ class KnownFailures:
         self._by_pattern: dict[str, list[KnownTest]] = defaultdict(list)
         for known in task.known:
             if known.when not in self._false_conditions:
-                is_tried = task.only_known and known.expect == "skip"
-                tried = known._replace(expect="flaky") if is_tried else known
-                self._by_pattern[known.pattern].append(tried)
+                if task.only_known and known.expect == "skip":
+                    known = known._replace(expect="flaky")
+                self._by_pattern[known.pattern].append(known)
         self._patterns = NodePatterns(self._by_pattern)
         self._collected: list[pytest.Item] = []
-        # What has failed in this phase is, or may be, a wider fixture's teardown.
+        # The failure in this phase is, or may be, in the teardown of a fixture of wider scope.
         self._is_wider_failure = False
         self._timed_out_after: float | None = None
 
@@ -48,21 +48,19 @@ class KnownFailures:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        """After all others, which may change node ids, and select by markers."""
+        """Matches the patterns after all other plugins, which may change node ids or deselect."""
         yield
         matched: set[str] = set()
         for item in dict.fromkeys([*self._collected, *items]):
             if patterns := self._patterns.matching(item.nodeid, file_of(item).as_posix()):
                 matched.update(patterns)
-                _attach_entries(
-                    item, [it for pattern in sorted(patterns) for it in self._by_pattern[pattern]]
-                )
+                entries = [it for pattern in sorted(patterns) for it in self._by_pattern[pattern]]
+                _attach_entries(item, entries)
         fact = [sorted(matched), sorted(self._false_conditions)]
         self._journal.write(Step.OBSERVED, topic=MATCHED, fact=fact)
         if self._only_known:
-            wanted = splitting.with_inseparable_tests(
-                [it for it in items if _ENTRIES in it.stash], items
-            )
+            listed = [item for item in items if _ENTRIES in item.stash]
+            wanted = splitting.with_inseparable_tests(listed, items)
             kept = set(wanted)
             config.hook.pytest_deselected(items=[item for item in items if item not in kept])
             items[:] = wanted
@@ -78,7 +76,7 @@ class KnownFailures:
     def pytest_fixture_setup(
         self, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        """A fixture's earlier parameter is torn down in the next test's setup, before this."""
+        """Notices when a wider fixture's earlier parameter is torn down in a test's setup."""
         self._is_wider_failure = False
         try:
             return (yield)

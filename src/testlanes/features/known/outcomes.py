@@ -1,4 +1,4 @@
-"""What the entries make of a test's result, once it is whole. No I/O."""
+"""Applies the `[[known]]` entries to a test's finished result. No I/O."""
 
 import json
 import re
@@ -19,9 +19,10 @@ def revised(journal: Journal, key: str, test: CaseResult) -> CaseResult:
     if test.outcome.is_failure:
         has_failed_otherwise = key in journal.open and bool(journal.open[key].failures)
         return test if has_failed_otherwise else _revised_failure(test, entries)
-    for fields, outcome, message, detail in journal.noted(key, EXCUSED)[:1]:
+    if excused := journal.noted(key, EXCUSED):
+        fields, outcome, message, detail = excused[0]
         failure = replace(test, outcome=Outcome(outcome), message=message, detail=detail)
-        # It has a phase, since its process lived on.
+        # The failure gets a phase, since its process lived on.
         return _excused(replace(failure, phase=test.phase or "call"), KnownTest(*fields))
     if test.outcome is Outcome.SKIPPED:
         skips = [entry for entry in entries if entry.expect == "skip"]
@@ -38,7 +39,10 @@ def revised(journal: Journal, key: str, test: CaseResult) -> CaseResult:
 
 
 def _revised_failure(test: CaseResult, entries: list[KnownTest]) -> CaseResult:
-    """Any other failure was put to the entries in its process, and fits none."""
+    """Excuses a test whose process died. Any other failure has already failed to match in pytest.
+
+    If an entry would fit but for its `outcomes`, the message says so.
+    """
     has_died = test.outcome in (Outcome.CRASHED, Outcome.TIMEOUT) and not test.phase
     text = "\n".join([test.message, test.detail, test.output])
     matching = [entry for entry in entries if re.search(entry.match, text)]

@@ -23,10 +23,7 @@ def with_known(project: Project, choices: Sequence[Choice], jobs: list[Job]) -> 
     if mode == "only" and not project.config.known:
         hint = f"Add some under [{project.config.heading('known')}], or leave the option out."
         raise UsageError("--known only: the config lists no known failure", hint)
-    jobs = [
-        replace(job, known=patterns) if patterns else job
-        for job, patterns in assigned(project, jobs)
-    ]
+    jobs = [replace(job, known=known) if known else job for job, known in assigned(project, jobs)]
     if mode == "apply":
         return jobs
     jobs = [replace(job, only_known=True) for job in jobs if _may_have_known_test(job)]
@@ -38,8 +35,10 @@ def with_known(project: Project, choices: Sequence[Choice], jobs: list[Job]) -> 
 
 
 def assigned(project: Project, jobs: Sequence[Job]) -> list[tuple[Job, tuple[KnownTest, ...]]]:
-    rootdirs = {(job.lane, job.suite.rootdir) for job in jobs}
-    indexes = {it: _PatternIndex(project.config.known_in(it[0]), it[1]) for it in rootdirs}
+    indexes = {
+        (lane, rootdir): _PatternIndex(project.config.known_in(lane), rootdir)
+        for lane, rootdir in {(job.lane, job.suite.rootdir) for job in jobs}
+    }
     return [
         (job, indexes[job.lane, job.suite.rootdir].of(job.file_id(project.root))) for job in jobs
     ]
@@ -63,11 +62,12 @@ class _PatternIndex:
         self._by_file: dict[str | None, list[KnownTest]] = defaultdict(list)
         for known in tests_of(entries):
             self._by_file[file_of_pattern(known.pattern)].append(known)
-        # By the plain text that they start with.
+        # The patterns with a wildcard in their file's name, by the plain text that they start with.
         self._wildcards: dict[str, list[KnownTest]] = defaultdict(list)
         for known in self._by_file.pop(None, ()):
             self._wildcards[pieces_of(known.pattern)[0]].append(known)
-        # A plugin may give its items any node id, and so does pytest outside its rootdir.
+        # Patterns that name no real file go to every file: a plugin may give its items any node id,
+        # and so does pytest outside its rootdir.
         self._without_file = [
             known
             for file, patterns in self._by_file.items()

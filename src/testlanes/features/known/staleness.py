@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from testlanes.child.protocol import holds_here
+from testlanes.child.protocol import KnownTest, holds_here
 from testlanes.config.known import KnownEntry
 from testlanes.execute.facts.journal import nodeid_of
 from testlanes.execute.host import Host
@@ -22,7 +22,7 @@ from testlanes.runner.collect_only import Collected, collect
 from testlanes.runner.state import Tally
 
 _MAX_NAMED = 5
-# A lane that has one of these keys is collected again, with them.
+# A lane that sets one of these keys is collected again, with its own settings.
 _MAY_CHANGE_NODE_IDS = {"env", "pytest-args", "device-mask"}
 
 
@@ -45,39 +45,40 @@ def warnings_before(project: Project, plan: Plan) -> list[str]:
 
 
 def warnings_after(project: Project, plan: Plan, tally: Tally) -> list[str]:
-    """Of the patterns for which the run has seen every test that they could match."""
+    """Warns of each pattern that matched nothing, if the run saw every test that it could match."""
     if project.sources.invocation.known == "ignore":
         return []
     facts = [fact for findings in tally.findings.values() for fact in findings.observed(MATCHED)]
     matched = {pattern for patterns, _ in facts for pattern in patterns}
     false_conditions = {when for _, whens in facts for when in whens}
     is_whole = not (plan.left_out or any(lane.narrowed for lane in plan.lanes))
-    is_seen: dict[str, bool] = {}
+    # Whether the run has seen all tests that an unmatched pattern could match.
+    is_idle: dict[str, bool] = {}
+
+    def is_unmatched(known: KnownTest) -> bool:
+        return known.pattern not in matched and known.when not in false_conditions
+
     for job in plan.jobs:
         is_narrowed = job.node_ids or job.settings.device_mask
         shows_all = _is_collected(tally.files[job.id]) and not is_narrowed
         file_id = job.file_id(plan.root)
-        for known in job.known:
-            if known.pattern not in matched and known.when not in false_conditions:
-                is_told = is_whole or _names_only_this_file(known.pattern, file_id, job)
-                is_seen[known.pattern] = is_seen.get(known.pattern, True) and shows_all and is_told
-    entries = [it for lane in plan.lanes for it in project.config.known_in(lane.name)]
-    for known in tests_of(entries) if is_whole else ():
-        if (
-            known.pattern not in matched
-            and known.when not in false_conditions
-            and holds_here(known.when)
-        ):
-            is_seen.setdefault(known.pattern, True)
-    idle = [
-        f"{_idle_message(pattern)}: correct or remove it" for pattern, it in is_seen.items() if it
-    ]
+        for known in filter(is_unmatched, job.known):
+            has_all_files = is_whole or _names_only_this_file(known.pattern, file_id, job)
+            was_idle = is_idle.get(known.pattern, True)
+            is_idle[known.pattern] = was_idle and shows_all and has_all_files
+    if is_whole:
+        entries = [it for lane in plan.lanes for it in project.config.known_in(lane.name)]
+        for known in filter(is_unmatched, tests_of(entries)):
+            if holds_here(known.when):
+                is_idle.setdefault(known.pattern, True)
+    idle = [f"{_idle_message(it)}: correct or remove it" for it in is_idle if is_idle[it]]
     return _first_few(idle, "run-tests check --collect")
 
 
 def idle_by_collection(
     project: Project, host: Host, collected: Collected, lanes: dict[str, LaneDefinition]
 ) -> Iterator[Finding]:
+    """Yields a finding for each pattern that matches no collected test, in any of its lanes."""
     config = project.config
     entries = [entry for entry in config.known if holds_here(entry.when)]
     idle = {(id(entry), pattern) for entry in entries for pattern in entry.tests}
@@ -102,7 +103,7 @@ def _used_in(
     lane: str | None,
     wanted: set[str],
 ) -> set[str]:
-    """The patterns that match a test of the lane, or a file that does not show its tests here."""
+    """Returns the patterns that match a test of the lane, or a file that was not collected."""
     walked = [job for job in collected.jobs if not lane or lanes[lane].shape.walks(job.path)]
     jobs = [
         replace(job, known=own)
@@ -126,15 +127,13 @@ def _used_in(
     for job in jobs:
         found = tally.findings[job.id]
         if not _is_collected(tally.files[job.id]):
-            used.update(it.pattern for it in job.known if _may_match_in(it.pattern, project, job))
+            # None is the file of a pattern that has a wildcard there.
+            files = None, job.file_id(project.root)
+            used.update(it.pattern for it in job.known if file_of_pattern(it.pattern) in files)
             continue
         for key in found.taken[place] if lane else found.collected:
             used.update(patterns.matching(nodeid_of(key), f"{project.root}/{job.path}"))
     return used
-
-
-def _may_match_in(pattern: str, project: Project, job: Job) -> bool:
-    return file_of_pattern(pattern) in (None, job.file_id(project.root))
 
 
 def _is_collected(file: FileResult) -> bool:
@@ -143,13 +142,12 @@ def _is_collected(file: FileResult) -> bool:
 
 
 def _names_only_this_file(pattern: str, file_id: str, job: Job) -> bool:
-    """It names this file, or one that is gone."""
+    """Whether the pattern can match no other file: it names this one, or one that is gone."""
     file = file_of_pattern(pattern)
     if file is None or file_id.startswith("../"):
         return False
-    return file == file_id or (
-        file.endswith(".py") and not os.path.exists(f"{job.suite.rootdir}/{file}")
-    )
+    is_gone = file.endswith(".py") and not os.path.exists(f"{job.suite.rootdir}/{file}")
+    return file == file_id or is_gone
 
 
 def _idle_message(pattern: str) -> str:
@@ -157,7 +155,7 @@ def _idle_message(pattern: str) -> str:
 
 
 def _first_few(lines: list[str], command: str) -> list[str]:
-    more = len(lines) - _MAX_NAMED
-    return lines[:_MAX_NAMED] + [f"and so for {counted(more, 'other')}: see `{command}`"] * (
-        more > 0
-    )
+    if len(lines) <= _MAX_NAMED:
+        return lines
+    others = counted(len(lines) - _MAX_NAMED, "more known failure")
+    return [*lines[:_MAX_NAMED], f"the same is true of {others}: see `{command}`"]

@@ -35,7 +35,7 @@ class _Rank:
     evidence: Evidence
     pid: int
     size: int
-    # None if it is not in our tree, as on another machine, or had gone before we looked.
+    # None if the rank is not in our tree, as on another machine, or had gone before we looked.
     process: psutil.Process | None = None
 
     @property
@@ -47,15 +47,16 @@ class _Rank:
 
 
 def environment(outer: Mapping[str, str]) -> dict[str, str]:
-    """What a wrapper's environment needs, besides that."""
-    # So that a set has one order on all ranks.
+    """Returns the variables to add to `outer`, the environment in which a wrapper starts."""
+    # All ranks get one seed, so that a set has the same order in each.
     seed = outer.get("PYTHONHASHSEED") or "random"
-    seed = str(random.randrange(1, 2**32)) if seed == "random" else seed
+    if seed == "random":
+        seed = str(random.randrange(1, 2**32))
     return outside_values(outer) | {"PYTHONHASHSEED": seed}
 
 
 class WrappedEvidence(Evidence):
-    """Its own log is the wrapper's output, and its journal that of all the ranks together."""
+    """A wrapper's evidence: the log is its output, and the journal is that of all its ranks."""
 
     def __init__(self, request: Request, journal: Journal) -> None:
         super().__init__(request, journal)
@@ -77,8 +78,9 @@ class WrappedEvidence(Evidence):
 
     @property
     def rank_logs(self) -> tuple[str, ...]:
-        ranks = self._ranks.values() if self._size > 1 else ()
-        return tuple(rank.evidence.log for rank in ranks)
+        if self._size == 1:
+            return ()
+        return tuple(rank.evidence.log for rank in self._ranks.values())
 
     @property
     def parts(self) -> list[Evidence]:
@@ -101,7 +103,7 @@ class WrappedEvidence(Evidence):
     def new_output(self) -> str:
         texts = [super().new_output()]
         for number, rank in self._ranks.items():
-            label = f"rank {number}: " * (self._size > 1)
+            label = f"rank {number}: " if self._size > 1 else ""
             texts += (label + line for line in rank.evidence.new_output().splitlines(True))
         return "".join(texts)
 
@@ -112,13 +114,10 @@ class WrappedEvidence(Evidence):
         return self._text_by_rank(Evidence.captured)
 
     def log_tail(self) -> str:
-        own = text_of(self.log).strip()
-        return "\n\n".join(
-            filter(
-                None,
-                [self._text_by_rank(Evidence.log_tail), own and f"=== {self._wrapper} ===\n{own}"],
-            )
-        )
+        texts = [self._text_by_rank(Evidence.log_tail)]
+        if output := text_of(self.log).strip():
+            texts.append(f"=== {self._wrapper} ===\n{output}")
+        return "\n\n".join(filter(None, texts))
 
     def finish_log(self, postscript: str) -> None:
         for rank in self._ranks.values():
@@ -137,10 +136,9 @@ class WrappedEvidence(Evidence):
         if self._dead:
             return Parting(self._death_fault())
         if missing := self._missing():
-            has_collected = any(it.evidence.journal.awaits_ranks for it in self._ranks.values())
-            return (
-                Parting(self._absence_fault(missing), _GRACES_TO_APPEAR) if has_collected else None
-            )
+            if not any(rank.evidence.journal.awaits_ranks for rank in self._ranks.values()):
+                return None
+            return Parting(self._absence_fault(missing), _GRACES_TO_APPEAR)
         return self._parting_by_journals()
 
     def final_fault(self, returncode: int | None) -> Fault | None:
@@ -154,7 +152,7 @@ class WrappedEvidence(Evidence):
             fatal = [it for it in lost if self._fatal_error(it)]
             self._dead = fatal or self._dead or self._first_to_die(lost)
             self._fold()
-            # Only the launcher tells of an MPI_Abort.
+            # Only the launcher's output tells of an MPI_Abort.
             return replace(self._death_fault(), detail="" if fatal else self.log_tail() + "\n\n")
         return None
 
@@ -172,9 +170,8 @@ class WrappedEvidence(Evidence):
                 f"{who} did not reach the end of its exit, though {self._wrapper} exited with code "
                 "0. If the suite leaves by os._exit on purpose, pass --skip-shutdown"
             )
-            return Fault(
-                status=Status.CRASHED, message=message, detail=self.stacks() or self.log_tail()
-            )
+            detail = self.stacks() or self.log_tail()
+            return Fault(status=Status.CRASHED, message=message, detail=detail)
         return None
 
     def _find_ranks(self) -> None:
@@ -187,7 +184,7 @@ class WrappedEvidence(Evidence):
             rank = _Rank(evidence, **json.loads(path.read_bytes()))
             self._ranks = dict(sorted({**self._ranks, number: rank}.items()))
             self._size = max(self._size, rank.size, number + 1)
-            # What was complete without it is no longer.
+            # A test that was complete without this rank no longer is.
             self.journal.results.clear()
 
     def _fold(self) -> None:
@@ -209,26 +206,21 @@ class WrappedEvidence(Evidence):
             members = {member.pid: member for member in tree()}
             for rank in self._ranks.values():
                 rank.process = rank.process or members.get(rank.pid)
-        gone = [
-            number
-            for number, rank in self._ranks.items()
-            if rank.process and _is_gone(rank.process)
-        ]
+        gone = [n for n, rank in self._ranks.items() if rank.process and _is_gone(rank.process)]
         if gone and not self._dead:
-            # It may have written its end just before it went.
+            # A rank may have written its end record just before it exited.
             self.read_journal()
             lost = [number for number in gone if not self._ranks[number].has_ended]
             self._dead = self._first_to_die(lost)
             self._fold()
 
     def _first_to_die(self, lost: list[int]) -> list[int]:
-        """A launcher ends the others with SIGTERM, at which each writes its stacks."""
+        """Returns the ranks that died without a SIGTERM, or else the first to get one."""
+        # A launcher ends the other ranks with SIGTERM, at which each writes its stacks to a file.
         files = {number: self._ranks[number].file(TERMINATED) for number in lost}
-        not_terminated = [number for number, file in files.items() if not text_of(file)]
-        return (
-            not_terminated
-            or sorted(lost, key=lambda number: os.stat(files[number]).st_mtime_ns)[:1]
-        )
+        if not_terminated := [number for number, file in files.items() if not text_of(file)]:
+            return not_terminated
+        return sorted(lost, key=lambda number: os.stat(files[number]).st_mtime_ns)[:1]
 
     def _parting_by_journals(self) -> Parting | None:
         journals = {number: rank.evidence.journal for number, rank in self._ranks.items()}
@@ -250,9 +242,8 @@ class WrappedEvidence(Evidence):
         is_early = self.journal.collection is None or running
         if ended and is_early and len(ended) < self._size:
             message = f"pytest ended on {ranks_named(ended)}, while the others went on"
-            return Parting(
-                Fault(status=Status.ERROR, message=message, detail=self.log_tail() + "\n\n")
-            )
+            detail = self.log_tail() + "\n\n"
+            return Parting(Fault(status=Status.ERROR, message=message, detail=detail))
         return None
 
     def _fatal_error(self, number: int) -> str:
@@ -260,11 +251,10 @@ class WrappedEvidence(Evidence):
         return match[1] if match else ""
 
     def _death_fault(self) -> Fault:
-        cause = next(filter(None, map(self._fatal_error, self._dead)), "")
-        return Fault(
-            status=Status.CRASHED,
-            message=f"{ranks_named(self._dead)} died" + (cause and f": {cause}"),
-        )
+        message = f"{ranks_named(self._dead)} died"
+        if cause := next(filter(None, map(self._fatal_error, self._dead)), ""):
+            message += f": {cause}"
+        return Fault(status=Status.CRASHED, message=message)
 
     def _absence_fault(self, missing: list[int]) -> Fault:
         message = f"{self._wrapper} never started {ranks_named(missing)} of {self._size}"

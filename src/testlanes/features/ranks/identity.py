@@ -1,4 +1,4 @@
-"""A process that a wrapper has started, perhaps as one of several ranks."""
+"""Sets up a process that a wrapper has started, perhaps as one of several ranks."""
 
 import itertools
 import json
@@ -21,15 +21,15 @@ from testlanes.child.protocol import (
 )
 from testlanes.system import system
 
-# What launchers call a process's rank and their number: torchrun, Open MPI, MPICH and Slurm.
-# One that starts another comes after it.
+# The variables for a process's rank and the number of ranks: torchrun, Open MPI, MPICH and Slurm.
+# A launcher that may start another comes after it, so that the innermost wins.
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-# Their values around the wrapper, which say nothing of what it starts.
+# Holds the values that those variables had outside the wrapper, which say nothing of its ranks.
 _OUTSIDE = "RUN_TESTS_OUTSIDE"
 
 
@@ -42,7 +42,7 @@ def outside_values(environment: Mapping[str, str]) -> dict[str, str]:
 def become_a_rank(request: Request) -> tuple[Request, Rank]:
     """Returns the request with the rank's own folder, log and parts."""
     given, size = _rank_and_size()
-    # A wrapper that does not say, or that starts a rank again, leaves them the free numbers.
+    # If the wrapper gives no number, or starts a rank again, the process takes the next free one.
     for number in itertools.chain([given], itertools.count(size)):
         folder = Path(request.folder, f"{RANK_PREFIX}{number}")
         try:
@@ -60,15 +60,11 @@ def become_a_rank(request: Request) -> tuple[Request, Rank]:
         system.dump_stacks_when_terminated(os.open(folder / TERMINATED, os.O_WRONLY | os.O_CREAT))
     (folder / "draft").write_text(json.dumps({"pid": os.getpid(), "size": size}))
     (folder / "draft").rename(folder / IDENTITY)
-    own = replace(
-        request,
-        folder=str(folder),
-        log=log,
-        part=f"{request.part}.rank{number}" if number else request.part,
-        task=_own_task(request, number),
-        # A lead hears of the first.
-        node=request.node and replace(request.node, is_led=request.node.is_led and not number),
-    )
+    own = replace(request, folder=str(folder), log=log, task=_own_task(request, number))
+    if number:
+        # Only rank 0 reports to the lead.
+        node = replace(request.node, is_led=False) if request.node else None
+        own = replace(own, part=f"{request.part}.rank{number}", node=node)
     return own, Rank(number, size, request.folder)
 
 

@@ -22,7 +22,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 
 
 class Lockstep:
-    """The ranks meet after collection, and after each test. The runner ends a wait in vain."""
+    """Has the ranks wait for each other after collection and each test. The runner ends a hang."""
 
     def __init__(self, rank: Rank, journal: JournalWriter) -> None:
         self._journal = journal
@@ -80,7 +80,7 @@ class Lockstep:
         return GrowingFile(path)
 
     def _exchange(self, message: object) -> list[Any]:
-        """Each rank's word, once all have given theirs."""
+        """Sends this rank's message, waits for those of the others, and returns all by rank."""
         self._own.write(self._encode(message).encode() + b"\n")
         return [self._next_message(file) for file in self._files]
 

@@ -11,7 +11,7 @@ _WORST_FIRST = (
     *(Outcome.TIMEOUT, Outcome.FAILED, Outcome.ERROR, Outcome.XFAILED, Outcome.SKIPPED),
     *(Outcome.FLAKY, Outcome.XPASSED, Outcome.PASSED),
 )
-# What is the same on every rank, or counts once.
+# The journal's fields that are the same on every rank, or count only once.
 _TAKEN_FROM_RANK_0 = (
     *("skip_reason", "not_found", "warnings", "suite_properties", "import_seconds"),
     *("fixture_seconds", "observed"),
@@ -23,7 +23,7 @@ def ranks_named(numbers: Collection[int]) -> str:
 
 
 def fold(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int] = ()) -> None:
-    """Bring `joint` up to date. A rank that has not appeared has an empty journal."""
+    """Brings `joint` up to date. A rank that has not appeared has an empty journal."""
     journals = list(ranks.values())
     for name in _TAKEN_FROM_RANK_0:
         setattr(joint, name, getattr(journals[0], name))
@@ -50,7 +50,7 @@ def fold(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int] = (
 
 
 def failure_of(journal: Journal, key: str) -> list[CaseResult]:
-    """Its failures in that test so far."""
+    """Returns one rank's failures in that test so far."""
     if result := journal.results.get(key):
         return [result] if result.outcome.is_failure else []
     return journal.open[key].failures if key in journal.open else []
@@ -58,7 +58,7 @@ def failure_of(journal: Journal, key: str) -> list[CaseResult]:
 
 def _fold_collection(joint: Journal, ranks: Mapping[int, Journal]) -> None:
     errors = {number: it.collection_error for number, it in ranks.items() if it.collection_error}
-    for error in list(errors.values())[:1]:
+    if error := next(iter(errors.values()), None):
         where = f"{ranks_named(errors)}: " if len(errors) < len(ranks) else ""
         joint.collection_error = replace(error, message=where + error.message)
     collections = {number: it.collection for number, it in ranks.items() if it.collection}
@@ -78,7 +78,7 @@ def _fold_collection(joint: Journal, ranks: Mapping[int, Journal]) -> None:
 
 def _fold_tests(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int]) -> None:
     journals = list(ranks.values())
-    # Each runs them in the same order, so only what is past the joint results is new.
+    # All ranks run the tests in one order, so only what comes after the joint results is new.
     done = len(joint.results)
     fresh = [
         key for it in journals for key in (*itertools.islice(it.results, done, None), *it.open)
@@ -92,17 +92,16 @@ def _fold_tests(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[i
 
 
 def _joint_result(results: Mapping[int, CaseResult]) -> CaseResult:
-    """A test has passed only if it has on every rank."""
+    """Returns the worst of the ranks' results: a test has passed only if it has on every rank."""
     worst = min(results.values(), key=lambda result: _WORST_FIRST.index(result.outcome))
+    worst = replace(worst, duration=max(result.duration for result in results.values()))
     if len(results) == 1 or worst.outcome is Outcome.PASSED:
-        return replace(worst, duration=max(result.duration for result in results.values()))
+        return worst
     alike = [number for number, result in results.items() if result.outcome is worst.outcome]
+    labelled = f"{ranks_named(alike)}: {worst.message}".removesuffix(": ")
     return replace(
         worst,
-        duration=max(result.duration for result in results.values()),
-        message=worst.message
-        if len(alike) == len(results)
-        else f"{ranks_named(alike)}: {worst.message}".removesuffix(": "),
+        message=worst.message if len(alike) == len(results) else labelled,
         detail=sections({number: result.detail for number, result in results.items()}),
         output=sections({number: result.output for number, result in results.items()}),
     )
@@ -136,7 +135,7 @@ def _labelled(number: int, failures: Sequence[CaseResult]) -> list[CaseResult]:
 
 
 def sections(texts: Mapping[int, str]) -> str:
-    """Each rank's text under its name, and the same text once."""
+    """Joins the ranks' texts, each under a heading. Ranks with the same text share one."""
     owners: dict[str, list[int]] = {}
     for number, text in texts.items():
         owners.setdefault(text, []).append(number)

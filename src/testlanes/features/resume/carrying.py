@@ -1,4 +1,4 @@
-"""Finds the run to resume, holds it against this one, and carries its results over."""
+"""Finds the run to resume, compares it with this one, and carries its results over."""
 
 import re
 import shutil
@@ -51,28 +51,25 @@ _ADVICE = {
 
 @dataclass
 class Carried:
-    """What a run takes from the one that it resumes. Nothing, without `earlier`."""
+    """What a run takes from the one that it resumes. `earlier` is None if it resumes none."""
 
     earlier: SavedProgress | None = None
     sources: SourceFiles | None = None
     fingerprint: Fingerprint | None = None
-    # What the processes of the files that are carried over had loaded, as it is now.
+    # The current state of the modules and libraries that the earlier run's processes had loaded.
     loaded: dict[str, FileState] = field(default_factory=dict)
     files: dict[int, PlannedFile] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
-    # For the start of the run, and for its summary.
+    # Shown at the start of the run, and again in its summary.
     notes: list[str] = field(default_factory=list)
 
     def owed(self, all_rounds: Plan) -> Plan:
+        """Returns the plan without the jobs that are carried over, and with the suspects last."""
         if self.earlier is None:
             return all_rounds
-        jobs = [
-            self._isolated_if_suspect(job)
-            for job in all_rounds.jobs
-            if job.id not in self.tally.files
-        ]
-        jobs.sort(key=lambda job: self.files[job.id].is_suspect)
-        return replace(all_rounds, jobs=tuple(jobs))
+        remaining = [job for job in all_rounds.jobs if job.id not in self.tally.files]
+        remaining.sort(key=lambda job: self.files[job.id].is_suspect)
+        return replace(all_rounds, jobs=tuple(map(self._isolated_if_suspect, remaining)))
 
     @property
     def seconds(self) -> float:
@@ -92,9 +89,8 @@ class Carried:
         for job, file in self.tally.files.items():
             attempts = tuple(it.with_logs_in(places.run.logs.as_posix()) for it in file.attempts)
             self.tally.files[job] = replace(file, attempts=attempts)
-            for new in {
-                Path(it) for a in attempts for it in (a.log, *a.rank_logs, a.artifacts) if it
-            }:
+            named = {path for it in attempts for path in (it.log, *it.rank_logs, it.artifacts)}
+            for new in map(Path, filter(None, named)):
                 _copy(old.run.logs / new.name, new)
 
     def _isolated_if_suspect(self, job: Job) -> Job:
@@ -106,18 +102,21 @@ class Carried:
 
 
 class _CannotCarry(Exception):
-    """Its text says why."""
+    """Raised with the reason why the earlier run's results cannot be carried over."""
 
 
 def plan_resuming(project: Project, make_plan: Callable[[bool], Plan]) -> tuple[Plan, Carried]:
-    """`make_plan` is told whether `--lf` and `--changed` are to follow the history."""
+    """Returns the plan, and what it carries over from a run that was cut short.
+
+    The argument of `make_plan` says whether `--lf` and `--changed` are to follow the history.
+    """
     notes = []
     if cut_short := [run for run in runs_in(project.root) if run.progress.exists()]:
         try:
             return _resume(project, make_plan(False), cut_short)
         except _CannotCarry as why:
             notes.append(f"--resume cannot carry the last run over, and runs everything: {why}")
-    # Whoever passes --resume expects a kill, however early.
+    # The fingerprint is taken now, since under --resume a kill may come at any time.
     sources = SourceFiles(plan := make_plan(True))
     return plan, Carried(sources=sources, fingerprint=take_fingerprint(plan, sources), notes=notes)
 
@@ -133,27 +132,27 @@ def _resume(project: Project, plan: Plan, cut_short: list[RunFolder]) -> tuple[P
     found += differences
     if not all(difference.is_uncertain for difference in found):
         raise _CannotCarry(_describe(found))
-    finished = earlier.final.keys() & earlier.vouched if touched else set(earlier.final)
+    finished = set(earlier.final)
     if found:
         finished = set()
-    elif len(finished) < len(earlier.final):
-        found = [
-            Difference(f"{it} may have changed and changed back", "changed-ignore")
-            for it in touched
-        ]
+    elif touched:
+        finished &= earlier.vouched
+        doubts = [f"{name} may have changed and changed back" for name in touched]
+        found = [Difference(text, "changed-ignore") for text in doubts]
     if again := len(earlier.final) - len(finished):
-        carried.notes.append(
-            f"--resume runs {counted(again, 'finished file')} again: {_describe(found)}"
-        )
+        files = counted(again, "finished file")
+        carried.notes.append(f"--resume runs {files} again: {_describe(found)}")
     _take_results(carried, earlier, finished)
     return plan, carried
 
 
 def _run_to_resume(command: str, cut_short: list[RunFolder]) -> SavedProgress:
-    """The last of this command, or else the last of all, to say how that one differs."""
+    """Returns the last run of this command; or else of any, to tell the user what differs."""
     resumable = [run for run in cut_short if run.command.exists()]
-    same_command = [run for run in resumable if load_state(run.command, str) == command]
-    run = (same_command or [it for it in resumable if not it.is_live] or cut_short)[-1]
+    runs = [run for run in resumable if load_state(run.command, str) == command]
+    if not runs:
+        runs = [run for run in resumable if not run.is_live] or cut_short
+    run = runs[-1]
     if run.is_live:
         raise _CannotCarry("it is still going")
     progress = read_progress(run)
@@ -167,7 +166,7 @@ def _run_to_resume(command: str, cut_short: list[RunFolder]) -> SavedProgress:
 
 
 def _with_files_of(earlier: SavedProgress, plan: Plan, project: Project) -> Plan:
-    """The earlier run has itself changed the history by which those options chose its files."""
+    """Takes over that run's choice by `--lf` or `--changed`, whose history it has since changed."""
     if not (plan.settings.changed or project.sources.invocation.last_failed):
         return plan
     files, outline = earlier.header.files, earlier.header.outline
@@ -176,18 +175,20 @@ def _with_files_of(earlier: SavedProgress, plan: Plan, project: Project) -> Plan
 
 
 def _differences_of_code(plan: Plan, carried: Carried) -> tuple[list[Difference], list[str]]:
-    """Also returns the files that were written or copied since that run saw them."""
+    """Returns the differences, and the files that were written or copied since that run."""
     earlier, sources, now = carried.earlier, carried.sources, carried.fingerprint
     assert earlier and sources and now
     before = load_state(earlier.places.fingerprint, Fingerprint)
     if before is None:
-        return [Difference("it was cut short before it had noted its sources", "", True)], []
+        text = "it was cut short before it had noted its sources"
+        return [Difference(text, is_uncertain=True)], []
     if before.files is None or now.files is None:
         text = f"the checkout has more than {MOST_FILES:,} files"
         return [Difference(text, "changed-ignore", is_uncertain=True)], []
     loaded = _loaded_states(earlier, sources)
     carried.loaded = sources.states_of(loaded)
-    outputs = {up.as_posix() for it in outputs_of_runs(plan.root) for up in _with_parents(it)}
+    written = map(PurePath, outputs_of_runs(plan.root))
+    outputs = {it.as_posix() for path in written for it in (path, *path.parents)}
     listed = {name: it for name, it in before.files.items() if not sources.is_ignored(name)}
     old = {name: it for name, it in (loaded | listed).items() if name not in outputs}
     # A folder that is no longer empty is not listed, but is still there.
@@ -200,25 +201,21 @@ def _differences_of_code(plan: Plan, carried: Carried) -> tuple[list[Difference]
     return found, [name for name in sorted(touched) if not sources.is_ignored(name)]
 
 
-def _with_parents(name: str) -> list[PurePath]:
-    return [PurePath(name), *PurePath(name).parents]
-
-
 def _loaded_states(earlier: SavedProgress, sources: SourceFiles) -> dict[str, FileState]:
-    """Of what the run had no time to note, only a file that is older than the run is the same."""
+    """Returns what the run had loaded. A file that it never noted must be older than the run."""
     names = map(sources.name_of, earlier.unnoted)
     return {name: sources.state_of(name) or _GONE for name in names} | earlier.noted
 
 
 def _describe(found: Sequence[Difference]) -> str:
-    named = "; ".join(difference.text for difference in found[:_MAX_NAMED])
-    more = f"; and {len(found) - _MAX_NAMED:,} more" * (len(found) > _MAX_NAMED)
-    ways_out = dict.fromkeys(_ADVICE[it.setting] for it in found if it.setting)
-    return named + more + f". Name {', or '.join(ways_out)}." * bool(ways_out)
+    text = _first_few([difference.text for difference in found], "; ")
+    if advice := dict.fromkeys(_ADVICE[it.setting] for it in found if it.setting):
+        text += f". Name {', or '.join(advice)}."
+    return text
 
 
 def _take_results(carried: Carried, earlier: SavedProgress, whole: set[int]) -> None:
-    """Of the files that are not taken `whole`, it takes the red facts."""
+    """Takes the results of the jobs in `whole`, and only the red facts of the others."""
     tally, owed = carried.tally, earlier.header.files.keys() - whole
     tally.carried = {job: earlier.entries[job] for job in whole}
     tally.carried |= {job: earlier.red_facts(job) for job in owed}
@@ -228,34 +225,32 @@ def _take_results(carried: Carried, earlier: SavedProgress, whole: set[int]) -> 
     red = [entry.facts for job in owed for entry in tally.carried[job]]
     failures = sum(len(facts.tests) + len(facts.faults) for facts in red)
     tests = sum(len(file.tests) for file in tally.files.values())
+    taken = f"{counted(len(tally.files), 'file')} with {counted(tests, 'test')}"
+    if failures:
+        taken += f", and {counted(failures, 'failure')} of other files,"
     carried.notes.append(
-        f"--resume carried over {counted(len(tally.files), 'file')} with {counted(tests, 'test')}"
-        + f", and {counted(failures, 'failure')} of other files," * bool(failures)
-        + f" from the run of {earlier.header.outline.started_at}, which still owed "
-        + counted(len(owed), "file")
+        f"--resume carried over {taken} from the run of {earlier.header.outline.started_at}, "
+        f"which still owed {counted(len(owed), 'file')}"
     )
     for job, file in earlier.header.files.items():
         if job in earlier.running:
-            file = _with_runner_end_counted(file, earlier.stopped_by_hand, is_only=len(owed) == 1)
+            file = _count_end(file, earlier.stopped_by_hand, is_only=len(owed) == 1)
         carried.files[job] = file
         if job in owed and file.ends_alone >= _MAX_ENDS_ALONE:
             tally.carried[job].append(_give_up_entry(file))
             tally.files[job] = earlier.result_from(job, tally.carried[job], "")
             tally.findings[job] = Findings()
     last = [carried.files[job] for job in sorted(owed - tally.files.keys())]
-    if suspects := [file.path for file in last if file.is_suspect]:
-        carried.notes.append(
-            f"run last and alone, since the runner ended while they ran: {_first_names(suspects)}"
-        )
+    if suspects := dict.fromkeys(file.path for file in last if file.is_suspect):
+        names = _first_few(list(suspects), ", ")
+        carried.notes.append(f"run last and alone, since the runner ended while they ran: {names}")
 
 
-def _with_runner_end_counted(
-    file: PlannedFile, stopped_by_hand: bool | None, is_only: bool
-) -> PlannedFile:
+def _count_end(file: PlannedFile, stopped_by_hand: bool | None, is_only: bool) -> PlannedFile:
     if stopped_by_hand:
         return file
     has_died = stopped_by_hand is None
-    # After the others, a file may merely have had too little of a job's time left.
+    # A suspect that ran after other files may merely have met a time limit that they had used up.
     was_alone = file.is_suspect and (has_died or is_only)
     return replace(
         file,
@@ -275,12 +270,12 @@ def _give_up_entry(file: PlannedFile) -> Entry:
 
 
 def _copy_parts(tally: Tally, old: Path, new: Path) -> None:
-    """A shared process's number starts with 0. It gains another, so that no new one has it."""
-    renamed = {
-        Path(it.log).stem: Path(it.log).stem
-        for file in tally.files.values()
-        for it in file.attempts
-    }
+    """Copies what the carried files' processes wrote for merging, such as coverage data.
+
+    A shared process's number starts with 0, and gains another so that it clashes with no new one.
+    """
+    logs = [attempt.log for file in tally.files.values() for attempt in file.attempts]
+    renamed = {Path(log).stem: Path(log).stem for log in logs}
     for findings in tally.findings.values():
         names = [re.split(r"[/\\]", part)[-1] for part in findings.parts]
         renamed |= {name: re.sub(r"\.(0\d+)$", r".0\1", name) for name in names}
@@ -298,8 +293,7 @@ def _copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _first_names(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:_MAX_NAMED]) + f", and {len(names) - _MAX_NAMED:,} more" * (
-        len(names) > _MAX_NAMED
-    )
+def _first_few(items: list[str], separator: str) -> str:
+    if len(items) > _MAX_NAMED:
+        items = [*items[:_MAX_NAMED], f"and {len(items) - _MAX_NAMED:,} more"]
+    return separator.join(items)

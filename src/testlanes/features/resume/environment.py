@@ -1,4 +1,4 @@
-"""The environment variables that a pass may be true of: all but those known not to matter."""
+"""The environment variables that must be the same to resume: all but those known not to matter."""
 
 import fnmatch
 import functools
@@ -9,7 +9,7 @@ from testlanes import variables
 from testlanes.model.digests import digest
 from testlanes.store.states import States
 
-# They name the job, the machine or the terminal, and differ from one start to the next.
+# Variables that name the job, the machine or the terminal, and differ from one start to the next.
 _FREE_TO_DIFFER = (
     # Schedulers and containers.
     *("SLURM*", "SRUN_*", "SBATCH_*", "PMI_*", "PMIX_*", "PBS_*", "LSB_*", "LSF_*", "LS_*"),
@@ -26,21 +26,13 @@ _FREE_TO_DIFFER = (
     *("MFLAGS", "MAKE_TERM*", "TMPDIR", "TEMP", "TMP", "SUDO_*", "DIRENV_*", "__MISE_*"),
     # Terminals and logins.
     *("TERM", "TERM_*", "COLORTERM", "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR", "TMUX*"),
-    *(
-        "STY",
-        "WINDOW",
-        "WINDOWID",
-        "SSH_*",
-        "GPG_TTY",
-        "XDG_SESSION_*",
-        "XDG_RUNTIME_DIR",
-        "DBUS_*",
-    ),
+    *("STY", "WINDOW", "WINDOWID", "SSH_*", "GPG_TTY"),
+    *("XDG_SESSION_*", "XDG_RUNTIME_DIR", "DBUS_*"),
     *("VSCODE_*", "ITERM_*", "KITTY_*", "WEZTERM_*", "GNOME_TERMINAL_*", "KONSOLE_*", "WT_*"),
     # What a run or a pytest above this one has set.
     *("RUN_TESTS_*", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_*"),
 )
-# A job may get other devices, but a test can tell how many there are.
+# Only the length of these lists counts: a job may get other devices, but a test can count them.
 _DEVICE_LISTS = ("*_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
@@ -48,15 +40,13 @@ def digests_of_variables(root: str, also_ignored: Sequence[str]) -> dict[str, st
     ignored, device_lists = _any_of(*_FREE_TO_DIFFER, *also_ignored), _any_of(*_DEVICE_LISTS)
     without_places = States(root, {}).without_places
     return {
-        name: digest(
-            _count_of_devices(value) if device_lists.match(name) else without_places(value)
-        )
+        name: digest(_device_count(value) if device_lists.match(name) else without_places(value))
         for name, value in variables.inherited().items()
         if not ignored.match(name)
     }
 
 
-def _count_of_devices(listed: str) -> int:
+def _device_count(listed: str) -> int:
     return sum(device.strip() not in ("", "-1", "none", "void") for device in listed.split(","))
 
 

@@ -1,4 +1,4 @@
-"""What a run's passes are true of: its plan, variables and files, and the installed packages."""
+"""What must be the same to resume a run: its plan, variables, files and installed packages."""
 
 import contextlib
 import dataclasses
@@ -17,24 +17,25 @@ from testlanes.plan.project import Project
 from testlanes.store.publishing import is_report
 from testlanes.store.states import is_code
 
-# They say where, how fast or how long it runs, and what it writes. Or the jobs show their effect.
+# Settings that say where, how fast or how long a run goes, or what it writes; or whose effect
+# shows in the jobs.
 _FREE_TO_DIFFER = {
     *("resume", "jobs", "devices", "device_memory", "processes_per_device", "memory_budget"),
     *("run_timeout", "cluster", "cluster_source", "cluster_timeout", "durations_from"),
     *("retry_delay", "device_free_timeout"),
     *("junit_xml", "json", "html", "color", "keep_runs", "changed_ignore", "resume_ignore_env"),
 }
-# Lines of a package's RECORD for what holds the environment's own path, or is made later.
+# Lines of a package's RECORD whose files hold the environment's own path, or are made later.
 _UNPORTABLE_LINE = re.compile(
     rb"\.\.[./]*/(bin|Scripts)/|__editable__|[^,]*(\.dist-info/|\.(pyc|pth),)"
 )
 
 
 class Package(NamedTuple):
-    """Digests of the list of its files and their hashes."""
+    """Digests of a package's RECORD, which lists its files and their hashes."""
 
     whole: str
-    # The same in any environment. It takes longer, and so is taken only under `--resume`.
+    # Equal in any environment, but slower to compute, and so taken only under `--resume`.
     portable: str
 
     def is_same_as(self, other: "Package") -> bool:
@@ -43,7 +44,7 @@ class Package(NamedTuple):
 
 @dataclass(frozen=True)
 class Fingerprint:
-    # None if there are too many.
+    # None if the checkout has too many files.
     files: dict[str, FileState] | None
     packages: dict[str, Package]
 
@@ -52,13 +53,13 @@ class Difference(NamedTuple):
     text: str
     # The setting by which a user says that it does not matter.
     setting: str = ""
-    # It may be no more than what a test has written.
+    # The code may be the same, as when a test wrote the file. Then the run's failures still count.
     is_uncertain: bool = False
 
 
 @dataclass(frozen=True)
 class RunTimes:
-    """Of a run, in seconds since the epoch."""
+    """The moments of a run, in seconds since the epoch."""
 
     began: float
     tests_began: float
@@ -74,7 +75,7 @@ class RunTimes:
 
 
 def command_digest(project: Project, plan: Plan) -> str:
-    """Tells apart the steps of one job, each of which has its own run to resume."""
+    """Returns what tells apart the steps of a CI job, each of which has its own run to resume."""
     sources = project.sources
     asked = [project.relative(project.absolute(path)) for path in sources.invocation.paths]
     given = {key: it for key, it in sources.given.items() if not _may_differ(key)}
@@ -83,7 +84,7 @@ def command_digest(project: Project, plan: Plan) -> str:
 
 
 def plan_digests(project: Project, all_rounds: Plan) -> dict[str, str]:
-    """Each by the words that a user knows it by."""
+    """Returns the plan's digests, each under the name that the user reads when it differs."""
     sources, jobs = project.sources, sorted(all_rounds.jobs, key=lambda job: job.id)
     digests = {
         "the selection of files": digest([(job.id, job.lane, job.path) for job in jobs]),
@@ -140,7 +141,7 @@ def differences_of_files(
     now: Mapping[str, FileState],
     run: RunTimes,
 ) -> Iterator[Difference]:
-    """`before` has them as the run saw them. Those that are ignored, it has seen loaded."""
+    """Yields how the files differ. An ignored file is in `before` only if the run has loaded it."""
     for name in sorted({*before, *now}):
         old, new, is_ignored = before.get(name), now.get(name), sources.is_ignored(name)
         if old is None and is_report(Path(sources.path_of(name))):
@@ -156,7 +157,9 @@ def differences_of_files(
 
 
 def _change_text(was_there: bool, is_there: bool) -> str:
-    return "is new" if not was_there else "has changed" if is_there else "is gone"
+    if not was_there:
+        return "is new"
+    return "has changed" if is_there else "is gone"
 
 
 def _may_differ(setting: str) -> bool:

@@ -20,15 +20,11 @@ def results_of_killed(run: RunFolder) -> RunResult:
     rounds = defaultdict(list)
     for job, planned in sorted(progress.header.files.items()):
         rounds[planned.lane, planned.path].append(_file(progress, job))
+    files = [folded_file(it, True) if len(it) > 1 else it[0] for it in rounds.values()]
     message = "the run was killed before its end. To finish it, repeat its command with --resume."
-    return with_exit_code(
-        replace(
-            progress.header.outline,
-            files=tuple(folded_file(it, True) if it[1:] else it[0] for it in rounds.values()),
-            problems=(*progress.problems, Problem(exit_code=ExitCode.FAILED, message=message)),
-            duration=progress.duration,
-        )
-    )
+    problems = *progress.problems, Problem(exit_code=ExitCode.FAILED, message=message)
+    result = replace(progress.header.outline, files=tuple(files), problems=problems)
+    return with_exit_code(replace(result, duration=progress.duration))
 
 
 def _file(progress: SavedProgress, job: int) -> FileResult:

@@ -11,7 +11,7 @@ from testlanes.system import paths, system
 
 
 def outputs_of_runs(root: str) -> set[str]:
-    """From the root. They are no sources, to this step of a job or to another."""
+    """Returns the paths from the root. No run takes these for sources, whichever wrote them."""
     return load_state(_list_file(root), set[str]) or set()
 
 
@@ -24,7 +24,7 @@ def note_outputs(plan: Plan) -> None:
             written += filter(os.path.isfile, [system.own.path_of(descriptor)])
     names = {paths.relative(path, plan.root) for path in written if path}
     if not names <= outputs_of_runs(plan.root):
-        # Shards start together.
+        # The lock is for shards, which start together.
         with contextlib.suppress(OSError), system.holding_lock(f"{_list_file(plan.root)}.lock"):
             save_state(_list_file(plan.root), sorted(names | outputs_of_runs(plan.root)))
 

@@ -1,4 +1,4 @@
-"""A run's `progress` folder, which goes when the run has ended, unless that was cut short.
+"""A run's `progress` folder, which is removed at the run's end, unless the run was cut short.
 
 `records` has a JSON line for the header, and then one for each thing that the run learns. Most
 are the entries of files' attempts, from which results are worked out as in the run itself.
@@ -24,34 +24,18 @@ from testlanes.runner.file_results import result_of
 from testlanes.store.files import load_state
 from testlanes.store.runs import RunFolder
 
-# A run does not resume one that another format has recorded.
+# A run resumes only records of this format. `report` also reads older ones.
 FORMAT = 2
 
 
-@dataclass(frozen=True)
 class Places:
-    run: RunFolder
-
-    @property
-    def folder(self) -> Path:
-        return self.run.progress
-
-    @property
-    def records(self) -> Path:
-        return self.folder / "records"
-
-    @property
-    def parts(self) -> Path:
-        return self.folder / "parts"
-
-    @property
-    def fingerprint(self) -> Path:
-        return self.folder / "fingerprint"
-
-    @property
-    def alive(self) -> Path:
-        """The time by which the run was last known to live, and its duration then."""
-        return self.folder / "alive"
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.folder = run, run.progress
+        self.records = self.folder / "records"
+        self.parts = self.folder / "parts"
+        self.fingerprint = self.folder / "fingerprint"
+        # Holds the time at which the run was last known to live, and its duration then.
+        self.alive = self.folder / "alive"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,13 +45,14 @@ class PlannedFile:
     part: FilePart | None = None
     last_failed: tuple[str, ...] = ()
     retry_rule: RetryRule = field(default_factory=RetryRule)
-    # How often it was running when the runner died or was stopped; and how often it alone.
+    # How often the file was running when the runner died, or was stopped; and how often alone.
     deaths: int = 0
     stops: int = 0
     ends_alone: int = 0
 
     @property
     def is_suspect(self) -> bool:
+        """Whether the file may be what has ended the runner."""
         return self.deaths > 0 or self.stops > 1
 
 
@@ -78,13 +63,13 @@ class Header:
     tests_began_at: float = 0
     outline: RunResult
     files: dict[int, PlannedFile]
-    # Digests, each by words that a user knows it by.
+    # From `plan_digests`.
     plan: dict[str, str]
 
 
 @dataclass
 class SavedProgress:
-    """Files are known by their jobs' ids."""
+    """What a run's records say. Each `int` that stands for a file is the id of its job."""
 
     places: Places
     header: Header
@@ -94,12 +79,12 @@ class SavedProgress:
     entries: dict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))
     # The red facts of attempts that had yet to end.
     seen: dict[int, list[Verdict]] = field(default_factory=lambda: defaultdict(list))
-    # Each with the reason for what it has not run.
+    # The finished files, each with the reason why some of its tests did not run, if any.
     finished: dict[int, str] = field(default_factory=dict)
     final: dict[int, Findings] = field(default_factory=dict)
-    # Those of the final files after which no source was found to have been touched.
+    # The final files at whose end no source had been touched yet.
     vouched: set[int] = field(default_factory=set)
-    # The paths that their processes had loaded. Each is soon noted, by its name and state.
+    # The paths that test processes had loaded. Each soon moves to `noted`, with its state.
     unnoted: set[str] = field(default_factory=set)
     noted: dict[str, FileState] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
@@ -109,7 +94,7 @@ class SavedProgress:
     results_of_format_1: dict[int, FileResult] = field(default_factory=dict)
 
     def result(self, job: int) -> FileResult:
-        """As far as the file got."""
+        """Returns the file's result, as far as it got."""
         if job in self.results_of_format_1:
             return self.results_of_format_1[job]
         if job in self.finished:
@@ -123,7 +108,7 @@ class SavedProgress:
         return result_of(log, file.path, file.lane, file.part, stopped_because)
 
     def red_facts(self, job: int) -> list[Entry]:
-        """What counts of a file that is to run again from its start: one entry, or none."""
+        """Returns what still counts of a file that is to run again: one entry, or none."""
         each = [it.red_facts() for it in (*self.seen[job], *(it.facts for it in self.entries[job]))]
         joined = Verdict.joined(each)
         return [Entry(facts=joined)] if joined.tests or joined.faults else []
@@ -178,7 +163,7 @@ def read_progress(run: RunFolder) -> SavedProgress | None:
         return None
     alive = load_state(places.alive, tuple[float, float]) or (header.began_at, 0)
     progress = SavedProgress(places, header, *alive)
-    # What follows a damaged record may rest on it.
+    # Reading stops at a damaged record, since later ones may depend on it.
     with contextlib.suppress(ValueError, LookupError, TypeError):
         for record in records:
             progress.apply(*record)

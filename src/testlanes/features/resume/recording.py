@@ -1,4 +1,4 @@
-"""Keeps a run's progress on disk as it goes. The run's own results report a disk that is full."""
+"""Keeps a run's progress on disk as it goes. A full disk is reported with the run's results."""
 
 import contextlib
 import datetime
@@ -91,6 +91,7 @@ class Recording:
                 self._watcher.start()
 
     def whole(self, result: RunResult) -> RunResult:
+        """Returns the result, with what belongs to the run as a whole across its resumes."""
         if self._carried.earlier:
             result = replace(result, started_at=self._outline.started_at)
         if self._host.control.signals and result.rerun:
@@ -99,7 +100,7 @@ class Recording:
         return replace(result, commit=self._outline.commit, hints=hints)
 
     def close(self, is_refused: bool) -> None:
-        """After the reports are written."""
+        """Removes the progress, unless the run may be resumed. The reports must be written."""
         may_be_resumed = (self._is_stopped or self._host.control.signals) and not is_refused
         if may_be_resumed:
             self._tick(0)
@@ -149,16 +150,17 @@ class Recording:
         note_outputs(plan)
         if carried.fingerprint:
             save_state(self._places.fingerprint, carried.fingerprint)
-        if plan.jobs[1:]:
+        if len(plan.jobs) > 1:
             self._watcher.start()
-        # Last, since from now on it stands for those runs.
+        # This step comes last, since from now on this run stands for the earlier ones.
         if not self._is_broken:
             self._take_over(command_digest(project, plan))
 
     def _take_over(self, command: str) -> None:
-        """From the run that it resumes, and from any other of this command that was cut short."""
+        """Replaces, for `--resume`, the resumed run and any other of this command."""
         earlier = [it for it in runs_in(self._plan.root) if load_state(it.command, str) == command]
-        earlier += [self._carried.earlier.places.run] if self._carried.earlier else []
+        if self._carried.earlier:
+            earlier.append(self._carried.earlier.places.run)
         save_state(self._places.run.command, command)
         for run in earlier:
             with contextlib.suppress(OSError):
@@ -175,22 +177,23 @@ class Recording:
             self._watcher.start()
 
     def _note_final(self, job: int, loaded: list[str]) -> None:
-        lines = [self._new_problems(), line_of("loaded", value=loaded) if loaded else ""]
-        self._write("".join([*lines, line_of("final", job, self._tally.findings[job])]))
+        lines = self._new_problems()
+        if loaded:
+            lines += line_of("loaded", value=loaded)
+        self._write(lines + line_of("final", job, self._tally.findings[job]))
         self._watcher.note_final(job, loaded)
 
     def _first_loaded_by(self, job: int) -> list[str]:
-        """Takes the lists out of the job's findings, since all jobs have much the same."""
+        """Returns the paths that no earlier job had loaded."""
         findings, host = self._tally.findings[job], self._host
         new = {path for paths in findings.observed(LOADED) for path in paths} - self._loaded
+        # The lists are not saved with each job, since all jobs have much the same.
         findings.observations = [it for it in findings.observations if it[0] != LOADED]
         self._loaded |= new
-        # What lies in a run's own folders goes with it.
         own = host.scratch, *host.tmp_paths.made, *host.path_aliases
         temporary = *_KERNEL_FOLDERS, *(os.path.join(folder, "") for folder in own)
-        return [
-            os.path.normpath(it) for it in new if os.path.isabs(it) and not it.startswith(temporary)
-        ]
+        lasting = [path for path in new if os.path.isabs(path) and not path.startswith(temporary)]
+        return list(map(os.path.normpath, lasting))
 
     def _tick(self, elapsed: float) -> None:
         if elapsed > _ONE_FILE_WATCH_DELAY:
@@ -198,9 +201,8 @@ class Recording:
         now = time.monotonic()
         with contextlib.suppress(OSError):
             self._alive.seek(0)
-            self._alive.write(
-                b"[%20.3f, %20.3f]" % (time.time() + _ALIVE_MARGIN, self._host.time_in_run(now))
-            )
+            times = time.time() + _ALIVE_MARGIN, self._host.time_in_run(now)
+            self._alive.write(b"[%20.3f, %20.3f]" % times)
             if now - self._synced_at > _SYNC_INTERVAL:
                 self._synced_at = now
                 os.fsync(self._records.fileno())
@@ -211,10 +213,11 @@ class Recording:
         return "".join(line_of("problem", value=problem) for problem in new)
 
     def _write(self, lines: str) -> None:
-        """Nothing follows a record that is missing, since it may have been a failure."""
+        """Appends records, unless a write has ever failed: the lost one may have been a failure."""
         data = lines.encode()
         with self._writing:
             try:
-                self._is_broken = self._is_broken or self._records.write(data) != len(data)
+                if not self._is_broken:
+                    self._is_broken = self._records.write(data) != len(data)
             except OSError:
                 self._is_broken = True

@@ -1,4 +1,4 @@
-"""A thread that notes the sources beside the tests, and looks again whether any was touched.
+"""A thread that takes the fingerprint while tests run, and then checks that no source is touched.
 
 A file that is changed and changed back, as by `git stash`, later looks like one that was only
 copied. So what was untouched is noted while the run lives.
@@ -17,12 +17,12 @@ from testlanes.features.resume.sources import FileState, SourceFiles
 from testlanes.model.plan import Plan
 from testlanes.store.files import save_state
 
-# It rests this many times as long as a look took.
+# After a check, the thread pauses this many times as long as the check took.
 _PAUSE_FACTOR = 50
 
 
 class SourceWatcher:
-    """`write` appends records. `fingerprint` is one that was taken before the run began."""
+    """Watches the sources, and appends records by `write`. Takes a fingerprint if given none."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class SourceWatcher:
         self._queue.put((job, loaded))
 
     def end(self, patience: float) -> None:
-        """With no patience, nothing more is noted."""
+        """Waits this many seconds for the thread's last records. With 0, it writes no more."""
         self._is_cancelled = not patience
         self._is_ending.set()
         self._queue.put(None)
@@ -69,7 +69,8 @@ class SourceWatcher:
                     self._check_sources(dict(filter(None, batch)))
 
     def _check_sources(self, finals: dict[int, list[str]]) -> None:
-        paths = [path for own in finals.values() for path in own]
+        """Notes what these jobs have loaded, and marks them "vouched" if no source was touched."""
+        paths = [path for loaded_by_job in finals.values() for path in loaded_by_job]
         loaded = self._sources.states_of(map(self._sources.name_of, paths))
         self._watched = loaded | self._watched
         if paths:

@@ -1,4 +1,4 @@
-"""The files that a pass may be true of, and how each is known again."""
+"""The files that must be the same to resume a run, and how each is compared."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _NOT_SOURCES = (
     *(".coverage", ".coverage.*", "/coverage.xml", "/coverage.json", "/coverage.lcov", "/htmlcov/"),
     *(".mypy_cache/", ".ruff_cache/"),
 )
-# The bytes that are read to know files by their content. Whoever passes --resume expects a kill.
+# How many bytes are read to compare files by content. Under --resume, a resume is more likely.
 _READ_BUDGET, _READ_BUDGET_TO_RESUME = 2**26, 2**30
 # Opening a file takes as long as reading this much.
 _COST_OF_A_FILE = 2**13
@@ -44,7 +44,7 @@ class TooManyFiles(Exception):
 class FileState(NamedTuple):
     size: int
     modified_ns: int
-    # Any write changes these, and so does a copy.
+    # A write changes `changed_ns`, and a copy changes both fields.
     inode: int
     changed_ns: int
     # A digest, if the file was read.
@@ -52,12 +52,12 @@ class FileState(NamedTuple):
 
     @property
     def stamp(self) -> tuple[int, ...]:
-        # What is made and removed in a folder does not change whether it is there.
+        # Only the presence of a folder counts, and not what is made and removed in it.
         return () if self.content == _FOLDER else self[:4]
 
 
 class SourceFiles:
-    """Files of the checkout are named from the root, and others as `States.portable` has it."""
+    """A run's sources, named from the root in the checkout, and elsewhere by `States.portable`."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -74,7 +74,7 @@ class SourceFiles:
     def _top(self) -> str:
         root = self._plan.root
         top = top_of_checkout(root)
-        # A repository that ignores the whole project, as one of a home folder does, is not its own.
+        # A repository that ignores the whole project, as in a home folder, is not its checkout.
         return root if top != root and git.is_ignored(root) else top
 
     def name_of(self, path: str) -> str:
@@ -92,7 +92,7 @@ class SourceFiles:
         return name not in self._tests and self._ignored.match(matched)
 
     def listed(self) -> dict[str, FileState]:
-        """Those that count whether or not a process was seen to load them. None is read."""
+        """Returns the files that count even if no process has loaded them, without contents."""
         names = dict.fromkeys(self._tests)
         for name in map(self.name_of, self._candidates()):
             names[name] = None
@@ -101,7 +101,7 @@ class SourceFiles:
         return self.states_of(name for name in names if not self.is_ignored(name))
 
     def states_of(self, names: Iterable[str]) -> dict[str, FileState]:
-        """Those of them that are plain files or folders."""
+        """Returns the state of each name that is a plain file or a folder."""
         return {name: state for name in names if (state := self.state_of(name))}
 
     def state_of(self, name: str) -> FileState | None:
@@ -116,15 +116,16 @@ class SourceFiles:
         return None
 
     def with_contents(self, files: Mapping[str, FileState]) -> dict[str, FileState]:
-        """The smallest first, while the budget lasts. What lies elsewhere is seldom copied."""
+        """Adds digests of the contents, the smallest files first, while the budget lasts."""
         found = dict(files)
         for name, state in sorted(files.items(), key=lambda file: file[1].size):
             if self._bytes_left < state.size:
                 break
+            # Files outside the checkout are seldom copied, so their stamps mostly suffice.
             if not state.content and (self._plan.settings.resume or _is_in_checkout(name)):
                 self._bytes_left -= state.size + _COST_OF_A_FILE
                 content = self._content_of(name)
-                # Or it was written in the meantime.
+                # The digest counts only if the file was not written meanwhile.
                 if self.state_of(name) == state:
                     found[name] = state._replace(content=content)
         self._states.save()
@@ -144,7 +145,7 @@ class SourceFiles:
 
     def _candidates(self) -> Iterator[str]:
         yield from self._files_below(self._top)
-        # A program that a test starts loads from these too, and what is new there is found.
+        # A program that a test starts imports from these folders too, and would find a new file.
         for folder in dict.fromkeys(it for suite in self._plan.suites for it in suite.sys_path):
             if not (is_installed(folder) or is_within(folder, {self._top})):
                 yield from filter(is_code, glob.glob(os.path.join(glob.escape(folder), "*.*")))
@@ -158,8 +159,9 @@ class SourceFiles:
     def _files_below(self, top: str) -> Iterator[str]:
         is_skipped = {".git", *BY_PRODUCTS}.__contains__
         for parent, folders, names in paths.walk(top, is_skipped, follows_links=True):
-            # Other folders are known by their files.
-            yield from [] if folders or names else [parent]
+            # Only an empty folder is listed, since the others are known by their files.
+            if not (folders or names):
+                yield parent
             folders[:] = [it for it in folders if self._is_entered(os.path.join(parent, it))]
             yield from (os.path.join(parent, name) for name in names if name != ".git")
 
@@ -174,7 +176,7 @@ def _is_in_checkout(name: str) -> bool:
 
 
 def is_installed(path: str) -> bool:
-    """Whether it belongs to Python, to an environment's packages or to the system."""
+    """Whether the path belongs to Python, to an environment's packages or to the system."""
     folder = os.path.join(path, "")
     is_in_packages = any(f"{os.sep}{it}-packages{os.sep}" in folder for it in ("site", "dist"))
     return is_in_packages or folder.startswith(_SYSTEM_FOLDERS)

@@ -16,7 +16,7 @@ from typing import Any
 SP = 31
 # mov x8, __NR_rt_sigreturn; svc 0
 _TRAMPOLINE = bytes.fromhex("681180d2 010000d4")
-# In `struct rt_sigframe`: after `siginfo`, the head of `ucontext`, and the fault's address.
+# The offset in `struct rt_sigframe`: after `siginfo`, the head of `ucontext` and the fault address.
 _REGISTERS_AT = 128 + 176 + 8
 # x0 to x30, sp and pc.
 _REGISTERS = struct.Struct("33Q")
@@ -29,7 +29,7 @@ _SetRegisters = CFUNCTYPE(c_bool, c_void_p, c_void_p)
 
 
 class InterruptedThread:
-    """To libdw, a process with one thread, whose registers are those that a signal has saved."""
+    """Poses to libdw as a process with one thread, whose registers a signal has saved."""
 
     def __init__(self, libdw: Any, pid: int) -> None:
         self._libdw, self._pid = libdw, pid

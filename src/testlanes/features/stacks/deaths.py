@@ -17,7 +17,7 @@ from testlanes.model.plan import Plan
 from testlanes.model.results import CaseResult, RunResult
 from testlanes.model.wording import signal_name
 
-# faulthandler's words. Python 3.13 has put a hyphen into the last.
+# faulthandler's name for each signal. Python 3.13 has put a hyphen into the last.
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -43,13 +43,13 @@ class Death:
 
 
 def deaths_in(evidence: Evidence, key: str) -> dict[int, Death]:
-    """By pid, from what the test's process and the children's own faulthandlers have noted."""
+    """Returns the test's dead children by pid, from its journal and their faulthandler files."""
     journal, deaths = evidence.journal, {}
     for pid, name, number in journal.noted(key, CHILD_DIED):
         deaths[pid] = Death(f"{name[:100]} (pid {pid})", signal_name(number))
     dumps = dict(journal.noted(key, CHILD_DUMPED))
     if key in journal.open:
-        # Its process was cut short, and has left them where they were.
+        # The test's process was cut short before it could move the dumps into the journal.
         dumps |= {pid: text_of(path) for pid, path in _dump_files(evidence)}
     for pid, dump in dumps.items():
         match = _FIRST_LINE.search(dump)
@@ -61,6 +61,7 @@ def deaths_in(evidence: Evidence, key: str) -> dict[int, Death]:
 
 
 def with_deaths(test: CaseResult, deaths: Mapping[int, Death]) -> CaseResult:
+    """Returns the result with the children's deaths added to its message and its detail."""
     texts = {f"{it.name}, killed by {it.signal}": _text_of(it) for it in deaths.values()}
     shapes = {name: re.sub(r"0x\w+", "", text) for name, text in texts.items()}
     first = max(deaths.values(), key=lambda it: (it.has_native_frames, bool(it.function)))
@@ -76,7 +77,7 @@ def with_deaths(test: CaseResult, deaths: Mapping[int, Death]) -> CaseResult:
 
 
 def child_stacks_hints(plan: Plan, run: RunResult) -> list[str]:
-    """The command that shows the native frames of the children that have crashed."""
+    """Returns the command that shows the native frames of crashed children, if it would help."""
     without = {(job.lane, job.path) for job in plan.jobs if not job.settings.child_stacks}
     files = [file for file in run.files if (file.lane, file.path) in without]
     would_help = any(
@@ -89,7 +90,7 @@ def child_stacks_hints(plan: Plan, run: RunResult) -> list[str]:
 
 
 def remove_empty_dumps(evidence: Evidence) -> None:
-    """Each fork leaves one, and the test's process looks through them after every test."""
+    """Removes ended forks' empty files, which the test's process would scan after every test."""
     for pid, path in _dump_files(evidence):
         with contextlib.suppress(OSError):
             if not psutil.pid_exists(pid) and not os.path.getsize(path):
@@ -97,9 +98,9 @@ def remove_empty_dumps(evidence: Evidence) -> None:
 
 
 def _text_of(death: Death) -> str:
-    return death.stack or (
-        _WHY_NO_STACK if death.signal in _SIGNALS.values() else "It left no stack."
-    )
+    if death.stack:
+        return death.stack
+    return _WHY_NO_STACK if death.signal in _SIGNALS.values() else "It left no stack."
 
 
 def _dump_files(evidence: Evidence) -> Iterator[tuple[int, str]]:

@@ -11,47 +11,36 @@ _C_LIBRARY = re.compile(
     r"(ld|lib(c|m|dl|rt|pthread|stdc\+\+|c\+\+(abi)?|gcc_s|unwind|[alt]san|ubsan))[.-].*|\[vdso.*"
 )
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*[dt]*(\.so.*)?|libffi[.-].*|_cffi_backend\..*")
+# The files of pytest, pytest-timeout, run-tests and Python's import system.
 _MACHINERY = re.compile(
     r".*/(_pytest|pluggy|testlanes)/.*|.*/pytest_timeout\.py|<string>|<frozen (importlib|runpy).*"
 )
-# By which each thread and each of multiprocessing's processes begins.
+# The functions by which each thread and each of multiprocessing's processes begins.
 _LAUNCHING = re.compile(
     r".*/(threading\.py:(run|_bootstrap.*)|multiprocessing/(process\.py:(run|_bootstrap|start)"
     r"|(context|spawn|forkserver|popen_\w+)\.py:(_Popen|__init__|_launch|_serve_one|\w*main)))"
 )
 _SYSTEM_FOLDERS = ("/usr/lib", "/lib", "/opt/rocm", "/usr/local/cuda", "/usr/local/Ascend")
 _DUMP_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
-_SIGNAL = "<signal handler called>"
 
 
 class Frame(NamedTuple):
-    """A Python frame has no library."""
+    """A stack frame. `library` is "" for Python, and "?" for an unknown address or a remark."""
 
     function: str
     file: str = ""
     line: int = 0
     library: str = ""
 
-    @classmethod
-    def signal_marker(cls) -> "Frame":
-        return cls(_SIGNAL, library="libc.so")
-
-    @property
-    def is_signal_marker(self) -> bool:
-        return self.function == _SIGNAL
-
     @property
     def is_c_library(self) -> bool:
         return bool(_C_LIBRARY.fullmatch(os.path.basename(self.library)))
 
     @property
-    def is_interpreter(self) -> bool:
-        name = os.path.basename(self.library)
-        return "/lib-dynload/" in self.library or bool(_INTERPRETER.fullmatch(name))
-
-    @property
     def is_runtime(self) -> bool:
-        return self.is_c_library or self.is_interpreter
+        """Whether the frame is in the C library or in the interpreter."""
+        is_interpreter = _INTERPRETER.fullmatch(os.path.basename(self.library))
+        return self.is_c_library or "/lib-dynload/" in self.library or bool(is_interpreter)
 
     @property
     def is_machinery(self) -> bool:
@@ -70,23 +59,25 @@ class Frame(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Without a C++ function's parameters. One without a symbol is known by its offset."""
+        """The function, without C++ parameters. With no symbol, the library and the offset."""
         if self.function.startswith("+"):
             return os.path.basename(self.library) + self.function
         return re.sub(r"(?<=[\w>])\(.*\)( const)?$", "", self.function)
 
 
-class Thread(NamedTuple):
-    """Its frames start with the innermost."""
+SIGNAL_MARKER = Frame("<signal handler called>", library="libc.so")
 
+
+class Thread(NamedTuple):
     id: int
     name: str
+    # The innermost comes first.
     frames: Sequence[Frame]
     holds_the_gil: bool = False
 
 
 class Reading(NamedTuple):
-    """What was read of a process; or else why nothing was."""
+    """The stacks that were read from a process, or else the reason why none was."""
 
     threads: Sequence[Thread] = ()
     is_python: bool = False
@@ -94,7 +85,7 @@ class Reading(NamedTuple):
 
 
 def merged(native: Sequence[Frame], calls: Sequence[Sequence[Frame]]) -> list[Frame]:
-    """Each of `calls` has the Python frames that one call of the interpreter's loop runs."""
+    """Replaces each native frame of the interpreter's loop by the Python frames that it runs."""
     waiting = list(reversed(calls))
     frames: list[Frame] = []
     for frame in native:
@@ -107,17 +98,18 @@ def merged(native: Sequence[Frame], calls: Sequence[Sequence[Frame]]) -> list[Fr
 
 
 def frames_in_dump(dump: str) -> list[Frame]:
-    """Those of the first thread in what faulthandler has written."""
+    """Returns the frames of the first thread in what faulthandler has written."""
     found = _DUMP_LINE.findall(dump.partition("\n\n")[0])
     return [Frame(function, file, int(line)) for file, line, function in found]
 
 
 def own_function(frames: Sequence[Frame]) -> str:
-    """The innermost of the user's own code; a library's native one before any of Python."""
+    """Returns the function to blame: the user's innermost, or a native one that it has called."""
     shown = [it for it in frames if not (it.is_runtime or it.is_machinery)]
     shown = [frame for frame in shown if frame.library != "?"]
     own = next((at for at, frame in enumerate(shown) if not frame.is_installed), len(shown))
     # The code under test may be installed too.
     native = [frame for frame in shown[: own + 1] if frame.library]
-    candidates = [it for it in native if not it.is_installed] or native or shown[own:] or shown
+    own_native = [frame for frame in native if not frame.is_installed]
+    candidates = own_native or native or shown[own:] or shown
     return candidates[0].name if candidates else ""

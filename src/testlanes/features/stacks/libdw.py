@@ -1,7 +1,7 @@
 """Native stacks by elfutils' libdw, which pystack brings along.
 
-pystack 1.7's own are not used. It reads no process without Python, and it takes a function that
-ends in a call of `abort` for the one that follows it in the library.
+pystack 1.7's own native stacks are not used: it reads no process without Python, and it takes a
+function that ends in a call of `abort` for the one that follows it in the library.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from pystack import _pystack
 
 from testlanes.features.stacks import aarch64
-from testlanes.features.stacks.frames import Frame
+from testlanes.features.stacks.frames import SIGNAL_MARKER, Frame
 
 _MAX_DEPTH, _MAX_NESTED_SIGNALS = 500_000, 8
 _GO_ON, _STOP = 0, 1
@@ -69,7 +69,7 @@ class _Place(NamedTuple):
 
 
 class Unwinder:
-    """For a process that has stopped. Raises `OSError`."""
+    """Reads the native stacks of a stopped process. Raises `OSError`."""
 
     def __init__(self, pid: int) -> None:
         self._resources = contextlib.ExitStack()
@@ -81,7 +81,7 @@ class Unwinder:
             try:
                 self._interrupted = aarch64.InterruptedThread(_dw, pid)
             except PermissionError:
-                # As ptrace says it, which needs the same rights.
+                # Reports the error as ptrace would, which needs the same rights.
                 raise OSError(errno.EPERM, os.strerror(errno.EPERM)) from None
             self._resources.callback(self._interrupted.close)
             self._past_signals = self._new_session(pid)
@@ -91,7 +91,7 @@ class Unwinder:
         self._resources.close()
 
     def threads(self) -> dict[int, list[Frame]]:
-        """The frames of each, from the innermost."""
+        """Returns each thread's frames by its id, the innermost first."""
         stacks = self._unwind(self._session)
         if not any(places for places, _ in stacks.values()):
             raise OSError(0, self._error or "it has ended")
@@ -102,7 +102,7 @@ class Unwinder:
                 if not (self._interrupted and self._interrupted.take_registers(signal_frame)):
                     break
                 places, signal_frame = next(iter(self._unwind(self._past_signals).values()))
-                frames[tid] += [Frame.signal_marker(), *self._frames(places)]
+                frames[tid] += [SIGNAL_MARKER, *self._frames(places)]
         return frames
 
     def _new_session(self, pid: int) -> int:
@@ -113,7 +113,7 @@ class Unwinder:
         return session
 
     def _unwind(self, session: int) -> dict[int, tuple[list[_Place], int]]:
-        """Each thread's places, and the address of the signal's frame at which they stop, or 0."""
+        """Returns each thread's places, and the address of the signal frame after them, or 0."""
         stacks: dict[int, tuple[list[_Place], int]] = {}
         address, is_marked = c_uint64(), c_bool()
         self._error = ""
@@ -142,27 +142,29 @@ class Unwinder:
     def _frames(self, places: list[_Place]) -> Iterator[Frame]:
         for depth, (address, is_marked) in enumerate(places):
             if depth and is_marked and (depth == 1 or not places[depth - 1].is_marked):
-                yield Frame.signal_marker()
+                yield SIGNAL_MARKER
                 if depth + 1 < len(places) and places[depth + 1].is_marked:
                     continue
-            # Any other address is that after a call, which may be another function's.
+            # An unmarked address is the one after a call, and may lie in the next function.
             yield from self._frames_at(address if is_marked else address - 1)
 
     def _look_up(self, address: int) -> list[Frame]:
         module, start, end = _dw.dwfl_addrmodule(self._session, address), c_uint64(), c_uint64()
         name = _dw.dwfl_module_info(module, None, byref(start), byref(end), *[None] * 4)
-        # For an address between two modules, such as the trap's, libdw may give the lower one.
+        # libdw may give the lower module for an address between two, such as the trap's.
         if not (module and start.value <= address < end.value):
             return [Frame(f"{address:#x}", library="?")]
         library = _text(name)
         symbol = _dw.dwfl_module_addrname(module, address)
         frame = Frame(_demangled(symbol) or f"+{address - start.value:#x}", library=library)
-        # Their debug information is large, and nobody wants their lines.
+        # The debug information of Python and libc is large, and nobody wants their lines.
         if frame.is_runtime:
             return [frame]
         line = c_int()
         source = _dw.dwfl_module_getsrc(module, address)
-        file = _text(source and _dw.dwfl_lineinfo(source, None, byref(line), None, None, None))
+        file = ""
+        if source:
+            file = _text(_dw.dwfl_lineinfo(source, None, byref(line), None, None, None))
         innermost, *callers = [*_inlined_at(module, address), frame.function]
         placed = Frame(innermost, file, line.value, library)
         return [placed, *(Frame(name, library=library) for name in callers)]
@@ -186,8 +188,9 @@ def _inlined_at(module: int, address: int) -> list[str]:
 def _demangled(symbol: bytes | None) -> str:
     # The linker adds a version, and the compiler a word for a function's rarely used part.
     plain = (symbol or b"").partition(b"@")[0].removesuffix(b".cold")
-    is_mangled = plain.startswith(b"_Z")
-    return _text((is_mangled and _dw.__cxa_demangle(plain, None, None, byref(c_int()))) or plain)
+    if not plain.startswith(b"_Z"):
+        return _text(plain)
+    return _text(_dw.__cxa_demangle(plain, None, None, byref(c_int())) or plain)
 
 
 def _text(data: bytes | None) -> str:

@@ -1,4 +1,4 @@
-"""Reads the stacks of stopped processes. A library may crash or hang here, and harms no run."""
+"""Reads the stacks of stopped processes, in a process of its own, since that may crash or hang."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _LONGEST_CYCLE = 12
 
 
 def read_into(folder: str, *pids: str) -> None:
-    """A file for each process, so that one which takes too long loses no other."""
+    """Writes a file for each process, so that one which takes too long loses no other."""
     for pid in pids:
         draft = Path(folder, f"{pid}.draft")
         draft.write_bytes(pickle.dumps(_read(int(pid))))
@@ -43,7 +43,7 @@ def _read(pid: int) -> Reading:
 
 
 def _python_threads(pid: int) -> dict[int, PyThread]:
-    """By their ids. pystack raises for a process without Python, or whose Python is finalized."""
+    """Returns the threads by id; none for a process without Python, or one that has finalized."""
     # Docker 20.10's seccomp filter allows ptrace, but not process_vm_readv. With this variable,
     # pystack reads /proc/PID/mem, which needs no more rights than ptrace does.
     os.environ["_PYSTACK_NO_PROCESS_VM_READV"] = "1"
@@ -53,18 +53,18 @@ def _python_threads(pid: int) -> dict[int, PyThread]:
 
 
 def _calls(thread: PyThread) -> list[list[Frame]]:
+    """Groups the frames by the call of the interpreter's loop that runs them, innermost first."""
     calls: list[list[Frame]] = []
     for frame in thread.frames:
         if frame.is_entry or not calls:
             calls.append([])
-        calls[-1].insert(
-            0, Frame(frame.code.scope, frame.code.filename, frame.code.location.lineno)
-        )
+        code = frame.code
+        calls[-1].insert(0, Frame(code.scope, code.filename, code.location.lineno))
     return calls[::-1]
 
 
 def _without_repeats(frames: Sequence[Frame]) -> list[Frame]:
-    """A recursion keeps its first round."""
+    """Shortens each recursion to its first round, and a remark that counts the rounds."""
     kept, at = [], 0
     while at < len(frames):
         for size in range(1, _LONGEST_CYCLE + 1):
@@ -72,7 +72,8 @@ def _without_repeats(frames: Sequence[Frame]) -> list[Frame]:
             while frames[end : end + size] == cycle:
                 end += size
             if (times := (end - at) // size) > 3:
-                note = f"[the {'frame' if size == 1 else f'{size} frames'} above, {times:,} times]"
+                what = "frame" if size == 1 else f"{size} frames"
+                note = f"[the {what} above, {times:,} times]"
                 kept += [*cycle, Frame(note, library="?")]
                 at = end
                 break

@@ -24,11 +24,11 @@ _READER = "testlanes.features.stacks.reader"
 def read_stacks(
     host: Host, process: Process, members: Sequence[psutil.Process], limit: float, is_stopping: bool
 ) -> dict[int, Reading]:
-    """`members` are of the process's tree. A stop of the run ends a reading that began before."""
+    """Reads these members of the tree. Unless `is_stopping`, a stop of the run ends the reading."""
     try:
         return _read_stacks(host, process, members, limit, is_stopping)
     except OSError as error:
-        # As on a full disk. Python's own stacks must not go with the reader.
+        # The disk may be full. That must not cost the report Python's own stacks.
         return {it.pid: Reading(why_not=f"the reader failed: {error.strerror}") for it in members}
 
 
@@ -56,8 +56,8 @@ def _read_stacks(
         # Under Yama's ptrace_scope 1, a program that has not named us can be read only by its
         # ancestors, of which the reader is none.
         if denied := [pid for pid in pids if _is_denied(readings[int(pid)])]:
-            left = limit and max(limit - (time.monotonic() - began), TICK)
-            # The keeper's death would cost a test that is interrupted its teardown.
+            left = max(limit - (time.monotonic() - began), TICK) if limit else 0
+            # At a stop, the keeper is not killed, or the interrupted test would lose its teardown.
             process.call_in_keeper([_READER, folder, *denied], left, kills=not is_stopping)
             readings |= {int(pid): _load(folder, pid, "") for pid in denied}
     return readings

@@ -15,7 +15,7 @@ _CALLS_THAT_WAIT = re.compile(r"_*(GI_+)?wait(pid|id|4)?|system")
 def find_stuck(
     threads: Mapping[int, Sequence[Thread]], pythons: Sequence[int]
 ) -> tuple[int, str] | None:
-    """Its pid, and the function. `threads` has the oldest process first; `pythons` run pytest."""
+    """Returns the pid and the function. `threads` has the oldest first; `pythons` run pytest."""
     ranks = [pid for pid in pythons if threads.get(pid)]
     if not ranks:
         return None
@@ -24,7 +24,7 @@ def find_stuck(
     stuck = min(ranks, key=lambda pid: alike[shape_of(threads[pid][:1])])
     children = [pid for pid in threads if pid not in pythons and threads[pid]]
     if _waits_for_a_process(threads[stuck][0].frames):
-        # The newest is the test's own, and not a fixture's server. Idle workers wait too.
+        # The newest child is the test's own, and not a fixture's server. Idle workers wait too.
         busy = [pid for pid in children if not _waits_for_a_process(threads[pid][0].frames)]
         stuck = max(reversed(busy), key=lambda pid: _has_own_code(threads[pid]), default=stuck)
     function = own_function(threads[stuck][0].frames)

@@ -1,4 +1,4 @@
-"""Sets a test process up to show its own crash to the runner, and to keep those of its children."""
+"""Sets a test process up so that the runner sees its crash, and its forks leave their stacks."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ _open, _close, _dup2, _fstat, _getpid = os.open, os.close, os.dup2, os.fstat, os
 
 
 def prepare_for_crashes(request: Request, stacks: int) -> FaultHandler:
-    """`stacks` is the descriptor to which faulthandler is to report."""
+    """Switches on faulthandler, which reports to the descriptor `stacks`, and sets the trap."""
     order, folder = request.trap, request.folder
     handler = FaultHandler(stacks, _connected(order, folder) if order else None)
     handler.switch_on()
@@ -27,7 +27,7 @@ def prepare_for_crashes(request: Request, stacks: int) -> FaultHandler:
 
 
 def set_trap_in_a_worker(runner: int, address: str, folder: str, stacks: int) -> None:
-    """Under `child-stacks`, in a new interpreter that multiprocessing has started."""
+    """Sets the trap in an interpreter that multiprocessing has started, under `child-stacks`."""
     order = TrapOrder(runner, address, holds_children=True)
     handler = FaultHandler(stacks, _connected(order, folder))
     handler.switch_on()
@@ -35,7 +35,7 @@ def set_trap_in_a_worker(runner: int, address: str, folder: str, stacks: int) ->
 
 
 def _connected(order: TrapOrder, folder: str) -> Trap | None:
-    """None where the runner could not read this process."""
+    """Returns a trap that is connected, or None where the runner could not read this process."""
     with contextlib.suppress(OSError):
         trap = system.own.new_trap() if system.own.let_itself_be_read_by(order.runner) else None
         if trap and trap.connect(order.address, folder):
@@ -44,7 +44,7 @@ def _connected(order: TrapOrder, folder: str) -> Trap | None:
 
 
 def _follow_forks(handler: FaultHandler, order: TrapOrder | None, folder: str) -> None:
-    """Each fork's faulthandler gets a file of its own, behind the same descriptor."""
+    """Gives each fork's faulthandler a file of its own, behind the same descriptor."""
     stacks = handler.descriptor
     inode = _fstat(stacks).st_ino
 

@@ -1,7 +1,7 @@
 """Tells the runner of a test's children: who has started each, and which a signal has killed.
 
-It only listens to audit events. No class of `subprocess` or `multiprocessing` is changed, no child
-is waited for, and no object lives longer than it would.
+This plugin only listens to audit events. No class of `subprocess` or `multiprocessing` is changed,
+no child is waited for, and no object lives longer than it would.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from testlanes.system import system
 
 __tracebackhide__ = True
 
-# In these, a method of `Popen` starts a child. The object then has its `pid` and `returncode`.
+# The modules in which a `Popen` starts a child. The object then has its `pid` and `returncode`.
 _STARTERS = ("subprocess", "multiprocessing.popen_fork")
 _FRAMES_SEARCHED = 8
 _DEPTH_SEARCHED, _OBJECTS_SEARCHED = 8, 200_000
@@ -44,7 +44,9 @@ class _Child:
     @property
     def fields(self) -> dict[str, Any]:
         popen = self.popen()
-        return self.attributes or (vars(popen) if popen is not None else {})
+        if popen is None:
+            return self.attributes or {}
+        return self.attributes or vars(popen)
 
 
 class Children:
@@ -53,9 +55,9 @@ class Children:
         self._dumps = os.path.join(request.folder, CHILD_DUMPS)
         self._key = ""
         self._followed: set[_Child] = set()
-        # The pids of those that this test has started, and whose `Popen` is gone.
+        # The pids of the children that this test has started, and whose `Popen` is gone.
         self._released: set[int] = set()
-        # Those that were there before it, or that a wider fixture has started.
+        # The children that were there before this test, or that a wider fixture has started.
         self._foreign_pids: set[int] = set()
         self._signalled: set[tuple[int, int]] = set()
         self._wider_values: dict[object, object] = {}
@@ -73,8 +75,9 @@ class Children:
         )
 
     def of_this_test(self) -> list[int]:
-        """A wider fixture's pool may have started its workers only when this test used it."""
+        """Returns the pids of the children that belong to the running test alone."""
         new = self._pids() - self._foreign_pids - _helpers_of_multiprocessing()
+        # A wider fixture's pool may have started its workers only when this test used it.
         return sorted(new - self._pids_held_by(self._wider_values.values())) if new else []
 
     def note_deaths(self, has_failed: bool = True) -> None:
@@ -120,7 +123,7 @@ class Children:
         self._wider_values.pop(fixturedef, None)
 
     def _pids(self) -> set[int]:
-        """Those of all its children. One that a fork server has started is no direct one."""
+        """Returns the pids of all children, also those that a fork server has started for us."""
         pids = {child.fields.get("pid") for child in self._followed.copy()}
         # A test may have put anything in the place of the file system.
         with contextlib.suppress(Exception):
@@ -130,10 +133,12 @@ class Children:
     def _on_start(self, *_: object) -> None:
         frame: types.FrameType | None = sys._getframe()
         for _depth in range(_FRAMES_SEARCHED):
-            if frame and frame.f_globals.get("__name__") in _STARTERS:
+            if frame is None:
+                return
+            if frame.f_globals.get("__name__") in _STARTERS:
                 self._follow(frame.f_locals.get("self"))
                 return
-            frame = frame and frame.f_back
+            frame = frame.f_back
 
     def _on_fork(self) -> None:
         self._may_have_dumps = True
@@ -144,7 +149,7 @@ class Children:
         self._follow(sys.modules["multiprocessing.context"].get_spawning_popen())
 
     def _follow(self, popen: object) -> None:
-        # A test's stand-in may allow no weak reference.
+        # A test's mock may allow no weak reference.
         with contextlib.suppress(TypeError):
             self._followed.add(_Child(popen, self._on_release))
 
@@ -164,7 +169,7 @@ class Children:
             self._journal.write(Step.NOTED, key=self._key, topic=CHILD_DIED, fact=fact)
 
     def _note_dumps(self) -> None:
-        """Takes each dump out of the folder, so that no later test is taken for its cause."""
+        """Moves each dump into the journal, so that no later test is taken for its cause."""
         with contextlib.suppress(OSError):
             for name in _listdir(self._dumps):
                 # The runner removes the empty ones of children that have ended.
@@ -177,7 +182,10 @@ class Children:
                         _remove(path)
 
     def _find_multiprocessing(self, *_: object) -> None:
-        """Its package imports more after `process`, so this comes before any `Process` is made."""
+        """Adds our setup to multiprocessing's config, at the first import after its `process`.
+
+        That comes before any `Process` is made, since the package itself imports more.
+        """
         if self._has_found_multiprocessing:
             return
         module = sys.modules.get("multiprocessing.process")
@@ -187,7 +195,7 @@ class Children:
             process._config["run-tests"] = _WorkerSetup(self._request, self._on_pickling_a_worker)
 
     def _pids_held_by(self, values: Iterable[object]) -> set[int]:
-        """Those of the children that these refer to, directly or not."""
+        """Returns the pids of the children that these values refer to, directly or not."""
         pid_by_id = {id(it.popen()): it.fields.get("pid", 0) for it in self._followed.copy()}
         level = list(values)
         seen: set[int] = set()
@@ -202,7 +210,7 @@ class Children:
 
 
 class _WorkerSetup:
-    """Unpickled in a worker, it points faulthandler at a file there, unless that is on already.
+    """Unpickling this in a worker points its faulthandler at a file, unless that is on already.
 
     The worker may be another Python, which lacks run-tests.
     """
@@ -244,9 +252,8 @@ def _name_of(fields: dict[str, Any]) -> str:
 
 
 def _helpers_of_multiprocessing() -> set[int]:
-    """They start with the first process that needs them, and serve all the later ones."""
-    tracker = getattr(
-        sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
-    )
+    """Returns the pids of the resource tracker and the fork server, which outlive any one test."""
+    module = sys.modules.get("multiprocessing.resource_tracker")
+    tracker = getattr(module, "_resource_tracker", None)
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     return {getattr(tracker, "_pid", 0), getattr(server, "_forkserver_pid", 0)}

@@ -18,7 +18,7 @@ __tracebackhide__ = True
 
 
 class Hangs:
-    """pytest-timeout waits while the runner takes the stacks, and runs `on-hang`."""
+    """Makes pytest-timeout wait while the runner takes the stacks, and runs `on-hang`."""
 
     def __init__(
         self, folder: str, journal: JournalWriter, children: Children, trap: Trap | None
@@ -34,7 +34,7 @@ class Hangs:
     def pytest_timeout_set_timer(
         self, settings: internals.TimeoutSettings
     ) -> Generator[None, object, object]:
-        """Its signal may end a native call, which is over by the time that Python hears of it."""
+        """Traps SIGALRM, which may end a native call before Python's handler can see that call."""
         result = yield
         if self._trap and settings.method == "signal":
             self._trap.set_before_handler(signal.Signals["SIGALRM"], is_fatal=False)
@@ -44,7 +44,8 @@ class Hangs:
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
         self._has_timed_out = False
         result = yield
-        # Python would wait for them at its exit, and the next test may want their device.
+        # Has the runner kill the test's children: Python would wait for them at its exit, and the
+        # next test may want their device.
         if self._has_timed_out and (pids := self._children.of_this_test()):
             ask(self._questions, pids)
         return result
