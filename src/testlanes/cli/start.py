@@ -4,7 +4,7 @@ import gc
 import signal
 import sys
 
-_held: list[int] = []
+_deferred_signals: list[int] = []
 # With one of these words, no template would serve that starts as the runner has.
 _WITHOUT_AN_EARLY_TEMPLATE = {
     *("report", "history", "lanes", "-h", "--help", "--version"),
@@ -14,7 +14,7 @@ _WITHOUT_AN_EARLY_TEMPLATE = {
 
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _hold)
+        signal.signal(signal.SIGINT, _defer)
 
     # Imports make many objects and little garbage.
     gc.disable()
@@ -30,9 +30,9 @@ def imports_are_done() -> None:
     """Ctrl-C raises again from here on, and at once if it has been pressed."""
     gc.freeze()
     gc.enable()
-    if signal.getsignal(signal.SIGINT) is _hold:
+    if signal.getsignal(signal.SIGINT) is _defer:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if _held:
+    if _deferred_signals:
         raise KeyboardInterrupt
 
 
@@ -43,5 +43,5 @@ def _start_the_template() -> None:
         start_early()
 
 
-def _hold(number: int, _: object) -> None:
-    _held.append(number)
+def _defer(number: int, _: object) -> None:
+    _deferred_signals.append(number)

@@ -23,12 +23,12 @@ from testlanes.system.paths import module_name
 _RUNS_SEARCHED = 5
 
 
-def settled(sources: Sources, host: Host) -> Invocation:
+def resolve_arguments(sources: Sources, host: Host) -> Invocation:
     """Returns the invocation with all its paths among `paths`, as pytest can find them."""
     invocation = sources.invocation
     if invocation.doubtful_args:
-        invocation = _with_paths_apart(invocation, _paths_among_args(sources, host))
-    return _with_pasted_ids(invocation, sources.cwd)
+        invocation = _with_args_moved_to_paths(invocation, _paths_among_args(sources, host))
+    return _with_pasted_ids_resolved(invocation, sources.cwd)
 
 
 def hand_over_to_pytest(invocation: Invocation) -> int:
@@ -55,7 +55,7 @@ def _paths_among_args(sources: Sources, host: Host) -> list[int]:
     return [index for index in found if index in invocation.doubtful_args]
 
 
-def _with_paths_apart(invocation: Invocation, indexes: Sequence[int]) -> Invocation:
+def _with_args_moved_to_paths(invocation: Invocation, indexes: Sequence[int]) -> Invocation:
     paths = list(invocation.paths)
     for index in sorted(indexes, reverse=True):
         paths.insert(invocation.doubtful_args[index], invocation.pytest_args[index])
@@ -64,7 +64,7 @@ def _with_paths_apart(invocation: Invocation, indexes: Sequence[int]) -> Invocat
     return replace(invocation, paths=tuple(paths), pytest_args=tuple(others), doubtful_args={})
 
 
-def _with_pasted_ids(invocation: Invocation, cwd: str) -> Invocation:
+def _with_pasted_ids_resolved(invocation: Invocation, cwd: str) -> Invocation:
     """A node id counts from pytest's rootdir, or under --pyargs from a package, not from here."""
     # A word with neither is a module's name, or a mistake.
     ids = [word for word in invocation.paths if "::" in word or word.endswith(".py")]

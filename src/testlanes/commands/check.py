@@ -44,7 +44,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
 
 def _after_collection(report: PartitionReport, lanes: dict[str, LaneDefinition]) -> PartitionReport:
     """Real collection has judged today's tests, so what cannot be proved is no longer a guess."""
-    if any(lanes[name].is_beyond_collection for name in report.lanes):
+    if any(lanes[name].has_hidden_narrowing for name in report.lanes):
         return report
     findings = tuple(replace(it, fails=it.kind != "unprovable") for it in report.findings)
     return replace(report, findings=findings)

@@ -63,7 +63,7 @@ class _Planned:
     # The plan with a job for each round of `--repeat`.
     all_rounds: Plan
     # Those jobs, less the ones that `--resume` has carried over.
-    owed: Plan
+    remaining: Plan
     carried: Carried
 
 
@@ -130,13 +130,13 @@ def _plan(workspace: Workspace, scopes: list[Scope]) -> _Planned:
 
     plan = _checked(lister, plan)
     if carried.tally.files:
-        carried = replace(carried, notes=[*carried.notes, *_what_plugins_miss(plan)])
+        carried = replace(carried, notes=[*carried.notes, *_notes_on_carried_tests(plan)])
     all_rounds = repeated(plan)
     return _Planned(
         project=lister.project,
         plan=plan,
         all_rounds=all_rounds,
-        owed=carried.owed(all_rounds),
+        remaining=carried.owed(all_rounds),
         carried=carried,
     )
 
@@ -159,7 +159,7 @@ def _checked(lister: Lister, plan: Plan) -> Plan:
     return plan
 
 
-def _what_plugins_miss(plan: Plan) -> list[str]:
+def _notes_on_carried_tests(plan: Plan) -> list[str]:
     roles = [role for suite in plan.suites for role in suite.roles if role.calls_for_a_lead]
     if not roles:
         return []
@@ -174,9 +174,9 @@ def _place(workspace: Workspace, planned: _Planned) -> _Placed:
     """Finds the slots and the devices, and gives each job its lead."""
     host, leads, settings = workspace.host, workspace.leads, planned.plan.settings
     if settings.cluster:
-        backend, slots = _cluster_backend(host, planned.owed), 0
+        backend, slots = _cluster_backend(host, planned.remaining), 0
     else:
-        worker = local_worker(host, workspace.lister.listings, planned.owed)
+        worker = local_worker(host, workspace.lister.listings, planned.remaining)
         backend, slots = LocalBackend(host, worker), worker.slots
     needs_none = needs_no_lead(planned.plan, slots) and not planned.carried.earlier
     leads.assign(planned.all_rounds.jobs, needs_none=needs_none)
@@ -234,18 +234,18 @@ def _open_records(host: Host, planned: _Planned) -> _Records:
 
 def _terminal_for(host: Host, planned: _Planned) -> Terminal:
     settings, verbosity = planned.plan.settings, planned.project.sources.invocation.verbosity
-    patience = _PatienceWithReader(host, settings)
-    return Terminal(settings.color, verbosity, host.control.interrupt, patience.is_over)
+    deadline = _ReaderDeadline(host, settings)
+    return Terminal(settings.color, verbosity, host.control.interrupt, deadline.has_passed)
 
 
-class _PatienceWithReader:
+class _ReaderDeadline:
     """A run waits for the reader of its output, as under `| less`, until it is told to end."""
 
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._settings = host, settings
         self._deadline = math.inf
 
-    def is_over(self) -> bool:
+    def has_passed(self) -> bool:
         now, run_timeout = time.monotonic(), self._settings.run_timeout
         if self._host.control.signals or 0 < run_timeout < now - self._host.began:
             self._deadline = min(self._deadline, now + max(self._settings.grace, 1))
@@ -254,7 +254,7 @@ class _PatienceWithReader:
 
 def _announce(terminal: Terminal, planned: _Planned, placed: _Placed, records: _Records) -> None:
     plan, carried = planned.plan, planned.carried
-    shown = replace(plan, jobs=planned.owed.jobs, notes=(*plan.notes, *carried.notes))
+    shown = replace(plan, jobs=planned.remaining.jobs, notes=(*plan.notes, *carried.notes))
     logs = planned.project.from_cwd(str(records.folder.logs))
     terminal.handle(RunStarted(shown, placed.slots, logs))
     terminal.show_failures(carried.tally.files.values())
@@ -273,7 +273,7 @@ def _run_tests(
     workspace.leads.start(placed.slots)
     placed.backend.replay_ends({job: carried.findings[job].parts for job in carried.files})
     dispatcher = Dispatcher(
-        planned.owed,
+        planned.remaining,
         placed.backend,
         emit,
         host.control,

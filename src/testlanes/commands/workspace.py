@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from testlanes.commands.arguments import settled
+from testlanes.commands.arguments import resolve_arguments
 from testlanes.config.sources import Sources
 from testlanes.execute.host import Host
 from testlanes.execute.launch.environment import Interpreter
@@ -41,8 +41,8 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
         contextlib.closing(leads),
     ):
         try:
-            if (meant := settled(sources, host)) != invocation:
-                sources = Sources(meant, os.environ, sources.cwd)
+            if (resolved := resolve_arguments(sources, host)) != invocation:
+                sources = Sources(resolved, os.environ, sources.cwd)
             list_files = functools.partial(list_as_worker, host, leads)
             lister = Lister(sources, host, list_files, runs_tests)
             yield Workspace(host, lister, leads)

@@ -20,13 +20,13 @@ else:
 
 FILE_NAME = "run-tests.toml"
 # Names that users try, and that are not read.
-_OTHER_NAMES = ("run_tests", "runtests", "testlanes")
-_OTHER_FILES = (
+_WRONG_NAMES = ("run_tests", "runtests", "testlanes")
+_WRONG_FILES = (
     ".run-tests.toml",
-    *(f"{dot}{name}.toml" for name in _OTHER_NAMES for dot in ("", ".")),
+    *(f"{dot}{name}.toml" for name in _WRONG_NAMES for dot in ("", ".")),
 )
 _SHARED_FILES = ("pyproject.toml", "setup.cfg", "tox.ini", "pytest.ini", "pytest.toml")
-_OTHER_HEADING = re.compile(rb"(?m)^\s*(\[+(?:tool:)?(?:run[-_]?tests|testlanes)[].][^\r\n]*)")
+_WRONG_HEADING = re.compile(rb"(?m)^\s*(\[+(?:tool:)?(?:run[-_]?tests|testlanes)[].][^\r\n]*)")
 
 
 def load_config(explicit: str | None, cwd: Path) -> Config:
@@ -36,10 +36,10 @@ def load_config(explicit: str | None, cwd: Path) -> Config:
         if table is None:
             raise UsageError(f"{path} has no [tool.run-tests] table", "Add one, or drop --config.")
         return _read(path, table)
-    passed_over: list[str] = []
+    not_read: list[str] = []
     has_left_a_repository = False
     for folder in (cwd, *cwd.parents):
-        passed_over += _settings_not_read(folder)
+        not_read += _settings_not_read(folder)
         found: dict[Path, Any] = {}
         for path in (folder / FILE_NAME, folder / "pyproject.toml"):
             if path.is_symlink() or path.exists():
@@ -55,10 +55,10 @@ def load_config(explicit: str | None, cwd: Path) -> Config:
             )
         for path, table in found.items():
             config = _read(path, table)
-            cautions = (*passed_over, *config.cautions)
+            cautions = (*not_read, *config.cautions)
             return replace(config, cautions=cautions, is_above_the_repository=has_left_a_repository)
         has_left_a_repository |= os.path.lexists(folder / ".git")
-    return Config(cautions=tuple(passed_over))
+    return Config(cautions=tuple(not_read))
 
 
 def _read(path: Path, table: Any) -> Config:
@@ -66,12 +66,12 @@ def _read(path: Path, table: Any) -> Config:
 
 
 def _settings_not_read(folder: Path) -> Iterator[str]:
-    for name in _OTHER_FILES:
+    for name in _WRONG_FILES:
         if os.path.isfile(folder / name):
             yield f"{folder / name} is not read: name it run-tests.toml, or pass it to --config"
     for name in _SHARED_FILES:
         with contextlib.suppress(OSError):
-            if heading := _OTHER_HEADING.search((folder / name).read_bytes()):
+            if heading := _WRONG_HEADING.search((folder / name).read_bytes()):
                 yield (
                     f"{os.fsdecode(heading[1]).strip()} in {folder / name} is not read: settings "
                     "go under [tool.run-tests] in pyproject.toml, or in run-tests.toml"
@@ -98,7 +98,7 @@ def _our_table(path: Path, text: str) -> Any:
         raise UsageError(f"{path} is not valid TOML: {error}", "Fix that line.") from None
     tools = document.get("tool")
     tools = tools if isinstance(tools, dict) else {}
-    for name in tools.keys() & set(_OTHER_NAMES):
+    for name in tools.keys() & set(_WRONG_NAMES):
         raise UsageError(f"{path}: unknown table [tool.{name}]", "Name it [tool.run-tests].")
     if is_shared or ("run-tests" in tools and len(document) == 1):
         return tools.get("run-tests")

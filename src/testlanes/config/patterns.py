@@ -49,7 +49,7 @@ class PatternIndex:
         return [number for number in sorted(candidates) if self._sets[number].match(path)]
 
 
-def idle_lines(lines: Sequence[str], paths: Iterable[str]) -> list[str]:
+def unmatched_lines(lines: Sequence[str], paths: Iterable[str]) -> list[str]:
     """The patterns that match none of the paths."""
     index = PatternIndex([Patterns([line.removeprefix("!")]) for line in lines])
     used = {number for path in paths for number in index.matching(path)} if lines else set()

@@ -48,7 +48,7 @@ class _Reader:
         def entries(name: str, type_: Any, example: str) -> dict[str, Any]:
             given = section(name, dict[str, Any], example, {})
             typed = {key: self._typed(f"{name}.{key}", given[key], type_, example) for key in given}
-            self._look_for_settings(name, given)
+            self._warn_of_misplaced_keys(name, given)
             return {key: value for key, value in typed.items() if value is not None}
 
         top = self._layer("", table, "top", SECTIONS)
@@ -76,7 +76,7 @@ class _Reader:
         return config
 
     @contextlib.contextmanager
-    def _at(self, where: str) -> Iterator[None]:
+    def _collecting_error(self, where: str) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
@@ -85,7 +85,7 @@ class _Reader:
     def _typed(
         self, where: str, value: object, type_: Any, example: str, otherwise: object = None
     ) -> Any:
-        with self._at(where):
+        with self._collecting_error(where):
             return checked(value, type_, example)
         return otherwise
 
@@ -94,7 +94,7 @@ class _Reader:
         known = keys_of(kind)
         for name, value in table.items():
             if name in known:
-                with self._at(prefix + name):
+                with self._collecting_error(prefix + name):
                     layer[name] = KEYS[name].read(value, str(self._path.parent))
             elif name not in others:
                 hint = _where_it_belongs(prefix + name, name) or suggest(name, [*known, *others])
@@ -103,7 +103,7 @@ class _Reader:
             self._patterns(prefix + name, layer[name])
         if "exclude-paths" in layer:
             layer["exclude-paths"] = self._expanded(layer["exclude-paths"])
-        self._look_for_settings(prefix + "env", layer.get("env", {}))
+        self._warn_of_misplaced_keys(prefix + "env", layer.get("env", {}))
         return layer
 
     def _override(self, number: int, table: Layer) -> Override:
@@ -126,7 +126,7 @@ class _Reader:
                 self.errors.append(f"known[{number}]: {error}")
 
     def _patterns(self, where: str, lines: Sequence[str]) -> Patterns:
-        with self._at(where):
+        with self._collecting_error(where):
             for line in lines:
                 if "::" in line:
                     raise ValueError(f"{line!r} names a test. Name files here, or see [[known]]")
@@ -145,7 +145,7 @@ class _Reader:
             expanded += sorted(os.path.normpath(folder / match) for match in matches) or [path]
         return tuple(expanded)
 
-    def _look_for_settings(self, where: str, table: Layer) -> None:
+    def _warn_of_misplaced_keys(self, where: str, table: Layer) -> None:
         """In TOML, a key that is typed below a table's heading belongs to that table."""
         if where in ("lanes", "partitions"):
             return
@@ -158,7 +158,7 @@ class _Reader:
 
     def _check_lane_names(self, config: Config) -> None:
         for name in dict.fromkeys([*config.lanes, *config.partitions]):
-            with self._at(repr(name)):
+            with self._collecting_error(repr(name)):
                 if not re.fullmatch(r"\w[\w.+-]*", name):
                     raise ValueError("a name may hold letters, digits, '_', '.', '+' and '-'")
                 if name in config.lanes and name in config.partitions:

@@ -57,7 +57,7 @@ class Config:
         matching = self._override_index.matching(path)
         return tuple(at for at in matching if self.overrides[at].marker in ("", *markers))
 
-    def markers_asked_of(self, path: str) -> set[str]:
+    def override_markers_for(self, path: str) -> set[str]:
         """Returns the markers that decide which overrides apply to a file."""
         return {self.overrides[at].marker for at in self._override_index.matching(path)} - {""}
 

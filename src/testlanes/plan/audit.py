@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from testlanes.config.patterns import idle_lines
+from testlanes.config.patterns import unmatched_lines
 from testlanes.model.checks import Finding
 from testlanes.model.errors import suggest
 from testlanes.model.plan import Listing
@@ -72,7 +72,7 @@ def audit(
         *_unreadable(project, listing),
         *_missing_paths(project),
         *_marked_but_skipped(project, suite, scan),
-        *_idle_patterns(project, suite),
+        *_unmatched_patterns(project, suite),
         *_unregistered_markers(lanes, listing, scan),
         *_outside_partitions(project, lanes, live),
     ]
@@ -106,10 +106,10 @@ def _marked_but_skipped(project: Project, suite: Suite, scan: Prescan) -> Iterat
             )
 
 
-def _idle_patterns(project: Project, suite: Suite) -> Iterator[Finding]:
+def _unmatched_patterns(project: Project, suite: Suite) -> Iterator[Finding]:
     paths = [*suite.files, *map(project.relative, suite.listing.unreadable)]
     for owner, lines in project.config.pattern_lines.items():
-        for line in idle_lines(lines, paths):
+        for line in unmatched_lines(lines, paths):
             yield Finding(
                 kind="idle-pattern",
                 message=f"the {owner} pattern {line!r} matches no test file",

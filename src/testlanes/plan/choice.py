@@ -74,18 +74,18 @@ def prescan(project: Project, choices: list[Choice]) -> list[str]:
     """Drop what certainly has no matching test. Returns what the user should be told."""
     notes = []
     for listing in {id(choice.listing): choice.listing for choice in choices}.values():
-        sharing = [choice for choice in choices if choice.listing is listing]
-        for choice in sharing:
+        group = [choice for choice in choices if choice.listing is listing]
+        for choice in group:
             choice.marking_conftests = _conftests_that_change_the_marker(choice)
-        names = {name for choice in sharing for name in _marker_names(choice)}
-        files = {path for it in sharing if it.scope.marker(listing) for path in it.files.values()}
-        conftests = [_far_reaching_conftests(project, choice) for choice in sharing]
+        names = {name for choice in group for name in _marker_names(choice)}
+        files = {path for it in group if it.scope.marker(listing) for path in it.files.values()}
+        conftests = [_far_reaching_conftests(project, choice) for choice in group]
         if any(conftests):
-            names.update(name for choice in sharing for name in _names_in_keyword(choice))
+            names.update(name for choice in group for name in _names_in_keyword(choice))
         if not names:
             continue
         scan = Prescan(project.root, listing, names, files)
-        for choice, candidates in zip(sharing, conftests, strict=True):
+        for choice, candidates in zip(group, conftests, strict=True):
             asked = {*_marker_names(choice), *(_names_in_keyword(choice) if candidates else ())}
             choice.marking_conftests += [path for path in candidates if scan.may_apply(path, asked)]
             notes += _require_known_markers(scan, choice)

@@ -19,7 +19,7 @@ from testlanes.plan.project import Project, other_environment
 ListFiles = Callable[[Sequence[str], Settings, ListTask], Listing]
 
 # The template's dry run takes as long as it saves this many processes.
-_WORTH_A_WARM_UP = 5
+_MIN_PROCESSES_FOR_WARM_UP = 5
 _COMMANDS = ("run", "list", "lanes", "check", "report", "history", "bisect")
 # For the options of plugins that are not installed.
 _OUR_NAME_FOR = {"--reruns": "--retries", "--count": "--repeat", "--dist": "--isolate"}
@@ -122,7 +122,9 @@ class Lister:
             raise self._explained(error, arguments) from None
         self._root = host.root = self._root or listing.options.rootdir
         processes = len(listing.files) * settings.repeat * (settings.isolate == "file")
-        if self._runs_tests and (processes >= _WORTH_A_WARM_UP or settings.isolate == "test"):
+        if self._runs_tests and (
+            processes >= _MIN_PROCESSES_FOR_WARM_UP or settings.isolate == "test"
+        ):
             host.launcher.warm_up(host.template_key(arguments, settings))
         return listing
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from testlanes.config.keys import KEYS
-from testlanes.config.patterns import idle_lines
+from testlanes.config.patterns import unmatched_lines
 from testlanes.execute.launch.commands import find_program
 from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in
@@ -20,9 +20,9 @@ from testlanes.selection.imports import ModuleFinder
 from testlanes.system import system
 from testlanes.system.interface import Feature
 
-_NAMED = 5
+_MAX_SHOWN = 5
 _SAME_IN_PYTEST = {"timeout", "timeout-method", "maxfail", "color", "junit-xml"}
-_CHECKERS = {"valgrind", "compute-sanitizer", "cuda-memcheck"}
+_MEMORY_CHECKERS = {"valgrind", "compute-sanitizer", "cuda-memcheck"}
 
 
 def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
@@ -60,7 +60,7 @@ def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
         yield "what failed or did not run last time (from --last-failed)"
 
 
-def surprises(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+def notes_on_settings(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
     if project.config.is_above_the_repository:
         yield (
             f"the settings are from {project.config.path}, which lies above this repository. For "
@@ -96,19 +96,19 @@ def surprises(project: Project, choices: list[Choice], jobs: list[Job]) -> Itera
 def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
     yield from project.config.cautions
     yield from filter(None, (choice.listing.options.untested_pytest for choice in choices))
-    yield from _taken_options(project, choices)
-    for path in paths_outside(project, [choice.scope for choice in choices])[:_NAMED]:
+    yield from _shadowed_options(project, choices)
+    for path in paths_outside(project, [choice.scope for choice in choices])[:_MAX_SHOWN]:
         yield f"{path} lies outside the lanes' paths, and does not run"
-    yield from _unsupported(jobs)
-    yield from _idle_rules(project, choices)
-    yield from _idle_patterns(project, choices)
+    yield from _unsupported_features(jobs)
+    yield from _rules_without_effect(project, choices)
+    yield from _unmatched_patterns(project, choices)
     yield from _missing_commands(project, jobs)
-    yield from _idle_settings(jobs)
-    yield from _wrappers(jobs)
-    yield from list(_unseen_arguments(project, choices, jobs))[:_NAMED]
+    yield from _settings_without_effect(jobs)
+    yield from _wrapper_pitfalls(jobs)
+    yield from list(_options_missing_from_argv(project, choices, jobs))[:_MAX_SHOWN]
 
 
-def _taken_options(project: Project, choices: list[Choice]) -> Iterator[str]:
+def _shadowed_options(project: Project, choices: list[Choice]) -> Iterator[str]:
     theirs = {flag for choice in choices for flag in choice.listing.flags}
     for key in project.sources.invocation.flags.keys() - _SAME_IN_PYTEST:
         if f"--{key}" in theirs and any(
@@ -120,7 +120,7 @@ def _taken_options(project: Project, choices: list[Choice]) -> Iterator[str]:
             )
 
 
-def _unsupported(jobs: list[Job]) -> Iterator[str]:
+def _unsupported_features(jobs: list[Job]) -> Iterator[str]:
     local = [job.settings for job in jobs if not job.settings.cluster]
     wanted: dict[Feature, bool] = {
         "fork": any(settings.start == "fork" or settings.preload for settings in local),
@@ -148,7 +148,7 @@ def _missing_commands(project: Project, jobs: list[Job]) -> Iterator[str]:
                 yield f"the {key} command {command[0]} cannot be found, or is not executable"
 
 
-def _idle_settings(jobs: list[Job]) -> Iterator[str]:
+def _settings_without_effect(jobs: list[Job]) -> Iterator[str]:
     settings = {id(job.settings): job.settings for job in jobs}.values()
     has_retry_options = any(it.retry_on or it.retry_match or it.retry_delay for it in settings)
     if has_retry_options and not any(it.retries or it.pdb for it in settings):
@@ -157,13 +157,13 @@ def _idle_settings(jobs: list[Job]) -> Iterator[str]:
         yield "allow-at-exit does not apply under a wrapper, whose exit code may be a finding."
 
 
-def _wrappers(jobs: list[Job]) -> Iterator[str]:
+def _wrapper_pitfalls(jobs: list[Job]) -> Iterator[str]:
     for settings in {id(job.settings): job.settings for job in jobs}.values():
         # One may stand behind a launcher, or in a shell's line.
         words = " ".join(settings.wrapper).split()
         programs = {os.path.basename(word).removesuffix(".exe") for word in words}
         from_variable = {**os.environ, **settings.env}.get("VALGRIND_OPTS", "")
-        for checker in sorted(programs & _CHECKERS):
+        for checker in sorted(programs & _MEMORY_CHECKERS):
             options = " ".join([from_variable * (checker == "valgrind"), *words])
             if not any(map(int, re.findall(r"--error-exitcode[= ](\d+)", options)[-1:])):
                 yield (
@@ -177,7 +177,7 @@ def _wrappers(jobs: list[Job]) -> Iterator[str]:
             )
 
 
-def _idle_rules(project: Project, choices: list[Choice]) -> Iterator[str]:
+def _rules_without_effect(project: Project, choices: list[Choice]) -> Iterator[str]:
     for rule in dict.fromkeys(rule for choice in choices for rule in choice.scope.rules):
         for value in rule.values:
             subject = f"{rule.kind} {value!r} (from {rule.origin})"
@@ -188,24 +188,26 @@ def _idle_rules(project: Project, choices: list[Choice]) -> Iterator[str]:
                 yield f"{subject} is plain text, so its * matches only a *"
 
 
-def _idle_patterns(project: Project, choices: list[Choice]) -> Iterator[str]:
+def _unmatched_patterns(project: Project, choices: list[Choice]) -> Iterator[str]:
     listings = {id(choice.listing): choice.listing for choice in choices}.values()
     listed = [path for listing in listings for path in (*listing.files, *listing.unreadable)]
     for owner, lines in project.config.pattern_lines.items():
         # One that is named like a setting has its own caution.
         lines = [line for line in lines if line not in KEYS]
-        idle = idle_lines(lines, map(project.relative, listed))
+        idle = unmatched_lines(lines, map(project.relative, listed))
         idle = [line for line in idle if not os.path.lexists(os.path.join(project.root, line))]
         if idle:
             # This run may walk only a part of the suite.
             everything = ModuleFinder(project.root, ()).project_files
-            idle = idle_lines(idle, map(project.relative, everything))
+            idle = unmatched_lines(idle, map(project.relative, everything))
         if idle:
-            names = ", ".join(map(repr, idle[:_NAMED])) + (", ..." if idle[_NAMED:] else "")
+            names = ", ".join(map(repr, idle[:_MAX_SHOWN])) + (", ..." if idle[_MAX_SHOWN:] else "")
             yield f"no file matches the {owner} pattern {names}. Correct or remove it."
 
 
-def _unseen_arguments(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterator[str]:
+def _options_missing_from_argv(
+    project: Project, choices: list[Choice], jobs: list[Job]
+) -> Iterator[str]:
     hidden: dict[str, set[str]] = {}
     conftests = {choice.scope.lane: choice.listing.conftests for choice in choices}
     for job in jobs:

@@ -26,7 +26,7 @@ def with_marker_overrides(
     A marker that a file applies itself counts, and one that cannot reach the file does not. Only
     collection can tell for the rest, as when a hook or an imported decorator may apply it.
     """
-    asked = {job.id: sorted(project.config.markers_asked_of(job.path)) for job in jobs}
+    asked = {job.id: sorted(project.config.override_markers_for(job.path)) for job in jobs}
     names = {name for each in asked.values() for name in each}
     if not names:
         return jobs

@@ -24,14 +24,14 @@ class LaneDefinition:
     shape: LaneShape
     marker: str
     keyword: str
-    is_beyond_collection: bool
+    has_hidden_narrowing: bool
 
 
 def definition_of(project: Project, lane: str, listing: Listing) -> LaneDefinition:
     layer = project.config.top | project.config.lanes[lane]
     marker = listing.marker_in_use(layer.get("marker", listing.options.marker), lane).expression
     keyword = layer.get("k", listing.options.keyword)
-    unseen = _hidden_narrowing(project, lane)
+    hidden_narrowing = _hidden_narrowing(project, lane)
     paths = layer.get("paths") or default_paths(listing.options)
     rules = [
         PathRule(kind, tuple(map(project.relative, it)) if kind == "exclude-paths" else it)
@@ -43,9 +43,9 @@ def definition_of(project: Project, lane: str, listing: Listing) -> LaneDefiniti
         expression=parse(marker, f"lane {lane}"),
         paths=tuple(map(project.relative, paths)),
         rules=tuple(rules),
-        opaque=unseen or (keyword and "selects by -k"),
+        unprovable_because=hidden_narrowing or (keyword and "selects by -k"),
     )
-    return LaneDefinition(shape, marker, keyword, is_beyond_collection=bool(unseen))
+    return LaneDefinition(shape, marker, keyword, has_hidden_narrowing=bool(hidden_narrowing))
 
 
 def _hidden_narrowing(project: Project, lane: str) -> str:
@@ -84,7 +84,7 @@ def report_on(
                 message=str(defect),
                 hint="Change the lanes' markers or paths, so that exactly one takes it.",
                 lanes=defect.lanes or defect.near_misses or defect.walkers,
-                examples=tuple(_concerned(defect, shapes, tests)),
+                examples=tuple(_affected_tests(defect, shapes, tests)),
             )
         )
     return PartitionReport(
@@ -118,7 +118,7 @@ def _spelled_tests(project: Project, files: Sequence[str]) -> Iterator[tuple[str
             yield from ((path, name, marks) for name, marks in MarkReader(tree).tests().items())
 
 
-def _concerned(
+def _affected_tests(
     defect: Defect, shapes: list[LaneShape], tests: list[tuple[str, str, set[str]]]
 ) -> Iterator[str]:
     for path, name, marks in tests:

@@ -13,7 +13,7 @@ from testlanes.model.results import SHARD, FileResult, LaneResult, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.lister import Lister
-from testlanes.plan.notes import cautions, selections, surprises
+from testlanes.plan.notes import cautions, notes_on_settings, selections
 from testlanes.plan.override_markers import Collect, with_marker_overrides
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope, paths_outside
@@ -27,19 +27,19 @@ from testlanes.store.history import History
 from testlanes.store.saved import read_results
 
 # For `--changed`: gives the jobs that are to run, and adds to the choices and to the notes.
-Narrowing = Callable[[list[Choice], list[Job], History, list[str]], list[Job]]
+LeaveOutUnchanged = Callable[[list[Choice], list[Job], History, list[str]], list[Job]]
 
 
 # For `[[known]]`: gives each job its patterns, and may leave some out of the choices.
-Marking = Callable[[list[Choice], list[Job]], list[Job]]
+ApplyKnown = Callable[[list[Choice], list[Job]], list[Job]]
 
 
 def make_plan(
     project: Project,
     lister: Lister,
     scopes: list[Scope],
-    known: Marking,
-    changed: Narrowing,
+    known: ApplyKnown,
+    changed: LeaveOutUnchanged,
     collect: Collect,
     follows_history: bool = True,
 ) -> Plan:
@@ -55,13 +55,13 @@ def make_plan(
     _require_a_lane_for_each_path(project, scopes)
     notes = [*listing_notes(project, lister.listings), *prescan(project, choices)]
     history = History.load(project.root)
-    everything = _jobs(project, choices, history)
-    everything = known(choices, _with_final_settings(project, choices, everything, collect, notes))
+    all_jobs = _jobs(project, choices, history)
+    all_jobs = known(choices, _with_final_settings(project, choices, all_jobs, collect, notes))
     saved = _saved_files(settings.durations_from, is_needed=bool(sources.invocation.shard))
-    sharding = shard_of(project, choices, everything, saved)
+    sharding = shard_of(project, choices, all_jobs, saved)
     jobs, selected_by = sharding.mine, sharding.selected_by
     mine = {job.id for job in jobs}
-    others = tuple(job for job in everything if job.id not in mine)
+    others = tuple(job for job in all_jobs if job.id not in mine)
     _leave_out(choices, others, SHARD, "it belongs to another shard")
     if sources.invocation.last_failed and follows_history:
         jobs = _last_failed(choices, jobs, history, notes)
@@ -77,7 +77,9 @@ def make_plan(
         lanes=tuple(_lane_result(project, choice, jobs) for choice in choices),
         left_out=tuple(left for choice in choices for left in choice.left_out),
         selections=tuple(dict.fromkeys(selections(project, choices))),
-        notes=tuple(dict.fromkeys([*notes, *history.notes, *surprises(project, choices, jobs)])),
+        notes=tuple(
+            dict.fromkeys([*notes, *history.notes, *notes_on_settings(project, choices, jobs)])
+        ),
         groups=project.config.groups,
         partitions={
             name: members
@@ -134,7 +136,7 @@ def _require_included_files(project: Project, lister: Lister, choices: list[Choi
     for rule in dict.fromkeys(rules):
         for name in rule.values:
             suite: list[str] = []
-            for paths in _wider_and_wider(project, lister):
+            for paths in _ever_wider_file_lists(project, lister):
                 suite += paths
                 if any(is_named(path, [name]) for path in paths):
                     break
@@ -157,7 +159,7 @@ def _require_a_lane_for_each_path(project: Project, scopes: list[Scope]) -> None
         )
 
 
-def _wider_and_wider(project: Project, lister: Lister) -> Iterator[list[str]]:
+def _ever_wider_file_lists(project: Project, lister: Lister) -> Iterator[list[str]]:
     """The files listed so far, then those that no PATH and no choice of lanes has narrowed."""
     for listing in lister.listings:
         yield [project.relative(path) for path in listing.files]
@@ -185,7 +187,7 @@ def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job
             marker=choice.scope.marker(choice.listing),
             keyword=choice.scope.keyword(choice.listing),
             scanned_for=scanned_for[choice.scope.lane],
-            lane_selection=choice.scope.own_selection(choice.listing),
+            lane_selection=choice.scope.lane_selection(choice.listing),
             ends_the_suite=path == next(reversed(choice.files)),
             red_before=history.red_tests(choice.scope.lane, path),
             suite=choice.listing.options,
@@ -226,10 +228,10 @@ def _with_automatic_preloads(
             by_template[job.lane, settings.pytest_args, tuple(settings.env.items())].append(job)
     listings = {choice.scope.lane: choice.listing for choice in choices}
     chosen: dict[int, tuple[str, ...]] = {}
-    for sharing in by_template.values():
-        paths = [os.path.normpath(os.path.join(project.root, job.path)) for job in sharing]
-        modules = tuple(common_imports(project.root, listings[sharing[0].lane], paths))
-        chosen |= {job.id: modules for job in sharing}
+    for group in by_template.values():
+        paths = [os.path.normpath(os.path.join(project.root, job.path)) for job in group]
+        modules = tuple(common_imports(project.root, listings[group[0].lane], paths))
+        chosen |= {job.id: modules for job in group}
     if chosen and not any(chosen.values()):
         notes.append(
             "--preload auto chose nothing: no module is imported by every file before "

@@ -37,7 +37,7 @@ class Scope:
     def marker(self, listing: Listing) -> str:
         return _joined(self.markers) if self.markers else listing.options.marker
 
-    def own_selection(self, listing: Listing) -> tuple[str, str]:
+    def lane_selection(self, listing: Listing) -> tuple[str, str]:
         """The marker and the keyword that make a test the lane's. Without a lane, every test is."""
         if self.lane is None:
             return "", ""
@@ -66,7 +66,7 @@ def _scope_of(project: Project, lister: Lister, lane: str | None) -> Scope:
     sources = project.sources
     settings = sources.settings(lane)
     invocation = sources.invocation
-    expressions = {key: tuple(_stated(project, lane, key)) for key in ("marker", "k")}
+    expressions = {key: tuple(_values_in_force(project, lane, key)) for key in ("marker", "k")}
     for text, origin in (*expressions["marker"], *expressions["k"]):
         parse(text, origin)
     is_in_a_folder = not (lane or settings.paths) and sources.cwd != project.root
@@ -86,7 +86,7 @@ def _scope_of(project: Project, lister: Lister, lane: str | None) -> Scope:
         rules=tuple(
             PathRule(kind, _rule_values(project, kind, values), origin)
             for kind in RULE_KINDS
-            for values, origin in _stated(project, lane, kind)
+            for values, origin in _values_in_force(project, lane, kind)
             if values
         ),
         narrowed=bool(typed) or is_in_a_folder or settings.has_shard_mask,
@@ -126,16 +126,16 @@ def default_paths(suite: SuiteOptions) -> list[str]:
     return found or [rootdir]
 
 
-def _stated(project: Project, lane: str | None, key: str) -> list[tuple[Any, str]]:
+def _values_in_force(project: Project, lane: str | None, key: str) -> list[tuple[Any, str]]:
     """A flag or a variable narrows what a lane says, and replaces what the top says."""
     sources = project.sources
     own = sources.lane_layer(lane)
-    stated = [(own[key], f"lane {lane}")] if key in own else []
+    in_force = [(own[key], f"lane {lane}")] if key in own else []
     if key in sources.given:
-        stated.append((sources.given[key], sources.origin(key)))
-    elif not stated and key in sources.config.top:
-        stated.append((sources.config.top[key], sources.origin(key)))
-    return stated
+        in_force.append((sources.given[key], sources.origin(key)))
+    elif not in_force and key in sources.config.top:
+        in_force.append((sources.config.top[key], sources.origin(key)))
+    return in_force
 
 
 def _rule_values(project: Project, kind: RuleKind, values: tuple[str, ...]) -> tuple[str, ...]:

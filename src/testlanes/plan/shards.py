@@ -32,24 +32,26 @@ def shard_of(
     by_key = {(job.lane or "", job.path): job for job in jobs}
     durations = shards.estimates(by_key, {key: file.duration for key, file in timed.items()})
     divisible = {key for key, job in by_key.items() if _may_be_divided(job) and key in timed}
-    homes = shards.split_with_pieces(durations, total, divisible)
+    shards_by_file = shards.split_with_pieces(durations, total, divisible)
     mine, weights = [], {}
     for key, job in by_key.items():
         piece = None
-        if len(set(homes[key])) > 1:
+        if len(set(shards_by_file[key])) > 1:
             weights[key] = {test.nodeid: test.duration for test in timed[key].tests}
-            indexes = tuple(number for number, home in enumerate(homes[key]) if home == index)
-            piece = Piece(indexes=indexes, total=len(homes[key]), durations=weights[key])
-        if index in homes[key]:
+            indexes = tuple(
+                number for number, home in enumerate(shards_by_file[key]) if home == index
+            )
+            piece = Piece(indexes=indexes, total=len(shards_by_file[key]), durations=weights[key])
+        if index in shards_by_file[key]:
             mine.append(replace(job, piece=piece))
     inputs: dict[str, list[object]] = defaultdict(list)
-    inputs["the split"] = [total, sorted(homes.items()), sorted(weights.items())]
+    inputs["the split"] = [total, sorted(shards_by_file.items()), sorted(weights.items())]
     inputs["the test files"] = [digest_of_source(by_key[key].target) for key in sorted(by_key)]
     for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
         for name, value in _selectors(project, choice):
             inputs[name].append((choice.scope.lane, value))
     selected_by = {name: digest(values) for name, values in inputs.items()}
-    return Sharding(mine, sum(len(set(each)) for each in homes.values()), selected_by)
+    return Sharding(mine, sum(len(set(each)) for each in shards_by_file.values()), selected_by)
 
 
 def _may_be_divided(job: Job) -> bool:

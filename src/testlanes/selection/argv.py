@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from testlanes.selection.source import parse_file, read_source
 
 _READERS = ("argv", "orig_argv", "parse_known_args", "parse_args")
-_PYTESTS_OWN_WAYS = ("addoption", "getoption", "getvalue")
+_PYTEST_OPTION_CALLS = ("addoption", "getoption", "getvalue")
 
 
 def looks_in_argv(path: str, arguments: Collection[str]) -> Iterator[tuple[int, str]]:
@@ -20,7 +20,7 @@ def looks_in_argv(path: str, arguments: Collection[str]) -> Iterator[tuple[int, 
     for_pytest = {
         argument
         for node in nodes
-        if isinstance(node, ast.Call) and _name(node.func) in _PYTESTS_OWN_WAYS
+        if isinstance(node, ast.Call) and _name(node.func) in _PYTEST_OPTION_CALLS
         for argument in node.args
     }
     for node in nodes if reading_lines else ():

@@ -33,9 +33,9 @@ class ModuleFinder:
         self._sys_path = [entry for entry in dict.fromkeys(sys_path) if os.path.isdir(entry)]
         self._findable: dict[str, bool] = {}
         self._submodules: dict[str, bool] = {}
-        self._names: dict[str, frozenset[str]] = {}
+        self._folder_contents: dict[str, frozenset[str]] = {}
         self._is_file: dict[str, bool] = {}
-        self._homes: dict[str, list[str]] = {}
+        self._search_paths: dict[str, list[str]] = {}
         self._found: dict[str, frozenset[str]] = {}
 
     @functools.cached_property
@@ -58,9 +58,11 @@ class ModuleFinder:
             for _ in range(len(name) - len(name.lstrip("."))):
                 folder = os.path.dirname(folder)
             parts = [part for part in name.split(".") if part]
-            return frozenset([*self._existing(folder, "__init__.py"), *self._along(folder, parts)])
+            return frozenset(
+                [*self._existing(folder, "__init__.py"), *self._files_along(folder, parts)]
+            )
         if name not in self._found:
-            self._found[name] = frozenset(self._absolute(name.split(".")))
+            self._found[name] = frozenset(self._files_for_absolute(name.split(".")))
         return self._found[name]
 
     def is_findable(self, package: str) -> bool:
@@ -78,7 +80,7 @@ class ModuleFinder:
             )
         return self._submodules[name]
 
-    def _absolute(self, parts: list[str]) -> Iterator[str]:
+    def _files_for_absolute(self, parts: list[str]) -> Iterator[str]:
         top = parts[0]
         if not top.isidentifier() or top in ("pytest", "_pytest"):
             return
@@ -89,11 +91,11 @@ class ModuleFinder:
         else:
             folders.update(self.search_path(top))
         for folder in folders:
-            yield from self._along(folder, parts)
+            yield from self._files_along(folder, parts)
 
     def search_path(self, top: str) -> list[str]:
-        if top in self._homes:
-            return self._homes[top]
+        if top in self._search_paths:
+            return self._search_paths[top]
         found = [
             entry
             for entry in self._sys_path
@@ -105,10 +107,10 @@ class ModuleFinder:
             if not found and (spec := importlib.util.find_spec(top)):
                 places = spec.submodule_search_locations or [spec.origin or ""]
                 found = [os.path.dirname(place) for place in places]
-        self._homes[top] = found
+        self._search_paths[top] = found
         return found
 
-    def _along(self, folder: str, parts: list[str]) -> Iterator[str]:
+    def _files_along(self, folder: str, parts: list[str]) -> Iterator[str]:
         for part in parts:
             names = self._names_in(folder)
             if part == "*":
@@ -130,12 +132,12 @@ class ModuleFinder:
         return [path] if self._is_file[path] else []
 
     def _names_in(self, folder: str) -> frozenset[str]:
-        if folder not in self._names:
+        if folder not in self._folder_contents:
             try:
-                self._names[folder] = frozenset(os.listdir(folder))
+                self._folder_contents[folder] = frozenset(os.listdir(folder))
             except OSError:
-                self._names[folder] = frozenset()
-        return self._names[folder]
+                self._folder_contents[folder] = frozenset()
+        return self._folder_contents[folder]
 
     @functools.cached_property
     def _folders_holding(self) -> dict[str, set[str]]:

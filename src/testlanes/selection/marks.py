@@ -38,7 +38,7 @@ class MarkReader:
         if "*" in self._imported and self._uses_a_global_mark():
             # A star import may have brought it, whatever else of that name the module has.
             self._imported.add("mark")
-        self._generators = set(filter(self._is_surely_generator, self._nodes))
+        self._pytest_mark_nodes = set(filter(self._is_pytest_mark, self._nodes))
 
     def marks(self) -> Marks:
         applied: dict[str, int] = {}
@@ -58,7 +58,7 @@ class MarkReader:
         """Each test that the file spells out, with the markers that are spelled on it."""
         return dict(self._tests_in(self._tree.body, "", set()))
 
-    def borrows_tests_from(self, packages: Collection[str]) -> int | None:
+    def first_line_taking_marks_from(self, packages: Collection[str]) -> int | None:
         """The first line that takes a base class, a decorator, marks or tests from them."""
         names = set()
         for node in self._nodes:
@@ -83,7 +83,7 @@ class MarkReader:
                     if isinstance(target, ast.Name):
                         assigned.add(target)
                         self._bindings[target.id].append(node.value)
-                        if self._is_generator(node.value):
+                        if self._looks_like_pytest_mark(node.value):
                             self._aliases.add(target.id)
             elif name := _name_bound_by(node):
                 self._bindings[name] += [] if node in assigned else [None]
@@ -110,60 +110,61 @@ class MarkReader:
             elif source.partition(".")[0] not in sys.stdlib_module_names:
                 self._imported.add(name)
 
-    def _is_generator(self, node: ast.AST) -> bool:
+    def _looks_like_pytest_mark(self, node: ast.AST) -> bool:
         """Whether the node may be `pytest.mark`."""
         if isinstance(node, ast.Attribute):
             return node.attr in ("mark", "MARK_GEN")
         return isinstance(node, ast.Name) and node.id in self._aliases
 
-    def _is_surely_generator(self, node: ast.AST) -> bool:
+    def _is_pytest_mark(self, node: ast.AST) -> bool:
         # A local `mark`, as in `for mark in item.iter_markers()`, is something else.
         if isinstance(node, ast.Attribute):
             return node.attr == "mark" and _root_name(node) in self._pytest_names
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
             values = self._bindings.get(node.id, [])
-            is_alias = any(it and self._may_be_pytests(it, {node.id}) for it in values)
+            is_alias = any(it and self._may_hold_pytest_mark(it, {node.id}) for it in values)
             return node.id in self._aliases and (
                 is_alias or node.id in self._imported or not values
             )
         return False
 
-    def _may_be_pytests(self, value: ast.expr, seen: set[str]) -> bool:
+    def _may_hold_pytest_mark(self, value: ast.expr, seen: set[str]) -> bool:
         """For what is assigned: `x = mark` hands `pytest.mark` on only if `mark` may be that."""
-        if not (isinstance(value, ast.Name) and self._is_generator(value)):
-            return self._is_generator(value)
+        if not (isinstance(value, ast.Name) and self._looks_like_pytest_mark(value)):
+            return self._looks_like_pytest_mark(value)
         sources = self._bindings.get(value.id)
         if value.id in self._imported or not sources:
             return True
         return value.id not in seen and any(
-            source and self._may_be_pytests(source, seen | {value.id}) for source in sources
+            source and self._may_hold_pytest_mark(source, seen | {value.id}) for source in sources
         )
 
     def _may_come_from_pytest(self, node: ast.expr) -> bool:
-        is_imported = self._is_generator(node) and _root_name(node) in self._imported
-        return is_imported or self._is_surely_generator(node)
+        is_imported = self._looks_like_pytest_mark(node) and _root_name(node) in self._imported
+        return is_imported or self._is_pytest_mark(node)
 
     def _applied_by(self, node: ast.AST) -> Iterator[str]:
         if isinstance(node, ast.Attribute):
-            if self._is_generator(node.value):
+            if self._looks_like_pytest_mark(node.value):
                 yield COMPUTED if node.attr == "__getattr__" else node.attr
             return
-        understood: list[ast.AST] = []
+        accounted_for: list[ast.AST] = []
         if isinstance(node, ast.Call):
             function = _last_name(node.func)
             arguments = [*node.args, *(it.value for it in node.keywords)]
             if function in ("getattr", "hasattr") and len(arguments) > 1:
-                understood = [arguments[0]]
+                accounted_for = [arguments[0]]
                 if function == "getattr" and self._may_come_from_pytest(arguments[0]):
                     yield _text(arguments[1]) or COMPUTED
             elif function == "add_marker" and arguments and not _marks_a_running_test(node):
-                yield from self._named_by(arguments[0], set())
+                yield from self._names_added_by(arguments[0], set())
             elif function in _MARK_CLASSES and self._is_from_pytest(node.func):
                 yield (arguments and _text(arguments[0])) or COMPUTED
         elif isinstance(node, ast.Assign) and all(isinstance(it, ast.Name) for it in node.targets):
-            understood = [node.value]
-        if self._generators and any(
-            it in self._generators and it not in understood for it in ast.iter_child_nodes(node)
+            accounted_for = [node.value]
+        if self._pytest_mark_nodes and any(
+            it in self._pytest_mark_nodes and it not in accounted_for
+            for it in ast.iter_child_nodes(node)
         ):
             # `pytest.mark` is handed on, and anything may be taken from it.
             yield COMPUTED
@@ -173,13 +174,16 @@ class MarkReader:
             isinstance(it, ast.ImportFrom) and "pytest" in (it.module or "") for it in self._nodes
         )
 
-    def _named_by(self, node: ast.expr | None, seen: set[str]) -> Iterator[str]:
+    def _names_added_by(self, node: ast.expr | None, seen: set[str]) -> Iterator[str]:
         """What `add_marker(node)` applies as a text. A `mark.NAME` is found where it is spelled."""
         if isinstance(node, ast.IfExp):
-            yield from (*self._named_by(node.body, seen), *self._named_by(node.orelse, seen))
+            yield from (
+                *self._names_added_by(node.body, seen),
+                *self._names_added_by(node.orelse, seen),
+            )
         elif isinstance(node, ast.Name) and node.id not in seen:
             for value in self._bindings.get(node.id) or [None]:
-                yield from self._named_by(value, seen | {node.id})
+                yield from self._names_added_by(value, seen | {node.id})
         elif isinstance(node, ast.Constant):
             yield from [node.value] if isinstance(node.value, str) else []
         elif node is None or not self._literal_marker(node):
@@ -187,10 +191,10 @@ class MarkReader:
 
     def _literal_marker(self, node: ast.expr) -> str | None:
         while isinstance(node, ast.Call | ast.Attribute):
-            if isinstance(node, ast.Attribute) and self._is_generator(node.value):
+            if isinstance(node, ast.Attribute) and self._looks_like_pytest_mark(node.value):
                 return node.attr
             if isinstance(node, ast.Call) and _last_name(node.func) == "getattr" and node.args:
-                return _text(node.args[-1]) if self._is_generator(node.args[0]) else None
+                return _text(node.args[-1]) if self._looks_like_pytest_mark(node.args[0]) else None
             node = node.func if isinstance(node, ast.Call) else node.value
         return None
 

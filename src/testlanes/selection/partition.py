@@ -22,7 +22,7 @@ class LaneShape:
     paths: tuple[str, ...]
     rules: tuple[PathRule, ...] = ()
     # Why it selects by something that the proof cannot reason about.
-    opaque: str = ""
+    unprovable_because: str = ""
 
     def covers(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self.paths)
@@ -76,7 +76,7 @@ def prove(lanes: Sequence[LaneShape]) -> Proof:
         return Proof(markers=markers, unprovable=(why,), too_large=True)
     if unprovable := tuple(_obstacles(lanes)):
         return Proof(markers=markers, unprovable=unprovable)
-    space = _Space(markers, lanes)
+    space = _TruthTables(markers, lanes)
     regions = _regions(lanes)
     defects = (it for walkers, region in regions.items() for it in space.defects(region, walkers))
     is_small = len(regions) << len(markers) <= _MAX_ROWS_SHOWN
@@ -90,8 +90,8 @@ def prove(lanes: Sequence[LaneShape]) -> Proof:
 
 def _obstacles(lanes: Sequence[LaneShape]) -> Iterator[str]:
     for lane in lanes:
-        if lane.opaque:
-            yield f"lane {lane.name} {lane.opaque}"
+        if lane.unprovable_because:
+            yield f"lane {lane.name} {lane.unprovable_because}"
         if any(it.arguments for it in names_in(lane.expression)):
             yield f"lane {lane.name} selects by a marker's arguments"
         if any(rule.kind == "include-files" for rule in lane.rules):
@@ -129,7 +129,7 @@ def _regions(lanes: Sequence[LaneShape]) -> dict[tuple[str, ...], str]:
     return {walkers: ", ".join(names) for walkers, names in regions.items()}
 
 
-class _Space:
+class _TruthTables:
     """Every combination of the markers, and where each lane's expression holds."""
 
     def __init__(self, markers: tuple[str, ...], lanes: Sequence[LaneShape]) -> None:

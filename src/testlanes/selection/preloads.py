@@ -18,7 +18,7 @@ _EARLY_HOOKS = (
     *("pytest_ignore_collect", "pytest_collect_file", "pytest_pycollect_makemodule"),
 )
 # The listing shows what was done to these, and a preload gets or is held against that.
-_SEEN_ANYWAY = ("os.environ", "sys.path[")
+_CHANGES_SEEN_BY_LISTING = ("os.environ", "sys.path[")
 _PATCHING_CALLS = ("setattr", "patch", "register_assert_rewrite", "sys.modules.", "sys.meta_path.")
 
 
@@ -41,7 +41,7 @@ class _Reader:
         self._root, self._listing = root, listing
         self._may_have_side_effects = functools.cache(may_have_side_effects)
         self._finder = module_finder(root, listing.options.sys_path)
-        self._direct: dict[str, list[str]] = {}
+        self._imports_by_source: dict[str, list[str]] = {}
 
     def imports_of_process(self, path: str) -> dict[str, None]:
         found: dict[str, None] = {}
@@ -50,38 +50,38 @@ class _Reader:
             for source in (*conftests, path):
                 if not self._follow(source, found, set()):
                     break
-                if source != path and self._may_have_side_effects(source, is_for_tests=True):
+                if source != path and self._may_have_side_effects(source, is_test_code=True):
                     break
         return found
 
     def may_preload(self, name: str, test_folders: set[str]) -> bool:
         top, *rest = name.split(".")
-        if top in sys.stdlib_module_names or top in ("pytest", "_pytest") or _is_for_tests(name):
+        if top in sys.stdlib_module_names or top in ("pytest", "_pytest") or _is_test_code(name):
             return False
-        homes = self._finder.search_path(top)
+        providers = self._finder.search_path(top)
         # pytest may put a test's own folder first on the path.
         is_shadowed = any(
             os.path.exists(os.path.join(folder, top + suffix))
-            for folder in test_folders.difference(homes)
+            for folder in test_folders.difference(providers)
             for suffix in ("", ".py")
             if not os.path.exists(os.path.join(folder, "__init__.py"))
         )
-        return bool(homes) and not is_shadowed and (not rest or self._finder.is_submodule(name))
+        return bool(providers) and not is_shadowed and (not rest or self._finder.is_submodule(name))
 
     def _follow(self, source: str, found: dict[str, None], seen: set[str]) -> bool:
         """Adds its first imports, and its helpers'. False after one with side effects."""
         seen.add(source)
-        if source not in self._direct:
-            self._direct[source] = list(_absolute_imports(source))
-        for name in self._direct[source]:
+        if source not in self._imports_by_source:
+            self._imports_by_source[source] = list(_absolute_imports(source))
+        for name in self._imports_by_source[source]:
             found |= dict.fromkeys(_with_parents(name))
             for module in sorted(self._finder.files_for(name, source) - seen):
                 if is_installed(module):
                     continue
-                is_helper = _is_for_tests(name) and _is_for_tests(self._name_of(module))
+                is_helper = _is_test_code(name) and _is_test_code(self._name_of(module))
                 if is_helper and not self._follow(module, found, seen):
                     return False
-                if self._may_have_side_effects(module, is_for_tests=is_helper):
+                if self._may_have_side_effects(module, is_test_code=is_helper):
                     return False
         return True
 
@@ -111,7 +111,7 @@ def _with_parents(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
-def _is_for_tests(name: str) -> bool:
+def _is_test_code(name: str) -> bool:
     """pytest must import those itself, to rewrite their assertions."""
     return any(
         part.startswith(("test", "conftest")) or part.endswith("_test") for part in name.split(".")
@@ -122,31 +122,33 @@ def _is_above(conftest: str, path: str) -> bool:
     return path.startswith(os.path.dirname(conftest) + os.sep)
 
 
-def may_have_side_effects(path: str, *, is_for_tests: bool) -> bool:
+def may_have_side_effects(path: str, *, is_test_code: bool) -> bool:
     """Any module may by assigning to another's attributes. A test's helper may by any call, too."""
     if (tree := parse_file(path)) is None:
         return True
-    nodes = list(_run_early(tree))
+    nodes = list(_nodes_run_early(tree))
     imported = dict(pair for node in nodes for pair in _imported_by(node))
     for node in nodes:
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            if _root(node) in imported and not ast.unparse(node).startswith(_SEEN_ANYWAY):
+            if _root(node) in imported and not ast.unparse(node).startswith(
+                _CHANGES_SEEN_BY_LISTING
+            ):
                 return True
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             package = imported.get(_root(node.value.func), "sys")
             is_foreign = package not in sys.stdlib_module_names and package != "pytest"
             function = ast.unparse(node.value.func)
-            if (is_for_tests and is_foreign) or any(it in function for it in _PATCHING_CALLS):
+            if (is_test_code and is_foreign) or any(it in function for it in _PATCHING_CALLS):
                 return True
     return False
 
 
-def _run_early(node: ast.AST) -> Iterator[ast.AST]:
+def _nodes_run_early(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         is_function = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
         if not is_function or getattr(child, "name", "") in _EARLY_HOOKS:
             yield child
-            yield from _run_early(child)
+            yield from _nodes_run_early(child)
 
 
 def _imported_by(node: ast.AST) -> Iterator[tuple[str, str]]:

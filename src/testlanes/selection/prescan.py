@@ -39,7 +39,7 @@ _EVALUATES = re.compile(r"\b(?:exec|eval)\(")
 _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 _TAKES_A_NAME_AS_TEXT = re.compile(r"getattr|add_marker|Mark|exec|eval|addinivalue_line|attrgetter")
 _NEEDS_THE_TREE = re.compile(r"pytestmark|addinivalue_line")
-_SPEAKS_OF_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
+_MENTIONS_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
 # A conftest's other hooks serve its own folder. This one, and a plugin's, serve the session.
 _MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|import \*")
 
@@ -71,27 +71,31 @@ class Prescan:
         self._importers: dict[str, set[str]] = defaultdict(set)
         self._reach: dict[str, Reach] = defaultdict(dict)
         self._sees_all_tests: set[str] = set(listing.plugins)
-        self._misspelt: set[str] = set()
+        self._with_unregistered_marker: set[str] = set()
         self.notes: list[str] = []
         python_files = [path for path in files if listing.files[path] != "other"]
         self._follow_imports([*python_files, *listing.conftests, *listing.plugins])
-        self._spread()
-        self._hooks = [it for it in (*listing.conftests, *listing.plugins) if self._reach.get(it)]
+        self._propagate_to_importers()
+        self._marking_hook_files = [
+            it for it in (*listing.conftests, *listing.plugins) if self._reach.get(it)
+        ]
 
     def may_match(self, expression: Expression, path: str) -> bool:
         kind = self._listing.files[path]
-        if kind == "other" or path in self._misspelt:
+        if kind == "other" or path in self._with_unregistered_marker:
             return True
         certain = self._marks[path].on_every_test if kind == "module" else frozenset()
         possible = set(self._reach.get(path, ()))
         if _can_hold(expression, frozenset(possible), certain):
             return True
-        hooks = [hook for hook in self._hooks if self._governs(hook, path)]
+        hooks = [hook for hook in self._marking_hook_files if self._can_mark(hook, path)]
         possible.update(name for hook in hooks for name in self._reach[hook])
         if not _can_hold(expression, frozenset(possible), certain):
             return False
         for hook in hooks:
-            self._note(hook, {COMPUTED, *(it.name for it in names_in(expression))})
+            self._note_why_files_are_kept(
+                hook, {COMPUTED, *(it.name for it in names_in(expression))}
+            )
         return True
 
     def may_apply(self, path: str, names: Collection[str]) -> bool:
@@ -103,7 +107,9 @@ class Prescan:
 
     def is_known(self, name: str) -> bool:
         """Whether some source applies or registers the marker."""
-        return self._is_in(name, self._marks) or self._is_in(name, self._finder.project_files)
+        return self._is_used_in(name, self._marks) or self._is_used_in(
+            name, self._finder.project_files
+        )
 
     def is_registered_in_source(self, name: str) -> bool:
         return any(name in marks.registered for marks in self._marks.values())
@@ -119,7 +125,7 @@ class Prescan:
                 found.update(re.findall(r"mark\.(\w+)", read_source(path)))
         return found
 
-    def _is_in(self, name: str, paths: Iterable[str]) -> bool:
+    def _is_used_in(self, name: str, paths: Iterable[str]) -> bool:
         every = map(self._marks_if_readable, list(paths))
         return any(name in it.applied or name in it.registered for it in every)
 
@@ -136,7 +142,7 @@ class Prescan:
             text = read_source(path) if path.endswith(".py") or path in self._listing.files else ""
             self._marks[path] = self._scan(path, text)
             if path in self._listing.files and self._breaks_strict_markers(path, text):
-                self._misspelt.add(path)
+                self._with_unregistered_marker.add(path)
             installed = is_installed(path) and path not in self._listing.files
             if path in self._listing.conftests and _MAY_SEE_ALL_TESTS.search(text):
                 self._sees_all_tests.add(path)
@@ -147,7 +153,7 @@ class Prescan:
                 names += names_loaded_by_text(text)
                 names += _imports_in_strings(text) if _EVALUATES.search(text) else []
             if path in self._listing.files or (not installed and "sys.path" in text):
-                self._doubt_what_cannot_be_found(path, names)
+                self._assume_marks_from_missing_imports(path, names)
             for name in names:
                 for imported in self._finder.files_for(name, path):
                     self._importers[imported].add(path)
@@ -171,7 +177,7 @@ class Prescan:
         tree = parse_file(path) if unknown else None
         return tree is not None and not unknown.isdisjoint(MarkReader(tree).marks().applied)
 
-    def _doubt_what_cannot_be_found(self, path: str, imports: list[str]) -> None:
+    def _assume_marks_from_missing_imports(self, path: str, imports: list[str]) -> None:
         """The file itself, or an override, may put such a module on the path."""
         packages = {name.partition(".")[0] for name in imports} - {""}
         unseen = [it for it in packages if not self._finder.is_findable(it)]
@@ -179,21 +185,21 @@ class Prescan:
             self._marks[path] = Marks({COMPUTED: 1})
             return
         tree = parse_file(path) if unseen else None
-        if line := tree and MarkReader(tree).borrows_tests_from(unseen):
+        if line := tree and MarkReader(tree).first_line_taking_marks_from(unseen):
             marks = self._marks[path]
             self._marks[path] = replace(marks, applied={COMPUTED: line} | marks.applied)
 
     def _scan(self, path: str, text: str) -> Marks:
         named = [name for name in self._names if name in text and _word(name).search(text)]
         if named and is_installed(path) and path not in self._listing.files:
-            named = named if _SPEAKS_OF_MARKS.search(text) else []
+            named = named if _MENTIONS_MARKS.search(text) else []
         # In another encoding the name's bytes differ.
         may_hide = "\0" in text or not all(map(str.isascii, self._names))
         if not (named or may_hide or _may_compute(text)):
             return Marks()
         # Parsing is most of the scan's time, and a word like "slow" is in many comments.
         code = code_only(text)
-        spelled = self._spelled(named, text, code)
+        spelled = self._names_in_code(named, text, code)
         may_compute = _may_compute(code)
         if not (spelled or may_compute or may_hide):
             return Marks()
@@ -216,7 +222,7 @@ class Prescan:
         wanted = {name: line for name, line in applied.items() if name in (*self._names, COMPUTED)}
         return Marks(wanted, {}, marks.on_every_test, marks.registered)
 
-    def _spelled(self, named: list[str], text: str, code: str) -> list[str]:
+    def _names_in_code(self, named: list[str], text: str, code: str) -> list[str]:
         """The names that the file may apply or register, of those that its text has."""
         takes_texts = _TAKES_A_NAME_AS_TEXT.search(code)
         return [
@@ -227,7 +233,7 @@ class Prescan:
             or (takes_texts and _in_text(name).search(text))
         ]
 
-    def _spread(self) -> None:
+    def _propagate_to_importers(self) -> None:
         """Carry each marker from the module that applies it to all that import it."""
         for source, marks in self._marks.items():
             for name, line in marks.applied.items():
@@ -238,10 +244,10 @@ class Prescan:
                         self._reach[path][name] = source, line
                         waiting += self._importers.get(path, ())
 
-    def _governs(self, hook: str, path: str) -> bool:
+    def _can_mark(self, hook: str, path: str) -> bool:
         return hook in self._sees_all_tests or path.startswith(os.path.dirname(hook) + os.sep)
 
-    def _note(self, hook: str, names: set[str]) -> None:
+    def _note_why_files_are_kept(self, hook: str, names: set[str]) -> None:
         for name in sorted(names.intersection(self._reach[hook])):
             what = "a marker whose name is computed" if name == COMPUTED else f"the marker {name}"
             where = "" if hook in self._sees_all_tests else f" under {self._shown_folder(hook)}"

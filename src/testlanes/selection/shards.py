@@ -51,9 +51,10 @@ def split_with_pieces(
         for file, count in counts.items()
         for number in range(count)
     }
-    homes = split(pieces, total)
+    shard_of = split(pieces, total)
     return {
-        file: [homes[(*file, number)] for number in range(count)] for file, count in counts.items()
+        file: [shard_of[(*file, number)] for number in range(count)]
+        for file, count in counts.items()
     }
 
 

@@ -22,8 +22,8 @@ _FROM = re.compile(r"\bfrom\b[\w. \t]*$")
 _LEADING_IMPORTS = re.compile(
     r"(?:\s*(?:from[ \t.][\w. \t]*)?\bimport\b(?:[ \t]*\([^)]*\)|[^;\n]*);?)*"
 )
-_SKIPS_WITHOUT = re.compile(r"\s*(?:\w+ *= *)?pytest\.importorskip\(")
-_STARTS_OF_IMPORTS = (
+_IMPORTORSKIP = re.compile(r"\s*(?:\w+ *= *)?pytest\.importorskip\(")
+_IMPORT_STARTS = (
     "import",
     "from",
     "try",
@@ -71,7 +71,7 @@ def import_statements(
 ) -> Iterator[ast.Import | ast.ImportFrom]:
     """Only the statements themselves are parsed: whole modules take twenty times as long."""
     if skip_functions:
-        text = _up_to_the_last_definitions(text)
+        text = _without_trailing_definitions(text)
     code = code_only(text).replace("\\\n", " ")
     checked_up_to, is_in_definition = 0, False
     for match in _IMPORT.finditer(code):
@@ -104,7 +104,7 @@ def leading_imports(text: str) -> Iterator[str]:
     head = _LEADING_IMPORTS.match(code_only(text).replace("\\\n", " "))
     assert head is not None
     yield from imported_names(head[0])
-    if _SKIPS_WITHOUT.match(head.string, head.end()) and (named := _NAMED_IN_CALL.search(text)):
+    if _IMPORTORSKIP.match(head.string, head.end()) and (named := _NAMED_IN_CALL.search(text)):
         yield named[1]
 
 
@@ -116,9 +116,9 @@ def names_loaded_by_text(text: str) -> Iterator[str]:
         yield from re.findall(r"[\w.]+", plugins)
 
 
-def _up_to_the_last_definitions(text: str) -> str:
+def _without_trailing_definitions(text: str) -> str:
     """Most modules end in nothing but functions and classes, which are most of their text."""
-    last = max(text.rfind(f"\n{word}") for word in _STARTS_OF_IMPORTS)
+    last = max(text.rfind(f"\n{word}") for word in _IMPORT_STARTS)
     definition = _DEFINITION.search(text, last + 1)
     return text[: definition.start()] if definition else text
 
