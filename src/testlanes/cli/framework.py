@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 _DIVISION, _WORDS = "testlanes.division", "testlanes.words"
+_ON_PYTEST_OPTIONS = (
+    "pytest's own options, and those of its plugins, are accepted as they are. Any option that is "
+    "not listed below goes to pytest, and so does whatever follows --."
+)
 
 
 class Command(click.Command):
@@ -46,26 +50,34 @@ class Command(click.Command):
         pieces = super().collect_usage_pieces(ctx)
         return [*pieces, "[PYTEST_OPTIONS]"] if self._takes_pytest_args else pieces
 
+    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        super().format_help_text(ctx, formatter)
+        if self._takes_pytest_args:
+            formatter.write_paragraph()
+            with formatter.indentation():
+                formatter.write_text(_ON_PYTEST_OPTIONS)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = defaultdict(list)
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                groups[getattr(parameter, "group", GENERAL)].append(record)
+                groups[getattr(parameter, "group", GENERAL.title)].append(record)
         if self.name == "run" and ctx.parent and isinstance(ctx.parent.command, click.Group):
-            others = [it for it in ctx.parent.command.commands.values() if it is not self]
-            groups["Other commands"] = [(str(it.name), it.get_short_help_str(70)) for it in others]
+            for name, command in ctx.parent.command.commands.items():
+                if command is not self:
+                    groups["Other commands"].append((name, command.get_short_help_str(90)))
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records, col_max=26)
 
 
 class DefaultGroup(click.Group):
-    """Without a command's name, the arguments are those of `run`."""
+    """The group of all commands. A command line that names none of them is given to `run`."""
 
     command_class = Command
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        # Closed, as by >&-. The next file that we opened would take its place.
+        # If a stream is closed, as by >&-, the next file that we open would get its descriptor.
         sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
         sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
         # On Windows, click would expand the *, ~ and %NAME% in a node id or in -k.
@@ -73,7 +85,7 @@ class DefaultGroup(click.Group):
         try:
             return super().main(*args, **kwargs)
         except OSError as error:
-            # From click's own output, such as the help. The commands explain theirs.
+            # click could not write its own output, such as the help. Commands catch their errors.
             click.echo(f"error: cannot write the output: {error.strerror}", err=True)
             os._exit(ExitCode.INTERNAL)
 
@@ -92,7 +104,7 @@ class DefaultGroup(click.Group):
 
 
 def discard_stale_reports(ctx: click.Context) -> None:
-    """For a command that was to write reports, and ends without them."""
+    """Removes an earlier run's reports, when `run` or `report` ends without writing its own."""
     if ctx.command.name in ("run", "report") and not ctx.resilient_parsing:
         from testlanes.store import stale
 
@@ -110,10 +122,10 @@ def _options_of(ctx: click.Context) -> dict[str, bool]:
 def invocation_of(ctx: click.Context) -> Invocation:
     given = ctx.params
     flags = {
-        str(it.name).replace("_", "-"): given[str(it.name)]
-        for it in ctx.command.params
-        if isinstance(it, GroupedOption) and it.is_setting
-        if ctx.get_parameter_source(str(it.name)) is click.core.ParameterSource.COMMANDLINE
+        str(option.name).replace("_", "-"): given[str(option.name)]
+        for option in ctx.command.params
+        if isinstance(option, GroupedOption) and option.is_setting
+        if ctx.get_parameter_source(str(option.name)) is click.core.ParameterSource.COMMANDLINE
     }
     if given.get("exitfirst"):
         flags["maxfail"] = "1"

@@ -1,4 +1,4 @@
-"""The commands. They import late: `--help` is quick, and the template gets a head start."""
+"""The commands. Each imports late, so that `--help` is quick and the template starts sooner."""
 
 import functools
 import gc
@@ -24,9 +24,8 @@ from testlanes.model.errors import (
 )
 from testlanes.model.invocation import Invocation
 
-_PATHS = click.argument(
-    "paths", nargs=-1, metavar="[PATH | NODE_ID]...", type=click.Path(readable=False)
-)
+_ANY_PATH = click.Path(readable=False)
+_PATHS = click.argument("paths", nargs=-1, metavar="[PATH | NODE_ID]...", type=_ANY_PATH)
 
 
 @click.group(
@@ -48,7 +47,7 @@ def _exits(body: Callable[[Invocation, dict[str, Any]], int]) -> Callable[..., N
             code = body(invocation_of(context), given)
         except Exception as error:
             known = explained(error)
-            # That one comes after the reports are written.
+            # An OutputError comes after this run's reports are written, so they are not stale.
             if not isinstance(error, OutputError):
                 discard_stale_reports(context)
             code = _complain(known.message, known.hint, known.exit_code)
@@ -67,7 +66,8 @@ def _require_current_folder() -> None:
     try:
         os.getcwd()
     except FileNotFoundError:
-        raise UsageError("the current folder has been deleted", "Change to the suite's.") from None
+        hint = "Change to the suite's folder."
+        raise UsageError("the current folder has been deleted", hint) from None
 
 
 def _complain(message: str, hint: str, code: int) -> int:
@@ -79,28 +79,16 @@ def _complain(message: str, hint: str, code: int) -> int:
 
 @main.command(takes_pytest_args=True)
 @_PATHS
-@opt.with_options(
-    opt.SELECTION,
-    opt.RUNNING,
-    opt.RESUME,
-    opt.COLLECT_ONLY,
-    opt.PDB,
-    opt.DEVICE_MASK,
-    opt.CLUSTER,
-    opt.REPORTS,
-    opt.KEEP_RUNS,
-    opt.STREAM,
-    opt.CONFIG,
-)
+@opt.with_options(opt.SELECTION, opt.RUNNING, opt.RESUME, opt.COLLECT_ONLY, opt.PDB, opt.CLUSTER)
+@opt.with_options(opt.REPORTS, opt.KEEP_RUNS, opt.STREAM, opt.CONFIG)
 @click.version_option(__version__, prog_name="run-tests", message="%(prog)s %(version)s")
 @_exits
 def run(invocation: Invocation, given: dict[str, Any]) -> int:
     """Run a pytest suite with one process for each test file, so that no crash, hang or leak
-    reaches another. The word `run` may be left out. Any option that is not listed here goes to
-    pytest, and so does all after --.
+    reaches another file. The word `run` may be left out.
 
-    Exit code 0 means that everything selected ran and passed. 1: a failure. 2: wrong usage.
-    3: the runner's own fault. 5: nothing was selected.
+    Exit codes: 0 if everything selected ran and passed, 1 for a failure, 2 for wrong usage, 3 for
+    an error of run-tests itself, and 5 if no test was selected.
     """
     from testlanes.commands.workspace import opened
     from testlanes.plan.scope import scopes_of_run
@@ -123,19 +111,10 @@ def run(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command("list", takes_pytest_args=True)
 @_PATHS
-@opt.with_options(
-    opt.SELECTION,
-    opt.RUNNING,
-    opt.DEVICE_MASK,
-    opt.TESTS,
-    opt.WHY,
-    opt.FORMAT,
-    opt.COLOR,
-    opt.CONFIG,
-)
+@opt.with_options(opt.SELECTION, opt.RUNNING, opt.TESTS, opt.WHY, opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def list_(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Show the files that would run, importing none of them; or with --tests, their tests."""
+    """Show the test files that would run, without importing them."""
     from testlanes.commands.workspace import opened
     from testlanes.plan.scope import scopes_of_run
 
@@ -150,10 +129,13 @@ def list_(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command(takes_pytest_args=True)
 @click.argument("node_id")
-@opt.with_options(opt.SELECTION, opt.RUNNING, opt.DEVICE_MASK, opt.FORMAT, opt.COLOR, opt.CONFIG)
+@opt.with_options(opt.SELECTION, opt.RUNNING, opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def bisect(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Name the earlier test, or the import, that changes a test's outcome."""
+    """Find the earlier test or import that changes a test's outcome.
+
+    Use it on a test that passes alone but fails in the suite, or the reverse.
+    """
     from testlanes.commands.bisect import bisect
 
     imports_are_done()
@@ -164,7 +146,7 @@ def bisect(invocation: Invocation, given: dict[str, Any]) -> int:
 @opt.with_options(opt.LANE, opt.CHANGED_SINCE, opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def lanes(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Show the lanes, for a person or as a CI matrix."""
+    """Show the lanes: the named selections of tests in the config."""
     from testlanes.commands.lanes import lanes
     from testlanes.report.overviews import show_lanes
 
@@ -175,12 +157,15 @@ def lanes(invocation: Invocation, given: dict[str, Any]) -> int:
 
 
 @main.command(takes_pytest_args=True)
-@opt.with_options(
-    opt.COLLECT, opt.JOBS, opt.START, opt.STARTUP_TIMEOUT, opt.FORMAT, opt.COLOR, opt.CONFIG
-)
+@opt.with_options(opt.COLLECT, opt.JOBS, opt.START, opt.STARTUP_TIMEOUT)
+@opt.with_options(opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def check(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Prove that each partition takes every test once, and audit the config."""
+    """Check the config against the suite, without running a test.
+
+    Finds paths, patterns and markers that match nothing. For each partition, a list of lanes
+    (named selections of tests) in the config, proves that its lanes run every test exactly once.
+    """
     from testlanes.commands.check import check
     from testlanes.report.overviews import show_check
 
@@ -191,11 +176,14 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
 
 
 @main.command()
-@click.argument("results", nargs=-1, type=click.Path(readable=False))
+@click.argument("results", nargs=-1, type=_ANY_PATH)
 @opt.with_options(opt.PARTIAL, opt.BASELINE, opt.AS_KNOWN, opt.REPORTS, opt.CONFIG)
 @_exits
 def report(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Show, merge or convert saved results; from files or folders, or the last run's."""
+    """Show, merge or convert saved results.
+
+    RESULTS are files that --json has written, or folders of them. Default: the last run.
+    """
     from testlanes.commands.report import report
 
     imports_are_done()
@@ -204,11 +192,14 @@ def report(invocation: Invocation, given: dict[str, Any]) -> int:
 
 
 @main.command()
-@click.argument("results", nargs=-1, type=click.Path(readable=False))
+@click.argument("results", nargs=-1, type=_ANY_PATH)
 @opt.with_options(opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def history(invocation: Invocation, given: dict[str, Any]) -> int:
-    """Show the tests that have failed in the kept runs, or in saved results."""
+    """Show the tests that have failed in earlier runs.
+
+    RESULTS are files that --json has written, or folders of them. Default: the runs in .run-tests/.
+    """
     from testlanes.commands.history import history
     from testlanes.report.overviews import show_history
 

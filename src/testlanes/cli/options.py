@@ -1,7 +1,8 @@
-"""The options, in the groups that `--help` shows."""
+"""The options, in the groups that `--help` shows. The help is for people who know only pytest."""
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import click
@@ -20,27 +21,41 @@ class GroupedOption(click.Option):
         self.is_setting = is_setting
 
 
-def _option(
-    group: str, flags: str, metavar: str, help: str, *, is_setting: bool = False, **extra: Any
-) -> Option:
-    if re.fullmatch(r"[a-z]+(\|[a-z]+)+", metavar):
-        extra["type"] = click.Choice(metavar.split("|"))
-    if metavar == "FILE":
-        extra["type"] = click.Path()
-    if metavar:
-        extra["metavar"] = metavar
-    elif "count" not in extra:
-        extra["is_flag"] = True
-    return click.option(
-        *flags.split(), cls=GroupedOption, group=group, is_setting=is_setting, help=help, **extra
-    )
+@dataclass(frozen=True)
+class _Group:
+    """Makes the options of one section of the help."""
 
+    title: str
 
-def _setting(group: str, flags: str, metavar: str, help: str, **extra: Any) -> Option:
-    """A flag that is also a config key. Its value stays text: `config` parses both alike."""
-    if names := variables.BY_KEY.get(flags.split()[-1].lstrip("-")):
-        help += f" [env: {', '.join(names)}]"
-    return _option(group, flags, metavar, help, is_setting=True, **extra)
+    def option(
+        self, usage: str, help: str, name: str = "", is_setting: bool = False, **extra: Any
+    ) -> Option:
+        """Returns the option for a `usage` such as "-j --jobs N". `name` renames its parameter."""
+        names = usage.split()
+        metavar = "" if names[-1].startswith("-") else names.pop()
+        if re.fullmatch(r"[a-z]+(\|[a-z]+)+", metavar):
+            extra["type"] = click.Choice(metavar.split("|"))
+        if metavar == "FILE":
+            extra["type"] = click.Path()
+        if metavar:
+            extra["metavar"] = metavar
+        elif "count" not in extra:
+            extra["is_flag"] = True
+        if is_setting and (in_env := variables.BY_KEY.get(names[-1].lstrip("-"))):
+            help += f" [env: {', '.join(in_env)}]"
+        if name:
+            names.append(name)
+        extra.update(group=self.title, is_setting=is_setting, help=help)
+        return click.option(*names, cls=GroupedOption, **extra)
+
+    def setting(self, usage: str, help: str) -> Option:
+        """Returns an option that is also a config key. `config` parses the values of both."""
+        return self.option(usage, help, is_setting=True)
+
+    def repeatable(self, usage: str, help: str) -> Option:
+        """Returns a setting that takes a list."""
+        help += " Repeatable." if usage.endswith("REGEX") else " Repeatable, or with commas."
+        return self.option(usage, help, is_setting=True, multiple=True)
 
 
 def _shard(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -54,225 +69,198 @@ def _shard(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int
 
 def with_options(*options: Option | Sequence[Option]) -> Callable[[Decorated], Decorated]:
     def decorate(function: Decorated) -> Decorated:
-        flat = [
-            it for group in options for it in (group if isinstance(group, Sequence) else [group])
-        ]
-        for option in reversed(flat):
-            function = option(function)
+        for entry in reversed(options):
+            for option in reversed(entry) if isinstance(entry, Sequence) else [entry]:
+                function = option(function)
         return function
 
     return decorate
 
 
-_SELECT, _RUN, _LIMITS, _FAILURES = "Selection", "Running", "Limits", "Failures"
-_DEVICES, _OUTPUT, GENERAL = "Devices and machines", "Output", "General"
+_SELECT, _RUN, _LIMITS = _Group("Selection"), _Group("Running"), _Group("Limits")
+_FAILURES, _DEVICES = _Group("Failures"), _Group("Devices and machines")
+_OUTPUT, GENERAL = _Group("Output"), _Group("General")
 
-LANE = _option(
-    _SELECT,
-    "--lane lanes",
-    "NAME",
-    f"A lane, or a partition for all its lanes. Repeatable. [env: {variables.LANE}]",
+LANE = _SELECT.option(
+    "--lane NAME",
+    "A lane (a named selection of tests in the config), or a partition (a named list of lanes). "
+    f"Repeatable. [env: {variables.LANE}]",
+    name="lanes",
     multiple=True,
 )
 SELECTION = [
-    _setting(
-        _SELECT,
-        "-m --marker",
-        "EXPR",
-        "Tests that match, as for pytest's -m. Other files are never imported.",
+    _SELECT.setting(
+        "-m --marker EXPR",
+        "Run the tests whose markers match, as in pytest. Files that cannot match are not imported.",
     ),
-    _setting(_SELECT, "-k", "EXPR", "Tests whose names match, as for pytest's -k."),
-    _setting(
-        _SELECT,
-        "--filter",
-        "TEXT",
-        "Keep paths that contain any. Repeatable, or with commas.",
-        multiple=True,
-    ),
-    _setting(_SELECT, "--exclude", "TEXT", "Drop paths that contain any.", multiple=True),
-    _setting(_SELECT, "--include-files", "NAME", "Keep these base names or paths.", multiple=True),
-    _setting(_SELECT, "--no-prescan", "", "Start every file, and let pytest select."),
-    _setting(_SELECT, "--no-skip-list", "", "Run the files that the skip list holds too."),
-    _setting(_SELECT, "--changed", "", "Leave out files that were green with the same inputs."),
-    _setting(_SELECT, "--allow-empty", "", "Exit 0 if nothing is selected."),
-    _option(
-        _SELECT,
-        "--known",
-        "apply|ignore|only",
-        "The config's known failures. only runs just those, the skipped ones too.",
+    _SELECT.setting("-k EXPR", "Run the tests whose names match, as in pytest."),
+    _SELECT.repeatable("--filter TEXT", "Run only the files whose path contains TEXT."),
+    _SELECT.repeatable("--exclude TEXT", "Leave out the files whose path contains TEXT."),
+    _SELECT.repeatable("--include-files NAME", "Run only the files with this base name or path."),
+    _SELECT.setting("--no-prescan", "With -m, also import the files whose source shows no match."),
+    _SELECT.setting("--no-skip-list", "Also run the files in the config's `skip` table."),
+    _SELECT.setting("--changed", "Leave out files that passed last time with the same inputs."),
+    _SELECT.setting("--allow-empty", "Exit with 0, not 5, if no test is selected."),
+    _SELECT.option(
+        "--known apply|ignore|only",
+        "Apply the config's list of known failures (the default), ignore it, or run only the tests "
+        "on it, even those that it skips.",
     ),
     LANE,
-    _option(_SELECT, "--shard", "I/N", "The I-th of N balanced parts, from 1.", callback=_shard),
-    _setting(_SELECT, "--durations-from", "FILE", "Saved results to balance shards with."),
-    _option(_SELECT, "--lf --last-failed last_failed", "", "What failed or did not run last time."),
+    _SELECT.option("--shard I/N", "Run part I of N balanced parts, as in 1/3.", callback=_shard),
+    _SELECT.setting("--durations-from FILE", "Balance --shard by an earlier run's --json results."),
+    _SELECT.option(
+        "--lf --last-failed", "Run only what failed or did not run last time.", name="last_failed"
+    ),
 ]
-JOBS = _setting(
-    _RUN, "-j --jobs", "N|auto", "Files at once. Default: 1, or what the device pool holds."
+JOBS = _RUN.setting(
+    "-j --jobs N|auto",
+    "Run N test processes at once; auto is one per CPU. Default: 1, or all that fit on --devices.",
 )
-START = _setting(
-    _RUN, "--start", "auto|fork|spawn", "How a process starts. auto forks where that is safe."
+START = _RUN.setting(
+    "--start auto|fork|spawn",
+    "Fork each test process from one that has imported pytest, or spawn a new Python. Default: "
+    "auto, which forks where that is safe.",
 )
-STARTUP_TIMEOUT = _setting(
-    _LIMITS,
-    "--startup-timeout",
-    "T",
-    "For imports and collection. Default: 600s, or --timeout if longer.",
+STARTUP_TIMEOUT = _LIMITS.setting(
+    "--startup-timeout T",
+    "Time limit for imports and collection, as in 90s. Default: 600s, or --timeout if longer.",
 )
 RUNNING = [
     JOBS,
     START,
-    _setting(
-        _RUN,
-        "--preload",
-        "MODULE",
-        "Import once, before forking; auto finds them. Repeatable.",
-        multiple=True,
+    _RUN.repeatable(
+        "--preload MODULE",
+        "Import a slow module once, before test processes are forked. auto picks the modules.",
     ),
-    _setting(
-        _RUN,
-        "--isolate",
-        "file|test|slot",
-        "A process for each file (the default), each test, or each slot.",
+    _RUN.setting(
+        "--isolate file|test|slot",
+        "Start a process for each file (the default) or each test. With slot, each of the --jobs "
+        "processes runs file after file, as an xdist worker does.",
     ),
-    _setting(_RUN, "--split", "", "Idle slots take over tests of a long file."),
-    _setting(
-        _RUN, "--lead", "auto|always|never", "A session that sees the whole run, for plugins."
+    _RUN.setting(
+        "--split",
+        "When fewer than --jobs processes are busy, move a long file's last tests to a new one.",
     ),
-    _setting(_RUN, "--no-worker-id", "", "Tell no test or conftest that it is in xdist's worker."),
-    _setting(
-        _RUN, "--skip-shutdown", "", "Exit after atexit handlers. A later crash or hang is unseen."
+    _RUN.setting(
+        "--lead auto|always|never",
+        "Start one extra pytest process that receives every result, so that a plugin such as "
+        "pytest-html writes one report. Default: auto, if a plugin needs it.",
     ),
-    _setting(_RUN, "--wrapper", "COMMAND", "In front of each test process, as valgrind or mpirun."),
-    _setting(_RUN, "--pass-argv", "", "Put pytest's arguments in the tests' sys.argv."),
-    _setting(
-        _LIMITS,
-        "--timeout",
-        "T",
-        "For each test: 90, 90s, 30m, 1h, or 0 for none. Default: the suite's own, else 600s.",
+    _RUN.setting("--no-worker-id", "Do not let tests and conftests see an xdist worker id."),
+    _RUN.setting(
+        "--skip-shutdown",
+        "End each test process after its atexit handlers. A later crash or hang goes unseen.",
     ),
-    _setting(_LIMITS, "--timeout-method", "signal|thread", "How pytest-timeout ends a test."),
+    _RUN.setting("--wrapper COMMAND", "Run each test process under COMMAND, such as valgrind."),
+    _RUN.setting("--pass-argv", "Put pytest's arguments in the tests' sys.argv."),
+    _LIMITS.setting(
+        "--timeout T",
+        "Time limit for each test. T is 90, 90s, 30m, 1h, or 0 for none. Default: the suite's "
+        "setting for pytest-timeout, else 600s.",
+    ),
+    _LIMITS.setting("--timeout-method signal|thread", "How pytest-timeout ends a test."),
     STARTUP_TIMEOUT,
-    _setting(
-        _LIMITS, "--exit-timeout", "T", "From the last test's end to the process's. Default: 600s."
+    _LIMITS.setting(
+        "--exit-timeout T", "Time limit for a process to exit after its last test. Default: 600s."
     ),
-    _setting(_LIMITS, "--file-timeout", "T", "For a whole file."),
-    _setting(_LIMITS, "--run-timeout", "T", "For the whole run."),
-    _setting(
-        _LIMITS,
-        "--grace",
-        "T",
-        "Before the watchdog acts on a test, and from TERM to KILL. Default: 5s.",
+    _LIMITS.setting("--file-timeout T", "Time limit for a whole file."),
+    _LIMITS.setting("--run-timeout T", "Time limit for the whole run."),
+    _LIMITS.setting(
+        "--grace T",
+        "How long to wait from a test's timeout to SIGTERM, and then to SIGKILL. Default: 5s.",
     ),
-    _setting(_LIMITS, "--memory-limit", "SIZE", "For a file's whole process tree, as 512M or 8G."),
-    _setting(
-        _LIMITS,
-        "--memory-budget",
-        "SIZE",
-        "For all test processes together; 0 is none. Default: what the cgroup and machine leave.",
+    _LIMITS.setting(
+        "--memory-limit SIZE", "Memory limit for each test process with its children, as in 8G."
     ),
-    _setting(_FAILURES, "--repeat", "N", "Run the selection N times, in fresh processes."),
-    _setting(_FAILURES, "--retries", "N", "Run what failed again, in a fresh process."),
-    _setting(
-        _FAILURES,
-        "--retry-on",
-        "KIND",
-        "Retry only these: startup, crash, timeout, sticky, failure. Repeatable.",
-        multiple=True,
+    _LIMITS.setting(
+        "--memory-budget SIZE",
+        "Memory limit for all test processes together, or 0 for none. Default: what is free.",
     ),
-    _setting(
-        _FAILURES,
-        "--retry-match",
-        "REGEX",
-        "Retry a failure whose text or output matches. Repeatable.",
-        multiple=True,
+    _FAILURES.setting("--repeat N", "Run the selected tests N times, in fresh processes."),
+    _FAILURES.setting("--retries N", "Rerun a failed test up to N times, in fresh processes."),
+    _FAILURES.repeatable(
+        "--retry-on KIND",
+        "Retry only these kinds: startup, crash, timeout, sticky (see --restart-on), failure.",
     ),
-    _setting(_FAILURES, "--retry-delay", "T", "The pause before a retry. Other files run in it."),
-    _setting(
-        _FAILURES,
-        "--restart-on",
-        "REGEX",
-        "After a failure that matches, a fresh process runs the rest. Repeatable.",
-        multiple=True,
+    _FAILURES.repeatable(
+        "--retry-match REGEX",
+        "Retry only the failures whose text or output matches, and the kinds in --retry-on.",
     ),
-    _setting(
-        _FAILURES,
+    _FAILURES.setting("--retry-delay T", "Wait before each retry. Other files run meanwhile."),
+    _FAILURES.repeatable(
+        "--restart-on REGEX",
+        "After a failure that matches, run the rest of the file in a fresh process. This is always "
+        "done for sticky GPU errors, which would fail every later test.",
+    ),
+    _FAILURES.setting(
         "--child-stacks",
-        "",
-        "Hold a test's crashed children until their native stacks are read. They die later.",
+        "Show native stacks for a test's child processes that crash. They then die a little later.",
     ),
-    _setting(_FAILURES, "--fail-on-flaky", "", "Exit 1 if a test passed only on a retry."),
-    _option(_FAILURES, "-x --exitfirst", "", "Stop at the first failure."),
-    _setting(_FAILURES, "--maxfail", "N", "Stop after N failed tests in the whole run."),
-    _setting(_DEVICES, "--devices", "0,2|4-7|auto", "The pool to lease from."),
-    _setting(
-        _DEVICES, "--devices-per-process", "N", "Default: 1. A device_count(n) marker changes it."
+    _FAILURES.setting("--fail-on-flaky", "Exit with 1 if a test passed only on a retry."),
+    _FAILURES.option("-x --exitfirst", "Stop at the first failure."),
+    _FAILURES.setting("--maxfail N", "Stop after N failed tests in the whole run."),
+    _DEVICES.setting(
+        "--devices 0,2|4-7|auto",
+        "The GPUs or other devices to hand out, so that each test process gets its own.",
     ),
-    _setting(_DEVICES, "--processes-per-device", "N", "Let processes share a device. Default: 1."),
-    _setting(
-        _DEVICES,
-        "--device-memory",
-        "SIZE",
-        "What each device holds. Default: as its vendor's tool says.",
+    _DEVICES.setting(
+        "--devices-per-process N",
+        "How many devices a process gets, unless a test has a device_count(n) marker. Default: 1.",
+    ),
+    _DEVICES.setting("--processes-per-device N", "Let N processes share a device. Default: 1."),
+    _DEVICES.setting(
+        "--device-memory SIZE",
+        "Each device's size, for tests with a device_memory marker. Default: ask the vendor's tool.",
+    ),
+    _DEVICES.setting(
+        "--device-mask MASK",
+        "The devices that tests may use: a 0 or 1 for each of cpu, cuda:0, cuda:1 and so on, and "
+        "a final X for all later ones, as in 110 or 00X.",
     ),
 ]
-DEVICE_MASK = _setting(
-    _DEVICES,
-    "--device-mask",
-    "MASK",
-    "Active devices, as in 110 or 00X: cpu, cuda:0, cuda:1 and on.",
-)
 CLUSTER = [
-    _setting(_DEVICES, "--cluster", "ADDRESS", "Run on the workers of this Dask scheduler."),
-    _setting(_DEVICES, "--cluster-source", "auto|shared|snapshot", "How workers get the suite."),
-    _setting(_DEVICES, "--cluster-timeout", "T", "For a scheduler, or any worker. Default: 60s."),
-]
-COLOR = _setting(_OUTPUT, "--color", "auto|always|never", "auto obeys NO_COLOR and FORCE_COLOR.")
-REPORTS = [
-    _setting(_OUTPUT, "--junit-xml", "FILE", "Write a JUnit report."),
-    _setting(_OUTPUT, "--json", "FILE", "Write the results, for `report` and --durations-from."),
-    _setting(_OUTPUT, "--html", "FILE", "Write a self-contained page."),
-    _option(
-        _OUTPUT,
-        "-v --verbose",
-        "",
-        "List every file; twice, every test. pytest gets it too.",
-        count=True,
+    _DEVICES.setting("--cluster ADDRESS", "Run on the workers of this Dask scheduler."),
+    _DEVICES.setting(
+        "--cluster-source auto|shared|snapshot",
+        "Whether Dask workers find the suite at the same path, or are sent a copy. Default: auto.",
     ),
-    _option(_OUTPUT, "-q --quiet", "", "Show only failures and totals.", count=True),
+    _DEVICES.setting(
+        "--cluster-timeout T", "How long to wait for the scheduler or a worker. Default: 60s."
+    ),
+]
+COLOR = _OUTPUT.setting("--color auto|always|never", "auto obeys NO_COLOR and FORCE_COLOR.")
+REPORTS = [
+    _OUTPUT.setting("--junit-xml FILE", "Write a JUnit report."),
+    _OUTPUT.setting("--json FILE", "Save the results, for `run-tests report` or --durations-from."),
+    _OUTPUT.setting("--html FILE", "Write a report as one self-contained web page."),
+    _OUTPUT.option(
+        "-v --verbose", "List every file; with -vv, every test. pytest gets it too.", count=True
+    ),
+    _OUTPUT.option("-q --quiet", "Show only failures and totals.", count=True),
     COLOR,
 ]
-STREAM = _option(_OUTPUT, "-s stream", "", "Stream the tests' output.")
-PDB = _option(
-    _FAILURES, "--pdb", "", "Debug: one process at a time, on the terminal, with no deadlines."
+STREAM = _OUTPUT.option("-s", "Show the tests' output as it is printed.", name="stream")
+PDB = _FAILURES.option("--pdb", "As in pytest. Runs one process at a time, with no time limits.")
+COLLECT_ONLY = _SELECT.option(
+    "--co --collect-only", "Show the selected tests' node ids, and run none.", name="collect_only"
 )
-COLLECT_ONLY = _option(
-    _SELECT, "--co --collect-only collect_only", "", "Show the selected node ids, and run none."
+RESUME = _RUN.setting("--resume", "Finish the last run, if it was interrupted or killed.")
+KEEP_RUNS = _OUTPUT.setting("--keep-runs N", "Keep the logs of the last N runs. Default: 30.")
+TESTS = _OUTPUT.option("--tests", "Show the selected tests' node ids. This imports the files.")
+FORMAT = _OUTPUT.option("--format text|json", "Default: text.", "output_format", default="text")
+WHY = _OUTPUT.option("--why", "Also show the files that would not run, and why.")
+COLLECT = _RUN.option("--collect", "Also import each file, and check the tests that it really has.")
+CHANGED_SINCE = _SELECT.option(
+    "--changed-since REF",
+    "Leave out a lane if no file that changed since this git ref matches its `watch` patterns.",
 )
-RESUME = _setting(_RUN, "--resume", "", "Finish the last run, if it was cut short.")
-KEEP_RUNS = _setting(_OUTPUT, "--keep-runs", "N", "How many runs keep their logs. Default: 30.")
-TESTS = _option(_OUTPUT, "--tests", "", "Show the selected node ids, by really collecting.")
-FORMAT = _option(_OUTPUT, "--format output_format", "text|json", "Default: text.", default="text")
-WHY = _option(_OUTPUT, "--why", "", "Also say what would not run, and why.")
-COLLECT = _option(
-    _RUN, "--collect", "", "Also collect every file for real, each in its own process."
+PARTIAL = _SELECT.option("--partial", "Merge even if a --shard or a --lane has no results.")
+AS_KNOWN = _OUTPUT.option("--as-known", "Print the failures as [[known]] entries for the config.")
+BASELINE = _OUTPUT.option(
+    "--baseline RESULTS", "Mark what is new, fixed or slower since these results (file or folder)."
 )
-CHANGED_SINCE = _option(
-    _SELECT,
-    "--changed-since",
-    "REF",
-    "Only lanes whose watch patterns match a file changed since this git ref.",
-)
-PARTIAL = _option(_SELECT, "--partial", "", "Accept that shards or lanes are missing.")
-AS_KNOWN = _option(_OUTPUT, "--as-known", "", "Print only the failures, as [[known]] entries.")
-BASELINE = _option(
-    _OUTPUT,
-    "--baseline",
-    "RESULTS",
-    "Mark what is new, fixed or slower since these results, a file or a folder.",
-)
-CONFIG = _option(
-    GENERAL,
-    "--config",
-    "FILE",
-    "Default: the nearest run-tests.toml or pyproject.toml that has our settings.",
+CONFIG = GENERAL.option(
+    "--config FILE",
+    "Default: the nearest run-tests.toml, or pyproject.toml with a [tool.run-tests] table.",
 )
