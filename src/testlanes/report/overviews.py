@@ -149,8 +149,6 @@ def show_check(report: CheckReport, as_json: bool, color: str) -> None:
     _show_notes(out, report.notes)
     for partition in report.partitions:
         _show_partition(out, partition)
-    if not report.partitions:
-        out.print(Text("no partition is defined, so there is none to prove"))
     if report.collected is not None:
         out.print(Text(f"collected {counted(report.collected, 'test')}"))
     for finding in report.findings:
