@@ -3,7 +3,7 @@
 __all__ = ["__version__", "active_devices"]
 __version__ = "0.3.0"
 
-# Not `typing.TYPE_CHECKING`: until `cli.start` runs, Ctrl-C in any import prints a traceback.
+# `typing` is not imported: until `cli.start` runs, Ctrl-C in any import prints a traceback.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from testlanes.mask import active_devices

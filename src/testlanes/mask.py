@@ -22,11 +22,12 @@ class Mask:
 
     @classmethod
     def of_gpus(cls, indexes: list[int]) -> "Mask":
-        return cls("0" + "".join("01"[n in indexes] for n in range(max(indexes, default=0) + 1)))
+        gpus = range(max(indexes, default=0) + 1)
+        return cls("0" + "".join("1" if gpu in indexes else "0" for gpu in gpus))
 
     @property
     def is_shard(self) -> bool:
-        """Whether it names only non-default GPUs, and so selects tests."""
+        """Whether the mask leaves out both `cpu` and `cuda:0`. Only such a mask deselects tests."""
         return not (self.allows("cpu") or self.allows("cuda:0"))
 
     def allows(self, device: str) -> bool:
@@ -39,10 +40,10 @@ class Mask:
 
 
 def active_devices(gpu_count: int | None = None) -> list[str]:
-    """The devices that this process's mask makes active, such as `["cpu", "cuda:0"]`.
+    """Returns the devices that this process's mask makes active; `["cpu", "cuda:0"]` with no mask.
 
-    Without a mask, that is the answer. `gpu_count` is how many GPUs the machine has: later ones
-    are left out. A mask that ends in `X` needs it.
+    `gpu_count` is how many GPUs the machine has, and any beyond that are left out. It is required
+    if the mask ends in `X`.
     """
     mask = Mask(next(filter(None, map(os.environ.get, variables.MASKS)), DEFAULT_MASK))
     if gpu_count is None:

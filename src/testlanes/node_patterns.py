@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _WORD = re.compile(r"\w+")
-# It names its file by the end of the path. Under `--pyargs`, a node id may name none.
+# A pattern such as `*/test_a.py::test_b` is also tried against the path of the test's file,
+# because under `--pyargs` a node id may have no path.
 _BY_PATH = re.compile(r"\*/[^*]+?::")
 
 
 def pieces_of(pattern: str) -> list[str]:
-    """The plain texts between its wildcards."""
+    """Returns the plain texts before, between and after the pattern's wildcards."""
     if "*" not in pattern:
         return [pattern]
     return [piece.replace("\\*", "*") for piece in _WILDCARD.split(pattern)]
@@ -22,7 +23,7 @@ def escaped(nodeid: str) -> str:
 
 
 def file_of_pattern(pattern: str) -> str | None:
-    """None if a wildcard stands in its file's name."""
+    """Returns the file that the pattern names, or None if that part has a wildcard."""
     first, *others = pieces_of(pattern)
     return first.partition("::")[0] if "::" in first or not others else None
 
@@ -37,20 +38,20 @@ class NodePatterns:
             if len(pieces := pieces_of(pattern)) > 1:
                 wild[pattern] = pieces
                 continue
-            # A node id that was pasted matches itself, though it has a backslash and a star.
+            # A pasted node id must match itself, even if it has a backslash before a star.
             for nodeid in {pattern, *pieces}:
                 self._by_nodeid.setdefault(nodeid, []).append(pattern)
         self._has_any_by_path = any(map(_BY_PATH.match, wild))
         words = {pattern: _whole_words(pieces) for pattern, pieces in wild.items()}
         counts = Counter(word for own in words.values() for word in own)
-        # Each under its rarest word, or under "" if it has none.
+        # Each wildcard pattern is filed under its rarest word, or under "" if it has no word.
         self._by_word: dict[str, list[tuple[str, list[str]]]] = {}
         for pattern, pieces in wild.items():
             rarest = min(reversed(words[pattern]), key=counts.__getitem__, default="")
             self._by_word.setdefault(rarest, []).append((pattern, pieces))
 
     def matching(self, nodeid: str, path: str = "") -> list[str]:
-        """`path` is the absolute one of the test's file."""
+        """Returns the patterns that match a test. `path` is the absolute path of its file."""
         found = self._matching(nodeid)
         if path and self._has_any_by_path:
             by_path = self._matching(f"{path}::{nodeid.partition('::')[2]}")
@@ -67,7 +68,7 @@ class NodePatterns:
 
 
 def _whole_words(pieces: list[str]) -> list[str]:
-    """Those that touch no wildcard, and so are whole words of any node id that matches."""
+    """Returns the words that touch no wildcard. Any matching node id has them as whole words."""
     joint = "_joint_of_pieces_"
     return [word for word in _WORD.findall(joint.join(pieces)) if joint not in word]
 

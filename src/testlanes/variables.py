@@ -7,21 +7,22 @@ MASKS = ("RUN_TESTS_DEVICE_MASK", "ISAACLAB_TEST_DEVICES")
 LANE = "RUN_TESTS_LANE"
 DEVICES = "RUN_TESTS_DEVICES"
 LOCK_FOLDER = "RUN_TESTS_LOCK_DIR"
-# Set in every test process, to its private folder.
+# The private folder of a test process. Every test process has this variable.
 PROCESS = "RUN_TESTS_PROCESS"
-# And to the folder that is kept with its log, unless it is green.
+# A folder for a test process's own files, which is kept with its log unless the file is green.
 ARTIFACTS = "RUN_TESTS_ARTIFACTS"
-# The devices and mask that an outer run gave this process, which an inner run must not lease.
+# The devices and mask that an outer run set, as NAME=value. An inner run ignores those values.
 GIVEN = "RUN_TESTS_GIVEN"
-# For `--changed`: it has a process keep track of its inputs, from the interpreter's start.
+# Set under `--changed`, so that a process records its inputs from the interpreter's start.
 RECORDING = "RUN_TESTS_RECORDS_INPUTS"
-# The devices that a run above this one holds for it, its bytes on each, and a folder for locks.
+# What an outer run has leased for this process: devices, bytes on each, and a folder for locks.
 LEASE = "RUN_TESTS_LEASE"
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 ASCEND, CUDA_ORDER = "ASCEND_RT_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 OF_VENDORS = (CUDA, HIP, ROCR, ASCEND, CUDA_ORDER)
 
+# The variables that can set each config key. The first that is set wins.
 BY_KEY: dict[str, tuple[str, ...]] = {
     "marker": ("CI_MARKER",),
     "filter": ("TEST_FILTER_PATTERN",),
@@ -40,11 +41,11 @@ _READ_AT_START = (
 
 
 def is_read_at_start(name: str) -> bool:
-    """By the loader, the C library, Python or pytest, before any plugin is loaded."""
+    """Returns whether the loader, libc, Python or pytest reads the variable before plugins load."""
     return bool(re.fullmatch(_READ_AT_START, name))
 
 
 def inherited() -> dict[str, str]:
-    """Our environment, less the variables that would steer a `run-tests` which a test starts."""
+    """Returns our environment, without what would steer a `run-tests` that a test starts."""
     ours = {*OWN, RECORDING}
     return {name: value for name, value in os.environ.items() if name not in ours}

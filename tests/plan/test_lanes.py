@@ -122,7 +122,10 @@ def test_check_proves_a_partition_without_an_importable_conftest(lanes):
             OVERLAP,
             "marked sdma_fault without sdma under examples, tests/st would run twice, in sweep and fault",
         ),
-        (HOLE, "marked sdma_fault under examples would run nowhere: fault does not walk there"),
+        (
+            HOLE,
+            "marked sdma_fault under examples would run nowhere: it is outside the paths of fault",
+        ),
     ],
 )
 def test_check_finds_what_no_test_shows_yet_and_no_lane_runs(lanes, config, said):

@@ -34,7 +34,9 @@ def test_one_odd_value_gives_a_report_or_a_clear_refusal_and_never_green(tmp_pat
         (tmp_path / "odd.json").write_text(json.dumps(document))
         holder[key] = original
         try:
-            assert report(Invocation(flags=flags), [str(tmp_path / "odd.json")], False) != 0
+            assert (
+                report(Invocation(flags=flags), [str(tmp_path / "odd.json")], False, "", False) != 0
+            )
         except UsageError as error:
             assert "odd.json" in error.message and error.hint
             refused += 1

@@ -1,4 +1,4 @@
-"""Divides a command line between run-tests and pytest, so that any line of pytest's works.
+"""Divides a command line between run-tests and pytest, so that any pytest command line works.
 
 An option that run-tests does not have goes to pytest. Only pytest knows whether the word after such
 an option is its value or a path, so that word is marked for `commands/arguments.py`.
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-# Whether each takes a value, by its flag.
+# For each flag of a command: whether it takes a value.
 Options = Mapping[str, bool]
 
 # pytest's options that run-tests has under other names.
@@ -24,9 +24,9 @@ _TRANSLATED: dict[str, tuple[str, ...]] = {
 }
 _COUNTS_OF_WORKERS = ("-n", "--numprocesses", "--maxprocesses")
 _COLORS = {"yes": "always", "no": "never"}
-# These mean the same to both, and cannot be left to each process. So they are ours after `--` too.
+# Options that run-tests takes even after `--`, since they cannot be left to each test process.
 _OURS_ANYWHERE = ("-m", "-k", "-s", "--lf", "--last-failed", "--pdb", "--co", "--collect-only")
-# pytest's letters that take no value, so that more letters may follow them in one word.
+# pytest's short options that take no value, and so can be combined, as in `-xvs`.
 _PYTESTS_SWITCHES = "xvqsld"
 # With one of these pytest runs no test, so there is nothing to isolate.
 _RUNNING_NO_TEST = {
@@ -39,6 +39,8 @@ _MAX_ARGUMENT_FILES = 100
 
 @dataclass
 class Division:
+    """A command line, sorted into the options of run-tests, the paths, and pytest's arguments."""
+
     ours: list[str] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     pytest_args: list[str] = field(default_factory=list)
@@ -53,9 +55,10 @@ def divide(words: Sequence[str], own: Options) -> Division:
 
 class _Divider:
     def __init__(self, words: Sequence[str], own: Options) -> None:
-        self._words, self._all_own, self._own = deque(words), own, own
+        self._words, self._all_own = deque(words), own
+        self._own = own  # after `--`, only those in _OURS_ANYWHERE
         self._division = Division()
-        # They go before those that were typed, so that the typed ones win.
+        # Translated options go before the typed ones, so that the typed ones win.
         self._translated: list[str] = []
         self._workers: dict[str, str] = {}
         self._is_past_dashes = False
@@ -69,7 +72,7 @@ class _Divider:
         division.ours[:0] = [*self._translated, *self._jobs()]
         is_pyargs = "--pyargs" in division.pytest_args
         for index in list(division.doubtful):
-            # What is not there can stay where it is: pytest takes it as a value, or says so.
+            # A word that names no file is left to pytest, which takes it as a value or complains.
             word = division.pytest_args[index]
             if not (is_pyargs or "::" in word or os.path.lexists(word)):
                 del division.doubtful[index]
@@ -101,24 +104,25 @@ class _Divider:
 
     def _take_letters(self, word: str) -> None:
         flag, rest = word[:2], word[2:]
-        is_switch = not self._own[flag] if flag in self._own else flag[1] in _PYTESTS_SWITCHES
-        if is_switch and rest:
+        takes_value = self._own.get(flag, flag[1] not in _PYTESTS_SWITCHES)
+        if rest and not takes_value:
             self._take_option(flag, None, flag)
             self._take_letters(f"-{rest}")
         else:
             self._take_option(flag, rest.removeprefix("=") if rest else None, word)
 
     def _take_option(self, flag: str, value: str | None, word: str) -> None:
-        """`value` is the one that `word` itself holds."""
+        """Sorts one option. `value` is given if `word` itself holds one, as in `--jobs=4`."""
         division, self._may_be_a_value = self._division, False
         if flag in self._own:
             if self._own[flag] and value is None and self._words:
                 value = self._words.popleft()
-            value = _COLORS.get(value, value) if flag == "--color" and value else value
             if value is None:
                 division.ours.append(flag)
+            elif self._own[flag]:
+                division.ours += [flag, _COLORS.get(value, value) if flag == "--color" else value]
             else:
-                division.ours += [flag, value] if self._own[flag] else [word]
+                division.ours.append(word)  # a switch with a value, which click will refuse
         elif flag in _COUNTS_OF_WORKERS and "--jobs" in self._all_own:
             if value is None and not self._words:
                 raise click.UsageError(f"{flag} needs a number, or auto")
@@ -134,6 +138,7 @@ class _Divider:
             self._may_be_a_value = not (is_switch or (word.startswith("--") and "=" in word))
 
     def _jobs(self) -> list[str]:
+        """Returns the `--jobs` that stands for xdist's `-n` and `--maxprocesses`."""
         count = self._workers.get("-n") or self._workers.get("--numprocesses")
         if count is None:
             return []
@@ -154,9 +159,8 @@ class _Divider:
         try:
             text = Path(path).read_text(encoding="utf-8-sig")
         except OSError as error:
-            raise click.UsageError(
-                f"cannot read the arguments in {path}: {error.strerror}"
-            ) from None
+            message = f"cannot read the arguments in {path}: {error.strerror}"
+            raise click.UsageError(message) from None
         except UnicodeDecodeError:
             raise click.UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
         return [line for line in text.splitlines() if line.strip()]

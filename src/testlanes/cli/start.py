@@ -1,11 +1,11 @@
-"""The program's entry. An exception during an import can end anywhere, so Ctrl-C waits."""
+"""The program's entry. Ctrl-C is deferred during imports, where no handler could report it."""
 
 import gc
 import signal
 import sys
 
 _deferred_signals: list[int] = []
-# With one of these words, no template would serve that starts as the runner has.
+# With any of these arguments, no template is needed, or it must be started differently.
 _WITHOUT_AN_EARLY_TEMPLATE = {
     *("report", "history", "lanes", "-h", "--help", "--version"),
     *("--changed", "--pdb", "--start=spawn", "spawn"),
@@ -18,29 +18,25 @@ def main() -> None:
 
     # Imports make many objects and little garbage.
     gc.disable()
-    is_plain_python = len(sys.orig_argv) == len(sys.argv) + 1
-    if sys.platform == "linux" and is_plain_python:
-        _start_the_template()
+    has_no_python_flags = len(sys.orig_argv) == len(sys.argv) + 1
+    wants_template = has_no_python_flags and _WITHOUT_AN_EARLY_TEMPLATE.isdisjoint(sys.argv)
+    if sys.platform == "linux" and wants_template:
+        from testlanes.execute.fork.starting import start_early
+
+        start_early()
     from testlanes.cli.main import main as commands
 
     commands(prog_name="run-tests")
 
 
 def imports_are_done() -> None:
-    """Ctrl-C raises again from here on, and at once if it has been pressed."""
+    """Turns garbage collection and Ctrl-C back on. Raises if Ctrl-C was pressed meanwhile."""
     gc.freeze()
     gc.enable()
     if signal.getsignal(signal.SIGINT) is _defer:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if _deferred_signals:
         raise KeyboardInterrupt
-
-
-def _start_the_template() -> None:
-    if _WITHOUT_AN_EARLY_TEMPLATE.isdisjoint(sys.argv):
-        from testlanes.execute.fork.starting import start_early
-
-        start_early()
 
 
 def _defer(number: int, _: object) -> None:

@@ -1,4 +1,4 @@
-"""Settles what a command line means, where only pytest or the kept results can tell."""
+"""Works out which words of a command line are paths, with the help of pytest and earlier runs."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _RUNS_SEARCHED = 5
 
 
 def resolve_arguments(sources: Sources, host: Host) -> Invocation:
-    """Returns the invocation with all its paths among `paths`, as pytest can find them."""
+    """Returns the invocation with every path in `paths`, written so that pytest finds it."""
     invocation = sources.invocation
     if invocation.doubtful_args:
         invocation = _with_args_moved_to_paths(invocation, _paths_among_args(sources, host))
@@ -35,7 +35,7 @@ def hand_over_to_pytest(invocation: Invocation) -> int:
     """Runs plain pytest, for an option such as `--fixtures`, and returns its exit code."""
     given = {"-m": invocation.flags.get("marker"), "-k": invocation.flags.get("k")}
     selection = [word for flag, it in given.items() if it for word in (flag, str(it))]
-    verbosity = ["-v"] * invocation.verbosity + ["-q"] * -invocation.verbosity
+    verbosity = ["-v" if invocation.verbosity > 0 else "-q"] * abs(invocation.verbosity)
     pytest = Interpreter.of_this_process().pytest_command()
     words = [*invocation.paths, *selection, *verbosity, *invocation.pytest_args]
     code = subprocess.call([*pytest, *words])
@@ -43,10 +43,10 @@ def hand_over_to_pytest(invocation: Invocation) -> int:
 
 
 def _paths_among_args(sources: Sources, host: Host) -> list[int]:
-    """Returns the indexes of those that pytest's parser takes for paths."""
+    """Returns the indexes of the doubtful arguments that pytest's parser takes for paths."""
     invocation, project = sources.invocation, Project(sources, sources.root or sources.cwd)
     settings = sources.settings(next(iter(sources.selected_lanes()[0]), None))
-    # The conftests that add options are found by these.
+    # pytest needs paths to find the conftests that add options.
     paths = invocation.paths or tuple(map(project.from_cwd, settings.paths))
     task = ParseTask(typed=len(invocation.pytest_args))
     journal, _ = ask_pytest(host, paths, settings, task, Node(run_id=host.run_id))
@@ -65,20 +65,25 @@ def _with_args_moved_to_paths(invocation: Invocation, indexes: Sequence[int]) ->
 
 
 def _with_pasted_ids_resolved(invocation: Invocation, cwd: str) -> Invocation:
-    """A node id counts from pytest's rootdir, or under --pyargs from a package, not from here."""
-    # A word with neither is a module's name, or a mistake.
+    """Finds the files of node ids that were pasted from a recent run, and do not exist from here.
+
+    A printed node id starts from pytest's rootdir, or under --pyargs from a package.
+    """
+    # A word without "::" or ".py" is a module's name, or a mistake.
     ids = [word for word in invocation.paths if "::" in word or word.endswith(".py")]
-    missing = [word for word in ids if not os.path.lexists(word.partition("::")[0])]
+    missing = {word for word in ids if not os.path.lexists(word.partition("::")[0])}
+    if not missing:
+        return invocation
     found: dict[str, str] = {}
     is_pyargs = False
-    for run in _recent_results(cwd) if missing else ():
-        for word in set(missing) - found.keys():
+    for run in _recent_results(cwd):
+        for word in missing - found.keys():
             if file := _file_with(word, run):
                 _, separator, name = word.partition("::")
                 is_module = run.options is not None and "--pyargs" in run.options.pytest_args
                 is_pyargs |= is_module
                 found[word] = (module_name(file) if is_module else str(file)) + separator + name
-        if len(found) == len(set(missing)):
+        if len(found) == len(missing):
             break
     more = ("--pyargs",) if is_pyargs and "--pyargs" not in invocation.pytest_args else ()
     paths = tuple(found.get(word, word) for word in invocation.paths)
@@ -93,7 +98,7 @@ def _recent_results(cwd: str) -> Iterator[RunResult]:
 
 
 def _file_with(word: str, run: RunResult) -> Path | None:
-    """Returns the one file of that run which this path or node id was printed for."""
+    """Returns the run's file that has this path or node id, if there is exactly one."""
     starts = f"{word}::", f"{word}["
     paths = {
         file.path

@@ -1,7 +1,10 @@
 """`run-tests bisect`: why a test has one outcome alone, and another after other tests."""
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from testlanes.commands.planning import plan_for
 from testlanes.commands.workspace import opened
@@ -25,7 +28,7 @@ def bisect(invocation: Invocation, node_id: str, as_json: bool) -> int:
             f"{node_id} is not a test's node id",
             "Write FILE::TEST, as `run-tests list --tests` does.",
         )
-    # It needs all the suite, and no record of it.
+    # `--changed` is turned off, since a file that has not changed may be the culprit.
     invocation = replace(invocation, flags=invocation.flags | {"changed": False})
     with opened(invocation) as workspace:
         plan = plan_for(workspace, scopes_of_run(workspace.lister))
@@ -39,52 +42,43 @@ def bisect(invocation: Invocation, node_id: str, as_json: bool) -> int:
                 show_bisection(found, as_json, plan.settings.color)
                 return ExitCode.OK if found.culprits else ExitCode.FAILED
             known += [f"{target}::{it}" for it in trials.known_names]
-        raise UsageError(
-            f"no such test is selected: {node_id}", suggest(node_id, known) or "It has none."
-        )
+        hint = suggest(node_id, known) or "No test of that file is selected."
+        raise UsageError(f"no such test is selected: {node_id}", hint)
 
 
 def _jobs_of(project: Project, plan: Plan, target: str) -> list[Job]:
-    """One for each lane that has the file. A summary names it from the root."""
+    """Returns the file's job in each lane that has it. `target` starts from here or the root."""
     path = project.relative(project.absolute(target)) if os.path.exists(target) else target
     if jobs := [job for job in sorted(plan.jobs, key=lambda job: job.id) if job.path == path]:
         return jobs
-    for left in (left for left in plan.left_out if left.path == path):
+    if left := next((left for left in plan.left_out if left.path == path), None):
         raise UsageError(f"{path} is left out: {left.step}: {left.reason}", "Widen the selection.")
-    raise UsageError(
-        f"{target} is not a test file of the suite", suggest(path, (job.path for job in plan.jobs))
-    )
+    hint = suggest(path, (job.path for job in plan.jobs))
+    raise UsageError(f"{target} is not a test file of the suite", hint)
 
 
 def _trials(host: Host, plan: Plan, job: Job, name: str) -> Trials:
     needs = Needs(plan)
     needs.add_worker(Worker(slots=1, devices=host.find_pool(plan.settings).ids))
+    show = functools.partial(show_progress, color=plan.settings.color)
     if job.settings.wrapper:
-        show_progress("each trial runs without the wrapper", plan.settings.color)
-    job = replace(
-        job, settings=replace(job.settings, wrapper=(), split=False, preload=()), auto_preload=()
-    )
-    return Trials(
-        host,
-        job,
-        name,
-        needs.guess(job).devices,
-        lambda text: show_progress(text, plan.settings.color),
-    )
+        show("each trial runs without the wrapper")
+    settings = replace(job.settings, wrapper=(), split=False, preload=())
+    job = replace(job, settings=settings, auto_preload=())
+    return Trials(host, job, name, needs.guess(job).devices, show)
 
 
 def _search(plan: Plan, job: Job, trials: Trials) -> Conclusion[Suspect]:
+    """Suspects the file's earlier tests, then the other files' imports, then their tests too."""
     lane = sorted((it for it in plan.jobs if it.lane == job.lane), key=lambda it: it.id)
     others = [other.target for other in lane if other.path != job.path]
     imports = [Suspect(target) for target in others]
-    return search(
-        trials.outcome_after,
-        [
-            lambda: trials.tests_before([]),
-            lambda: imports,
-            lambda: [*imports, *trials.tests_before(others)] if others else [],
-        ],
-    )
+    suspects: list[Callable[[], list[Suspect]]] = [
+        lambda: trials.tests_before([]),
+        lambda: imports,
+        lambda: [*imports, *trials.tests_before(others)] if others else [],
+    ]
+    return search(trials.outcome_after, suspects)
 
 
 def _bisection(plan: Plan, test: str, found: Conclusion[Suspect], trials: Trials) -> Bisection:
@@ -100,15 +94,11 @@ def _bisection(plan: Plan, test: str, found: Conclusion[Suspect], trials: Trials
         "and after the rest of the suite",
     }
     file_ids = {job.target: job.file_id(plan.root) for job in plan.jobs}
-    is_one = found.verdict == "one"
+    kind: Literal["test", "import"] = "test" if culprits and culprits[0].key else "import"
     return Bisection(
         test=test,
-        verdict=found.verdict
-        if found.verdict != "one"
-        else "test"
-        if culprits[0].key
-        else "import",
-        culprit=str(culprits[0]) if is_one else None,
+        verdict=kind if found.verdict == "one" else found.verdict,
+        culprit=str(culprits[0]) if found.verdict == "one" else None,
         culprits=tuple(map(str, culprits)),
         alone=found.alone,
         in_company=found.in_company,

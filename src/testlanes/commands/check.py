@@ -24,17 +24,17 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
         names = {it.name for lane in lanes.values() for it in names_in(lane.shape.expression)}
         names.update(listing.options.declared_markers)
         scan = Prescan(project.root, listing, names, suite.files.values())
-        live = [path for path in suite.files if config.skip_reason(path) is None]
-        partitions = [report_on(project, name, listing, live) for name in config.partitions]
-        findings = [*audit(project, suite, lanes, scan, live), *expired(config.known)]
+        unskipped = [path for path in suite.files if config.skip_reason(path) is None]
+        partitions = [report_on(project, name, listing, unskipped) for name in config.partitions]
+        findings = [*audit(project, suite, lanes, scan, unskipped), *expired(config.known)]
         collected = None
         if collect:
             collected, found = check_by_collection(project, workspace.host, suite, lanes, scan)
             findings += [*found, *idle_by_collection(project, workspace.host, collected, lanes)]
             partitions = [_after_collection(it, lanes) for it in partitions]
-        every = [*findings, *(finding for it in partitions for finding in it.findings)]
+        all_findings = [*findings, *(finding for it in partitions for finding in it.findings)]
         return CheckReport(
-            ok=not any(finding.fails for finding in every),
+            ok=not any(finding.fails for finding in all_findings),
             partitions=tuple(partitions),
             findings=tuple(findings),
             notes=tuple(listing_notes(project, workspace.lister.listings)),
@@ -43,7 +43,7 @@ def check(invocation: Invocation, collect: bool) -> CheckReport:
 
 
 def _after_collection(report: PartitionReport, lanes: dict[str, LaneDefinition]) -> PartitionReport:
-    """Real collection has judged today's tests, so what cannot be proved is no longer a guess."""
+    """Turns "cannot be proved" into a warning, since collection has checked each existing test."""
     if any(lanes[name].has_hidden_narrowing for name in report.lanes):
         return report
     findings = tuple(replace(it, fails=it.kind != "unprovable") for it in report.findings)

@@ -18,7 +18,7 @@ def history(invocation: Invocation, paths: Sequence[str]) -> HistoryReport:
     notes: list[str] = []
 
     def runs() -> Iterator[RunResult]:
-        """A file that is named must be results. One that is merely found may be anything."""
+        """Yields each run's results. An unreadable file is an error only if the user named it."""
         if paths:
             found = [(path, it) for path in expanded(paths) for it in results_in(path)]
         else:

@@ -10,7 +10,7 @@ from testlanes.system import git, paths
 
 
 def lanes(invocation: Invocation, changed_since: str | None) -> tuple[list[LaneEntry], list[str]]:
-    """The lanes that stay, and a note for each that does not."""
+    """Returns the lanes to show, and notes, with one for each that `--changed-since` leaves out."""
     sources = Sources(invocation, {}, os.getcwd())
     config, root = sources.config, sources.root or sources.cwd
     names = sources.selected_lanes()[0] if invocation.lanes else list(config.lanes)
@@ -33,20 +33,17 @@ def lanes(invocation: Invocation, changed_since: str | None) -> tuple[list[LaneE
         if why is None:
             notes.append(f"{name} is left out: no changed file matches {', '.join(settings.watch)}")
             continue
-        entries.append(
-            LaneEntry(
-                lane=name,
-                marker=settings.marker,
-                k=settings.k,
-                paths=tuple(paths.relative(it, root) for it in settings.paths),
-                exclusive=settings.exclusive,
-                default=name in default,
-                partitions=tuple(
-                    it for it, members in config.partitions.items() if name in members
-                ),
-                why=why,
-            )
+        entry = LaneEntry(
+            lane=name,
+            marker=settings.marker,
+            k=settings.k,
+            paths=tuple(paths.relative(it, root) for it in settings.paths),
+            exclusive=settings.exclusive,
+            default=name in default,
+            partitions=tuple(it for it, members in config.partitions.items() if name in members),
+            why=why,
         )
+        entries.append(entry)
     return entries, notes
 
 

@@ -27,9 +27,10 @@ def show_selection(
     if with_tests:
         empty = _show_tests(project, workspace.host, plan, why, as_json) | empty
     else:
-        notes = ["-k chooses among tests, so it drops no file here: pass --tests"]
-        notes *= any(job.keyword for job in plan.jobs)
-        show_plan(replace(plan, notes=(*plan.notes, *notes)), why, as_json)
+        if any(job.keyword for job in plan.jobs):
+            note = "-k chooses among tests, so it drops no file here: pass --tests"
+            plan = replace(plan, notes=(*plan.notes, note))
+        show_plan(plan, why, as_json)
     if messages := emptiness_messages(plan.lanes, empty):
         raise EmptySelection("\n".join(messages))
     return ExitCode.OK
@@ -46,18 +47,18 @@ def _as_argument(job: Job, nodeid: str) -> str:
 def _show_tests(
     project: Project, host: Host, plan: Plan, why: bool, as_json: bool
 ) -> dict[str | None, str]:
-    """Returns why each lane that has no test is empty."""
+    """Collects and prints the selected tests. Returns a reason for each lane that has none."""
     jobs = [replace(job, collect_only=()) for job in plan.jobs]
     tally = collect(project, host, jobs)
     tests = {job.id: list(map(nodeid_of, tally.findings[job.id].collected)) for job in jobs}
     pasteable = {job.id: [_as_argument(job, it) for it in tests[job.id]] for job in jobs}
     show_plan(plan, why, as_json, tests if as_json else pasteable)
-    broken = [file for _, file in sorted(tally.files.items()) if file.status.is_red]
-    faults = [
-        f"{file.path}: {file.fault.message if file.fault else file.message}" for file in broken
-    ]
-    if faults := [*(problem.message for problem in tally.problems), *faults]:
-        raise CommandError("\n".join(faults), "Their tests are missing from the list.")
+    errors = [problem.message for problem in tally.problems]
+    for _, file in sorted(tally.files.items()):
+        if file.status.is_red:
+            errors.append(f"{file.path}: {file.fault.message if file.fault else file.message}")
+    if errors:
+        raise CommandError("\n".join(errors), "Their tests are missing from the list.")
     with_tests = {job.lane for job in jobs if tests[job.id]}
     with_tests |= {left.lane for left in plan.left_out if left.tests}
     lanes = [lane.name for lane in plan.lanes if lane.name not in with_tests and not plan.shard]

@@ -10,6 +10,7 @@ from testlanes.plan.scope import Scope
 
 
 def plan_for(workspace: Workspace, scopes: list[Scope], follows_history: bool = True) -> Plan:
+    """Makes the plan. The steps that higher layers supply are imported only if they are needed."""
     lister = workspace.lister
     project = lister.locate(scopes[0].arguments or (), scopes[0].settings)
 

@@ -23,13 +23,9 @@ from testlanes.store.saved import read_results, shard_in
 
 
 def report(
-    invocation: Invocation,
-    paths: Sequence[str],
-    partial: bool,
-    baseline: str = "",
-    as_known: bool = False,
+    invocation: Invocation, paths: Sequence[str], partial: bool, baseline: str, as_known: bool
 ) -> int:
-    # The config is not read: a job that only merges needs no checkout.
+    # The config is not read, so that a CI job which only merges needs no checkout.
     settings = flag_settings(invocation)
     earlier = _read([baseline], leaving_out=[]) if baseline else []
     if paths:
@@ -56,7 +52,7 @@ def report(
 
 
 def _require_no_second_config(invocation: Invocation, config: Config) -> None:
-    """As `>> run-tests.toml` would make one, which conflicts with the first or hides it."""
+    """Refuses `>> run-tests.toml` if that new file would conflict with the config, or hide it."""
     target = Path(FILE_NAME).resolve()
     is_output = target.is_file() and os.path.samestat(os.fstat(1), target.stat())
     if invocation.config or not is_output or target.stat().st_size:
@@ -70,7 +66,7 @@ def _require_no_second_config(invocation: Invocation, config: Config) -> None:
 
 
 def results_at(path: Path) -> RunResult:
-    """A folder is that of a run which has written none."""
+    """Reads a results file, or rebuilds the results from the folder of a run that was killed."""
     return results_of_killed(RunFolder(path)) if path.is_dir() else read_results(str(path))
 
 
@@ -79,7 +75,7 @@ def start_of_search(invocation: Invocation) -> Path:
 
 
 def _read(paths: Sequence[str], leaving_out: Sequence[str]) -> list[Named]:
-    """A file that is named itself is never left out."""
+    """Reads the results in these files and folders. `leaving_out` applies only within folders."""
     unwanted = set(map(os.path.abspath, leaving_out))
     files = [
         str(file)
@@ -91,20 +87,18 @@ def _read(paths: Sequence[str], leaving_out: Sequence[str]) -> list[Named]:
 
 
 def expanded(paths: Sequence[str]) -> list[Path]:
-    """PowerShell and cmd leave a pattern to the program."""
+    """Returns the paths with globs expanded, which PowerShell and cmd leave to the program."""
     matches = [[] if os.path.lexists(path) else sorted(glob.glob(path)) for path in paths]
     return [Path(it) for path, found in zip(paths, matches, strict=True) for it in found or [path]]
 
 
 def _require_no_shard_lost(output: str, runs: Sequence[RunResult]) -> None:
-    """`report --json *.json` takes the first shard's results for the output."""
-    held = shard_in(Path(output)) if output else None
-    if (
-        held
-        and held[0] in {run.plan for run in runs}
-        and held[1] not in {run.shard for run in runs}
-    ):
+    """Refuses `report --json *.json`, which would write over the first shard's results."""
+    if not output or not (held := shard_in(Path(output))):
+        return
+    plan, shard = held
+    if plan in {run.plan for run in runs} and shard not in {run.shard for run in runs}:
         raise UsageError(
-            f"will not write over {output}, which holds {held[1]} of the same run",
+            f"will not write over {output}, which holds {shard} of the same run",
             "--json names the merged results: put a new name right after it.",
         )

@@ -1,4 +1,4 @@
-"""The `run` command, as a list of stages. Each takes what the ones before have returned.
+"""The `run` command, as a list of stages. Each stage takes what earlier ones have returned.
 
 What few runs need is imported late, since imports are most of a short run.
 """
@@ -54,22 +54,22 @@ from testlanes.store.publishing import Destinations, publish
 from testlanes.store.runs import RunFolder
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class _Planned:
-    """What is to run."""
+    """The plan, and how much of it is still to run."""
 
     project: Project
     plan: Plan
     # The plan with a job for each round of `--repeat`.
     all_rounds: Plan
-    # Those jobs, less the ones that `--resume` has carried over.
+    # `all_rounds` without the jobs whose results `--resume` has carried over.
     remaining: Plan
     carried: Carried
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Placed:
-    """Where it is to run. `slots` is 0 for a cluster, whose workers have not joined yet."""
+    """Where the tests run. `slots` is 0 for a cluster, whose workers have not joined yet."""
 
     backend: WithNodes
     slots: int
@@ -77,7 +77,7 @@ class _Placed:
 
 @dataclass(frozen=True, kw_only=True)
 class _Records:
-    """What keeps the run on disk while it goes."""
+    """The writers that keep the run's state on disk while it goes."""
 
     folder: RunFolder
     recording: Recording
@@ -86,7 +86,7 @@ class _Records:
 
 @dataclass(frozen=True, kw_only=True)
 class _Finished:
-    """What has run. `plan` now also has what only the tests and the leads could show."""
+    """The outcome of the run. `plan` is updated with what the tests and the leads have shown."""
 
     plan: Plan
     tally: Tally
@@ -117,7 +117,7 @@ def _plan(workspace: Workspace, scopes: list[Scope]) -> _Planned:
     lister = workspace.lister
     sources = lister.project.sources
     settings = sources.run_settings([scope.lane for scope in scopes if scope.lane])
-    # Already now, so that a run which is refused leaves no earlier report for CI to show as new.
+    # Old reports go first, so that a refused run leaves none for CI to show as new.
     Destinations.of(settings).clear(is_sure_to_run=False)
     refusals.require_a_terminal(sources.invocation.pdb)
 
@@ -132,13 +132,7 @@ def _plan(workspace: Workspace, scopes: list[Scope]) -> _Planned:
     if carried.tally.files:
         carried = replace(carried, notes=[*carried.notes, *_notes_on_carried_tests(plan)])
     all_rounds = repeated(plan)
-    return _Planned(
-        project=lister.project,
-        plan=plan,
-        all_rounds=all_rounds,
-        remaining=carried.owed(all_rounds),
-        carried=carried,
-    )
+    return _Planned(lister.project, plan, all_rounds, carried.owed(all_rounds), carried)
 
 
 def _checked(lister: Lister, plan: Plan) -> Plan:
@@ -196,13 +190,14 @@ def _cluster_backend(host: Host, plan: Plan) -> Backend:
 
 
 def _with_notes_on_plugins(workspace: Workspace, planned: _Planned, slots: int) -> _Planned:
-    """Raises for a plugin that cannot work with this many slots."""
+    """Adds what there is to say about plugins. Raises if one cannot work with this many slots."""
     plan = planned.plan
     of_plugins = dict.fromkeys([*require_sound_plugins(plan, slots), *role_cautions(plan)])
     plan = replace(plan, cautions=(*plan.cautions, *workspace.host.pool.cautions, *of_plugins))
-    is_verbose = planned.project.sources.invocation.verbosity > 0
-    notes = [*(role_notes(plan) if is_verbose else ()), *workspace.leads.notes()]
-    return _with_notes(replace(planned, plan=plan), notes)
+    planned = replace(planned, plan=plan)
+    if planned.project.sources.invocation.verbosity > 0:
+        planned = _with_notes(planned, role_notes(plan))
+    return _with_notes(planned, workspace.leads.notes())
 
 
 def _with_notes(planned: _Planned, notes: Iterable[str]) -> _Planned:
@@ -239,7 +234,7 @@ def _terminal_for(host: Host, planned: _Planned) -> Terminal:
 
 
 class _ReaderDeadline:
-    """A run waits for the reader of its output, as under `| less`, until it is told to end."""
+    """Ends the wait for a stalled reader such as `less`, `grace` after a signal or run-timeout."""
 
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._settings = host, settings
@@ -272,15 +267,8 @@ def _run_tests(
 
     workspace.leads.start(placed.slots)
     placed.backend.replay_ends({job: carried.findings[job].parts for job in carried.files})
-    dispatcher = Dispatcher(
-        planned.remaining,
-        placed.backend,
-        emit,
-        host.control,
-        host.began,
-        carried,
-        records.recording.keep,
-    )
+    plan, keep = planned.remaining, records.recording.keep
+    dispatcher = Dispatcher(plan, placed.backend, emit, host.control, host.began, carried, keep)
     return folded(planned.all_rounds, dispatcher.run())
 
 
@@ -344,7 +332,7 @@ def _save(
     records.history_writer.close()
 
     result = publish(finished.result, destinations.including(records.folder.results))
-    # Only now, since a run that is killed before its reports are written must be resumable.
+    # The recording closes last, so that a run killed before it writes its reports can be resumed.
     records.recording.close(is_refused(result.problems))
     written = destinations.files.keys() - {destinations.keep}
     note_reports(plan, written)

@@ -23,7 +23,7 @@ from testlanes.system import system
 
 @dataclass(frozen=True)
 class Workspace:
-    """Only commands hold it. Each stage is given the parts that it needs."""
+    """The long-lived objects of a command. Lower layers are given only the parts that they need."""
 
     host: Host
     lister: Lister
@@ -32,6 +32,7 @@ class Workspace:
 
 @contextlib.contextmanager
 def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Workspace]:
+    """Yields a workspace. An error that a signal or a full disk caused is raised as just that."""
     sources = Sources(invocation, os.environ, os.getcwd())
     host = Host(sources.cwd, lambda event: None, Interpreter.of_this_process(), EXTENSIONS)
     leads, signals = Leads(host), host.control.signals
@@ -44,8 +45,7 @@ def opened(invocation: Invocation, *, runs_tests: bool = False) -> Iterator[Work
             if (resolved := resolve_arguments(sources, host)) != invocation:
                 sources = Sources(resolved, os.environ, sources.cwd)
             list_files = functools.partial(list_as_worker, host, leads)
-            lister = Lister(sources, host, list_files, runs_tests)
-            yield Workspace(host, lister, leads)
+            yield Workspace(host, Lister(sources, host, list_files, runs_tests), leads)
         except OutputError:
             raise
         except (Stopped, CommandError, OSError) as error:

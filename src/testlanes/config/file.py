@@ -30,6 +30,7 @@ _WRONG_HEADING = re.compile(rb"(?m)^\s*(\[+(?:tool:)?(?:run[-_]?tests|testlanes)
 
 
 def load_config(explicit: str | None, cwd: Path) -> Config:
+    """Reads the file that `--config` names, or else the nearest one in `cwd` or above it."""
     if explicit:
         path = (cwd / explicit).parent.resolve() / Path(explicit).name
         table = _our_table(path, _text(path))
@@ -40,25 +41,28 @@ def load_config(explicit: str | None, cwd: Path) -> Config:
     has_left_a_repository = False
     for folder in (cwd, *cwd.parents):
         not_read += _settings_not_read(folder)
-        found: dict[Path, Any] = {}
-        for path in (folder / FILE_NAME, folder / "pyproject.toml"):
-            if path.is_symlink() or path.exists():
-                table = _our_table(path, _text(path))
-                found |= {} if table is None else {path: table}
-        # A shell leaves an empty file for a command that has refused to write to it.
-        if len(found) > 1 and not _text(folder / FILE_NAME).strip():
-            del found[folder / FILE_NAME]
-        if len(found) > 1:
-            raise UsageError(
-                f"both run-tests.toml and pyproject.toml in {folder} have settings for run-tests",
-                "Keep them in one file, or choose with --config.",
-            )
-        for path, table in found.items():
-            config = _read(path, table)
+        if config := _config_in(folder):
             cautions = (*not_read, *config.cautions)
             return replace(config, cautions=cautions, is_above_the_repository=has_left_a_repository)
         has_left_a_repository |= os.path.lexists(folder / ".git")
     return Config(cautions=tuple(not_read))
+
+
+def _config_in(folder: Path) -> Config | None:
+    tables: dict[Path, Any] = {}
+    for path in (folder / FILE_NAME, folder / "pyproject.toml"):
+        exists = path.is_symlink() or path.exists()
+        if exists and (table := _our_table(path, _text(path))) is not None:
+            tables[path] = table
+    # `report --as-known >> run-tests.toml` leaves an empty file, even when it refuses to write.
+    if len(tables) > 1 and not _text(folder / FILE_NAME).strip():
+        del tables[folder / FILE_NAME]
+    if len(tables) > 1:
+        raise UsageError(
+            f"both run-tests.toml and pyproject.toml in {folder} have settings for run-tests",
+            "Keep them in one file, or choose with --config.",
+        )
+    return _read(*tables.popitem()) if tables else None
 
 
 def _read(path: Path, table: Any) -> Config:
@@ -89,6 +93,7 @@ def _text(path: Path) -> str:
 
 
 def _our_table(path: Path, text: str) -> Any:
+    """Returns the TOML table with the settings for run-tests, or None if the file has none."""
     is_shared = path.name == "pyproject.toml"
     if is_shared and not re.search(r"run[-_]?tests|testlanes", text):
         return None
@@ -98,7 +103,7 @@ def _our_table(path: Path, text: str) -> Any:
         raise UsageError(f"{path} is not valid TOML: {error}", "Fix that line.") from None
     tools = document.get("tool")
     tools = tools if isinstance(tools, dict) else {}
-    for name in tools.keys() & set(_WRONG_NAMES):
+    if name := next((name for name in _WRONG_NAMES if name in tools), None):
         raise UsageError(f"{path}: unknown table [tool.{name}]", "Name it [tool.run-tests].")
     if is_shared or ("run-tests" in tools and len(document) == 1):
         return tools.get("run-tests")

@@ -30,11 +30,14 @@ class Key:
     example: str
     parse: Callable[[Any], object] = lambda value: value
     is_path: bool = False
-    # One value for the whole run, on which its lanes must agree.
+    # The key has one value for the whole run, so lanes that run together must agree on it.
     is_shared: bool = False
 
     def read(self, value: object, folder: str, *, from_text: bool = False) -> object:
-        """Raises `ValueError`. Flags and variables are text, so there "3" is a number."""
+        """Returns the checked and parsed value, or raises `ValueError`.
+
+        Paths start from `folder`. `from_text` is for flags and variables, where "3" is a number.
+        """
         if from_text and self.type is str:
             typed = value
         else:
@@ -42,13 +45,15 @@ class Key:
         if not self.is_path:
             return self.parse(typed)
         if isinstance(typed, list):
-            for path in (it for it in typed if "::" in it):
-                raise ValueError(f"{path!r} names a test. Name files or folders, and mark the test")
+            if test := next((path for path in typed if "::" in path), None):
+                raise ValueError(f"{test!r} names a test. Name files or folders, and mark the test")
             return tuple(os.path.normpath(os.path.join(folder, path)) for path in typed)
-        return typed and os.path.normpath(os.path.join(folder, os.path.expanduser(str(typed))))
+        path = os.path.join(folder, os.path.expanduser(str(typed)))
+        return os.path.normpath(path) if typed else typed
 
 
 def checked(value: object, type_: Any, example: str, strict: bool = True) -> Any:
+    """Returns the value as that type, or raises a `ValueError` that shows the example."""
     try:
         return msgspec.convert(value, type_, strict=strict)
     except msgspec.ValidationError as error:
@@ -85,7 +90,7 @@ def _names(tables: tuple[Table, ...], example: str) -> Key:
 
 
 def _choices(choices: Any) -> Key:
-    """A list of some of a `Literal`'s values."""
+    """Returns a key that takes a list of some of a `Literal`'s values."""
     names = get_args(choices)
     return Key(_FILE, str | list[str], f'["{names[0]}"]', values.some_of(names))
 
@@ -180,7 +185,7 @@ KEYS: dict[str, Key] = {
     "keep-runs": Key(_RUN, Positive, "100", is_shared=True),
 }
 
-# For these the most specific wins, so an override beats a flag.
+# For these keys the most specific value wins, so an override beats a flag.
 TIMEOUT_KEYS = ("timeout", "startup-timeout", "exit-timeout", "file-timeout")
 
 

@@ -1,4 +1,4 @@
-"""One `[[known]]` entry, as the config writes it. Each check raises `ValueError`."""
+"""Reads and checks a `[[known]]` entry of the config. Each check raises `ValueError`."""
 
 import datetime
 import functools
@@ -11,6 +11,7 @@ from testlanes.config.keys import checked
 from testlanes.model.errors import suggest
 from testlanes.node_patterns import NodePatterns
 
+# The type of each key, and an example for error messages.
 _TYPES: dict[str, tuple[Any, str]] = {
     "tests": (list[str], '["tests/test_a.py::test_b[*]"]'),
     "reason": (str, '"wrong on sm_121"'),
@@ -21,7 +22,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "lanes": (list[str], '["arm"]'),
     "until": (datetime.date, "2027-03-01"),
 }
-# A pattern that matches one of these says nothing that is not true of any test.
+# Made-up node ids, with NUL for any name. A pattern that matches one is too broad to accept.
 _ANY_TEST = [
     f"{folder}{file}.py::{scope}test_\0"
     for folder in ("", "test/", "tests/")
@@ -46,11 +47,12 @@ class KnownEntry:
     def excuses(self) -> tuple[Failure, ...]:
         if self.outcomes:
             return tuple(self.outcomes)
-        # `match` says which failure it is. A test is skipped for what it may do when it runs.
+        # Crashes and timeouts count too if `match` identifies the failure, or if the test is
+        # skipped, since it may be skipped for just that.
         return get_args(Failure) if self.match or self.expect == "skip" else ("failed", "error")
 
     def __str__(self) -> str:
-        more = f", and {len(self.tests) - 1:,} more" * bool(self.tests[1:])
+        more = f", and {len(self.tests) - 1:,} more" if len(self.tests) > 1 else ""
         return f"{self.tests[0]}{more} ({self.reason})"
 
 
@@ -59,14 +61,14 @@ def known_entry(table: dict[str, Any]) -> KnownEntry:
     if not fields.get("tests"):
         raise ValueError(f"it names no test. Add tests = {_TYPES['tests'][1]}")
     if not fields.get("reason", "").strip():
-        raise ValueError(
-            f"{fields['tests'][0]!r} has no reason. Add one, for whoever is to mend it"
-        )
+        first = fields["tests"][0]
+        raise ValueError(f"{first!r} has no reason. Add one, for whoever is to mend it")
     entry = KnownEntry(**fields)
     if entry.match and entry.expect == "skip":
         raise ValueError("a test that is skipped has no failure to match. Remove one of the two")
-    for name in (it for it in ("outcomes", "lanes") if fields.get(it) == []):
-        raise ValueError(f"{name} is empty. Name some, or remove it")
+    for name in ("outcomes", "lanes"):
+        if fields.get(name) == []:
+            raise ValueError(f"{name} is empty. Name some, or remove it")
     for pattern in entry.tests:
         _check_pattern(pattern)
     return entry
@@ -93,7 +95,7 @@ def _check_pattern(pattern: str) -> None:
         whole = pattern + ("*" if pattern.endswith("/") else "::*")
         raise ValueError(f"{pattern!r} is not a whole node id. For all its tests, write {whole!r}")
     plain = pattern.replace("*", "")
-    # For speed. All but a few patterns have a character that none of those has.
+    # The letters are compared first for speed: most patterns have one that `_ANY_TEST` lacks.
     if "*" in pattern and set(plain) <= _LETTERS_OF_ANY_TEST:
         patterns = NodePatterns([pattern])
         if any(map(patterns.matching, _ANY_TEST)):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from testlanes.system.paths import folded
 
+# The length of the substrings by which `PatternIndex` files patterns.
 _PIECE = 4
 
 
@@ -33,14 +34,14 @@ class PatternIndex:
         self._sets = sets
         lines = [(number, _pieces(line)) for number, it in enumerate(sets) for line in it.lines]
         counts = Counter(piece for _, pieces in lines for piece in pieces)
-        # Each set under the rarest piece of each line, or under "" for a line that has none.
+        # A set is filed under the rarest piece of each line, or under "" for a line with none.
         self._by_piece: dict[str, list[int]] = {}
         for number, pieces in lines:
             rarest = min(pieces, key=counts.__getitem__, default="")
             self._by_piece.setdefault(rarest, []).append(number)
 
     def matching(self, path: str) -> list[int]:
-        """The positions of the sets, in order."""
+        """Returns the indexes of the sets that match the path, in order."""
         if not self._sets:
             return []
         path = folded(path)
@@ -50,7 +51,7 @@ class PatternIndex:
 
 
 def unmatched_lines(lines: Sequence[str], paths: Iterable[str]) -> list[str]:
-    """The patterns that match none of the paths."""
+    """Returns the patterns that match none of the paths."""
     index = PatternIndex([Patterns([line.removeprefix("!")]) for line in lines])
     used = {number for path in paths for number in index.matching(path)} if lines else set()
     return [line for number, line in enumerate(lines) if number not in used]

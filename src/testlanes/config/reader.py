@@ -24,12 +24,11 @@ _ERRORS_SHOWN = 50
 def read_config(path: Path, table: Any, is_under_tool: bool) -> Config:
     reader = _Reader(path)
     config = reader.read(table, is_under_tool)
-    if errors := reader.errors:
-        if len(errors) == 1:
-            raise UsageError(f"{path}: {errors[0]}")
-        raise UsageError(
-            "\n  ".join([f"{path} has {len(errors)} errors:", *errors[:_ERRORS_SHOWN]])
-        )
+    if len(reader.errors) == 1:
+        raise UsageError(f"{path}: {reader.errors[0]}")
+    if reader.errors:
+        heading = f"{path} has {len(reader.errors)} errors:"
+        raise UsageError("\n  ".join([heading, *reader.errors[:_ERRORS_SHOWN]]))
     return config
 
 
@@ -46,9 +45,10 @@ class _Reader:
             return self._typed(name, table.get(name, empty), type_, example, empty)
 
         def entries(name: str, type_: Any, example: str) -> dict[str, Any]:
-            given = section(name, dict[str, Any], example, {})
-            typed = {key: self._typed(f"{name}.{key}", given[key], type_, example) for key in given}
-            self._warn_of_misplaced_keys(name, given)
+            raw = section(name, dict[str, Any], example, {})
+            typed = {it: self._typed(f"{name}.{it}", raw[it], type_, example, None) for it in raw}
+            if name not in ("lanes", "partitions"):
+                self._warn_of_misplaced_keys(name, raw)
             return {key: value for key, value in typed.items() if value is not None}
 
         top = self._layer("", table, "top", SECTIONS)
@@ -68,7 +68,8 @@ class _Reader:
             partitions={name: tuple(members) for name, members in partitions.items()},
             default_lanes=tuple(section("default-lanes", list[str], '["lane"]', [])),
             known=tuple(self._known(known)),
-            digest=_digest(table),
+            # `default` is for dates, which JSON lacks.
+            digest=digest(json.dumps(table, sort_keys=True, default=str).encode()),
             cautions=tuple(self._cautions),
         )
         self._check_lane_names(config)
@@ -82,12 +83,10 @@ class _Reader:
         except ValueError as error:
             self.errors.append(f"{where}: {error}")
 
-    def _typed(
-        self, where: str, value: object, type_: Any, example: str, otherwise: object = None
-    ) -> Any:
+    def _typed(self, where: str, value: object, type_: Any, example: str, fallback: object) -> Any:
         with self._collecting_error(where):
             return checked(value, type_, example)
-        return otherwise
+        return fallback
 
     def _layer(self, prefix: str, table: Layer, kind: Table, others: Sequence[str] = ()) -> Layer:
         layer: Layer = {}
@@ -120,10 +119,8 @@ class _Reader:
 
     def _known(self, tables: Sequence[Layer]) -> Iterator[KnownEntry]:
         for number, table in enumerate(tables, 1):
-            try:
+            with self._collecting_error(f"known[{number}]"):
                 yield known_entry(table)
-            except ValueError as error:
-                self.errors.append(f"known[{number}]: {error}")
 
     def _patterns(self, where: str, lines: Sequence[str]) -> Patterns:
         with self._collecting_error(where):
@@ -134,21 +131,18 @@ class _Reader:
         return Patterns([])
 
     def _expanded(self, paths: Sequence[str]) -> tuple[str, ...]:
-        """Each pattern as the paths that it matches. What matches nothing stays, to be reported."""
+        """Returns the paths with globs expanded. A glob with no match stays, to be reported."""
         folder = self._path.parent
         expanded = []
         for path in paths:
-            pattern = relative(path, folder)
-            matches = (
-                [] if os.path.lexists(path) else glob.glob(pattern, root_dir=folder, recursive=True)
-            )
+            matches = []
+            if not os.path.lexists(path):
+                matches = glob.glob(relative(path, folder), root_dir=folder, recursive=True)
             expanded += sorted(os.path.normpath(folder / match) for match in matches) or [path]
         return tuple(expanded)
 
     def _warn_of_misplaced_keys(self, where: str, table: Layer) -> None:
-        """In TOML, a key that is typed below a table's heading belongs to that table."""
-        if where in ("lanes", "partitions"):
-            return
+        """Warns of a setting below a table's heading, which TOML makes an entry of that table."""
         for name in table:
             if name in (*KEYS, *SECTIONS) and not (self._path.parent / name).exists():
                 self._cautions.append(
@@ -189,10 +183,7 @@ class _Reader:
 def _where_it_belongs(full_name: str, name: str) -> str:
     if full_name == "tool":
         return "Write every table with the tool.run-tests prefix, or every one without."
-    homes = KEYS[name].tables if name in KEYS else ("top",) * (name in SECTIONS)
-    return f"It belongs in {' or '.join(_TABLE_NAMES[home] for home in homes)}." if homes else ""
-
-
-def _digest(table: Layer) -> str:
-    # JSON has no dates.
-    return digest(json.dumps(table, sort_keys=True, default=str).encode())
+    if name not in (*KEYS, *SECTIONS):
+        return ""
+    tables = KEYS[name].tables if name in KEYS else ("top",)
+    return f"It belongs in {' or '.join(_TABLE_NAMES[table] for table in tables)}."

@@ -15,7 +15,7 @@ from testlanes.model.invocation import Invocation
 from testlanes.model.placeholders import escape_other_braces
 from testlanes.model.settings import Settings
 
-# Whatever the flags and the config say. The watchdog holds such a process to no deadline.
+# `--pdb` forces these settings over the flags and the config. The watchdog drops its deadlines too.
 _FOR_A_DEBUGGER: Layer = {
     "pdb": True,
     "jobs": 1,
@@ -38,7 +38,7 @@ class Sources:
             for name in variables.OWN
             if (value := environ.get(name, "")).strip() and f"{name}={value}" not in inherited
         }
-        # What flags and variables say: as typed, where it came from, and parsed.
+        # The settings from flags and variables: as typed, with their origins, and parsed.
         self.typed: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
         self.given: Layer = self._read_given()
@@ -49,7 +49,7 @@ class Sources:
         return str(self.config.path.parent) if self.config.path else None
 
     def selected_lanes(self) -> tuple[list[str], str]:
-        """The lanes to run, and what chose them."""
+        """Returns the lanes to run, and the flag, variable or key that chose them."""
         choices = {
             "--lane": values.names(",".join(self.invocation.lanes)),
             variables.LANE: values.names(self._environ.get(variables.LANE, "")),
@@ -67,7 +67,7 @@ class Sources:
     def settings(
         self, lane: str | None = None, path: str | None = None, markers: Collection[str] = ()
     ) -> Settings:
-        """Returns those of a lane, or of a file there whose tests have these markers."""
+        """Returns the settings of a lane, or of a file in it whose tests have these markers."""
         overrides = self.config.overrides
         matches = self.config.overrides_for(path, markers) if path else ()
         if (lane, matches) not in self._cache:
@@ -78,7 +78,7 @@ class Sources:
         return self._cache[lane, matches]
 
     def run_settings(self, lanes: Sequence[str]) -> Settings:
-        """The settings of the run as a whole."""
+        """Returns the settings of the whole run. Raises if the lanes disagree on a shared key."""
         if len(lanes) == 1:
             return self.settings(lanes[0])
         agreed: Layer = {}
@@ -98,9 +98,10 @@ class Sources:
             if name := next((name for name in names if name in self._environ), None):
                 self.typed[key], self._origins[key] = self._environ[name], name
         for key, value in self.invocation.flags.items():
-            # A regular expression may hold a comma.
-            is_joined = isinstance(value, tuple) and KEYS[key].parse is values.names
-            self.typed[key] = ",".join(value) if isinstance(value, tuple) and is_joined else value
+            # Of repeated flags, only names are joined: a regular expression may hold a comma.
+            if isinstance(value, tuple) and KEYS[key].parse is values.names:
+                value = ",".join(value)
+            self.typed[key] = value
             self._origins[key] = "-k" if key == "k" else f"--{key}"
         given = {}
         try:
@@ -116,12 +117,13 @@ class Sources:
 
 
 def flag_settings(invocation: Invocation) -> Settings:
-    """From the flags alone."""
+    """Returns the settings from the flags alone, without the config or any variable."""
     flags = invocation.flags.items()
     return _merged([{key: KEYS[key].read(it, os.getcwd(), from_text=True) for key, it in flags}])
 
 
 def _merged(layers: Sequence[Layer]) -> Settings:
+    """Returns the settings of all layers. A later layer wins, but adds to the four keys below."""
     merged: Layer = {"env": {}, "plugin-roles": {}, "pytest-args": (), "restart-on": ()}
     for layer in layers:
         tables = {key: merged[key] | layer.get(key, {}) for key in ("env", "plugin-roles")}

@@ -10,6 +10,7 @@ from testlanes.config.known import KnownEntry
 from testlanes.config.patterns import PatternIndex, Patterns
 from testlanes.model.errors import UsageError, suggest
 
+# The parsed settings of one table, or of the command line, by key.
 Layer = dict[str, Any]
 SECTIONS = ("default-lanes", "skip", "groups", "override", "lanes", "partitions", "known")
 
@@ -34,15 +35,15 @@ class Config:
     partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     default_lanes: tuple[str, ...] = ()
     known: tuple[KnownEntry, ...] = ()
-    # Equal for two checkouts whose settings are the same.
+    # A hash of the settings, which is equal for two checkouts with the same config.
     digest: str = ""
     is_under_tool: bool = True
     is_above_the_repository: bool = False
-    # What is valid, but does not do what it seems to.
+    # Warnings about settings that are valid, but do not do what they seem to.
     cautions: tuple[str, ...] = ()
 
     def heading(self, table: str) -> str:
-        """As this config's file writes it."""
+        """Returns a table's heading as it must be written in this config file."""
         return f"[tool.run-tests.{table}]" if self.is_under_tool else f"[{table}]"
 
     def skip_reason(self, path: str) -> str | None:
@@ -53,7 +54,7 @@ class Config:
         return [it for it in self.known if it.lanes is None or not names.isdisjoint(it.lanes)]
 
     def overrides_for(self, path: str, markers: Collection[str] = ()) -> tuple[int, ...]:
-        """Returns the indexes of those that apply to a file whose tests have these markers."""
+        """Returns the indexes of the overrides for a file whose tests have these markers."""
         matching = self._override_index.matching(path)
         return tuple(at for at in matching if self.overrides[at].marker in ("", *markers))
 
@@ -69,7 +70,7 @@ class Config:
         }
 
     def lanes_named(self, names: Sequence[str], origin: str) -> list[str]:
-        """The lanes that these lanes and partitions stand for."""
+        """Returns the named lanes, with each partition replaced by its members."""
         known = [*self.lanes, *self.partitions]
         for name in names:
             if name not in known:

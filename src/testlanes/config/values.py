@@ -1,6 +1,6 @@
 """Parsers for the values that need more than a type check. Each raises `ValueError`."""
 
-import math
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,9 @@ from testlanes.system import system
 MAX_DEVICES = 1024
 MAX_JOBS = 1024
 _MAX_SECONDS = 365 * 24 * 3600
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
+# The options that cannot be passed on to each pytest process, and what to do instead.
 _OWNED_BY_THE_RUNNER = {
     r"-m.*": "give the expression to run-tests: --marker EXPR, or `marker` in the config",
     r"-k.*": "give the expression to run-tests: -k EXPR, or `k` in the config",
@@ -30,13 +32,10 @@ _OWNED_BY_THE_RUNNER = {
 
 def seconds(value: float | str) -> float:
     match = re.fullmatch(r"\s*([\d.]+(?:e-?\d+)?)\s*([smh]?)\s*", str(value).lower())
-    try:
-        number = float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1) if match else math.nan
-    except ValueError:
-        number = math.nan
-    if not number <= _MAX_SECONDS:
-        raise ValueError(f"{value!r} is not a time: write seconds, or 90s, 30m or 1h, up to a year")
-    return number
+    with contextlib.suppress(ValueError):  # from float("1.2.3")
+        if match and (number := float(match[1]) * _SECONDS_IN[match[2]]) <= _MAX_SECONDS:
+            return number
+    raise ValueError(f"{value!r} is not a time: write seconds, or 90s, 30m or 1h, up to a year")
 
 
 def jobs(value: int | str) -> int:
@@ -48,7 +47,7 @@ def jobs(value: int | str) -> int:
 
 
 def names(value: str | Sequence[str]) -> tuple[str, ...]:
-    """A list, or one text with commas."""
+    """Returns the items of a list, or of one text with commas."""
     items = value.split(",") if isinstance(value, str) else value
     return tuple(filter(None, map(str.strip, items)))
 
@@ -70,8 +69,10 @@ def devices(value: int | str | Sequence[int | str]) -> tuple[str, ...]:
     text = str(value) if isinstance(value, int | str) else ",".join(map(str, value))
     if text.strip() == "auto":
         return ("auto",)
+    if not text:
+        return ()
     found: list[str] = []
-    for word in map(str.strip, text.split(",") if text else ()):
+    for word in map(str.strip, text.split(",")):
         if span := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word):
             first, last = int(span[1]), int(span[2] or span[1])
             if not 0 <= last - first < MAX_DEVICES:
@@ -99,6 +100,7 @@ def expectation(value: int | dict[str, int]) -> Expectation:
 
 
 def words(*extra_placeholders: str) -> Callable[[Sequence[str]], tuple[str, ...]]:
+    """Returns a parser for the words of a command line, which may hold placeholders."""
     known = (*PLACEHOLDERS, *extra_placeholders)
 
     def check(value: Sequence[str]) -> tuple[str, ...]:
@@ -115,7 +117,7 @@ def words(*extra_placeholders: str) -> Callable[[Sequence[str]], tuple[str, ...]
 
 
 def wrapper(value: str | Sequence[str]) -> tuple[str, ...]:
-    """A list, or one text that is split as a shell would."""
+    """Returns the words of a command that is a list, or one text to split as a shell would."""
     return words()(system.shell.split(value) if isinstance(value, str) else value)
 
 
@@ -143,12 +145,7 @@ def environment(value: dict[str, str]) -> dict[str, str]:
 
 def pytest_args(value: Sequence[str]) -> tuple[str, ...]:
     for argument in value:
-        if way := _way_to_do(argument):
-            raise ValueError(f"run-tests cannot pass {argument} to pytest: {way}")
+        for pattern, instead in _OWNED_BY_THE_RUNNER.items():
+            if re.fullmatch(pattern, argument.partition("=")[0]):
+                raise ValueError(f"run-tests cannot pass {argument} to pytest: {instead}")
     return words()(value)
-
-
-def _way_to_do(pytest_option: str) -> str:
-    """What to do instead of a pytest option that the runner owns or cannot honour."""
-    option = pytest_option.partition("=")[0]
-    return next((way for it, way in _OWNED_BY_THE_RUNNER.items() if re.fullmatch(it, option)), "")

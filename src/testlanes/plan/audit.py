@@ -27,8 +27,8 @@ class Suite:
 
 
 def whole_suite(lister: Lister) -> Suite:
-    """What any lane walks, and what plain pytest does."""
-    arguments: dict[str, tuple[tuple[str, ...], str | None]] = {}
+    """Lists every file that any lane, or plain pytest, would collect."""
+    listed_by: dict[str, tuple[tuple[str, ...], str | None]] = {}
     listings = []
     by_lane: dict[str | None, Listing] = {}
 
@@ -36,7 +36,7 @@ def whole_suite(lister: Lister) -> Suite:
         given = tuple(lister.project.from_cwd(path) for path in paths if os.path.exists(path))
         listings.append(lister.listing(given, lister.project.sources.settings(lane)))
         for path in listings[-1].files:
-            arguments.setdefault(path, (given, lane))
+            listed_by.setdefault(path, (given, lane))
         return listings[-1]
 
     first = add(list(lister.project.sources.settings().paths), None)
@@ -55,17 +55,13 @@ def whole_suite(lister: Lister) -> Suite:
         marker_in_use=lambda marker, lane: by_lane.get(lane, first).marker_in_use(marker, lane),
         unreadable={path: why for it in listings for path, why in it.unreadable.items()},
     )
-    return Suite(listing, {project.relative(path): path for path in listing.files}, arguments)
+    return Suite(listing, {project.relative(path): path for path in listing.files}, listed_by)
 
 
 def audit(
-    project: Project,
-    suite: Suite,
-    lanes: dict[str, LaneDefinition],
-    scan: Prescan,
-    live: list[str],
+    project: Project, suite: Suite, lanes: dict[str, LaneDefinition], scan: Prescan, kept: list[str]
 ) -> list[Finding]:
-    """`live` are the files that are not on the skip list."""
+    """Returns what is wrong with the config. `kept` are the files that are not on the skip list."""
     config, listing = project.config, suite.listing
     return [
         *(Finding(kind="caution", message=it, fails=False) for it in config.cautions),
@@ -74,7 +70,7 @@ def audit(
         *_marked_but_skipped(project, suite, scan),
         *_unmatched_patterns(project, suite),
         *_unregistered_markers(lanes, listing, scan),
-        *_outside_partitions(project, lanes, live),
+        *_outside_partitions(project, lanes, kept),
     ]
 
 
@@ -135,20 +131,19 @@ def _outside_partitions(
     project: Project, lanes: dict[str, LaneDefinition], files: list[str]
 ) -> Iterator[Finding]:
     members = {lane for lanes in project.config.partitions.values() for lane in lanes}
-    outside = [
-        it for it in files if members and not any(lanes[m].shape.covers(it) for m in members)
-    ]
-    in_a_lane = {it for it in outside if any(lane.shape.walks(it) for lane in lanes.values())}
-    for paths, fails in (
-        ([it for it in outside if it not in in_a_lane], True),
-        (sorted(in_a_lane), False),
-    ):
-        if paths:
-            yield Finding(
-                kind="outside-partitions",
-                message=f"{counted(len(paths), 'test file')} under no partition's paths"
-                + ("" if fails else ", where only a lane outside the partitions walks"),
-                hint="Add the folder to a partition's lanes, or the files to the skip list.",
-                examples=tuple(paths),
-                fails=fails,
-            )
+    if not members:
+        return
+    outside = [path for path in files if not any(lanes[it].shape.covers(path) for it in members)]
+    in_a_lane = {path for path in outside if any(it.shape.walks(path) for it in lanes.values())}
+    if in_no_lane := [path for path in outside if path not in in_a_lane]:
+        yield _outside(in_no_lane, "", fails=True)
+    if in_a_lane:
+        yield _outside(sorted(in_a_lane), ", run only by a lane in no partition", fails=False)
+
+
+def _outside(paths: list[str], remark: str, fails: bool) -> Finding:
+    message = f"{counted(len(paths), 'test file')} under no partition's paths{remark}"
+    hint = "Add the folder to a partition's lanes, or the files to the skip list."
+    return Finding(
+        kind="outside-partitions", message=message, hint=hint, examples=tuple(paths), fails=fails
+    )

@@ -17,6 +17,8 @@ from testlanes.selection.source import unreadable
 
 @dataclass
 class Choice:
+    """The files of one lane that are to run. Each step of planning may drop some."""
+
     scope: Scope
     listing: Listing
     # The absolute path of each file that is still in, by its path from the root.
@@ -33,8 +35,8 @@ class Choice:
 
     @property
     def marker(self) -> str:
-        """The expression that pytest selects by. Without one from the user, no file is scanned."""
-        return self.scope.marker(self.listing) and self.marker_in_use.expression
+        """The `-m` after hooks have changed it. Empty if none was given, so nothing is scanned."""
+        return self.marker_in_use.expression if self.scope.marker(self.listing) else ""
 
     @property
     def scanned_for(self) -> str | None:
@@ -52,7 +54,7 @@ class Choice:
 
 
 def filtered(project: Project, listing: Listing, scope: Scope) -> Choice:
-    """The listing, after the path rules and the skip list."""
+    """Returns the listed files that the lane's path rules and the skip list keep."""
     choice = Choice(scope, listing, {project.relative(path): path for path in listing.files})
     if scope.arguments is None:
         choice.files, choice.emptied_by = {}, "the paths asked for lie outside the lane's"
@@ -71,7 +73,7 @@ def filtered(project: Project, listing: Listing, scope: Scope) -> Choice:
 
 
 def prescan(project: Project, choices: list[Choice]) -> list[str]:
-    """Drop what certainly has no matching test. Returns what the user should be told."""
+    """Drops the files that certainly have no test that `-m` matches. Returns notes for the user."""
     notes = []
     for listing in {id(choice.listing): choice.listing for choice in choices}.values():
         group = [choice for choice in choices if choice.listing is listing]
@@ -86,8 +88,9 @@ def prescan(project: Project, choices: list[Choice]) -> list[str]:
             continue
         scan = Prescan(project.root, listing, names, files)
         for choice, candidates in zip(group, conftests, strict=True):
-            asked = {*_marker_names(choice), *(_names_in_keyword(choice) if candidates else ())}
-            choice.marking_conftests += [path for path in candidates if scan.may_apply(path, asked)]
+            if candidates:
+                asked = _marker_names(choice) | _names_in_keyword(choice)
+                choice.marking_conftests += [it for it in candidates if scan.may_apply(it, asked)]
             notes += _require_known_markers(scan, choice)
             is_wanted = choice.marker and not choice.scope.settings.no_prescan
             if is_wanted and (hook := choice.marker_in_use.may_change_in):
@@ -113,7 +116,7 @@ def _drop_what_cannot_match(scan: Prescan, choice: Choice) -> None:
 
 
 def _conftests_that_change_the_marker(choice: Choice) -> list[str]:
-    """pytest loads them on its way, and then selects all files' tests by what they have left."""
+    """Returns the sub-folders' conftests that change `-m`, which then holds for every file."""
     listing, typed = choice.listing, choice.scope.marker(choice.listing)
     if choice.marker_in_use.expression == typed and not choice.marker_in_use.may_change_in:
         return []
@@ -127,7 +130,7 @@ def _marker_names(choice: Choice) -> set[str]:
 
 
 def _names_in_keyword(choice: Choice) -> set[str]:
-    """-k matches a part of a marker's name too, in any case."""
+    """Returns the words of `-k`, and the markers that they match: any part, in any case."""
     expression = parse(choice.scope.keyword(choice.listing), "the -k in addopts")
     words = {word.name for word in names_in(expression)}
     markers = choice.listing.markers
@@ -147,14 +150,14 @@ def _far_reaching_conftests(project: Project, choice: Choice) -> list[str]:
 
 
 def listing_notes(project: Project, listings: list[Listing]) -> list[str]:
-    notes = [
-        f"{project.relative(conftest)} could not be loaded ({why}), so its folder was listed "
-        "by file name"
-        if conftest
-        else f"pytest failed with the suite's conftests ({why}), so files were listed by name"
-        for listing in listings
-        for conftest, why in listing.broken.items()
-    ]
+    notes = []
+    for conftest, why in (broken for listing in listings for broken in listing.broken.items()):
+        if conftest:
+            problem = f"{project.relative(conftest)} could not be loaded ({why})"
+            notes.append(f"{problem}, so its folder was listed by file name")
+        else:
+            problem = f"pytest failed with the suite's conftests ({why})"
+            notes.append(f"{problem}, so files were listed by name")
     return list(dict.fromkeys(notes))
 
 
@@ -164,15 +167,16 @@ def _require_readable(project: Project, choice: Choice) -> None:
     }
     for path, why in (choice.listing.unreadable | problems).items():
         name = project.relative(path)
-        # A filter on names cannot vouch for what a folder holds.
+        # Only exclusions count: an unreadable folder may hold files that a filter would keep.
         rules = [it for it in choice.scope.rules if it.kind.startswith("exclude")]
-        is_excused = any(project.config.skip_reason(it) is not None for it in (name, name + "/"))
-        is_excused = is_excused and not choice.scope.settings.no_skip_list
-        if not is_excused and all(rule.keeps(name) for rule in rules):
+        is_listed = any(project.config.skip_reason(it) is not None for it in (name, name + "/"))
+        is_skipped = is_listed and not choice.scope.settings.no_skip_list
+        if not is_skipped and all(rule.keeps(name) for rule in rules):
             raise unreadable(name, why)
 
 
 def _require_known_markers(scan: Prescan, choice: Choice) -> list[str]:
+    """Raises for an unknown marker in `-m`, or returns a note if the suite may compute its name."""
     notes = []
     for text, origin in choice.scope.markers:
         for name in dict.fromkeys(it.name for it in names_in(parse(text))):
@@ -180,7 +184,7 @@ def _require_known_markers(scan: Prescan, choice: Choice) -> list[str]:
                 continue
             message = f"{origin}: the marker {name!r} is neither registered nor applied"
             own = {*choice.listing.options.declared_markers, *scan.spelled_names()}
-            # Those of pytest and its plugins are offered only if one is close.
+            # A marker of pytest or of a plugin is suggested only if it is close.
             nearest = suggest(name, filter(None, {*own, lookalike(name, choice.listing.markers)}))
             if not (place := scan.computed_somewhere()):
                 hint = f"{nearest} A new marker goes in pytest's `markers`."

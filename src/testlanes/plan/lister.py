@@ -21,7 +21,7 @@ ListFiles = Callable[[Sequence[str], Settings, ListTask], Listing]
 # The template's dry run takes as long as it saves this many processes.
 _MIN_PROCESSES_FOR_WARM_UP = 5
 _COMMANDS = ("run", "list", "lanes", "check", "report", "history", "bisect")
-# For the options of plugins that are not installed.
+# What to suggest for an option of a popular plugin that is not installed.
 _OUR_NAME_FOR = {"--reruns": "--retries", "--count": "--repeat", "--dist": "--isolate"}
 
 
@@ -38,7 +38,7 @@ class Lister:
 
     @property
     def project(self) -> Project:
-        """As far as it is known."""
+        """The project. With no config file, its root is the current folder until a listing ends."""
         return Project(self._sources, self._root or self._sources.cwd)
 
     @property
@@ -46,13 +46,13 @@ class Lister:
         return list(self._listings.values())
 
     def locate(self, arguments: Sequence[str], settings: Settings) -> Project:
-        """Without a config file, only pytest knows the root."""
+        """Returns the project with its final root. With no config file, that takes a listing."""
         if self._root is None:
             self.listing(arguments, settings)
         return self.project
 
     def load_conftests(self) -> None:
-        """From now on. What was listed without them is forgotten."""
+        """Has later listings load the conftests, and forgets the listings made without them."""
         self.skips_conftests = False
         self._listings.clear()
         self._options.clear()
@@ -63,38 +63,32 @@ class Lister:
     def listing(self, arguments: Sequence[str], settings: Settings) -> Listing:
         key = _key(arguments, settings)
         if key not in self._listings:
-            listing = self._ask_pytest(arguments, settings, options_only=False)
-            ask = functools.partial(self._marker_in_use, arguments, settings, listing)
-            self._listings[key] = replace(listing, marker_in_use=functools.cache(ask))
+            listing = self._ask_pytest(arguments, settings)
+
+            @functools.cache
+            def marker_in_use(marker: str, lane: str | None) -> MarkerInUse:
+                """Returns what hooks make of a `-m`. If they may change it, pytest is asked."""
+                if not listing.own_marker.may_be_set:
+                    return MarkerInUse(expression=marker)
+                if marker == listing.options.marker:
+                    return listing.own_marker
+                return self._ask_pytest(arguments, settings, marker=marker).own_marker
+
+            self._listings[key] = replace(listing, marker_in_use=marker_in_use)
         return self._listings[key]
 
     def options(self, arguments: Sequence[str], settings: Settings) -> SuiteOptions:
-        """As a listing would give them, without the walk."""
+        """Returns the options that a listing would have, without searching for files."""
         key = _key(arguments, settings)
         if key not in self._options:
             self._options[key] = self._ask_pytest(arguments, settings, options_only=True).options
         return self._options[key]
 
-    def _marker_in_use(
-        self,
-        arguments: Sequence[str],
-        settings: Settings,
-        listing: Listing,
-        marker: str,
-        lane: str | None,
-    ) -> MarkerInUse:
-        """Most suites leave the option alone, and are not listed again. A listing has one lane."""
-        if not listing.own_marker.may_be_set:
-            return MarkerInUse(expression=marker)
-        if marker == listing.options.marker:
-            return listing.own_marker
-        return self._ask_pytest(arguments, settings, options_only=False, marker=marker).own_marker
-
     def _ask_pytest(
         self,
         arguments: Sequence[str],
         settings: Settings,
-        options_only: bool,
+        options_only: bool = False,
         marker: str | None = None,
     ) -> Listing:
         host = self._host
@@ -121,10 +115,9 @@ class Lister:
                 raise CommandError(message, "Raise it.") from None
             raise self._explained(error, arguments) from None
         self._root = host.root = self._root or listing.options.rootdir
-        processes = len(listing.files) * settings.repeat * (settings.isolate == "file")
-        if self._runs_tests and (
-            processes >= _MIN_PROCESSES_FOR_WARM_UP or settings.isolate == "test"
-        ):
+        processes = len(listing.files) * settings.repeat if settings.isolate == "file" else 0
+        has_many = processes >= _MIN_PROCESSES_FOR_WARM_UP or settings.isolate == "test"
+        if self._runs_tests and has_many:
             host.launcher.warm_up(host.template_key(arguments, settings))
         return listing
 
@@ -135,28 +128,30 @@ class Lister:
         ]
 
     def _explained(self, error: UsageError, arguments: Sequence[str]) -> UsageError:
-        for argument in arguments:
-            path = argument.partition("::")[0]
+        """Returns pytest's usage error with a hint on what to do."""
+        for path in (argument.partition("::")[0] for argument in arguments):
             if "file or directory not found" in error.message and not os.path.exists(path):
-                siblings = [*_COMMANDS] if path in self._sources.invocation.paths else []
-                with contextlib.suppress(OSError):
-                    folder = os.path.dirname(path)
-                    siblings += [os.path.join(folder, it) for it in os.listdir(folder or ".")]
-                hint = f"Did you mean {meant!r}?" if (meant := lookalike(path, siblings)) else ""
-                if not self._sources.invocation.paths:
-                    config = self._sources.config.path
-                    hint = f"`paths` in {config} names it. {hint or 'Correct it there.'}"
-                hint = hint or "Check the PATH arguments: they start from the current folder."
-                if path in _COMMANDS and self._sources.invocation.paths:
-                    hint = f"A command comes before its options: run-tests {path} [OPTIONS]."
-                if os.path.islink(path):
-                    hint = "It is a broken link: repair or remove it."
-                return UsageError(f"no such file or folder: {path}", hint)
+                return UsageError(f"no such file or folder: {path}", self._hint_for_path(path))
         if isinstance(error, UnknownOptions):
-            return UsageError(error.message, self._hint_for(error))
+            return UsageError(error.message, self._hint_for_option(error))
         return UsageError(error.message, other_environment(self.project.root) or error.hint)
 
-    def _hint_for(self, error: UnknownOptions) -> str:
+    def _hint_for_path(self, path: str) -> str:
+        typed = self._sources.invocation.paths
+        if os.path.islink(path):
+            return "It is a broken link: repair or remove it."
+        if typed and path in _COMMANDS:
+            return f"A command comes before its options: run-tests {path} [OPTIONS]."
+        candidates = [*_COMMANDS] if path in typed else []
+        with contextlib.suppress(OSError):
+            folder = os.path.dirname(path)
+            candidates += [os.path.join(folder, name) for name in os.listdir(folder or ".")]
+        hint = f"Did you mean {meant!r}?" if (meant := lookalike(path, candidates)) else ""
+        if typed:
+            return hint or "Check the PATH arguments: they start from the current folder."
+        return f"`paths` in {self._sources.config.path} names it. {hint or 'Correct it there.'}"
+
+    def _hint_for_option(self, error: UnknownOptions) -> str:
         flag, own = error.words[0].partition("=")[0], self._sources.invocation.own_options
         if flag in own:
             return f"{flag} is an option of run-tests: put it before the --."

@@ -12,6 +12,7 @@ from testlanes.model.errors import UsageError
 from testlanes.model.placeholders import placeholders_in
 from testlanes.model.plan import Job
 from testlanes.model.results import Shard
+from testlanes.model.settings import Settings
 from testlanes.plan.choice import Choice
 from testlanes.plan.project import Project
 from testlanes.plan.scope import paths_outside
@@ -26,6 +27,7 @@ _MEMORY_CHECKERS = {"valgrind", "compute-sanitizer", "cuda-memcheck"}
 
 
 def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
+    """Yields a line for each selection in force, with where it came from."""
     sources, invocation = project.sources, project.sources.invocation
     lanes, origin = sources.selected_lanes()
     if lanes:
@@ -45,7 +47,8 @@ def selections(project: Project, choices: list[Choice]) -> Iterator[str]:
             ("-k", scope.keywords, suite.keyword),
         ):
             for text, origin in stated or [(own, "pytest's addopts")]:
-                yield from [f"{kind} {text!r} (from {origin})"] if text else []
+                if text:
+                    yield f"{kind} {text!r} (from {origin})"
         yield from map(str, scope.rules)
         if mask := scope.settings.device_mask:
             yield f"device mask {mask} (from {sources.origin('device-mask')})"
@@ -99,29 +102,29 @@ def cautions(project: Project, choices: list[Choice], jobs: list[Job]) -> Iterat
     yield from _shadowed_options(project, choices)
     for path in paths_outside(project, [choice.scope for choice in choices])[:_MAX_SHOWN]:
         yield f"{path} lies outside the lanes' paths, and does not run"
-    yield from _unsupported_features(jobs)
+    all_settings = list({id(job.settings): job.settings for job in jobs}.values())
+    yield from _unsupported_features(all_settings)
     yield from _rules_without_effect(project, choices)
     yield from _unmatched_patterns(project, choices)
-    yield from _missing_commands(project, jobs)
-    yield from _settings_without_effect(jobs)
-    yield from _wrapper_pitfalls(jobs)
+    yield from _missing_commands(project, all_settings)
+    yield from _settings_without_effect(all_settings)
+    yield from _wrapper_pitfalls(all_settings)
     yield from list(_options_missing_from_argv(project, choices, jobs))[:_MAX_SHOWN]
 
 
 def _shadowed_options(project: Project, choices: list[Choice]) -> Iterator[str]:
-    theirs = {flag for choice in choices for flag in choice.listing.flags}
+    of_pytest = {flag for choice in choices for flag in choice.listing.flags}
+    typed = {word.partition("=")[0] for word in project.sources.invocation.words}
     for key in project.sources.invocation.flags.keys() - _SAME_IN_PYTEST:
-        if f"--{key}" in theirs and any(
-            word.partition("=")[0] == f"--{key}" for word in project.sources.invocation.words
-        ):
+        if f"--{key}" in of_pytest & typed:
             yield (
                 f"--{key} is taken as an option of run-tests, but a plugin or a conftest has it "
                 "too. To pass it to them, put it after --."
             )
 
 
-def _unsupported_features(jobs: list[Job]) -> Iterator[str]:
-    local = [job.settings for job in jobs if not job.settings.cluster]
+def _unsupported_features(all_settings: list[Settings]) -> Iterator[str]:
+    local = [settings for settings in all_settings if not settings.cluster]
     wanted: dict[Feature, bool] = {
         "fork": any(settings.start == "fork" or settings.preload for settings in local),
         "memory-limit": any(settings.memory_limit for settings in local),
@@ -130,26 +133,23 @@ def _unsupported_features(jobs: list[Job]) -> Iterator[str]:
     yield from (why for feature, why in system.lacks.items() if wanted.get(feature))
 
 
-def _missing_commands(project: Project, jobs: list[Job]) -> Iterator[str]:
-    for settings in {id(job.settings): job.settings for job in jobs}.values():
+def _missing_commands(project: Project, all_settings: list[Settings]) -> Iterator[str]:
+    for settings in all_settings:
+        if settings.cluster:
+            continue  # the workers run the commands, and have a PATH of their own
         commands = {
             "device-check": settings.device_check,
             "device-reset": settings.device_reset,
             "on-hang": settings.on_hang,
             "on-crash": settings.on_crash,
         }
-        # A cluster's workers run them, and have a PATH of their own.
-        for key, command in commands.items() if not settings.cluster else ():
-            if (
-                command
-                and not placeholders_in(command[0])
-                and not find_program(command[0], project.root)
-            ):
+        for key, command in commands.items():
+            has_fixed_program = command and not placeholders_in(command[0])
+            if has_fixed_program and not find_program(command[0], project.root):
                 yield f"the {key} command {command[0]} cannot be found, or is not executable"
 
 
-def _settings_without_effect(jobs: list[Job]) -> Iterator[str]:
-    settings = {id(job.settings): job.settings for job in jobs}.values()
+def _settings_without_effect(settings: list[Settings]) -> Iterator[str]:
     has_retry_options = any(it.retry_on or it.retry_match or it.retry_delay for it in settings)
     if has_retry_options and not any(it.retries or it.pdb for it in settings):
         yield "retry-on, retry-match and retry-delay do nothing while retries is 0. Set retries."
@@ -157,15 +157,16 @@ def _settings_without_effect(jobs: list[Job]) -> Iterator[str]:
         yield "allow-at-exit does not apply under a wrapper, whose exit code may be a finding."
 
 
-def _wrapper_pitfalls(jobs: list[Job]) -> Iterator[str]:
-    for settings in {id(job.settings): job.settings for job in jobs}.values():
-        # One may stand behind a launcher, or in a shell's line.
+def _wrapper_pitfalls(all_settings: list[Settings]) -> Iterator[str]:
+    for settings in all_settings:
+        # Every word is searched, since a checker may follow mpirun, or be inside `sh -c "..."`.
         words = " ".join(settings.wrapper).split()
         programs = {os.path.basename(word).removesuffix(".exe") for word in words}
         from_variable = {**os.environ, **settings.env}.get("VALGRIND_OPTS", "")
         for checker in sorted(programs & _MEMORY_CHECKERS):
-            options = " ".join([from_variable * (checker == "valgrind"), *words])
-            if not any(map(int, re.findall(r"--error-exitcode[= ](\d+)", options)[-1:])):
+            options = " ".join([from_variable, *words] if checker == "valgrind" else words)
+            codes = re.findall(r"--error-exitcode[= ](\d+)", options)
+            if not codes or int(codes[-1]) == 0:
                 yield (
                     f"{checker} exits with 0 whatever it finds, so its errors will not fail the "
                     "run. Add --error-exitcode=9 to the wrapper."
@@ -192,17 +193,18 @@ def _unmatched_patterns(project: Project, choices: list[Choice]) -> Iterator[str
     listings = {id(choice.listing): choice.listing for choice in choices}.values()
     listed = [path for listing in listings for path in (*listing.files, *listing.unreadable)]
     for owner, lines in project.config.pattern_lines.items():
-        # One that is named like a setting has its own caution.
+        # A pattern with a setting's name is a misplaced key, of which the config has warned.
         lines = [line for line in lines if line not in KEYS]
-        idle = unmatched_lines(lines, map(project.relative, listed))
-        idle = [line for line in idle if not os.path.lexists(os.path.join(project.root, line))]
-        if idle:
-            # This run may walk only a part of the suite.
+        unused = unmatched_lines(lines, map(project.relative, listed))
+        unused = [line for line in unused if not os.path.lexists(os.path.join(project.root, line))]
+        if unused:
+            # The run may list only a part of the suite, so the whole project is searched too.
             everything = ModuleFinder(project.root, ()).project_files
-            idle = unmatched_lines(idle, map(project.relative, everything))
-        if idle:
-            names = ", ".join(map(repr, idle[:_MAX_SHOWN])) + (", ..." if idle[_MAX_SHOWN:] else "")
-            yield f"no file matches the {owner} pattern {names}. Correct or remove it."
+            unused = unmatched_lines(unused, map(project.relative, everything))
+        if unused:
+            names = ", ".join(map(repr, unused[:_MAX_SHOWN]))
+            more = ", ..." if len(unused) > _MAX_SHOWN else ""
+            yield f"no file matches the {owner} pattern {names}{more}. Correct or remove it."
 
 
 def _options_missing_from_argv(

@@ -14,7 +14,7 @@ from testlanes.selection.prescan import Prescan, far_reaching_conftests
 from testlanes.selection.source import code_only, read_source
 
 # Collects files, and returns for each whether its `collect_only` selections take a test.
-# None is for a file that could not be collected.
+# The answer is None for a file that could not be collected.
 Collect = Callable[[list[Job]], Sequence[Sequence[bool] | None]]
 
 
@@ -33,9 +33,8 @@ def with_marker_overrides(
     paths = {job.id: os.path.normpath(os.path.join(project.root, job.path)) for job in jobs}
     scan = Prescan(project.root, listing, names, paths.values())
     notes += _unknown_markers(names, listing, scan)
-    hooks = [
-        it for it in far_reaching_conftests(listing, paths.values()) if scan.may_apply(it, names)
-    ]
+    conftests = far_reaching_conftests(listing, paths.values())
+    conftests = [project.from_cwd(path) for path in conftests if scan.may_apply(path, names)]
 
     found: dict[int, list[str]] = {}
     probes = []
@@ -44,9 +43,9 @@ def with_marker_overrides(
         found[job.id] = [name for name in asked[job.id] if name in spelled]
         others = [name for name in asked[job.id] if name not in spelled]
         if doubtful := [name for name in others if scan.may_match(parse(name), paths[job.id])]:
-            # With the overrides, which may be what its imports need.
+            # The file is collected with the overrides applied, since its imports may need them.
             marked = _with_markers(project, job, [*found[job.id], *doubtful])
-            probes.append(_probe(marked, doubtful, list(map(project.from_cwd, hooks))))
+            probes.append(_probe(marked, doubtful, conftests))
 
     if probes:
         notes.append(
@@ -62,7 +61,7 @@ def with_marker_overrides(
 
 
 def _applies(path: str, marker: str) -> bool:
-    """The pre-scan also counts what only may be the marker, such as any attribute of its name."""
+    """Returns whether the code has `mark.NAME`. The pre-scan accepts any attribute of that name."""
     return bool(re.search(rf"\bmark\.{marker}\b", code_only(read_source(path))))
 
 

@@ -24,6 +24,7 @@ class LaneDefinition:
     shape: LaneShape
     marker: str
     keyword: str
+    # The lane drops tests in a way that not even `check --collect` sees, such as `--deselect`.
     has_hidden_narrowing: bool
 
 
@@ -34,22 +35,23 @@ def definition_of(project: Project, lane: str, listing: Listing) -> LaneDefiniti
     hidden_narrowing = _hidden_narrowing(project, lane)
     paths = layer.get("paths") or default_paths(listing.options)
     rules = [
-        PathRule(kind, tuple(map(project.relative, it)) if kind == "exclude-paths" else it)
+        PathRule(kind, tuple(map(project.relative, values)) if kind == "exclude-paths" else values)
         for kind in RULE_KINDS
-        if (it := layer.get(kind))
+        if (values := layer.get(kind))
     ]
+    by_keyword = "selects by -k" if keyword else ""
     shape = LaneShape(
         name=lane,
         expression=parse(marker, f"lane {lane}"),
         paths=tuple(map(project.relative, paths)),
         rules=tuple(rules),
-        unprovable_because=hidden_narrowing or (keyword and "selects by -k"),
+        unprovable_because=hidden_narrowing or by_keyword,
     )
     return LaneDefinition(shape, marker, keyword, has_hidden_narrowing=bool(hidden_narrowing))
 
 
 def _hidden_narrowing(project: Project, lane: str) -> str:
-    """How the lane's own settings drop tests. What every lane drops is not part of the suite."""
+    """Returns how the lane's own settings drop tests. What all lanes drop is not in the suite."""
     own = project.config.lanes[lane]
     if arguments := narrowing_arguments(own.get("pytest-args", ())):
         return f"passes {arguments[0]} to pytest"
@@ -62,31 +64,30 @@ def _hidden_narrowing(project: Project, lane: str) -> str:
 def report_on(
     project: Project, name: str, listing: Listing, files: Sequence[str] = ()
 ) -> PartitionReport:
-    """`files` are searched for tests that the defects concern."""
+    """Proves one partition. `files` are searched for examples of tests that a defect affects."""
     members = project.config.partitions[name]
     shapes = [definition_of(project, lane, listing).shape for lane in members]
     proof = prove(shapes)
-    findings = [
-        Finding(
-            kind="too-large" if proof.too_large else "unprovable",
-            message=f"cannot be proved: {why}",
-            hint=f"Split it into partitions of up to {MAX_MARKERS} markers."
-            if proof.too_large
-            else "Select by plain markers and paths. For -k, there is `check --collect`.",
-        )
-        for why in proof.unprovable
-    ]
+    findings = []
+    for why in proof.unprovable:
+        message = f"cannot be proved: {why}"
+        if proof.too_large:
+            hint = f"Split it into partitions of up to {MAX_MARKERS} markers."
+            findings.append(Finding(kind="too-large", message=message, hint=hint))
+        else:
+            hint = "Select by plain markers and paths. For -k, there is `check --collect`."
+            findings.append(Finding(kind="unprovable", message=message, hint=hint))
     tests = list(_spelled_tests(project, files)) if proof.defects else []
-    for defect in proof.defects:
-        findings.append(
-            Finding(
-                kind="overlap" if defect.lanes else "hole",
-                message=str(defect),
-                hint="Change the lanes' markers or paths, so that exactly one takes it.",
-                lanes=defect.lanes or defect.near_misses or defect.walkers,
-                examples=tuple(_affected_tests(defect, shapes, tests)),
-            )
+    findings += [
+        Finding(
+            kind="overlap" if defect.lanes else "hole",
+            message=str(defect),
+            hint="Change the lanes' markers or paths, so that exactly one takes it.",
+            lanes=defect.lanes or defect.near_misses or defect.walkers,
+            examples=tuple(_affected_tests(defect, shapes, tests)),
         )
+        for defect in proof.defects
+    ]
     return PartitionReport(
         name=name,
         lanes=members,
@@ -98,7 +99,7 @@ def report_on(
 
 
 def require_sound_partitions(project: Project, listing: Listing, plan: Plan) -> tuple[str, ...]:
-    """Refuses a partition with a hole or an overlap. Returns a note for one beyond the proof."""
+    """Refuses a partition with a hole or an overlap. Returns notes on the unprovable ones."""
     notes = []
     for name in plan.partitions:
         report = report_on(project, name, listing)

@@ -26,11 +26,9 @@ from testlanes.selection.source import read_source
 from testlanes.store.history import History
 from testlanes.store.saved import read_results
 
-# For `--changed`: gives the jobs that are to run, and adds to the choices and to the notes.
+# The step for `--changed`. Returns the jobs to run, and adds to the choices and the notes.
 LeaveOutUnchanged = Callable[[list[Choice], list[Job], History, list[str]], list[Job]]
-
-
-# For `[[known]]`: gives each job its patterns, and may leave some out of the choices.
+# The step for `[[known]]`. Returns the jobs with their patterns, and may drop files from choices.
 ApplyKnown = Callable[[list[Choice], list[Job]], list[Job]]
 
 
@@ -43,7 +41,7 @@ def make_plan(
     collect: Collect,
     follows_history: bool = True,
 ) -> Plan:
-    """Without `follows_history`, `--lf` and `--changed` leave nothing out."""
+    """Returns the plan. Unless `follows_history`, `--lf` and `--changed` leave nothing out."""
     sources = project.sources
     lanes = [scope.lane for scope in scopes if scope.lane]
     settings = sources.run_settings(lanes)
@@ -57,18 +55,19 @@ def make_plan(
     history = History.load(project.root)
     all_jobs = _jobs(project, choices, history)
     all_jobs = known(choices, _with_final_settings(project, choices, all_jobs, collect, notes))
-    saved = _saved_files(settings.durations_from, is_needed=bool(sources.invocation.shard))
+    shard = sources.invocation.shard
+    saved = _saved_files(settings.durations_from, is_needed=bool(shard))
     sharding = shard_of(project, choices, all_jobs, saved)
-    jobs, selected_by = sharding.mine, sharding.selected_by
-    mine = {job.id for job in jobs}
-    others = tuple(job for job in all_jobs if job.id not in mine)
+    jobs, selected_by = sharding.jobs, sharding.selected_by
+    in_this_shard = {job.id for job in jobs}
+    others = tuple(job for job in all_jobs if job.id not in in_this_shard)
     _leave_out(choices, others, SHARD, "it belongs to another shard")
     if sources.invocation.last_failed and follows_history:
         jobs = _last_failed(choices, jobs, history, notes)
     if settings.changed and follows_history:
         jobs = changed(choices, jobs, history, notes)
     jobs = _with_automatic_preloads(project, choices, jobs, notes)
-    shard = sources.invocation.shard
+    partitions = project.config.partitions.items()
     return Plan(
         root=project.root,
         settings=settings,
@@ -81,12 +80,8 @@ def make_plan(
             dict.fromkeys([*notes, *history.notes, *notes_on_settings(project, choices, jobs)])
         ),
         groups=project.config.groups,
-        partitions={
-            name: members
-            for name, members in project.config.partitions.items()
-            if set(members) & set(lanes)
-        },
-        shard=shard and Shard(index=shard[0], total=shard[1], files=sharding.entries),
+        partitions={name: members for name, members in partitions if set(members) & set(lanes)},
+        shard=Shard(index=shard[0], total=shard[1], files=sharding.entries) if shard else None,
         other_shards=others,
         digest=digest(sorted(selected_by.items())) if shard else "",
         selected_by=selected_by,
@@ -97,15 +92,16 @@ def make_plan(
 
 
 def with_options_of_overrides(project: Project, lister: Lister, plan: Plan) -> Plan:
-    """An override's arguments may set what the runner must honour, such as --max-warnings."""
+    """Gives each job the pytest options of its overrides, such as --max-warnings, to honour."""
     jobs = tuple(replace(job, suite=own_options(project, lister, job)) for job in plan.jobs)
     by_identity = {id(job.suite): job.suite for job in jobs}
-    return replace(
-        plan, jobs=jobs, suites=tuple(dict.fromkeys([*plan.suites, *by_identity.values()]))
-    )
+    suites = tuple(dict.fromkeys([*plan.suites, *by_identity.values()]))
+    return replace(plan, jobs=jobs, suites=suites)
 
 
 def own_options(project: Project, lister: Lister, job: Job) -> SuiteOptions:
+    """Returns a job's pytest options: its lane's, unless an override passes other arguments."""
+
     def given_to_pytest(settings: Settings) -> object:
         return settings.pytest_args, settings.env.get("PYTEST_ADDOPTS")
 
@@ -117,12 +113,12 @@ def own_options(project: Project, lister: Lister, job: Job) -> SuiteOptions:
     except UsageError:
         # The file's own process will report it, and the other files still run.
         return lane
-    # One-time work is the lane's. Only a report of its own calls for another lead.
+    # The lane's lead does the one-time setup. An override gets a lead only for a report of its own.
     requirements = replace(own.lead, sets_up=lane.lead.sets_up, setup_values=lane.lead.setup_values)
     has_own_report = not set(own.lead.report_values) <= set(lane.lead.report_values)
     return replace(
         own,
-        # Without the walk, it has met only some of the conftests.
+        # `lister.options` walks no folders, so it has loaded only some of the conftests.
         roles=tuple({role.name: role for role in (*lane.roles, *own.roles)}.values()),
         sys_path=lane.sys_path,
         variables_set=lane.variables_set,
@@ -149,7 +145,7 @@ def _require_included_files(project: Project, lister: Lister, choices: list[Choi
 
 
 def _require_a_lane_for_each_path(project: Project, scopes: list[Scope]) -> None:
-    """Who names a lane narrows it on purpose. Who names only paths expects each to run."""
+    """Refuses a path that no default lane covers. With `--lane`, that is only a warning."""
     outside = paths_outside(project, scopes)
     is_empty = all(scope.arguments is None for scope in scopes)
     if outside and not is_empty and project.sources.selected_lanes()[1] == "default-lanes":
@@ -160,7 +156,7 @@ def _require_a_lane_for_each_path(project: Project, scopes: list[Scope]) -> None
 
 
 def _ever_wider_file_lists(project: Project, lister: Lister) -> Iterator[list[str]]:
-    """The files listed so far, then those that no PATH and no choice of lanes has narrowed."""
+    """Yields the files of each listing so far, and then lists the whole suite and every lane."""
     for listing in lister.listings:
         yield [project.relative(path) for path in listing.files]
     for lane in (None, *project.config.lanes):
@@ -170,7 +166,7 @@ def _ever_wider_file_lists(project: Project, lister: Lister) -> Iterator[list[st
 
 
 def _jobs(project: Project, choices: list[Choice], history: History) -> list[Job]:
-    files = [(choice, path, it) for choice in choices for path, it in choice.files.items()]
+    files = [(choice, *file) for choice in choices for file in choice.files.items()]
     scanned_for = {choice.scope.lane: choice.scanned_for for choice in choices}
     implicit = {
         choice.scope.lane: implicit_imports(project.root, choice.listing, choice.files.values())
@@ -208,7 +204,7 @@ def _with_final_settings(
         own = [job for job in jobs if job.lane == choice.scope.lane]
         own = with_marker_overrides(project, choice.listing, own, collect, notes)
         if choice.listing.options.lacks_conftests:
-            # Nobody knows what the conftests set before an import, and one process gains nothing.
+            # No preloads: what the conftests set first is unknown, and one process gains nothing.
             own = [replace(job, settings=replace(job.settings, preload=())) for job in own]
         settled += own
     return settled
@@ -220,11 +216,8 @@ def _with_automatic_preloads(
     by_template: dict[object, list[Job]] = defaultdict(list)
     for job in jobs:
         settings = job.settings
-        if (
-            AUTO_PRELOAD in settings.preload
-            and not job.suite.coverage
-            and settings.start != "spawn"
-        ):
+        can_preload = settings.start != "spawn" and not job.suite.coverage
+        if can_preload and AUTO_PRELOAD in settings.preload:
             by_template[job.lane, settings.pytest_args, tuple(settings.env.items())].append(job)
     listings = {choice.scope.lane: choice.listing for choice in choices}
     chosen: dict[int, tuple[str, ...]] = {}
@@ -243,7 +236,7 @@ def _with_automatic_preloads(
 def _leave_out(choices: list[Choice], jobs: Sequence[Job], step: str, reason: str) -> None:
     for choice in choices:
         reasons = {job.path: reason for job in jobs if job.lane == choice.scope.lane}
-        # These steps choose among a lane's files, and do not make the lane itself empty.
+        # A lane does not count as empty just because `--shard` or `--lf` took all its files.
         emptied_by = choice.emptied_by
         choice.drop(step, step, reasons.get)
         choice.emptied_by = emptied_by
@@ -265,7 +258,7 @@ def _last_failed(
 
 
 def _saved_files(path: str, is_needed: bool) -> Sequence[FileResult]:
-    """Only shards must agree on them. For the peaks alone, the first run may lack the file."""
+    """Reads `--durations-from`. Shards need it to agree; for memory peaks it may be missing."""
     try:
         return read_results(path).files if path else ()
     except UsageError:
@@ -277,8 +270,8 @@ def _saved_files(path: str, is_needed: bool) -> Sequence[FileResult]:
 def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> tuple[Job, ...]:
     """Returns the jobs in the order in which they start.
 
-    Last failures and likely matches of `-k` come first, and otherwise the longest. Exclusive files
-    come last, as each drains the machine.
+    Files named by a node id come first, since an id that does not exist ends the run. Then come
+    last failures, likely matches of `-k`, and the longest. Exclusive files wait for all others.
     """
     peaks = {(file.lane, file.path): file.memory_needed for file in saved}
     timed = [
@@ -287,33 +280,24 @@ def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> 
             expected_duration=history.duration(job.lane, job.path),
             expected_memory=history.peak_memory(job.lane, job.path)
             or peaks.get((job.lane, job.path), 0),
+            is_urgent=bool(job.node_ids) or history.is_red(job.lane, job.path),
         )
         for job in jobs
     ]
 
-    def urgency(job: Job) -> tuple[bool, bool, bool, bool, float, int]:
-        # A node id that does not exist ends the run, so that is found out first.
-        has_node_ids = bool(job.node_ids)
-        # A new file may be the longest.
+    def rank(job: Job) -> tuple[bool, bool, bool, bool, float, int]:
+        # A file with no history may be the longest.
         duration = float("inf") if job.expected_duration is None else job.expected_duration
-        is_red = history.is_red(job.lane, job.path)
-        # Without a history, the largest is the likeliest to need splitting.
+        # Among files with no history, the largest is the likeliest to need splitting.
         size = os.path.getsize(job.target) if job.settings.split else 0
-        return (
-            not has_node_ids,
-            not is_red,
-            _lacks_keyword(job),
-            job.settings.exclusive,
-            -duration,
-            -size,
-        )
+        is_green, is_exclusive = not history.is_red(job.lane, job.path), job.settings.exclusive
+        return not job.node_ids, is_green, _lacks_keyword(job), is_exclusive, -duration, -size
 
-    ranked = sorted(((urgency(job), job) for job in timed), key=lambda pair: pair[0])
-    return tuple(replace(job, is_urgent=not all(rank[:2])) for rank, job in ranked)
+    return tuple(sorted(timed, key=rank))
 
 
 def _lacks_keyword(job: Job) -> bool:
-    """Returns whether `-k` is unlikely to select a test of it. That only decides the order."""
+    """Guesses whether `-k` selects no test of the file. The guess only decides the order."""
     if not job.keyword:
         return False
     expression, text = parse(job.keyword), (job.path + read_source(job.target)).lower()

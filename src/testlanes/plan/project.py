@@ -22,14 +22,14 @@ class Project:
         return self.sources.config
 
     def relative(self, path: str) -> str:
-        """An absolute path or node id as reports write it: from the root, with slashes."""
+        """Returns an absolute path or node id as reports write it: from the root, with slashes."""
         file, separator, rest = path.partition("::")
         prefix = self.root.rstrip(os.sep) + os.sep
         inside = file[len(prefix) :] if file.startswith(prefix) else paths.relative(file, self.root)
         return paths.slashed(inside) + separator + rest
 
     def absolute(self, argument: str) -> str:
-        """A path or node id from the command line. A link that leads into the root is followed."""
+        """Makes a typed path or node id absolute. A link that leads into the root is followed."""
         file, separator, rest = argument.partition("::")
         path = paths.as_on_disk(file, self.sources.cwd)
         real = os.path.realpath(path)
@@ -38,7 +38,7 @@ class Project:
         return (real if leads_inside else path) + separator + rest
 
     def from_cwd(self, path: str) -> str:
-        """An absolute path or node id as pytest is given it."""
+        """Returns an absolute path or node id as pytest is given it: from the current folder."""
         file, separator, rest = path.partition("::")
         file = paths.relative(paths.as_on_disk(file, self.sources.cwd), self.sources.cwd)
         looks_like_an_option = file.startswith(("-", "@"))
@@ -46,15 +46,13 @@ class Project:
 
 
 def other_environment(root: str) -> str:
-    """What to say when an import fails and the suite seems to have an environment of its own."""
-    pytest = shutil.which("pytest")
-    candidates = [
-        os.environ.get("VIRTUAL_ENV"),
-        *(os.path.join(root, it) for it in (".venv", "venv")),
-    ]
-    candidates += [str(Path(pytest).parent.parent)] if pytest else []
+    """Returns a hint for a failed import, if the suite seems to use another virtual environment."""
+    candidates = [os.getenv("VIRTUAL_ENV"), *(os.path.join(root, it) for it in (".venv", "venv"))]
+    if pytest := shutil.which("pytest"):
+        candidates.append(str(Path(pytest).parent.parent))
     environments = [it for it in candidates if it and Path(it, "pyvenv.cfg").is_file()]
-    environments += filter(None, [os.environ.get("CONDA_PREFIX")])
+    if conda := os.getenv("CONDA_PREFIX"):
+        environments.append(conda)
     if environments and os.path.realpath(environments[0]) == os.path.realpath(sys.prefix):
         return ""
     is_tool = any(Path(sys.prefix, it).exists() for it in ("pipx_metadata.json", "uv-receipt.toml"))

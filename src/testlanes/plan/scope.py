@@ -24,21 +24,22 @@ class Scope:
     settings: Settings
     # pytest's path arguments. None if the paths asked for lie outside the lane.
     arguments: tuple[str, ...] | None
-    # Each expression with its origin. With none, the suite's own applies.
+    # Each `-m` and `-k` expression, with its origin. With none, the one in addopts applies.
     markers: tuple[tuple[str, str], ...]
     keywords: tuple[tuple[str, str], ...]
     # The marker and the keyword by the config alone, if it has them.
     configured: tuple[str | None, str | None]
     rules: tuple[PathRule, ...]
+    # A flag, a variable, the current folder or a device mask may leave out some of its tests.
     narrowed: bool
-    # All that the user did to narrow it, the same for each lane that was narrowed alike.
+    # The selections that the user gave. Equal for lanes that were narrowed in the same way.
     narrowing: tuple[object, ...]
 
     def marker(self, listing: Listing) -> str:
         return _joined(self.markers) if self.markers else listing.options.marker
 
     def lane_selection(self, listing: Listing) -> tuple[str, str]:
-        """The marker and the keyword that make a test the lane's. Without a lane, every test is."""
+        """Returns the lane's `-m` and `-k` before flags narrow them; empty if there is no lane."""
         if self.lane is None:
             return "", ""
         marker, keyword = self.configured
@@ -53,7 +54,7 @@ class Scope:
 
 
 def scopes_of_run(lister: Lister) -> list[Scope]:
-    """Also starts their templates, whose imports then overlap with the runner's own."""
+    """Returns each selected lane's scope, and starts its template to import while we go on."""
     project = lister.project
     lanes: list[str | None] = [*project.sources.selected_lanes()[0]]
     scopes = [_scope_of(project, lister, lane) for lane in lanes or [None]]
@@ -63,19 +64,20 @@ def scopes_of_run(lister: Lister) -> list[Scope]:
 
 
 def _scope_of(project: Project, lister: Lister, lane: str | None) -> Scope:
-    sources = project.sources
+    sources, invocation = project.sources, project.sources.invocation
     settings = sources.settings(lane)
-    invocation = sources.invocation
     expressions = {key: tuple(_values_in_force(project, lane, key)) for key in ("marker", "k")}
     for text, origin in (*expressions["marker"], *expressions["k"]):
         parse(text, origin)
     is_in_a_folder = not (lane or settings.paths) and sources.cwd != project.root
     by_keys = [(key, sources.given[key]) for key in _NARROWING_KEYS if sources.given.get(key)]
     by_paths = [project.relative(project.absolute(path)) for path in invocation.paths]
-    by_arguments = narrowing_arguments(invocation.pytest_args)
     configured = sources.config.top | sources.lane_layer(lane)
-    typed = [*by_keys, *by_paths, *by_arguments, *["--last-failed"] * invocation.last_failed]
-    typed += ["--known only"] * (invocation.known == "only")
+    typed = [*by_keys, *by_paths, *narrowing_arguments(invocation.pytest_args)]
+    if invocation.last_failed:
+        typed.append("--last-failed")
+    if invocation.known == "only":
+        typed.append("--known only")
     return Scope(
         lane=lane,
         settings=settings,
@@ -95,7 +97,7 @@ def _scope_of(project: Project, lister: Lister, lane: str | None) -> Scope:
 
 
 def paths_outside(project: Project, scopes: Sequence[Scope]) -> list[str]:
-    """The paths and node ids asked for that none of the lanes walks."""
+    """Returns the typed paths and node ids that lie outside the `paths` of all these lanes."""
     own = [project.sources.lane_layer(scope.lane).get("paths") for scope in scopes]
     if not all(own):
         return []
@@ -109,7 +111,7 @@ def paths_outside(project: Project, scopes: Sequence[Scope]) -> list[str]:
 
 
 def narrowing_arguments(pytest_args: Sequence[str]) -> list[str]:
-    """Each of pytest's own options that drops tests, with its value."""
+    """Returns those of pytest's options that drop tests, each joined with its value."""
     found = []
     for argument, following in zip(pytest_args, [*pytest_args[1:], ""], strict=False):
         if argument.startswith(_NARROWING_PYTEST_ARGS):
@@ -119,7 +121,7 @@ def narrowing_arguments(pytest_args: Sequence[str]) -> list[str]:
 
 
 def default_paths(suite: SuiteOptions) -> list[str]:
-    """What pytest walks when it is started in its rootdir with no path."""
+    """Returns the paths that pytest collects when it is started in its rootdir with none."""
     rootdir = suite.rootdir
     patterns = [os.path.join(glob.escape(rootdir), it) for it in suite.testpaths]
     found = [os.path.normpath(it) for p in patterns for it in sorted(glob.glob(p, recursive=True))]
@@ -127,7 +129,10 @@ def default_paths(suite: SuiteOptions) -> list[str]:
 
 
 def _values_in_force(project: Project, lane: str | None, key: str) -> list[tuple[Any, str]]:
-    """A flag or a variable narrows what a lane says, and replaces what the top says."""
+    """Returns the values of a selecting key that apply together, each with its origin.
+
+    A flag or a variable adds to a lane's value, but replaces the one at the top of the config.
+    """
     sources = project.sources
     own = sources.lane_layer(lane)
     in_force = [(own[key], f"lane {lane}")] if key in own else []
@@ -176,4 +181,4 @@ def _arguments(project: Project, lister: Lister, lane: str | None) -> tuple[str,
 
 def _joined(expressions: tuple[tuple[str, str], ...]) -> str:
     texts = [text.strip() for text, _ in expressions if text.strip()]
-    return " and ".join(f"({text})" for text in texts) if texts[1:] else "".join(texts)
+    return texts[0] if len(texts) == 1 else " and ".join(f"({text})" for text in texts)

@@ -16,9 +16,11 @@ from testlanes.selection.imports import is_installed
 
 @dataclass(frozen=True)
 class Sharding:
-    mine: list[Job]
+    # The jobs of this shard.
+    jobs: list[Job]
     # How many entries the results of all shards have together.
     entries: int
+    # A digest of each input of the selection. Shards can be merged only if these are equal.
     selected_by: dict[str, str]
 
 
@@ -32,26 +34,24 @@ def shard_of(
     by_key = {(job.lane or "", job.path): job for job in jobs}
     durations = shards.estimates(by_key, {key: file.duration for key, file in timed.items()})
     divisible = {key for key, job in by_key.items() if _may_be_divided(job) and key in timed}
-    shards_by_file = shards.split_with_pieces(durations, total, divisible)
-    mine, weights = [], {}
+    split = shards.split_with_pieces(durations, total, divisible)
+    own_jobs, weights = [], {}
     for key, job in by_key.items():
         piece = None
-        if len(set(shards_by_file[key])) > 1:
+        if len(set(split[key])) > 1:
             weights[key] = {test.nodeid: test.duration for test in timed[key].tests}
-            indexes = tuple(
-                number for number, home in enumerate(shards_by_file[key]) if home == index
-            )
-            piece = Piece(indexes=indexes, total=len(shards_by_file[key]), durations=weights[key])
-        if index in shards_by_file[key]:
-            mine.append(replace(job, piece=piece))
+            indexes = tuple(number for number, owner in enumerate(split[key]) if owner == index)
+            piece = Piece(indexes=indexes, total=len(split[key]), durations=weights[key])
+        if index in split[key]:
+            own_jobs.append(replace(job, piece=piece))
     inputs: dict[str, list[object]] = defaultdict(list)
-    inputs["the split"] = [total, sorted(shards_by_file.items()), sorted(weights.items())]
+    inputs["the split"] = [total, sorted(split.items()), sorted(weights.items())]
     inputs["the test files"] = [digest_of_source(by_key[key].target) for key in sorted(by_key)]
     for choice in sorted(choices, key=lambda choice: choice.scope.lane or ""):
         for name, value in _selectors(project, choice):
             inputs[name].append((choice.scope.lane, value))
     selected_by = {name: digest(values) for name, values in inputs.items()}
-    return Sharding(mine, sum(len(set(each)) for each in shards_by_file.values()), selected_by)
+    return Sharding(own_jobs, sum(len(set(each)) for each in split.values()), selected_by)
 
 
 def _may_be_divided(job: Job) -> bool:
@@ -61,7 +61,7 @@ def _may_be_divided(job: Job) -> bool:
 
 
 def _selectors(project: Project, choice: Choice) -> Iterator[tuple[str, object]]:
-    """Whatever chooses among the tests of a lane's files, by the name that a user knows it by."""
+    """Yields each input that selects among a lane's tests, under a name that the user knows."""
     scope, listing, invocation = choice.scope, choice.listing, project.sources.invocation
     yield "the paths", [project.relative(project.absolute(path)) for path in invocation.paths]
     yield "--marker", scope.marker(listing)

@@ -4,10 +4,10 @@ A truth table is an integer: bit `row` is set where the expression holds, and a 
 say which names are true. The runner has its own parser because it never imports pytest.
 """
 
-import keyword
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from keyword import iskeyword
 from typing import NoReturn
 
 from testlanes.model.errors import UsageError
@@ -47,7 +47,7 @@ def names_in(expression: Expression) -> Iterator[Name]:
 
 
 def columns(count: int) -> tuple[list[int], int]:
-    """The truth table of each of `count` free names, and the table that is always true."""
+    """Returns the truth table of each of `count` free names, and the table that is always true."""
     tables: list[int] = []
     for index in range(count):
         rows = 1 << index
@@ -99,9 +99,7 @@ class _Parser:
         name = self._take("a name, 'not' or '('", _is_name)
         arguments: list[tuple[str, str]] = []
         while self._accept("," if arguments else "("):
-            key = self._take(
-                "a keyword", lambda it: it.isidentifier() and not keyword.iskeyword(it)
-            )
+            key = self._take("a keyword", lambda it: it.isidentifier() and not iskeyword(it))
             self._take("'='", lambda token: token == "=")
             arguments.append((key, self._take("a quoted text or a number", _VALUE.fullmatch)))
         if arguments:
@@ -110,7 +108,8 @@ class _Parser:
 
     def _accept(self, token: str) -> bool:
         is_next = self._tokens[self._at][0] == token
-        self._at += is_next
+        if is_next:
+            self._at += 1
         return is_next
 
     def _take(self, expected: str, fits: Callable[[str], object]) -> str:

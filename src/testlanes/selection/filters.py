@@ -33,14 +33,15 @@ class PathRule:
             return not any(is_within(path, folder) for folder in self.values)
         if self.kind == "include-files":
             return is_named(path, self.values)
-        return any(folded(text) in folded(path) for text in self.values) == (self.kind == "filter")
+        has_text = any(folded(text) in folded(path) for text in self.values)
+        return has_text if self.kind == "filter" else not has_text
 
     def __str__(self) -> str:
         return f"{self.kind} {','.join(self.values)} (from {self.origin})"
 
 
 def narrowed_paths(lane_paths: Iterable[str], asked: Iterable[str]) -> list[str]:
-    """What lies both under a lane's paths and under the paths or node ids asked for."""
+    """Returns the overlap of a lane's paths with the paths or node ids that were asked for."""
     kept = []
     for argument in asked:
         path = argument.partition("::")[0]

@@ -22,6 +22,10 @@ def is_installed(path: str) -> bool:
     return "site-packages" in path or "dist-packages" in path
 
 
+def is_beneath(path: str, conftest: str) -> bool:
+    return path.startswith(os.path.dirname(conftest) + os.sep)
+
+
 def loads_by_computed_name(text: str) -> bool:
     hints = ("importlib", "__import__", "runpy", "exec(")
     return any(hint in text for hint in hints) and bool(_LOADS_ANYTHING.search(text))
@@ -31,60 +35,48 @@ class ModuleFinder:
     def __init__(self, root: str, sys_path: Sequence[str]) -> None:
         self._root = root
         self._sys_path = [entry for entry in dict.fromkeys(sys_path) if os.path.isdir(entry)]
-        self._findable: dict[str, bool] = {}
-        self._submodules: dict[str, bool] = {}
-        self._folder_contents: dict[str, frozenset[str]] = {}
-        self._is_file: dict[str, bool] = {}
-        self._search_paths: dict[str, list[str]] = {}
-        self._found: dict[str, frozenset[str]] = {}
+        # Each finder has its own caches, since a big suite asks the same thousands of times.
+        self.is_submodule = functools.cache(self._is_submodule)
+        self.search_path = functools.cache(self._search_path)
+        self._absolute = functools.cache(lambda name: frozenset(self._files_for_absolute(name)))
+        self._names_in = functools.cache(_names_in)
+        self._is_file = functools.cache(os.path.isfile)
 
     @functools.cached_property
     def project_files(self) -> list[str]:
         def is_skipped(name: str) -> bool:
             return name.startswith(".") or name in _NOT_THE_PROJECT
 
-        found = paths.walk(self._root, is_skipped, follows_links=True)
-        return [
-            os.path.join(it, name)
-            for it, _, names in found
-            for name in names
-            if name.endswith(".py")
-        ]
+        files = []
+        for folder, _, names in paths.walk(self._root, is_skipped, follows_links=True):
+            files += [os.path.join(folder, name) for name in names if name.endswith(".py")]
+        return files
 
     def files_for(self, name: str, importer: str) -> frozenset[str]:
-        """Every file that importing `name` may run, its packages' included."""
-        if name.startswith("."):
-            folder = importer
-            for _ in range(len(name) - len(name.lstrip("."))):
-                folder = os.path.dirname(folder)
-            parts = [part for part in name.split(".") if part]
-            return frozenset(
-                [*self._existing(folder, "__init__.py"), *self._files_along(folder, parts)]
-            )
-        if name not in self._found:
-            self._found[name] = frozenset(self._files_for_absolute(name.split(".")))
-        return self._found[name]
+        """Returns every file that importing `name` may run, with those of its parent packages."""
+        if not name.startswith("."):
+            return self._absolute(name)
+        folder = importer
+        for _ in range(len(name) - len(name.lstrip("."))):
+            folder = os.path.dirname(folder)
+        modules = self._files_along(folder, [part for part in name.split(".") if part])
+        return frozenset([*self._existing(folder, "__init__.py"), *modules])
 
     def is_findable(self, package: str) -> bool:
-        if package not in self._findable:
-            is_known = package in sys.stdlib_module_names or package in self._folders_holding
-            self._findable[package] = is_known or bool(self.search_path(package))
-        return self._findable[package]
+        is_known = package in sys.stdlib_module_names or package in self._folders_holding
+        return is_known or bool(self.search_path(package))
 
-    def is_submodule(self, name: str) -> bool:
-        if name not in self._submodules:
-            top, *rest = name.split(".")
-            places = [os.path.join(folder, top, *rest) for folder in self.search_path(top)]
-            self._submodules[name] = any(
-                os.path.isdir(it) or os.path.isfile(it + ".py") for it in places
-            )
-        return self._submodules[name]
+    def _is_submodule(self, name: str) -> bool:
+        top, *rest = name.split(".")
+        places = [os.path.join(folder, top, *rest) for folder in self.search_path(top)]
+        return any(os.path.isdir(it) or os.path.isfile(it + ".py") for it in places)
 
-    def _files_for_absolute(self, parts: list[str]) -> Iterator[str]:
+    def _files_for_absolute(self, name: str) -> Iterator[str]:
+        parts = name.split(".")
         top = parts[0]
         if not top.isidentifier() or top in ("pytest", "_pytest"):
             return
-        # Any folder of the project may be on the path, through a conftest's own doing.
+        # A conftest may put any folder of the project on `sys.path`.
         folders = set(self._folders_holding.get(top, ()))
         if top in sys.stdlib_module_names:
             folders = {it for it in folders if not self._existing(it, "__init__.py")}
@@ -93,21 +85,19 @@ class ModuleFinder:
         for folder in folders:
             yield from self._files_along(folder, parts)
 
-    def search_path(self, top: str) -> list[str]:
-        if top in self._search_paths:
-            return self._search_paths[top]
+    def _search_path(self, top: str) -> list[str]:
+        """Returns the folders from which a top-level module can be imported."""
         found = [
             entry
             for entry in self._sys_path
             if (top in self._names_in(entry) and os.path.isdir(os.path.join(entry, top)))
             or self._existing(entry, f"{top}.py")
         ]
-        # An editable install may have a finder instead. A top-level name imports nothing.
+        # An editable install may use a finder. For a top-level name, `find_spec` imports nothing.
         with contextlib.suppress(ImportError, ValueError):
             if not found and (spec := importlib.util.find_spec(top)):
                 places = spec.submodule_search_locations or [spec.origin or ""]
                 found = [os.path.dirname(place) for place in places]
-        self._search_paths[top] = found
         return found
 
     def _files_along(self, folder: str, parts: list[str]) -> Iterator[str]:
@@ -127,17 +117,7 @@ class ModuleFinder:
         if name not in self._names_in(folder):
             return []
         path = os.path.join(folder, name)
-        if path not in self._is_file:
-            self._is_file[path] = os.path.isfile(path)
-        return [path] if self._is_file[path] else []
-
-    def _names_in(self, folder: str) -> frozenset[str]:
-        if folder not in self._folder_contents:
-            try:
-                self._folder_contents[folder] = frozenset(os.listdir(folder))
-            except OSError:
-                self._folder_contents[folder] = frozenset()
-        return self._folder_contents[folder]
+        return [path] if self._is_file(path) else []
 
     @functools.cached_property
     def _folders_holding(self) -> dict[str, set[str]]:
@@ -152,8 +132,15 @@ class ModuleFinder:
 
 @functools.lru_cache(maxsize=8)
 def module_finder(root: str, sys_path: tuple[str, ...]) -> ModuleFinder:
-    """The pre-scan, the preloads and the implicit imports share one walk of the project."""
+    """Returns a shared finder, so that all its users together walk the project only once."""
     return ModuleFinder(root, sys_path)
+
+
+def _names_in(folder: str) -> frozenset[str]:
+    try:
+        return frozenset(os.listdir(folder))
+    except OSError:
+        return frozenset()
 
 
 def _is_helper(name: str) -> bool:

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from testlanes.selection.source import bound_by_import, last_name, string_value
+
 # Stands for a marker whose name is only known when the code runs.
 COMPUTED = "*"
 
@@ -36,7 +38,7 @@ class MarkReader:
         self._bindings: dict[str, list[ast.expr | None]] = defaultdict(list)
         self._find_bindings()
         if "*" in self._imported and self._uses_a_global_mark():
-            # A star import may have brought it, whatever else of that name the module has.
+            # A star import may have brought in `pytest.mark`, even if `mark` is also bound here.
             self._imported.add("mark")
         self._pytest_mark_nodes = set(filter(self._is_pytest_mark, self._nodes))
 
@@ -55,16 +57,16 @@ class MarkReader:
         return Marks(applied, suspected, self._on_every_test(), frozenset(self._registered()))
 
     def tests(self) -> dict[str, set[str]]:
-        """Each test that the file spells out, with the markers that are spelled on it."""
+        """Returns each test that the file defines, with the markers that are written on it."""
         return dict(self._tests_in(self._tree.body, "", set()))
 
     def first_line_taking_marks_from(self, packages: Collection[str]) -> int | None:
-        """The first line that takes a base class, a decorator, marks or tests from them."""
+        """Returns the first line that uses a base class, decorator, mark or test of `packages`."""
         names = set()
         for node in self._nodes:
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                if (getattr(node, "module", alias.name) or "").partition(".")[0] in packages:
-                    names.add(name := alias.asname or alias.name.partition(".")[0])
+            for name, package in bound_by_import(node):
+                if package in packages:
+                    names.add(name)
                     if isinstance(node, ast.ImportFrom) and _MAY_HOLD_MARKS.match(name):
                         return node.lineno
         used = [it for node in self._nodes for it in getattr(node, "bases", ())]
@@ -79,39 +81,37 @@ class MarkReader:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._note_import(node)
             elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                for target in targets:
                     if isinstance(target, ast.Name):
                         assigned.add(target)
                         self._bindings[target.id].append(node.value)
                         if self._looks_like_pytest_mark(node.value):
                             self._aliases.add(target.id)
-            elif name := _name_bound_by(node):
-                self._bindings[name] += [] if node in assigned else [None]
+            elif node not in assigned and (name := _name_bound_by(node)):
+                self._bindings[name].append(None)
 
     def _uses_a_global_mark(self) -> bool:
         uses = {it for it in self._nodes if isinstance(it, ast.Name) and it.id == "mark"}
-        for function in self._nodes if uses else ():
-            if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+        for function in self._nodes:
+            if uses and isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
                 inside = [it for part in (function.args, *function.body) for it in ast.walk(part)]
                 if any(_name_bound_by(node) == "mark" for node in inside):
                     uses.difference_update(it for part in function.body for it in ast.walk(part))
         return bool(uses)
 
     def _note_import(self, node: ast.Import | ast.ImportFrom) -> None:
-        for alias in node.names:
-            name = alias.asname or alias.name.partition(".")[0]
-            source = getattr(node, "module", alias.name) or ""
+        for alias, (name, package) in zip(node.names, bound_by_import(node), strict=True):
             self._bindings[name].append(None)
             if alias.name == "mark":
                 self._aliases.add(name)
                 self._imported.add(name)
             elif alias.name == "pytest":
                 self._pytest_names.add(name)
-            elif source.partition(".")[0] not in sys.stdlib_module_names:
+            elif package not in sys.stdlib_module_names:
                 self._imported.add(name)
 
     def _looks_like_pytest_mark(self, node: ast.AST) -> bool:
-        """Whether the node may be `pytest.mark`."""
         if isinstance(node, ast.Attribute):
             return node.attr in ("mark", "MARK_GEN")
         return isinstance(node, ast.Name) and node.id in self._aliases
@@ -123,13 +123,12 @@ class MarkReader:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
             values = self._bindings.get(node.id, [])
             is_alias = any(it and self._may_hold_pytest_mark(it, {node.id}) for it in values)
-            return node.id in self._aliases and (
-                is_alias or node.id in self._imported or not values
-            )
+            may_be_imported = node.id in self._imported or not values
+            return node.id in self._aliases and (is_alias or may_be_imported)
         return False
 
     def _may_hold_pytest_mark(self, value: ast.expr, seen: set[str]) -> bool:
-        """For what is assigned: `x = mark` hands `pytest.mark` on only if `mark` may be that."""
+        """Follows assignments such as `x = mark` back, to see if they start from `pytest.mark`."""
         if not (isinstance(value, ast.Name) and self._looks_like_pytest_mark(value)):
             return self._looks_like_pytest_mark(value)
         sources = self._bindings.get(value.id)
@@ -150,23 +149,24 @@ class MarkReader:
             return
         accounted_for: list[ast.AST] = []
         if isinstance(node, ast.Call):
-            function = _last_name(node.func)
+            function = last_name(node.func)
             arguments = [*node.args, *(it.value for it in node.keywords)]
             if function in ("getattr", "hasattr") and len(arguments) > 1:
                 accounted_for = [arguments[0]]
                 if function == "getattr" and self._may_come_from_pytest(arguments[0]):
-                    yield _text(arguments[1]) or COMPUTED
+                    yield string_value(arguments[1]) or COMPUTED
             elif function == "add_marker" and arguments and not _marks_a_running_test(node):
                 yield from self._names_added_by(arguments[0], set())
             elif function in _MARK_CLASSES and self._is_from_pytest(node.func):
-                yield (arguments and _text(arguments[0])) or COMPUTED
+                name = string_value(arguments[0]) if arguments else None
+                yield name or COMPUTED
         elif isinstance(node, ast.Assign) and all(isinstance(it, ast.Name) for it in node.targets):
             accounted_for = [node.value]
         if self._pytest_mark_nodes and any(
             it in self._pytest_mark_nodes and it not in accounted_for
             for it in ast.iter_child_nodes(node)
         ):
-            # `pytest.mark` is handed on, and anything may be taken from it.
+            # `pytest.mark` itself is passed to other code, which may take any marker from it.
             yield COMPUTED
 
     def _is_from_pytest(self, function: ast.expr) -> bool:
@@ -175,7 +175,7 @@ class MarkReader:
         )
 
     def _names_added_by(self, node: ast.expr | None, seen: set[str]) -> Iterator[str]:
-        """What `add_marker(node)` applies as a text. A `mark.NAME` is found where it is spelled."""
+        """Yields the names that `add_marker(node)` gets as text. `mark.NAME` is found elsewhere."""
         if isinstance(node, ast.IfExp):
             yield from (
                 *self._names_added_by(node.body, seen),
@@ -185,7 +185,8 @@ class MarkReader:
             for value in self._bindings.get(node.id) or [None]:
                 yield from self._names_added_by(value, seen | {node.id})
         elif isinstance(node, ast.Constant):
-            yield from [node.value] if isinstance(node.value, str) else []
+            if isinstance(node.value, str):
+                yield node.value
         elif node is None or not self._literal_marker(node):
             yield COMPUTED
 
@@ -193,28 +194,34 @@ class MarkReader:
         while isinstance(node, ast.Call | ast.Attribute):
             if isinstance(node, ast.Attribute) and self._looks_like_pytest_mark(node.value):
                 return node.attr
-            if isinstance(node, ast.Call) and _last_name(node.func) == "getattr" and node.args:
-                return _text(node.args[-1]) if self._looks_like_pytest_mark(node.args[0]) else None
+            if isinstance(node, ast.Call) and last_name(node.func) == "getattr" and node.args:
+                return (
+                    string_value(node.args[-1])
+                    if self._looks_like_pytest_mark(node.args[0])
+                    else None
+                )
             node = node.func if isinstance(node, ast.Call) else node.value
         return None
 
     def _on_every_test(self) -> frozenset[str]:
         if len(self._bindings.get("pytestmark", [])) != 1 or "*" in self._bindings:
             return frozenset()
-        if sum(_last_name(node) == "pytestmark" for node in self._nodes) != 1:
+        if sum(last_name(node) == "pytestmark" for node in self._nodes) != 1:
             return frozenset()
         return frozenset(self._pytestmark(self._tree.body))
 
     def _pytestmark(self, body: list[ast.stmt]) -> set[str]:
         values = [it.value for it in body if isinstance(it, ast.Assign | ast.AnnAssign)]
         value = next((it for it in values if it in self._bindings.get("pytestmark", [])), None)
-        items = value.elts if isinstance(value, ast.List) else [value] if value else []
+        if value is None:
+            return set()
+        items = value.elts if isinstance(value, ast.List) else [value]
         return set(filter(None, map(self._literal_marker, items)))
 
     def _registered(self) -> Iterator[str]:
         for node in self._nodes:
-            if isinstance(node, ast.Call) and _last_name(node.func) == "addinivalue_line":
-                texts = [_text(argument) or "" for argument in node.args]
+            if isinstance(node, ast.Call) and last_name(node.func) == "addinivalue_line":
+                texts = [string_value(argument) or "" for argument in node.args]
                 if len(texts) == 2 and texts[0] == "markers":
                     yield texts[1].split(":")[0].split("(")[0].strip()
 
@@ -241,30 +248,22 @@ def _name_bound_by(node: ast.AST) -> str | None:
 
 
 def _names_that_may_give_marks(node: ast.AST) -> Iterator[str | None]:
-    """A condition gives none, as in `@skipIf(graphviz is None, ...)`."""
+    """Yields the names in an expression, except in conditions: `@skipIf(graphviz is None, ...)`."""
     match node:
         case ast.Compare() | ast.UnaryOp(ast.Not()):
             return
-        case ast.Call(function) if _last_name(function) in _TAKE_A_CONDITION:
+        case ast.Call(function) if last_name(function) in _TAKE_A_CONDITION:
             parts: Iterable[ast.AST] = [function]
         case _:
             parts = ast.iter_child_nodes(node)
-    yield _last_name(node)
+    yield last_name(node)
     for part in parts:
         yield from _names_that_may_give_marks(part)
 
 
 def _marks_a_running_test(call: ast.Call) -> bool:
-    """`request.node.add_marker` comes too late for `-m`."""
+    """Returns whether the call is `request.node.add_marker`, which comes too late for `-m`."""
     return ast.unparse(call.func) == "request.node.add_marker"
-
-
-def _text(node: ast.expr) -> str | None:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
-
-
-def _last_name(node: ast.AST) -> str | None:
-    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
 
 
 def _root_name(node: ast.expr) -> str | None:

@@ -1,6 +1,5 @@
 """Proves that lanes take every test exactly once: for all markers, and for all paths."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,21 +20,23 @@ class LaneShape:
     expression: Expression
     paths: tuple[str, ...]
     rules: tuple[PathRule, ...] = ()
-    # Why it selects by something that the proof cannot reason about.
+    # How the lane selects, if the proof cannot reason about that: "selects by -k", for example.
     unprovable_because: str = ""
 
     def covers(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self.paths)
 
     def walks(self, path: str) -> bool:
+        """Returns whether the path is under the lane's paths, and passes its rules too."""
         return self.covers(path) and all(rule.keeps(path) for rule in self.rules)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Defect:
-    """Tests in `region` with the markers `present` and none of `absent` are taken by `lanes`."""
+    """A hole or an overlap: `lanes` take the tests in `region` with `present` and no `absent`."""
 
     region: str
+    # The lanes whose paths and rules include the region.
     walkers: tuple[str, ...]
     present: tuple[str, ...]
     absent: tuple[str, ...]
@@ -50,7 +51,7 @@ class Defect:
             times = "twice" if len(self.lanes) == 2 else f"{len(self.lanes)} times"
             fate = f"would run {times}, in {' and '.join(self.lanes)}"
         elif self.near_misses:
-            fate = f"would run nowhere: {', '.join(self.near_misses)} does not walk there"
+            fate = f"would run nowhere: it is outside the paths of {', '.join(self.near_misses)}"
         else:
             fate = f"would run nowhere: none of {', '.join(self.walkers)} takes it"
         return f"a test{marks} under {self.region} {fate}"
@@ -76,11 +77,11 @@ def prove(lanes: Sequence[LaneShape]) -> Proof:
         return Proof(markers=markers, unprovable=(why,), too_large=True)
     if unprovable := tuple(_obstacles(lanes)):
         return Proof(markers=markers, unprovable=unprovable)
-    space = _TruthTables(markers, lanes)
+    tables = _TruthTables(markers, lanes)
     regions = _regions(lanes)
-    defects = (it for walkers, region in regions.items() for it in space.defects(region, walkers))
-    is_small = len(regions) << len(markers) <= _MAX_ROWS_SHOWN
-    rows = (row for walkers, region in regions.items() for row in space.rows(region, walkers))
+    defects = (it for walkers, region in regions.items() for it in tables.defects(region, walkers))
+    is_small = len(regions) * 2 ** len(markers) <= _MAX_ROWS_SHOWN
+    rows = (row for walkers, region in regions.items() for row in tables.rows(region, walkers))
     return Proof(
         markers=markers,
         rows=tuple(rows) if is_small else (),
@@ -104,10 +105,10 @@ def _path_texts(lanes: Sequence[LaneShape]) -> list[str]:
 
 
 def _regions(lanes: Sequence[LaneShape]) -> dict[tuple[str, ...], str]:
-    """For each set of lanes that walks some path: a description of those paths.
+    """Returns, for each set of lanes that share some paths, a description of those paths.
 
-    A path's fate depends only on the deepest listed folder above it and on the texts in it, so
-    one made-up path for each such case stands for all real ones.
+    Which lanes take a path depends only on the deepest listed folder above it, and on the filter
+    texts in it. So one made-up path for each such case stands for all real ones.
     """
     walked = {folder for lane in lanes for folder in lane.paths}
     cut = [rule for lane in lanes for rule in lane.rules if rule.kind == "exclude-paths"]
@@ -116,9 +117,10 @@ def _regions(lanes: Sequence[LaneShape]) -> dict[tuple[str, ...], str]:
     regions: dict[tuple[str, ...], list[str]] = {}
     for border in sorted(it for it in borders if any(lane.covers(it) for lane in lanes)):
         seen = set()
-        for size in range(1 if border.endswith(".py") else len(texts) + 1):
+        is_file = border.endswith(".py")
+        place = border if is_file else f"{border}/".removeprefix("./")
+        for size in range(1 if is_file else len(texts) + 1):
             for inside in itertools.combinations(texts, size):
-                place = border if border.endswith(".py") else f"{border}/".removeprefix("./")
                 path = "\0".join([place, *inside])
                 walkers = tuple(lane.name for lane in lanes if lane.walks(path))
                 suffix = f" (paths with {' and '.join(map(repr, inside))})" if inside else ""
@@ -152,12 +154,12 @@ class _TruthTables:
             once |= self._tables[name]
         wrong = again | (self._always & ~once)
         while wrong:
-            row = (wrong & -wrong).bit_length() - 1
+            row = (wrong & -wrong).bit_length() - 1  # the lowest set bit
             takers = self._takers(row, walkers)
-            same_fate = self._always
+            same_takers = self._always
             for name in walkers:
-                same_fate &= self._tables[name] if name in takers else ~self._tables[name]
-            decisive, covered = self._generalize(row, same_fate)
+                same_takers &= self._tables[name] if name in takers else ~self._tables[name]
+            decisive, covered = self._generalize(row, same_takers)
             wrong &= ~covered
             yield Defect(
                 region=region,
@@ -169,14 +171,14 @@ class _TruthTables:
             )
 
     def _generalize(self, row: int, table: int) -> tuple[list[str], int]:
-        """The markers of a row that keep it inside the table, and the rows that agree on them."""
+        """Returns the markers that keep a row inside the table, and the rows that agree on them."""
         present = self._present(row)
 
         def agreeing(markers: list[str]) -> int:
-            literals = (
-                self._columns[it] if it in present else ~self._columns[it] for it in markers
-            )
-            return functools.reduce(int.__and__, literals, self._always)
+            rows = self._always
+            for marker in markers:
+                rows &= self._columns[marker] if marker in present else ~self._columns[marker]
+            return rows
 
         decisive = list(self._markers)
         for marker in self._markers:

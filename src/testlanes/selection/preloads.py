@@ -7,23 +7,30 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from testlanes.model.plan import Listing
-from testlanes.selection.imports import is_installed, module_finder
-from testlanes.selection.source import leading_imports, parse_file, read_source
+from testlanes.selection.imports import is_beneath, is_installed, module_finder
+from testlanes.selection.source import (
+    bound_by_import,
+    leading_imports,
+    parse_file,
+    read_source,
+    with_parents,
+)
 from testlanes.system import paths
 
-# These run before a test module is imported.
+# The hooks that run before a test module is imported.
 _EARLY_HOOKS = (
     *("pytest_addoption", "pytest_addhooks", "pytest_plugin_registered", "pytest_cmdline_main"),
     *("pytest_configure", "pytest_sessionstart", "pytest_collection", "pytest_collectstart"),
     *("pytest_ignore_collect", "pytest_collect_file", "pytest_pycollect_makemodule"),
 )
-# The listing shows what was done to these, and a preload gets or is held against that.
+# Assignments that are no obstacle: the listing reports them, and a preload is given the same
+# changes or is checked against them.
 _CHANGES_SEEN_BY_LISTING = ("os.environ", "sys.path[")
 _PATCHING_CALLS = ("setattr", "patch", "register_assert_rewrite", "sys.modules.", "sys.meta_path.")
 
 
 def common_imports(root: str, listing: Listing, files: Iterable[str]) -> list[str]:
-    """In the order of the first file. `files` are absolute paths."""
+    """Returns the modules to preload for these absolute paths, in the first file's import order."""
     reader = _Reader(root, listing)
     common: dict[str, None] | None = None
     folders = set()
@@ -39,14 +46,14 @@ def common_imports(root: str, listing: Listing, files: Iterable[str]) -> list[st
 class _Reader:
     def __init__(self, root: str, listing: Listing) -> None:
         self._root, self._listing = root, listing
-        self._may_have_side_effects = functools.cache(may_have_side_effects)
+        self._may_have_side_effects = functools.cache(_may_have_side_effects)
         self._finder = module_finder(root, listing.options.sys_path)
-        self._imports_by_source: dict[str, list[str]] = {}
+        self._absolute_imports = functools.cache(lambda source: list(_absolute_imports(source)))
 
     def imports_of_process(self, path: str) -> dict[str, None]:
         found: dict[str, None] = {}
         if self._listing.files[path] != "other":
-            conftests = [it for it in self._listing.conftests if _is_above(it, path)]
+            conftests = [it for it in self._listing.conftests if is_beneath(path, it)]
             for source in (*conftests, path):
                 if not self._follow(source, found, set()):
                     break
@@ -69,12 +76,10 @@ class _Reader:
         return bool(providers) and not is_shadowed and (not rest or self._finder.is_submodule(name))
 
     def _follow(self, source: str, found: dict[str, None], seen: set[str]) -> bool:
-        """Adds its first imports, and its helpers'. False after one with side effects."""
+        """Adds the leading imports of a file and its helpers. Returns False at a side effect."""
         seen.add(source)
-        if source not in self._imports_by_source:
-            self._imports_by_source[source] = list(_absolute_imports(source))
-        for name in self._imports_by_source[source]:
-            found |= dict.fromkeys(_with_parents(name))
+        for name in self._absolute_imports(source):
+            found |= dict.fromkeys(with_parents(name))
             for module in sorted(self._finder.files_for(name, source) - seen):
                 if is_installed(module):
                     continue
@@ -90,7 +95,7 @@ class _Reader:
 
 
 def _absolute_imports(source: str) -> Iterator[str]:
-    """Its own package comes first, as it does in Python."""
+    """Yields the file's own package, which Python imports first, and then its leading imports."""
     package: list[str] = []
     folder = os.path.dirname(source)
     while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
@@ -106,28 +111,19 @@ def _absolute_imports(source: str) -> Iterator[str]:
             yield ".".join([*package[: len(package) - level + 1], name[level:]]).rstrip(".")
 
 
-def _with_parents(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-
-
 def _is_test_code(name: str) -> bool:
-    """pytest must import those itself, to rewrite their assertions."""
+    """Returns whether pytest must import the module itself, to rewrite its assertions."""
     return any(
         part.startswith(("test", "conftest")) or part.endswith("_test") for part in name.split(".")
     )
 
 
-def _is_above(conftest: str, path: str) -> bool:
-    return path.startswith(os.path.dirname(conftest) + os.sep)
-
-
-def may_have_side_effects(path: str, *, is_test_code: bool) -> bool:
-    """Any module may by assigning to another's attributes. A test's helper may by any call, too."""
+def _may_have_side_effects(path: str, *, is_test_code: bool) -> bool:
+    """Returns whether the file may patch other modules. In test code, any library call may."""
     if (tree := parse_file(path)) is None:
         return True
     nodes = list(_nodes_run_early(tree))
-    imported = dict(pair for node in nodes for pair in _imported_by(node))
+    imported = dict(pair for node in nodes for pair in bound_by_import(node))
     for node in nodes:
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             if _root(node) in imported and not ast.unparse(node).startswith(
@@ -149,13 +145,6 @@ def _nodes_run_early(node: ast.AST) -> Iterator[ast.AST]:
         if not is_function or getattr(child, "name", "") in _EARLY_HOOKS:
             yield child
             yield from _nodes_run_early(child)
-
-
-def _imported_by(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """Each name that it binds, with the package that the name is from."""
-    for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-        source = getattr(node, "module", alias.name) or ""
-        yield alias.asname or alias.name.partition(".")[0], source.partition(".")[0]
 
 
 def _root(node: ast.expr) -> str:

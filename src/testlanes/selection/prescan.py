@@ -1,4 +1,7 @@
-"""Drops a file only if the marker expression is certainly false for all of it."""
+"""The pre-scan: tells from source text alone whether a file may have a test that `-m` matches.
+
+In doubt the answer is yes. A marker "reaches" a file if the file or an import of it applies it.
+"""
 
 import contextlib
 import functools
@@ -13,6 +16,7 @@ from testlanes.model.errors import UsageError
 from testlanes.model.plan import Listing
 from testlanes.selection.expression import Expression, Name, columns, names_in, truth_table
 from testlanes.selection.imports import (
+    is_beneath,
     is_installed,
     loads_by_computed_name,
     module_finder,
@@ -28,7 +32,7 @@ from testlanes.selection.source import (
 from testlanes.system import paths
 
 _MAX_FREE_NAMES = 16
-# A larger file may have whatever it spells. Its tree would take 200 bytes for each of its own.
+# A larger file is assumed to apply any marker that it names. A syntax tree is 200 times the size.
 _LARGEST_PARSED = 500_000
 # In code, only a keyword can follow a name and a space. "mark the node" is prose.
 _NOT_PROSE = rf"(?! (?!(?:{'|'.join(keyword.kwlist)})\b)[a-zA-Z])"
@@ -40,7 +44,7 @@ _MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
 _TAKES_A_NAME_AS_TEXT = re.compile(r"getattr|add_marker|Mark|exec|eval|addinivalue_line|attrgetter")
 _NEEDS_THE_TREE = re.compile(r"pytestmark|addinivalue_line")
 _MENTIONS_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
-# A conftest's other hooks serve its own folder. This one, and a plugin's, serve the session.
+# Most hooks of a conftest see only its own folder. This hook, and any plugin, see all tests.
 _MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|import \*")
 
 # For each marker that may reach a file: the path and line that apply it.
@@ -48,12 +52,12 @@ Reach = dict[str, tuple[str, int]]
 
 
 def far_reaching_conftests(listing: Listing, files: Collection[str]) -> list[str]:
-    """Those whose hooks may see the tests of files for which pytest would not load them."""
+    """Returns the conftests whose hooks may see tests that lie outside their own folder."""
     return [
         path
         for path in listing.conftests
         if path not in listing.initial_conftests and path not in listing.broken
-        if not all(file.startswith(os.path.dirname(path) + os.sep) for file in files)
+        if not all(is_beneath(file, path) for file in files)
         if _MAY_SEE_ALL_TESTS.search(read_source(path))
     ]
 
@@ -102,11 +106,11 @@ class Prescan:
         return bool(names) and not self._reach.get(path, {}).keys().isdisjoint([COMPUTED, *names])
 
     def spelled_in(self, path: str) -> set[str]:
-        """The markers that the file itself applies, of those that were asked for."""
+        """Returns those of `names` that the file itself applies."""
         return self._marks.get(path, Marks()).applied.keys() & self._names
 
     def is_known(self, name: str) -> bool:
-        """Whether some source applies or registers the marker."""
+        """Returns whether a scanned file, or one of the project, applies or registers a marker."""
         return self._is_used_in(name, self._marks) or self._is_used_in(
             name, self._finder.project_files
         )
@@ -115,6 +119,7 @@ class Prescan:
         return any(name in marks.registered for marks in self._marks.values())
 
     def computed_somewhere(self) -> str:
+        """Returns a `path:line` that applies a marker by a computed name, if there is one."""
         place = next((it[COMPUTED] for it in self._reach.values() if COMPUTED in it), None)
         return self._shown(place) if place else ""
 
@@ -136,23 +141,27 @@ class Prescan:
         return self._marks.get(path, Marks())
 
     def _follow_imports(self, starts: list[str]) -> None:
-        waiting, seen, loaders = starts[:], set(starts), []
+        """Scans these files and all that they import, and records who imports whom."""
+        waiting, seen = starts[:], set(starts)
+        loaders = []  # files that import by a computed name, and so may import any helper
         while waiting:
             path = waiting.pop()
-            text = read_source(path) if path.endswith(".py") or path in self._listing.files else ""
+            is_test_file = path in self._listing.files
+            installed = is_installed(path) and not is_test_file
+            text = read_source(path) if path.endswith(".py") or is_test_file else ""
             self._marks[path] = self._scan(path, text)
-            if path in self._listing.files and self._breaks_strict_markers(path, text):
+            if is_test_file and self._breaks_strict_markers(path, text):
                 self._with_unregistered_marker.add(path)
-            installed = is_installed(path) and path not in self._listing.files
             if path in self._listing.conftests and _MAY_SEE_ALL_TESTS.search(text):
                 self._sees_all_tests.add(path)
-            if not installed and loads_by_computed_name(text):
-                loaders += [path] * (path in self._listing.files or "pytest" in text)
             names = list(imported_names(text, skip_functions=installed))
             if not installed:
                 names += names_loaded_by_text(text)
-                names += _imports_in_strings(text) if _EVALUATES.search(text) else []
-            if path in self._listing.files or (not installed and "sys.path" in text):
+                if _EVALUATES.search(text):
+                    names += _imports_in_strings(text)
+                if loads_by_computed_name(text) and (is_test_file or "pytest" in text):
+                    loaders.append(path)
+            if is_test_file or (not installed and "sys.path" in text):
                 self._assume_marks_from_missing_imports(path, names)
             for name in names:
                 for imported in self._finder.files_for(name, path):
@@ -160,13 +169,15 @@ class Prescan:
                     if imported not in seen:
                         seen.add(imported)
                         waiting.append(imported)
-        for path in self._finder.project_files if loaders else ():
+        if not loaders:
+            return
+        for path in self._finder.project_files:
             if path not in self._listing.files and os.path.basename(path) != "conftest.py":
                 self._marks_if_readable(path)
                 self._importers[path].update(loaders)
 
     def _breaks_strict_markers(self, path: str, text: str) -> bool:
-        """Such a file is kept for pytest to refuse: the wanted marker may be what was meant."""
+        """Returns whether pytest would refuse a marker, which may be a typo of the wanted one."""
         listing = self._listing
         # A conftest that could not be loaded has not registered its markers.
         if not listing.options.strict_markers or listing.broken:
@@ -178,22 +189,25 @@ class Prescan:
         return tree is not None and not unknown.isdisjoint(MarkReader(tree).marks().applied)
 
     def _assume_marks_from_missing_imports(self, path: str, imports: list[str]) -> None:
-        """The file itself, or an override, may put such a module on the path."""
+        """Assumes that a module which we cannot find may give the file any marker."""
+        # The file itself, or an override, may still put the module on the path.
         packages = {name.partition(".")[0] for name in imports} - {""}
         unseen = [it for it in packages if not self._finder.is_findable(it)]
         if unseen and os.path.getsize(path) > _LARGEST_PARSED:
             self._marks[path] = Marks({COMPUTED: 1})
             return
         tree = parse_file(path) if unseen else None
-        if line := tree and MarkReader(tree).first_line_taking_marks_from(unseen):
+        if tree and (line := MarkReader(tree).first_line_taking_marks_from(unseen)):
             marks = self._marks[path]
             self._marks[path] = replace(marks, applied={COMPUTED: line} | marks.applied)
 
     def _scan(self, path: str, text: str) -> Marks:
+        """Returns the markers that one file applies. It is parsed only if its text leaves doubt."""
+        is_test_file = path in self._listing.files
         named = [name for name in self._names if name in text and _word(name).search(text)]
-        if named and is_installed(path) and path not in self._listing.files:
-            named = named if _MENTIONS_MARKS.search(text) else []
-        # In another encoding the name's bytes differ.
+        if named and is_installed(path) and not is_test_file and not _MENTIONS_MARKS.search(text):
+            named = []
+        # A search of the text may miss a name, if the file is in another encoding.
         may_hide = "\0" in text or not all(map(str.isascii, self._names))
         if not (named or may_hide or _may_compute(text)):
             return Marks()
@@ -209,32 +223,30 @@ class Prescan:
         ):
             return Marks({name: _first_line(f"@pytest.mark.{name}", text) for name in spelled})
         if len(text) > _LARGEST_PARSED or (tree := parse_file(path)) is None:
-            is_suspect = may_hide or (may_compute and path in self._listing.files)
-            is_suspect = is_suspect or (may_compute and len(text) > _LARGEST_PARSED)
-            return Marks(dict.fromkeys([*spelled, *[COMPUTED] * is_suspect], 1))
+            if may_hide or (may_compute and (is_test_file or len(text) > _LARGEST_PARSED)):
+                spelled.append(COMPUTED)
+            return Marks(dict.fromkeys(spelled, 1))
         marks = MarkReader(tree).marks()
-        in_generated_code = [
-            it for it in spelled if _EVALUATES.search(text) and f"mark.{it}" in text
-        ]
-        applied = dict.fromkeys(in_generated_code, 1) | marks.applied
+        evaluated = [name for name in spelled if _EVALUATES.search(text) and f"mark.{name}" in text]
+        applied = dict.fromkeys(evaluated, 1) | marks.applied
         if not is_installed(path):
             applied = marks.suspected | applied
         wanted = {name: line for name, line in applied.items() if name in (*self._names, COMPUTED)}
         return Marks(wanted, {}, marks.on_every_test, marks.registered)
 
     def _names_in_code(self, named: list[str], text: str, code: str) -> list[str]:
-        """The names that the file may apply or register, of those that its text has."""
+        """Returns those of `named` that the file may apply or register, and not just mention."""
         takes_texts = _TAKES_A_NAME_AS_TEXT.search(code)
         return [
             name
             for name in named
-            # As an attribute, perhaps of a `pytest.mark` under another name.
+            # Any attribute of that name counts, since `pytest.mark` may have an alias.
             if (name in code and _attribute(name).search(code))
             or (takes_texts and _in_text(name).search(text))
         ]
 
     def _propagate_to_importers(self) -> None:
-        """Carry each marker from the module that applies it to all that import it."""
+        """Carries each marker from the module that applies it to all that import it."""
         for source, marks in self._marks.items():
             for name, line in marks.applied.items():
                 waiting = [source]
@@ -245,7 +257,7 @@ class Prescan:
                         waiting += self._importers.get(path, ())
 
     def _can_mark(self, hook: str, path: str) -> bool:
-        return hook in self._sees_all_tests or path.startswith(os.path.dirname(hook) + os.sep)
+        return hook in self._sees_all_tests or is_beneath(path, hook)
 
     def _note_why_files_are_kept(self, hook: str, names: set[str]) -> None:
         for name in sorted(names.intersection(self._reach[hook])):
@@ -253,7 +265,8 @@ class Prescan:
             where = "" if hook in self._sees_all_tests else f" under {self._shown_folder(hook)}"
             place = self._shown(self._reach[hook][name])
             note = f"{place} applies {what}, so the pre-scan keeps every file{where}"
-            self.notes += [note] * (note not in self.notes)
+            if note not in self.notes:
+                self.notes.append(note)
 
     def _shown(self, place: tuple[str, int]) -> str:
         return f"{place[0].removeprefix(self._root + os.sep)}:{place[1]}"
@@ -264,25 +277,25 @@ class Prescan:
 
 @functools.lru_cache(maxsize=1024)
 def _can_hold(expression: Expression, possible: frozenset[str], certain: frozenset[str]) -> bool:
-    def is_free(it: Name) -> bool:
-        if it.name in certain:
-            return bool(it.arguments)
-        return it.name in possible or COMPUTED in possible
+    """Returns whether a test with all `certain` markers, and any of `possible`, can match."""
+
+    def is_free(marker: Name) -> bool:
+        if marker.name in certain:
+            return bool(marker.arguments)
+        return marker.name in possible or COMPUTED in possible
 
     free = list(dict.fromkeys(filter(is_free, names_in(expression))))
     if len(free) > _MAX_FREE_NAMES:
         return True
     tables, always = columns(len(free))
-    table_of = dict(zip(free, tables, strict=True))
-    return bool(
-        truth_table(expression, lambda it: table_of.get(it, always * (it.name in certain)), always)
-    )
+    table_of = {it: always if it.name in certain else 0 for it in names_in(expression)}
+    table_of.update(zip(free, tables, strict=True))
+    return bool(truth_table(expression, table_of.__getitem__, always))
 
 
 def _imports_in_strings(text: str) -> list[str]:
-    """For code that is handed to `exec`."""
-    unquoted = re.sub(r"""\\n|["']""", "\n", text)
-    return list(imported_names(unquoted))
+    """Returns the imports inside string literals too, for code that is handed to `exec`."""
+    return list(imported_names(re.sub(r"""\\n|["']""", "\n", text)))
 
 
 def _may_compute(text: str) -> bool:

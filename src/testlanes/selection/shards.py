@@ -17,7 +17,7 @@ _COLLECTION_HOOKS = ("pytest_collect", "pytest_pycollect", "pytest_generate_test
 
 
 def estimates(files: Collection[FileKey], known: Mapping[FileKey, float]) -> dict[FileKey, float]:
-    """A file's own duration, else its longest in another lane, else the median of the others."""
+    """Returns each file's known time, else its longest in another lane, else the others' median."""
     by_path: dict[str, float] = {}
     for (_, path), seconds in known.items():
         by_path[path] = max(seconds, by_path.get(path, 0))
@@ -28,7 +28,7 @@ def estimates(files: Collection[FileKey], known: Mapping[FileKey, float]) -> dic
 
 
 def split(durations: Mapping[_Key, float], total: int) -> dict[_Key, int]:
-    """Each file's shard, from 1: longest first, each to the shard with least to do."""
+    """Returns each file's shard, from 1. Longest first, each goes to the least loaded shard."""
     loads = [(0.0, shard) for shard in range(1, min(total, len(durations)) + 1)]
     shards = {}
     for file in sorted(durations, key=lambda file: (-durations[file], file)):
@@ -40,11 +40,11 @@ def split(durations: Mapping[_Key, float], total: int) -> dict[_Key, int]:
 def split_with_pieces(
     durations: Mapping[FileKey, float], total: int, divisible: Collection[FileKey]
 ) -> dict[FileKey, list[int]]:
-    """The shard of each piece of each file. Only one that is longer than a shard has several."""
+    """Returns the shard of each piece of each file. Only a file longer than a shard is divided."""
     fair_share = sum(durations.values()) / total
     counts = dict.fromkeys(durations, 1)
     for file in divisible:
-        # Less a rounding error, which would give a file of exactly all the work a piece too many.
+        # Without the 1e-9, rounding could give a file with all the work one piece too many.
         counts[file] = math.ceil(durations[file] / fair_share - 1e-9) or 1
     pieces = {
         (*file, number): durations[file] / count
@@ -52,17 +52,15 @@ def split_with_pieces(
         for number in range(count)
     }
     shard_of = split(pieces, total)
-    return {
-        file: [shard_of[(*file, number)] for number in range(count)]
-        for file, count in counts.items()
-    }
+    return {file: [shard_of[(*file, n)] for n in range(count)] for file, count in counts.items()}
 
 
 def variables_that_select(conftest: str) -> set[str]:
-    """Those that its collection hooks read, themselves or through the module's other names."""
-    tree = parse_file(conftest)
+    """Returns the variables that collection hooks read, also through the module's other names."""
+    if (tree := parse_file(conftest)) is None:
+        return set()
     definitions: dict[str, list[ast.stmt]] = {}
-    for statement in tree.body if tree else ():
+    for statement in tree.body:
         for name in _names_defined_by(statement):
             definitions.setdefault(name, []).append(statement)
     waiting = [name for name in definitions if name.startswith(_COLLECTION_HOOKS)]
@@ -70,7 +68,8 @@ def variables_that_select(conftest: str) -> set[str]:
     while waiting:
         for statement in definitions.pop(waiting.pop(), ()):
             for node in ast.walk(statement):
-                waiting += [node.id] if isinstance(node, ast.Name) else []
+                if isinstance(node, ast.Name):
+                    waiting.append(node.id)
                 variables.update(_variable_read_by(node))
     return variables
 

@@ -23,18 +23,8 @@ _LEADING_IMPORTS = re.compile(
     r"(?:\s*(?:from[ \t.][\w. \t]*)?\bimport\b(?:[ \t]*\([^)]*\)|[^;\n]*);?)*"
 )
 _IMPORTORSKIP = re.compile(r"\s*(?:\w+ *= *)?pytest\.importorskip\(")
-_IMPORT_STARTS = (
-    "import",
-    "from",
-    "try",
-    "if",
-    "elif",
-    "else",
-    "except",
-    "finally",
-    "with",
-    "for",
-)
+# How an unindented line can start that is an import, or opens a block that may hold one.
+_IMPORT_STARTS = ("import", "from", "try", "if", "elif", "else", "except", "finally", "with", "for")
 _DEFINITION = re.compile(r"\n(?:def|class) ")
 _BLOCK = re.compile(r"\n(?:(def|class|async)|[A-Za-z_])")
 _NAMED_IN_CALL = re.compile(r"""(?:import_module|importorskip|__import__)\(\s*["']([.\w]+)["']""")
@@ -62,14 +52,14 @@ def parse_file(path: str) -> ast.Module | None:
 
 
 def code_only(text: str) -> str:
-    """The text without its comments and strings."""
+    """Returns the text without its comments and strings."""
     return _NOT_CODE.sub("", text)
 
 
 def import_statements(
     text: str, skip_functions: bool = False
 ) -> Iterator[ast.Import | ast.ImportFrom]:
-    """Only the statements themselves are parsed: whole modules take twenty times as long."""
+    """Yields the imports. Only they are parsed, since a whole module takes twenty times as long."""
     if skip_functions:
         text = _without_trailing_definitions(text)
     code = code_only(text).replace("\\\n", " ")
@@ -78,7 +68,7 @@ def import_statements(
         line_start = code.rfind("\n", 0, match.start()) + 1
         before = code[line_start : match.start()]
         if skip_functions:
-            # The last line that starts at the margin is what this one lies in.
+            # The import belongs to the block of the last unindented line before it.
             for block in _BLOCK.finditer("\n" + code[checked_up_to : match.end()]):
                 is_in_definition = bool(block[1])
             checked_up_to = line_start
@@ -89,7 +79,7 @@ def import_statements(
 
 
 def imported_names(text: str, skip_functions: bool = False) -> Iterator[str]:
-    """Dotted names, relative ones with their dots. `from a import b` gives `a` and `a.b`."""
+    """Yields dotted names, relative ones with their dots. `from a import b` gives `a` and `a.b`."""
     for statement in import_statements(text, skip_functions):
         prefix = ""
         if isinstance(statement, ast.ImportFrom):
@@ -100,7 +90,7 @@ def imported_names(text: str, skip_functions: bool = False) -> Iterator[str]:
 
 
 def leading_imports(text: str) -> Iterator[str]:
-    """What a module imports before any other statement, or by `importorskip` right after them."""
+    """Yields the imports before any other statement, and an `importorskip` right after them."""
     head = _LEADING_IMPORTS.match(code_only(text).replace("\\\n", " "))
     assert head is not None
     yield from imported_names(head[0])
@@ -109,15 +99,38 @@ def leading_imports(text: str) -> Iterator[str]:
 
 
 def names_loaded_by_text(text: str) -> Iterator[str]:
-    """Modules that calls and `pytest_plugins` name. It may find more than the code loads."""
+    """Yields the modules that import calls and `pytest_plugins` name, perhaps with some extra."""
     if "import_" in text or "importorskip" in text:
         yield from _NAMED_IN_CALL.findall(text)
     for plugins in _PLUGIN_LIST.findall(text):
         yield from re.findall(r"[\w.]+", plugins)
 
 
+def bound_by_import(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """Yields each name that an import statement binds, with its top-level package."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            source = getattr(node, "module", alias.name) or ""
+            yield alias.asname or alias.name.partition(".")[0], source.partition(".")[0]
+
+
+def with_parents(name: str) -> list[str]:
+    """Returns `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def last_name(node: ast.AST) -> str | None:
+    """Returns `c` for both `c` and `a.b.c`."""
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def string_value(node: ast.AST) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
 def _without_trailing_definitions(text: str) -> str:
-    """Most modules end in nothing but functions and classes, which are most of their text."""
+    """Cuts off the functions and classes that end a module, which are most of its text."""
     last = max(text.rfind(f"\n{word}") for word in _IMPORT_STARTS)
     definition = _DEFINITION.search(text, last + 1)
     return text[: definition.start()] if definition else text
