@@ -11,18 +11,18 @@ from testlanes.model.errors import UsageError, suggest
 from testlanes.model.plan import Job, Plan, SuiteOptions
 from testlanes.model.results import SHARD, FileResult, LaneResult, Shard
 from testlanes.model.settings import AUTO_PRELOAD, Settings
+from testlanes.plan.cautions import cautions
 from testlanes.plan.choice import Choice, filtered, listing_notes, prescan
 from testlanes.plan.lister import Lister
-from testlanes.plan.notes import cautions, notes_on_settings, selections
+from testlanes.plan.notes import notes_on_settings, selections
+from testlanes.plan.order import ordered
 from testlanes.plan.override_markers import Collect, with_marker_overrides
 from testlanes.plan.project import Project
 from testlanes.plan.scope import Scope, paths_outside
 from testlanes.plan.shards import shard_of
-from testlanes.selection.expression import names_in, parse
 from testlanes.selection.filters import is_named
 from testlanes.selection.implicit_imports import implicit_imports
 from testlanes.selection.preloads import common_imports
-from testlanes.selection.source import read_source
 from testlanes.store.history import History
 from testlanes.store.saved import read_results
 
@@ -67,18 +67,17 @@ def make_plan(
     if settings.changed and follows_history:
         jobs = changed(choices, jobs, history, notes)
     jobs = _with_automatic_preloads(project, choices, jobs, notes)
+    on_settings = notes_on_settings(project, choices, jobs)
     partitions = project.config.partitions.items()
     return Plan(
         root=project.root,
         settings=settings,
-        jobs=_ordered(jobs, history, saved),
+        jobs=ordered(jobs, history, saved),
         found=len({path for choice in choices for path in choice.listing.files}),
         lanes=tuple(_lane_result(project, choice, jobs) for choice in choices),
         left_out=tuple(left for choice in choices for left in choice.left_out),
         selections=tuple(dict.fromkeys(selections(project, choices))),
-        notes=tuple(
-            dict.fromkeys([*notes, *history.notes, *notes_on_settings(project, choices, jobs)])
-        ),
+        notes=tuple(dict.fromkeys([*notes, *history.notes, *on_settings])),
         groups=project.config.groups,
         partitions={name: members for name, members in partitions if set(members) & set(lanes)},
         shard=Shard(index=shard[0], total=shard[1], files=sharding.entries) if shard else None,
@@ -92,7 +91,8 @@ def make_plan(
 
 
 def with_options_of_overrides(project: Project, lister: Lister, plan: Plan) -> Plan:
-    """Gives each job the pytest options of its overrides, such as --max-warnings, to honour."""
+    """Gives each job its overrides' pytest options, which the runner may have to honour."""
+    # --max-warnings is one such option.
     jobs = tuple(replace(job, suite=own_options(project, lister, job)) for job in plan.jobs)
     by_identity = {id(job.suite): job.suite for job in jobs}
     suites = tuple(dict.fromkeys([*plan.suites, *by_identity.values()]))
@@ -265,44 +265,6 @@ def _saved_files(path: str, is_needed: bool) -> Sequence[FileResult]:
         if is_needed:
             raise
         return ()
-
-
-def _ordered(jobs: list[Job], history: History, saved: Sequence[FileResult]) -> tuple[Job, ...]:
-    """Returns the jobs in the order in which they start.
-
-    Files named by a node id come first, since an id that does not exist ends the run. Then come
-    last failures, likely matches of `-k`, and the longest. Exclusive files wait for all others.
-    """
-    peaks = {(file.lane, file.path): file.memory_needed for file in saved}
-    timed = [
-        replace(
-            job,
-            expected_duration=history.duration(job.lane, job.path),
-            expected_memory=history.peak_memory(job.lane, job.path)
-            or peaks.get((job.lane, job.path), 0),
-            is_urgent=bool(job.node_ids) or history.is_red(job.lane, job.path),
-        )
-        for job in jobs
-    ]
-
-    def rank(job: Job) -> tuple[bool, bool, bool, bool, float, int]:
-        # A file with no history may be the longest.
-        duration = float("inf") if job.expected_duration is None else job.expected_duration
-        # Among files with no history, the largest is the likeliest to need splitting.
-        size = os.path.getsize(job.target) if job.settings.split else 0
-        is_green, is_exclusive = not history.is_red(job.lane, job.path), job.settings.exclusive
-        return not job.node_ids, is_green, _lacks_keyword(job), is_exclusive, -duration, -size
-
-    return tuple(sorted(timed, key=rank))
-
-
-def _lacks_keyword(job: Job) -> bool:
-    """Guesses whether `-k` selects no test of the file. The guess only decides the order."""
-    if not job.keyword:
-        return False
-    expression, text = parse(job.keyword), (job.path + read_source(job.target)).lower()
-    words = {name.name.lower() for name in names_in(expression)}
-    return "not" not in job.keyword.split() and not any(word in text for word in words)
 
 
 def _lane_result(project: Project, choice: Choice, jobs: list[Job]) -> LaneResult:

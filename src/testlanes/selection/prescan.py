@@ -1,11 +1,11 @@
 """The pre-scan: tells from source text alone whether a file may have a test that `-m` matches.
 
-In doubt the answer is yes. A marker "reaches" a file if the file or an import of it applies it.
+In doubt the answer is yes. A marker "reaches" a file if the file, or a module that it
+imports, applies the marker.
 """
 
 import contextlib
 import functools
-import keyword
 import os
 import re
 from collections import defaultdict
@@ -15,6 +15,7 @@ from dataclasses import replace
 from testlanes.model.errors import UsageError
 from testlanes.model.plan import Listing
 from testlanes.selection.expression import Expression, Name, columns, names_in, truth_table
+from testlanes.selection.file_marks import EVALUATES, LARGEST_PARSED, marks_in
 from testlanes.selection.imports import (
     is_beneath,
     is_installed,
@@ -22,32 +23,15 @@ from testlanes.selection.imports import (
     module_finder,
 )
 from testlanes.selection.marks import COMPUTED, MarkReader, Marks
-from testlanes.selection.source import (
-    code_only,
-    imported_names,
-    names_loaded_by_text,
-    parse_file,
-    read_source,
-)
+from testlanes.selection.source import imported_names, names_loaded_by_text, parse_file, read_source
 from testlanes.system import paths
 
 _MAX_FREE_NAMES = 16
-# A larger file is assumed to apply any marker that it names. A syntax tree is 200 times the size.
-_LARGEST_PARSED = 500_000
-# In code, only a keyword can follow a name and a space. "mark the node" is prose.
-_NOT_PROSE = rf"(?! (?!(?:{'|'.join(keyword.kwlist)})\b)[a-zA-Z])"
-# A `mark` that is not the start of a plain `mark.NAME`.
-_BARE_MARK = re.compile(rf"mark(?<!\wmark)(?!\w|\.[a-zA-Z]){_NOT_PROSE}")
 _PLAIN_MARK = re.compile(r"(?:@|pytest\.)mark\.(\w+)")
-_EVALUATES = re.compile(r"\b(?:exec|eval)\(")
-_MARK_CLASS = re.compile(r"Mark(?:Decorator|Generator)?\(|MARK_GEN")
-_TAKES_A_NAME_AS_TEXT = re.compile(r"getattr|add_marker|Mark|exec|eval|addinivalue_line|attrgetter")
-_NEEDS_THE_TREE = re.compile(r"pytestmark|addinivalue_line")
-_MENTIONS_MARKS = re.compile(rf"mark(?<!\wmark)(?:ers)?\b{_NOT_PROSE}|add_marker")
 # Most hooks of a conftest see only its own folder. This hook, and any plugin, see all tests.
 _MAY_SEE_ALL_TESTS = re.compile(r"pytest_collection_modifyitems|\.register\(|import \*")
 
-# For each marker that may reach a file: the path and line that apply it.
+# The path and line that apply each marker which may reach a file.
 Reach = dict[str, tuple[str, int]]
 
 
@@ -80,9 +64,8 @@ class Prescan:
         python_files = [path for path in files if listing.files[path] != "other"]
         self._follow_imports([*python_files, *listing.conftests, *listing.plugins])
         self._propagate_to_importers()
-        self._marking_hook_files = [
-            it for it in (*listing.conftests, *listing.plugins) if self._reach.get(it)
-        ]
+        # The conftests and plugins that a marker reaches, whose hooks may mark other files' tests.
+        self._hooks = [it for it in (*listing.conftests, *listing.plugins) if self._reach.get(it)]
 
     def may_match(self, expression: Expression, path: str) -> bool:
         kind = self._listing.files[path]
@@ -92,14 +75,12 @@ class Prescan:
         possible = set(self._reach.get(path, ()))
         if _can_hold(expression, frozenset(possible), certain):
             return True
-        hooks = [hook for hook in self._marking_hook_files if self._can_mark(hook, path)]
+        hooks = [hook for hook in self._hooks if self._can_mark(hook, path)]
         possible.update(name for hook in hooks for name in self._reach[hook])
         if not _can_hold(expression, frozenset(possible), certain):
             return False
         for hook in hooks:
-            self._note_why_files_are_kept(
-                hook, {COMPUTED, *(it.name for it in names_in(expression))}
-            )
+            self._note_why_files_are_kept(hook, expression)
         return True
 
     def may_apply(self, path: str, names: Collection[str]) -> bool:
@@ -111,9 +92,7 @@ class Prescan:
 
     def is_known(self, name: str) -> bool:
         """Returns whether a scanned file, or one of the project, applies or registers a marker."""
-        return self._is_used_in(name, self._marks) or self._is_used_in(
-            name, self._finder.project_files
-        )
+        return self._any_uses(name, self._marks) or self._any_uses(name, self._finder.project_files)
 
     def is_registered_in_source(self, name: str) -> bool:
         return any(name in marks.registered for marks in self._marks.values())
@@ -130,14 +109,15 @@ class Prescan:
                 found.update(re.findall(r"mark\.(\w+)", read_source(path)))
         return found
 
-    def _is_used_in(self, name: str, paths: Iterable[str]) -> bool:
-        every = map(self._marks_if_readable, list(paths))
-        return any(name in it.applied or name in it.registered for it in every)
+    def _any_uses(self, name: str, paths: Iterable[str]) -> bool:
+        found = map(self._marks_if_readable, list(paths))
+        return any(name in marks.applied or name in marks.registered for marks in found)
 
     def _marks_if_readable(self, path: str) -> Marks:
         with contextlib.suppress(UsageError):
             if path not in self._marks:
-                self._marks[path] = self._scan(path, read_source(path))
+                is_test_file = path in self._listing.files
+                self._marks[path] = marks_in(path, read_source(path), self._names, is_test_file)
         return self._marks.get(path, Marks())
 
     def _follow_imports(self, starts: list[str]) -> None:
@@ -149,7 +129,7 @@ class Prescan:
             is_test_file = path in self._listing.files
             installed = is_installed(path) and not is_test_file
             text = read_source(path) if path.endswith(".py") or is_test_file else ""
-            self._marks[path] = self._scan(path, text)
+            self._marks[path] = marks_in(path, text, self._names, is_test_file)
             if is_test_file and self._breaks_strict_markers(path, text):
                 self._with_unregistered_marker.add(path)
             if path in self._listing.conftests and _MAY_SEE_ALL_TESTS.search(text):
@@ -157,7 +137,7 @@ class Prescan:
             names = list(imported_names(text, skip_functions=installed))
             if not installed:
                 names += names_loaded_by_text(text)
-                if _EVALUATES.search(text):
+                if EVALUATES.search(text):
                     names += _imports_in_strings(text)
                 if loads_by_computed_name(text) and (is_test_file or "pytest" in text):
                     loaders.append(path)
@@ -183,7 +163,7 @@ class Prescan:
         if not listing.options.strict_markers or listing.broken:
             return False
         unknown = set(_PLAIN_MARK.findall(text)).difference(listing.markers)
-        if unknown and len(text) > _LARGEST_PARSED:
+        if unknown and len(text) > LARGEST_PARSED:
             return True
         tree = parse_file(path) if unknown else None
         return tree is not None and not unknown.isdisjoint(MarkReader(tree).marks().applied)
@@ -193,57 +173,13 @@ class Prescan:
         # The file itself, or an override, may still put the module on the path.
         packages = {name.partition(".")[0] for name in imports} - {""}
         unseen = [it for it in packages if not self._finder.is_findable(it)]
-        if unseen and os.path.getsize(path) > _LARGEST_PARSED:
+        if unseen and os.path.getsize(path) > LARGEST_PARSED:
             self._marks[path] = Marks({COMPUTED: 1})
             return
         tree = parse_file(path) if unseen else None
         if tree and (line := MarkReader(tree).first_line_taking_marks_from(unseen)):
             marks = self._marks[path]
             self._marks[path] = replace(marks, applied={COMPUTED: line} | marks.applied)
-
-    def _scan(self, path: str, text: str) -> Marks:
-        """Returns the markers that one file applies. It is parsed only if its text leaves doubt."""
-        is_test_file = path in self._listing.files
-        named = [name for name in self._names if name in text and _word(name).search(text)]
-        if named and is_installed(path) and not is_test_file and not _MENTIONS_MARKS.search(text):
-            named = []
-        # A search of the text may miss a name, if the file is in another encoding.
-        may_hide = "\0" in text or not all(map(str.isascii, self._names))
-        if not (named or may_hide or _may_compute(text)):
-            return Marks()
-        # Parsing is most of the scan's time, and a word like "slow" is in many comments.
-        code = code_only(text)
-        spelled = self._names_in_code(named, text, code)
-        may_compute = _may_compute(code)
-        if not (spelled or may_compute or may_hide):
-            return Marks()
-        is_plain = not (may_compute or may_hide or _NEEDS_THE_TREE.search(code))
-        if is_plain and all(
-            re.search(rf"@pytest\.mark\.{re.escape(name)}\b", code) for name in spelled
-        ):
-            return Marks({name: _first_line(f"@pytest.mark.{name}", text) for name in spelled})
-        if len(text) > _LARGEST_PARSED or (tree := parse_file(path)) is None:
-            if may_hide or (may_compute and (is_test_file or len(text) > _LARGEST_PARSED)):
-                spelled.append(COMPUTED)
-            return Marks(dict.fromkeys(spelled, 1))
-        marks = MarkReader(tree).marks()
-        evaluated = [name for name in spelled if _EVALUATES.search(text) and f"mark.{name}" in text]
-        applied = dict.fromkeys(evaluated, 1) | marks.applied
-        if not is_installed(path):
-            applied = marks.suspected | applied
-        wanted = {name: line for name, line in applied.items() if name in (*self._names, COMPUTED)}
-        return Marks(wanted, {}, marks.on_every_test, marks.registered)
-
-    def _names_in_code(self, named: list[str], text: str, code: str) -> list[str]:
-        """Returns those of `named` that the file may apply or register, and not just mention."""
-        takes_texts = _TAKES_A_NAME_AS_TEXT.search(code)
-        return [
-            name
-            for name in named
-            # Any attribute of that name counts, since `pytest.mark` may have an alias.
-            if (name in code and _attribute(name).search(code))
-            or (takes_texts and _in_text(name).search(text))
-        ]
 
     def _propagate_to_importers(self) -> None:
         """Carries each marker from the module that applies it to all that import it."""
@@ -259,7 +195,8 @@ class Prescan:
     def _can_mark(self, hook: str, path: str) -> bool:
         return hook in self._sees_all_tests or is_beneath(path, hook)
 
-    def _note_why_files_are_kept(self, hook: str, names: set[str]) -> None:
+    def _note_why_files_are_kept(self, hook: str, expression: Expression) -> None:
+        names = {COMPUTED, *(marker.name for marker in names_in(expression))}
         for name in sorted(names.intersection(self._reach[hook])):
             what = "a marker whose name is computed" if name == COMPUTED else f"the marker {name}"
             where = "" if hook in self._sees_all_tests else f" under {self._shown_folder(hook)}"
@@ -296,29 +233,3 @@ def _can_hold(expression: Expression, possible: frozenset[str], certain: frozens
 def _imports_in_strings(text: str) -> list[str]:
     """Returns the imports inside string literals too, for code that is handed to `exec`."""
     return list(imported_names(re.sub(r"""\\n|["']""", "\n", text)))
-
-
-def _may_compute(text: str) -> bool:
-    if "add_marker" in text:
-        return True
-    has_pytest = "pytest" in text or "getattr" in text
-    return has_pytest and bool(_BARE_MARK.search(text) or _MARK_CLASS.search(text))
-
-
-def _first_line(fragment: str, text: str) -> int:
-    return text.count("\n", 0, text.find(fragment)) + 1
-
-
-@functools.cache
-def _attribute(name: str) -> re.Pattern[str]:
-    return re.compile(rf"\.[\s\\]*{re.escape(name)}(?!\w)")
-
-
-@functools.cache
-def _in_text(name: str) -> re.Pattern[str]:
-    return re.compile(rf"[.'\"\n][ \t\f]*{re.escape(name)}(?!\w)")
-
-
-@functools.cache
-def _word(name: str) -> re.Pattern[str]:
-    return re.compile(rf"{re.escape(name)}(?<!\w{re.escape(name)})(?!\w)")
