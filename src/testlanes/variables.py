@@ -32,6 +32,7 @@ BY_KEY: dict[str, tuple[str, ...]] = {
     "devices": (DEVICES,),
     "device-mask": MASKS,
 }
+# Every variable that steers a run.
 OWN = frozenset({LANE, *(name for names in BY_KEY.values() for name in names)})
 
 _READ_AT_START = (

@@ -79,8 +79,8 @@ def _complain(message: str, hint: str, code: int) -> int:
 
 @main.command(takes_pytest_args=True)
 @_PATHS
-@opt.with_options(opt.SELECTION, opt.RUNNING, opt.RESUME, opt.COLLECT_ONLY, opt.PDB, opt.CLUSTER)
-@opt.with_options(opt.REPORTS, opt.KEEP_RUNS, opt.STREAM, opt.CONFIG)
+@opt.with_options(*opt.SELECTION, *opt.RUNNING, opt.RESUME, opt.COLLECT_ONLY, opt.PDB)
+@opt.with_options(*opt.CLUSTER, *opt.REPORTS, opt.KEEP_RUNS, opt.STREAM, opt.CONFIG)
 @click.version_option(__version__, prog_name="run-tests", message="%(prog)s %(version)s")
 @_exits
 def run(invocation: Invocation, given: dict[str, Any]) -> int:
@@ -111,7 +111,8 @@ def run(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command("list", takes_pytest_args=True)
 @_PATHS
-@opt.with_options(opt.SELECTION, opt.RUNNING, opt.TESTS, opt.WHY, opt.FORMAT, opt.COLOR, opt.CONFIG)
+@opt.with_options(*opt.SELECTION, *opt.RUNNING, opt.TESTS, opt.WHY)
+@opt.with_options(opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def list_(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show the test files that would run, without importing them."""
@@ -129,7 +130,7 @@ def list_(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command(takes_pytest_args=True)
 @click.argument("node_id")
-@opt.with_options(opt.SELECTION, opt.RUNNING, opt.FORMAT, opt.COLOR, opt.CONFIG)
+@opt.with_options(*opt.SELECTION, *opt.RUNNING, opt.FORMAT, opt.COLOR, opt.CONFIG)
 @_exits
 def bisect(invocation: Invocation, given: dict[str, Any]) -> int:
     """Find the earlier test or import that changes a test's outcome.
@@ -177,7 +178,7 @@ def check(invocation: Invocation, given: dict[str, Any]) -> int:
 
 @main.command()
 @click.argument("results", nargs=-1, type=_ANY_PATH)
-@opt.with_options(opt.PARTIAL, opt.BASELINE, opt.AS_KNOWN, opt.REPORTS, opt.CONFIG)
+@opt.with_options(opt.PARTIAL, opt.BASELINE, opt.AS_KNOWN, *opt.REPORTS, opt.CONFIG)
 @_exits
 def report(invocation: Invocation, given: dict[str, Any]) -> int:
     """Show, merge or convert saved results.

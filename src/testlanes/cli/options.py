@@ -1,7 +1,7 @@
 """The options, in the groups that `--help` shows. The help is for people who know only pytest."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -67,11 +67,10 @@ def _shard(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int
     return int(match[1]), int(match[2])
 
 
-def with_options(*options: Option | Sequence[Option]) -> Callable[[Decorated], Decorated]:
+def with_options(*options: Option) -> Callable[[Decorated], Decorated]:
     def decorate(function: Decorated) -> Decorated:
-        for entry in reversed(options):
-            for option in reversed(entry) if isinstance(entry, Sequence) else [entry]:
-                function = option(function)
+        for option in reversed(options):
+            function = option(function)
         return function
 
     return decorate
@@ -91,9 +90,9 @@ LANE = _SELECT.option(
 SELECTION = [
     _SELECT.setting(
         "-m --marker EXPR",
-        "Run the tests whose markers match, as in pytest. Files that cannot match are not imported.",
+        "Select tests by marker, as in pytest. Files that cannot match are not imported.",
     ),
-    _SELECT.setting("-k EXPR", "Run the tests whose names match, as in pytest."),
+    _SELECT.setting("-k EXPR", "Select tests by name, as in pytest."),
     _SELECT.repeatable("--filter TEXT", "Run only the files whose path contains TEXT."),
     _SELECT.repeatable("--exclude TEXT", "Leave out the files whose path contains TEXT."),
     _SELECT.repeatable("--include-files NAME", "Run only the files with this base name or path."),
@@ -124,7 +123,7 @@ START = _RUN.setting(
 )
 STARTUP_TIMEOUT = _LIMITS.setting(
     "--startup-timeout T",
-    "Time limit for imports and collection, as in 90s. Default: 600s, or --timeout if longer.",
+    "Time limit for imports and collection. Default: 600s, or the limit for a test if longer.",
 )
 RUNNING = [
     JOBS,
@@ -211,7 +210,7 @@ RUNNING = [
     _DEVICES.setting("--processes-per-device N", "Let N processes share a device. Default: 1."),
     _DEVICES.setting(
         "--device-memory SIZE",
-        "Each device's size, for tests with a device_memory marker. Default: ask the vendor's tool.",
+        "Each device's size, for the device_memory marker. Default: ask the vendor's tool.",
     ),
     _DEVICES.setting(
         "--device-mask MASK",
@@ -235,7 +234,9 @@ REPORTS = [
     _OUTPUT.setting("--json FILE", "Save the results, for `run-tests report` or --durations-from."),
     _OUTPUT.setting("--html FILE", "Write a report as one self-contained web page."),
     _OUTPUT.option(
-        "-v --verbose", "List every file; with -vv, every test. pytest gets it too.", count=True
+        "-v --verbose",
+        "List every file; with -vv, every test. A run passes it to pytest too.",
+        count=True,
     ),
     _OUTPUT.option("-q --quiet", "Show only failures and totals.", count=True),
     COLOR,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-# For each flag of a command: whether it takes a value.
+# Maps each flag of a command to whether it takes a value.
 Options = Mapping[str, bool]
 
 # pytest's options that run-tests has under other names.
@@ -28,7 +28,7 @@ _COLORS = {"yes": "always", "no": "never"}
 _OURS_ANYWHERE = ("-m", "-k", "-s", "--lf", "--last-failed", "--pdb", "--co", "--collect-only")
 # pytest's short options that take no value, and so can be combined, as in `-xvs`.
 _PYTESTS_SWITCHES = "xvqsld"
-# With one of these pytest runs no test, so there is nothing to isolate.
+# The options with which pytest runs no test, so that there is nothing to isolate.
 _RUNNING_NO_TEST = {
     *("-h", "--help", "-V", "--version", "--markers", "--cache-show"),
     *("--fixtures", "--funcargs", "--fixtures-per-test"),
@@ -44,7 +44,7 @@ class Division:
     ours: list[str] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     pytest_args: list[str] = field(default_factory=list)
-    # For each of `pytest_args` that may be a path, by its index: how many paths come before it.
+    # Maps the index of each of `pytest_args` that may be a path to the number of paths before it.
     doubtful: dict[int, int] = field(default_factory=dict)
     runs_no_test: bool = False
 

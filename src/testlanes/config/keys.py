@@ -185,7 +185,7 @@ KEYS: dict[str, Key] = {
     "keep-runs": Key(_RUN, Positive, "100", is_shared=True),
 }
 
-# For these keys the most specific value wins, so an override beats a flag.
+# The keys whose most specific value wins, so that an override beats a flag.
 TIMEOUT_KEYS = ("timeout", "startup-timeout", "exit-timeout", "file-timeout")
 
 

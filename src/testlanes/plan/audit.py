@@ -22,7 +22,7 @@ class Suite:
     listing: Listing
     # The absolute path of each file, by its path from the root.
     files: dict[str, str]
-    # For each absolute path: the path arguments and the lane under which it was first listed.
+    # The path arguments and the lane with which each file was first listed, by its absolute path.
     listed_by: dict[str, tuple[tuple[str, ...], str | None]]
 
 

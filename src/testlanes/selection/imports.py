@@ -35,7 +35,7 @@ class ModuleFinder:
     def __init__(self, root: str, sys_path: Sequence[str]) -> None:
         self._root = root
         self._sys_path = [entry for entry in dict.fromkeys(sys_path) if os.path.isdir(entry)]
-        # Each finder has its own caches, since a big suite asks the same thousands of times.
+        # The caches belong to the finder. A big suite repeats each look-up for many files.
         self.is_submodule = functools.cache(self._is_submodule)
         self.search_path = functools.cache(self._search_path)
         self._absolute = functools.cache(lambda name: frozenset(self._files_for_absolute(name)))

@@ -41,7 +41,7 @@ class Defect:
     present: tuple[str, ...]
     absent: tuple[str, ...]
     lanes: tuple[str, ...]
-    # For a hole: the lanes whose markers fit, but whose paths do not.
+    # The lanes whose markers fit a hole, but whose paths do not.
     near_misses: tuple[str, ...] = ()
 
     def __str__(self) -> str:
