@@ -12,7 +12,7 @@ PROCESS = "RUN_TESTS_PROCESS"
 # A folder for a test process's own files, which is kept with its log unless the file is green.
 ARTIFACTS = "RUN_TESTS_ARTIFACTS"
 # The devices and mask that an outer run set, as NAME=value. An inner run ignores those values.
-GIVEN = "RUN_TESTS_GIVEN"
+SET_BY_OUTER_RUN = "RUN_TESTS_GIVEN"
 # Set under `--changed`, so that a process records its inputs from the interpreter's start.
 RECORDING = "RUN_TESTS_RECORDS_INPUTS"
 # What an outer run has leased for this process: devices, bytes on each, and a folder for locks.

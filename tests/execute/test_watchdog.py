@@ -39,7 +39,7 @@ class Process:
     def poll(self, may_read=False):
         pass
 
-    def parting(self, tree):
+    def stuck_ranks(self, tree):
         return None
 
     def __getattr__(self, name):

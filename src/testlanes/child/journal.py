@@ -63,7 +63,7 @@ class Mailbox:
     def receive(self) -> Any:
         """Waits for the next message. The runner appends each one whole, and then rings."""
         self._own_bell.wait()
-        return _unpickle(self._mail.news())
+        return _unpickle(self._mail.read_new())
 
     def pause(self, step: Step, **fields: object) -> None:
         """Journals the step, and wakes the runner."""

@@ -27,7 +27,7 @@ READ_STACKS = "read-stacks"
 # The messages to a shared process or a lead, and a bell that each side rings for the other.
 ASSIGNMENT, CHILDS_BELL, RUNNERS_BELL = "assignment", "childs-bell", "runners-bell"
 # A rank's own folder, the file with its pid and the ranks' number, and its messages to the others.
-RANK_PREFIX, IDENTITY, WORDS = "rank-", "identity", "words"
+RANK_PREFIX, IDENTITY, RANK_MESSAGES = "rank-", "identity", "words"
 # A rank's stacks at a SIGTERM, and a file that is removed when the rank exits normally.
 TERMINATED, UNFINISHED = "terminated", "unfinished"
 COVERAGE_SUFFIX = ".coverage"
@@ -69,7 +69,7 @@ _mkdir, _scandir = os.mkdir, os.scandir
 
 
 class Step(str, Enum):
-    """A journal line is `[step, fields]`. `execute.journal` has a method for each step."""
+    """A journal line is `[step, fields]`. `execute.facts.journal` has a method for each step."""
 
     COLLECTING = "collecting"
     OPENED = "opened"
@@ -91,7 +91,7 @@ class Step(str, Enum):
     FINISHED = "finished"
     STOP_ASKED = "stop_asked"
     AWAITS_RANKS = "awaits_ranks"
-    STOOD_DOWN = "stood_down"
+    STOPPED_EARLY = "stopped_early"
     CUT = "cut"
     TEARDOWN_FAILED = "teardown_failed"
     UNIT_ENDED = "unit_ended"
@@ -180,12 +180,12 @@ class Task:
     """What a pytest process is for. A feature may add a kind."""
 
     @property
-    def only_looks(self) -> bool:
+    def only_inspects(self) -> bool:
         """Whether the process only inspects the suite, so that plugins must write no report."""
         return True
 
     @property
-    def lasts(self) -> bool:
+    def is_long_lived(self) -> bool:
         """Whether the process stays alive, and is handed message after message."""
         return False
 
@@ -234,11 +234,11 @@ class TestTask(Task):
     tests_began_at: float = 0
 
     @property
-    def only_looks(self) -> bool:
+    def only_inspects(self) -> bool:
         return self.collect_only is not None
 
     @property
-    def lasts(self) -> bool:
+    def is_long_lived(self) -> bool:
         return self.assignment is None
 
 
@@ -327,7 +327,7 @@ class Node:
     options: dict[str, object] = field(default_factory=dict)
     is_remote: bool = False
     # Tests and conftests see a worker. If not, only installed plugins that work in a lead do.
-    tells_the_suite: bool = True
+    suite_sees_worker: bool = True
     roles: Sequence[Role] = ()
 
     def first_input(self) -> dict[str, object]:

@@ -135,7 +135,7 @@ def invocation_of(ctx: click.Context) -> Invocation:
         words=ctx.meta[_WORDS],
         paths=given.get("paths", ()),
         pytest_args=tuple(division.pytest_args),
-        doubtful_args=division.doubtful if "paths" in given else {},
+        possible_paths=division.doubtful if "paths" in given else {},
         runs_no_test=division.runs_no_test,
         own_options=tuple(_options_of(ctx)),
         lanes=given.get("lanes", ()),

@@ -26,7 +26,7 @@ _RUNS_SEARCHED = 5
 def resolve_arguments(sources: Sources, host: Host) -> Invocation:
     """Returns the invocation with every path in `paths`, written so that pytest finds it."""
     invocation = sources.invocation
-    if invocation.doubtful_args:
+    if invocation.possible_paths:
         invocation = _with_args_moved_to_paths(invocation, _paths_among_args(sources, host))
     return _with_pasted_ids_resolved(invocation, sources.cwd)
 
@@ -52,16 +52,16 @@ def _paths_among_args(sources: Sources, host: Host) -> list[int]:
     journal, _ = ask_pytest(host, paths, settings, task, Node(run_id=host.run_id))
     # Without an answer the words stay where they are, and the listing says what is wrong.
     found: list[int] = journal.answer["paths"] if journal.answer else []
-    return [index for index in found if index in invocation.doubtful_args]
+    return [index for index in found if index in invocation.possible_paths]
 
 
 def _with_args_moved_to_paths(invocation: Invocation, indexes: Sequence[int]) -> Invocation:
     paths = list(invocation.paths)
     for index in sorted(indexes, reverse=True):
-        paths.insert(invocation.doubtful_args[index], invocation.pytest_args[index])
+        paths.insert(invocation.possible_paths[index], invocation.pytest_args[index])
     taken = set(indexes)
     others = [word for index, word in enumerate(invocation.pytest_args) if index not in taken]
-    return replace(invocation, paths=tuple(paths), pytest_args=tuple(others), doubtful_args={})
+    return replace(invocation, paths=tuple(paths), pytest_args=tuple(others), possible_paths={})
 
 
 def _with_pasted_ids_resolved(invocation: Invocation, cwd: str) -> Invocation:

@@ -137,7 +137,7 @@ def _begin(request: Request) -> tuple[JournalWriter, FaultHandler]:
         system.own.be_killed_first()
     journal = JournalWriter(request.folder)
     stacks = system.open_log(os.path.join(request.folder, STACKS))
-    system.answer_the_runner(stacks)
+    system.install_request_handlers(stacks)
     return journal, prepare_for_crashes(request, stacks)
 
 

@@ -54,7 +54,7 @@ def plugins_for(context: ProcessContext, config: pytest.Config) -> Iterator[obje
     yield Adjustments(request)
     if request.node and request.node.is_worker:
         yield XdistWorker(request.node, request, role_of, config)
-    if task.only_looks:
+    if task.only_inspects:
         yield HookTable(Place.LISTING, role_of, config)
     elif isinstance(task, TestTask) and task.stream and request.node and request.node.is_led:
         yield HookTable(Place.STREAMED, role_of, config)
@@ -147,7 +147,7 @@ def _for_tests(context: ProcessContext, task: TestTask, config: pytest.Config) -
         yield KnownFailures(task, journal)
     if request.may_retry:
         yield SessionJudges(journal)
-    if not task.only_looks:
+    if not task.only_inspects:
         yield OverwriteWatch(task, request, journal, config)
         yield HookBlame(journal)
         yield StickyErrors(task, journal)

@@ -8,7 +8,7 @@ from pathlib import Path
 from testlanes.config.file import FILE_NAME, load_config
 from testlanes.config.sources import flag_settings
 from testlanes.config.tables import Config
-from testlanes.features.known.adoption import as_entries, beyond_entries
+from testlanes.features.known.adoption import as_entries, still_red
 from testlanes.features.resume.killed import results_of_killed
 from testlanes.model.errors import ExitCode, UsageError
 from testlanes.model.invocation import Invocation
@@ -43,7 +43,7 @@ def report(
         config = load_config(invocation.config, Path.cwd())
         _require_no_second_config(invocation, config)
         entries = as_entries(result, config)
-        show_text(entries, list(beyond_entries(result)), settings.color)
+        show_text(entries, list(still_red(result)), settings.color)
         return ExitCode.OK
     with Terminal(settings.color, invocation.verbosity) as terminal:
         terminal.show_failures(result.files)

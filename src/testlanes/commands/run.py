@@ -29,7 +29,7 @@ from testlanes.features.plugins.notes import (
 )
 from testlanes.features.plugins.one_process import plugin_problems, require_sound_plugins
 from testlanes.features.resume.carrying import Carried, plan_resuming
-from testlanes.features.resume.progress import Places
+from testlanes.features.resume.progress import ProgressPaths
 from testlanes.features.resume.recording import Recording
 from testlanes.features.stacks.deaths import child_stacks_hints
 from testlanes.model.errors import SIGNAL_BASE, UsageError
@@ -209,7 +209,7 @@ def _open_records(host: Host, planned: _Planned) -> _Records:
     plan, carried = planned.plan, planned.carried
     Destinations.of(plan.settings, plan.suites).clear()
     folder = RunFolder.create(plan.root)
-    places = Places(folder)
+    places = ProgressPaths(folder)
     places.parts.mkdir(parents=True)
     carried.copy_files_to(places)
     host.move_to(
@@ -284,7 +284,7 @@ def _finish(workspace: Workspace, planned: _Planned, records: _Records, tally: T
         copies, replaced = Copies(host.parts), records.folder.replaced
         lost_files = list(save_lost_files(plan, tally, copies, replaced, tests_ended_at))
         destinations = Destinations.of(plan.settings, plan.suites)
-        result = records.recording.whole(_result(workspace, plan, tally, lost_files))
+        result = records.recording.completed(_result(workspace, plan, tally, lost_files))
     except UsageError:
         records.history_writer.close()
         records.recording.close(is_refused=True)

@@ -32,7 +32,7 @@ class Sources:
         self.invocation = invocation
         self.cwd = cwd
         self.config: Config = load_config(invocation.config, Path(cwd))
-        inherited = environ.get(variables.GIVEN, "").split()
+        inherited = environ.get(variables.SET_BY_OUTER_RUN, "").split()
         self._environ = {
             name: value.strip()
             for name in variables.OWN

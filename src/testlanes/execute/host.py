@@ -269,7 +269,7 @@ class Host:
         commands = *settings.wrapper, *settings.on_hang, *settings.on_crash
         in_use = placeholders_in(*settings.pytest_args, *settings.env.values(), *commands)
         os.makedirs(os.path.join(folder, TMP) if "tmp" in in_use else folder)
-        if task.lasts:
+        if task.is_long_lived:
             Path(folder, ASSIGNMENT).touch()
             for bell in (CHILDS_BELL, RUNNERS_BELL):
                 system.bell(os.path.join(folder, bell), create=True).close()
@@ -288,16 +288,16 @@ class Host:
         settings, is_test = lease.settings, isinstance(task, TestTask)
         env = lease.env(values)
         if node:
-            shows_worker_id = node.is_worker and node.tells_the_suite and is_test
+            shows_worker_id = node.is_worker and node.suite_sees_worker and is_test
             env = node.env | (node.variables() if shows_worker_id else {}) | env
-        wrapper = self._wrapper(lease, values) if is_test and not task.only_looks else []
+        wrapper = self._wrapper(lease, values) if is_test and not task.only_inspects else []
         if wrapper:
             env |= self.extensions.wrappers_environment(variables.inherited() | env)
         key, args = self.template_key(paths, settings), [*paths, *lease.args(values)]
         return Request(
             folder=folder,
-            log=f"{self.logs if is_test and not task.lasts else folder}/{name}.log",
-            part=os.path.join(self.parts if is_test or task.lasts else folder, name),
+            log=f"{self.logs if is_test and not task.is_long_lived else folder}/{name}.log",
+            part=os.path.join(self.parts if is_test or task.is_long_lived else folder, name),
             opening_args=list(key.args),
             args=args,
             argv=key.argv(args),

@@ -63,7 +63,7 @@ def list_files(task: ListTask, ask: Callable[[ListTask], tuple[Journal, Ending]]
         is_usage_error = journal.exit_code == PYTEST_USAGE_ERROR
         if is_usage_error or EVERY_CONFTEST in broken:
             error = journal.collection_error
-            complaint = error.detail if error else complaint_in(ending.log_tail)
+            complaint = error.detail if error else pytest_error_in(ending.log_tail)
             if "(at line 1, column 1)" in complaint:
                 complaint += "\nIf the file starts with a byte order mark, save it without one."
             complaint = complaint or _failure(journal, ending)
@@ -119,7 +119,7 @@ def _require_disk_space(folder: str, ending: Ending) -> None:
         raise OSError(errno.EIO, "pytest's process could not write its journal", temp_folder)
 
 
-def complaint_in(log: str) -> str:
+def pytest_error_in(log: str) -> str:
     """Returns pytest's error in a log. Of a traceback, that is the exception and its last frame."""
     lines = [it.removeprefix("INTERNALERROR> ") for it in log.splitlines()]
     frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
@@ -142,7 +142,7 @@ def _listing(answer: dict[str, Any], broken: dict[str, str], skips_conftests: bo
     files: dict[str, FileKind] = answer["files"]
     options = msgspec.convert(answer["options"], SuiteOptions)
     if skips_conftests and answer["conftests"]:
-        options = replace(options, lacks_conftests=True, idle_role_keys=())
+        options = replace(options, lacks_conftests=True, unmatched_role_keys=())
     if not skips_conftests:
         for conftest in answer["skipped_conftests"]:
             folder = os.path.dirname(conftest) + os.sep

@@ -14,7 +14,7 @@ class Invocation:
     paths: tuple[str, ...] = ()
     pytest_args: tuple[str, ...] = ()
     # By index, for each of `pytest_args` that may be a path: how many `paths` came before it.
-    doubtful_args: dict[int, int] = field(default_factory=dict)
+    possible_paths: dict[int, int] = field(default_factory=dict)
     # An argument has pytest only print something, as `--fixtures` does.
     runs_no_test: bool = False
     # The flags that this command of run-tests accepts.

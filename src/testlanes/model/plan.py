@@ -121,7 +121,7 @@ class SuiteOptions:
     positionals: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
     # The keys of `plugin-roles` that name no plugin of the suite.
-    idle_role_keys: tuple[str, ...] = ()
+    unmatched_role_keys: tuple[str, ...] = ()
     # Patterns for files that each name a server which is to outlive its process.
     server_pid_files: tuple[str, ...] = ()
 

@@ -14,7 +14,7 @@ from testlanes.execute.launch.environment import TemplateKey
 from testlanes.model.errors import CommandError, UnknownOptions, UsageError, lookalike
 from testlanes.model.plan import Listing, MarkerInUse, SuiteOptions
 from testlanes.model.settings import Settings
-from testlanes.plan.project import Project, other_environment
+from testlanes.plan.project import Project, wrong_environment_hint
 
 ListFiles = Callable[[Sequence[str], Settings, ListTask], Listing]
 
@@ -134,7 +134,7 @@ class Lister:
                 return UsageError(f"no such file or folder: {path}", self._hint_for_path(path))
         if isinstance(error, UnknownOptions):
             return UsageError(error.message, self._hint_for_option(error))
-        return UsageError(error.message, other_environment(self.project.root) or error.hint)
+        return UsageError(error.message, wrong_environment_hint(self.project.root) or error.hint)
 
     def _hint_for_path(self, path: str) -> str:
         typed = self._sources.invocation.paths
@@ -161,7 +161,7 @@ class Lister:
             f"Neither run-tests nor pytest has {flag}.",
             f"Did you mean {meant}?" if meant else "",
             "If a plugin adds it, install that beside run-tests.",
-            other_environment(self.project.root),
+            wrong_environment_hint(self.project.root),
         ]
         return " ".join(filter(None, hints))
 

@@ -93,13 +93,13 @@ def make_plan(
 def with_options_of_overrides(project: Project, lister: Lister, plan: Plan) -> Plan:
     """Gives each job its overrides' pytest options, which the runner may have to honour."""
     # --max-warnings is one such option.
-    jobs = tuple(replace(job, suite=own_options(project, lister, job)) for job in plan.jobs)
+    jobs = tuple(replace(job, suite=options_of_job(project, lister, job)) for job in plan.jobs)
     by_identity = {id(job.suite): job.suite for job in jobs}
     suites = tuple(dict.fromkeys([*plan.suites, *by_identity.values()]))
     return replace(plan, jobs=jobs, suites=suites)
 
 
-def own_options(project: Project, lister: Lister, job: Job) -> SuiteOptions:
+def options_of_job(project: Project, lister: Lister, job: Job) -> SuiteOptions:
     """Returns a job's pytest options: its lane's, unless an override passes other arguments."""
 
     def given_to_pytest(settings: Settings) -> object:

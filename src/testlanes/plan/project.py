@@ -45,7 +45,7 @@ class Project:
         return (f"./{file}" if looks_like_an_option else file) + separator + rest
 
 
-def other_environment(root: str) -> str:
+def wrong_environment_hint(root: str) -> str:
     """Returns a hint for a failed import, if the suite seems to use another virtual environment."""
     candidates = [os.getenv("VIRTUAL_ENV"), *(os.path.join(root, it) for it in (".venv", "venv"))]
     if pytest := shutil.which("pytest"):

@@ -12,7 +12,7 @@ from testlanes.execute.work import Findings
 from testlanes.model.plan import Job, Plan
 from testlanes.model.results import FileResult, Outcome, Status
 from testlanes.model.wording import counted, device_name, duration_text
-from testlanes.plan.project import other_environment
+from testlanes.plan.project import wrong_environment_hint
 from testlanes.system import system
 
 # Advice is given only if it saves this many seconds, and this fraction of the run.
@@ -141,7 +141,7 @@ def _name_the_files(timing: Timing) -> Iterator[str]:
 def _wrong_environment(plan: Plan, timing: Timing) -> Iterator[str]:
     faults = [it for _, file in timing.files for it in (file.fault, *file.tests) if it]
     is_missing = any("ModuleNotFoundError" in fault.message + fault.detail for fault in faults)
-    if is_missing and (hint := other_environment(plan.root)):
+    if is_missing and (hint := wrong_environment_hint(plan.root)):
         yield hint
 
 

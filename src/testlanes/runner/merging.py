@@ -11,7 +11,7 @@ import msgspec
 from testlanes.child import protocol
 from testlanes.child.protocol import COVERAGE_SUFFIX, LOG_FILE_SUFFIX, LOG_TARGET_SUFFIX
 from testlanes.execute.host import Host
-from testlanes.execute.listing import ask_pytest, complaint_in
+from testlanes.execute.listing import ask_pytest, pytest_error_in
 from testlanes.model.errors import ExitCode
 from testlanes.model.plan import Job
 from testlanes.model.results import CoverageGate, FileResult, Outcome, Problem
@@ -48,7 +48,7 @@ def merge_coverage(host: Host, job: Job, run_failed: bool, is_shard: bool) -> Co
     journal, ending = ask_pytest(host, job.arguments, job.settings, task, node)
     if (answer := journal.answer) is None:
         message = (
-            f"pytest-cov could not write the coverage report: {complaint_in(ending.log_tail)}\n"
+            f"pytest-cov could not write the coverage report: {pytest_error_in(ending.log_tail)}\n"
             "Check --cov-report and coverage's config."
         )
         return Coverage(problem=Problem(exit_code=ExitCode.INTERNAL, message=message))

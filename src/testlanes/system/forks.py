@@ -20,7 +20,7 @@ _SHORTAGE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3, 4)
 _Started = TypeVar("_Started")
 
 
-def outlasting_shortage(start_process: Callable[[], _Started]) -> _Started:
+def retry_on_shortage(start_process: Callable[[], _Started]) -> _Started:
     """Calls `start_process`, and retries for ten seconds while the system has no room for one."""
     for pause in _SHORTAGE_PAUSES:
         try:
@@ -36,7 +36,7 @@ def fork() -> int:
     with warnings.catch_warnings():
         # Python 3.12 warns of a fork with other threads. The template has checked its threads.
         warnings.simplefilter("ignore", DeprecationWarning)
-        return outlasting_shortage(os.fork)
+        return retry_on_shortage(os.fork)
 
 
 def in_each_fork(function: Callable[[], None]) -> None:

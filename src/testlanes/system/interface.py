@@ -216,7 +216,7 @@ class System(ABC):
         """Opens a file so that every write goes to its end, even after another process cuts it."""
 
     @abstractmethod
-    def answer_the_runner(self, stacks: int) -> None:
+    def install_request_handlers(self, stacks: int) -> None:
         """Prepares a test process for the three requests below. Stacks go to that descriptor."""
 
     @abstractmethod
@@ -299,7 +299,7 @@ class System(ABC):
 
 
 class GrowingFile(io.FileIO):
-    def news(self, size: int = -1) -> bytes:
+    def read_new(self, size: int = -1) -> bytes:
         """Returns what the file has gained since the last call."""
         # Wine 8's C runtime remembers an end of file until the next seek.
         self.seek(0, io.SEEK_CUR)

@@ -73,7 +73,7 @@ class Posix(System):
     def open_log(self, path: str) -> int:
         return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
 
-    def answer_the_runner(self, stacks: int) -> None:
+    def install_request_handlers(self, stacks: int) -> None:
         faulthandler.register(self._stack_signal, stacks, all_threads=True)
 
     def ask_for_stacks(self, pid: int) -> None:

@@ -141,7 +141,7 @@ class _PolledFile(Bell):
         self._sleep = time.sleep
 
     def wait(self) -> None:
-        while not self._rings.news(1):
+        while not self._rings.read_new(1):
             self._sleep(0.005)
 
 
@@ -227,7 +227,7 @@ class Windows(System):
             raise ctypes.WinError(ctypes.get_last_error())
         return msvcrt.open_osfhandle(handle, os.O_APPEND | os.O_NOINHERIT)
 
-    def answer_the_runner(self, stacks: int) -> None:
+    def install_request_handlers(self, stacks: int) -> None:
         """Has the system's own pool wait for each request, so that tests see no thread of ours."""
         dump, send = faulthandler.dump_traceback, signal.raise_signal
         self._answers: dict[str, Any] = {

@@ -65,7 +65,7 @@ class StickyErrors:
             text = f"{text_of_error(call, report)}\n{output_of(report)}"
             if is_sticky(text, self._patterns):
                 self._journal.write(Step.NOTED, key=key_of(item), topic=STICKY, fact=True)
-                self._journal.write(Step.STOOD_DOWN)
+                self._journal.write(Step.STOPPED_EARLY)
                 # Stop before this test's teardown, so that it takes the wider fixtures too.
                 item.session.shouldfail = item.session.shouldfail or ASKED_BY_THE_RUNNER
         return report

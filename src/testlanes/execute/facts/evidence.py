@@ -40,7 +40,7 @@ _FRAME_OF_THE_RUNNER = re.compile(
 
 
 @dataclass(frozen=True)
-class Parting:
+class StuckRanks:
     """Some ranks wait for others in vain. `fault` holds once that has lasted `graces` * `grace`."""
 
     fault: Fault
@@ -103,11 +103,11 @@ class Evidence:
         except OSError as error:
             self.log_error = self.log_error or error
 
-    def pythons(self, pid: int) -> list[int]:
+    def pytest_pids(self, pid: int) -> list[int]:
         """Returns the pids of the processes that run pytest, given the one that was started."""
         return [pid]
 
-    def parting(self, tree: Callable[[], list[psutil.Process]]) -> Parting | None:
+    def stuck_ranks(self, tree: Callable[[], list[psutil.Process]]) -> StuckRanks | None:
         return None
 
     def final_fault(self, returncode: int | None) -> Fault | None:
@@ -135,7 +135,7 @@ class Evidence:
         self._streamed = 0
 
     def read_journal(self) -> None:
-        while not self.is_sealed and (data := self._journal_file.news(2**18)):
+        while not self.is_sealed and (data := self._journal_file.read_new(2**18)):
             self.journal.feed(data)
 
     def cap_floods(self) -> None:

@@ -108,7 +108,7 @@ class Journal:
         self.stop_request = ""
         # A rank has collected, and waits for the others; the process has chosen to stop after a
         # test.
-        self.awaits_ranks = self.has_stood_down = False
+        self.awaits_ranks = self.has_stopped_early = False
         self.open: dict[str, Trace] = {}
         self.results: dict[str, CaseResult] = {}
         self.failed_in_shared_teardown: set[str] = set()
@@ -229,8 +229,8 @@ class Journal:
     def _on_awaits_ranks(self) -> None:
         self.awaits_ranks = True
 
-    def _on_stood_down(self) -> None:
-        self.has_stood_down = True
+    def _on_stopped_early(self) -> None:
+        self.has_stopped_early = True
 
     def _on_cut(self, to_run: int) -> None:
         if self.collection:

@@ -11,7 +11,12 @@ from testlanes.model.settings import Settings
 
 _NOT_READ_BY_LIBRARIES_AT_LOAD = re.compile(r"RUN_TESTS_.*|PYTEST_XDIST_.*|XDG_.*|HOME|TMPDIR")
 # An import that has copied the whole environment has no use for the runner's own variables.
-_OF_THE_RUNNER = (variables.PROCESS, variables.GIVEN, variables.LEASE, variables.ARTIFACTS)
+_OF_THE_RUNNER = (
+    variables.PROCESS,
+    variables.SET_BY_OUTER_RUN,
+    variables.LEASE,
+    variables.ARTIFACTS,
+)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Template:
         self.is_retired = False
         blank = take_early(command, cwd, self.env) if key else None
         if blank is None:
-            blank = forks.outlasting_shortage(lambda: Blank(command, cwd, self.env, self._forks))
+            blank = forks.retry_on_shortage(lambda: Blank(command, cwd, self.env, self._forks))
         self._popen, self._channel = blank.popen, Channel(blank.socket)
         self._output = os.path.join(scratch, f"template-{self._popen.pid}")
         with contextlib.suppress(ConnectionError):

@@ -194,7 +194,7 @@ def sample_values(tmp: str, artifacts: str) -> dict[str, str]:
 def bookkeeping(env: Mapping[str, str], values: Mapping[str, str], folder: str) -> dict[str, str]:
     """Returns the variables by which orphans are found, and a nested run knows of this one."""
     given = [f"{name}={value}" for name, value in env.items() if name in variables.OWN]
-    own = {variables.PROCESS: folder, variables.GIVEN: " ".join(given)}
+    own = {variables.PROCESS: folder, variables.SET_BY_OUTER_RUN: " ".join(given)}
     own[variables.ARTIFACTS] = values["artifacts"]
     if variables.DEVICES in env:
         own[variables.LEASE] = f"{env[variables.DEVICES]} {values['device_memory']} {folder}"

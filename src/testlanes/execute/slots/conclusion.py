@@ -9,7 +9,7 @@ from testlanes.child.protocol import COVERAGE_SUFFIX, JOURNAL_UNWRITABLE, OPTION
 from testlanes.execute.facts.journal import Journal
 from testlanes.execute.facts.verdict import Ending, Verdict
 from testlanes.execute.host import Host, StartedProcess
-from testlanes.execute.listing import complaint_in
+from testlanes.execute.listing import pytest_error_in
 from testlanes.execute.work import Findings, Unit, Work, WorkDone
 from testlanes.model.errors import RunnerError, UsageError, suggest
 from testlanes.model.plan import Job
@@ -27,7 +27,7 @@ def require_known_node_ids(journal: Journal) -> None:
 def require_sound_arguments(job: Job, journal: Journal, ending: Ending) -> None:
     """Raises if pytest refuses arguments that a listing without conftests could not check."""
     if job.suite.lacks_conftests and journal.observed.get(OPTIONS_REFUSED):
-        raise UsageError(complaint_in(ending.log_tail), "Check pytest's options and paths.")
+        raise UsageError(pytest_error_in(ending.log_tail), "Check pytest's options and paths.")
 
 
 def conclude(

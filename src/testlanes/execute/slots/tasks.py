@@ -24,7 +24,7 @@ def node_of(work: Work) -> Node | None:
     node = work.node if work.job.collect_only is None else Node()
     if node is None:
         return None
-    return replace(node, tells_the_suite=not work.job.settings.no_worker_id, roles=suite.roles)
+    return replace(node, suite_sees_worker=not work.job.settings.no_worker_id, roles=suite.roles)
 
 
 def assignment_of(unit: Unit, host: Host) -> Assignment:

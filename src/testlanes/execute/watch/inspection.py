@@ -88,7 +88,7 @@ class Inspector:
         return test
 
     def _pytest_pids(self) -> list[int]:
-        return self._evidence.pythons(self._process.pid)
+        return self._evidence.pytest_pids(self._process.pid)
 
     def _run(self, command: Sequence[str], pid: int) -> str:
         values = {**self._inspected.values, "pid": str(pid)}

@@ -97,7 +97,7 @@ class Reaper:
         return tuple(map(name_of, self._process.tree()))
 
     def _pythons(self) -> list[psutil.Process]:
-        pids = self._evidence.pythons(self._process.pid)
+        pids = self._evidence.pytest_pids(self._process.pid)
         return [member for member in self._process.tree() if member.pid in pids]
 
     def _ask(self, process: psutil.Process, request: Callable[[int], None]) -> None:

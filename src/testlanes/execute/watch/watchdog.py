@@ -11,7 +11,7 @@ from pathlib import Path
 
 from testlanes.child.protocol import STOP
 from testlanes.execute.facts.abnormal_ends import place_suffix
-from testlanes.execute.facts.evidence import Evidence, Parting
+from testlanes.execute.facts.evidence import Evidence, StuckRanks
 from testlanes.execute.facts.verdict import Ending
 from testlanes.execute.launch.process import Process
 from testlanes.execute.watch.inspection import Hang, Inspector
@@ -76,7 +76,7 @@ class Watchdog:
         self._control = watch.control or control
         self._phase: object = None
         self._phase_began = time.monotonic()
-        self._parting: Parting | None = None
+        self._stuck_ranks: StuckRanks | None = None
         self._parted_at = 0.0
         self._forbids_restart = False
         self._was_drained = False
@@ -136,13 +136,13 @@ class Watchdog:
             grace_used = 0.0
             if cause and cause.status is Status.NOT_RUN and self._forbids_restart:
                 cause, grace_used = self._interruption(reaper, cause)
-            elif cause and (cause.status is Status.TIMEOUT or self._parting):
+            elif cause and (cause.status is Status.TIMEOUT or self._stuck_ranks):
                 cause = self._with_hang(reaper, cause, self._inspector.at_a_hang())
             # The run's or the file's end is no sign that the test hangs, so it may tear down.
             if self._forbids_restart:
                 reaper.interrupt(grace_used)
             # A process that is eating memory gets no time to eat more.
-            if leaked or (cause and (cause.status is not Status.CRASHED or self._parting)):
+            if leaked or (cause and (cause.status is not Status.CRASHED or self._stuck_ranks)):
                 reaper.terminate()
         finally:
             survivors = reaper.kill()
@@ -168,7 +168,7 @@ class Watchdog:
             killed_for=cause,
             wrappers_fault=wrappers_fault,
             forbids_restart=self._forbids_restart,
-            was_drained=self._was_drained or journal.has_stood_down,
+            was_drained=self._was_drained or journal.has_stopped_early,
             stacks="" if is_clean else self._evidence.stacks(),
             captured="" if is_clean else self._evidence.captured(),
             log_tail="" if is_clean else self._evidence.log_tail(),
@@ -196,7 +196,7 @@ class Watchdog:
         return cause
 
     def _is_server(self, pid: int, command: str) -> bool:
-        if pid in self._evidence.pythons(self._process.pid):
+        if pid in self._evidence.pytest_pids(self._process.pid):
             return False
         is_matched = any(re.search(pattern, command) for pattern in self._settings.keep_alive)
         return is_matched or pid in _pids_in(self._watch.server_pid_files)
@@ -248,15 +248,18 @@ class Watchdog:
 
     def _ranks_stuck(self) -> Fault | None:
         """Returns a fault once ranks have waited `grace` for one that has failed or died."""
-        before, self._parting = self._parting, self._evidence.parting(self._process.tree)
-        if self._parting is None or self._settings.pdb:
+        before, self._stuck_ranks = (
+            self._stuck_ranks,
+            self._evidence.stuck_ranks(self._process.tree),
+        )
+        if self._stuck_ranks is None or self._settings.pdb:
             return None
         if before is None:
             self._parted_at = time.monotonic()
-        limit = self._settings.grace * self._parting.graces
+        limit = self._settings.grace * self._stuck_ranks.graces
         if time.monotonic() - self._parted_at <= limit:
             return None
-        fault = self._parting.fault
+        fault = self._stuck_ranks.fault
         return replace(fault, message=f"{fault.message}; all were ended after {limit_text(limit)}")
 
     def _overdue(self) -> Fault | None:

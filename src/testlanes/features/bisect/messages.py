@@ -15,5 +15,5 @@ class TrialTask(TestTask):
     before: Sequence[str] | None
 
     @property
-    def only_looks(self) -> bool:
+    def only_inspects(self) -> bool:
         return True

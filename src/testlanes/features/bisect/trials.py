@@ -156,7 +156,7 @@ class Trials:
         plain = replace(plain, known=(), only_known=False)
         task = TrialTask(**vars(plain), name=self._name, before=before)
         # Conftests do their one-time work in this process, as under the command that is printed.
-        node = Node(tells_the_suite=False, roles=job.suite.roles)
+        node = Node(suite_sees_worker=False, roles=job.suite.roles)
         with (
             self._locks() as locks,
             host.started("trial", job.arguments, self.lease, task, node, job, locks) as started,

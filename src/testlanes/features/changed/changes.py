@@ -17,7 +17,7 @@ from testlanes.model.results import UNCHANGED, LeftOut
 from testlanes.model.wording import counted
 from testlanes.plan.choice import Choice
 from testlanes.plan.lister import Lister
-from testlanes.plan.planner import own_options
+from testlanes.plan.planner import options_of_job
 from testlanes.plan.project import Project
 from testlanes.store import states
 from testlanes.store.history import History
@@ -49,7 +49,7 @@ def leave_out_unchanged(
     changed = []
     for choice in choices:
         in_lane = [job for job in jobs if job.lane == choice.scope.lane]
-        own = [replace(job, suite=own_options(project, lister, job)) for job in in_lane]
+        own = [replace(job, suite=options_of_job(project, lister, job)) for job in in_lane]
         for job, (judged, tests) in zip(in_lane, changes.judge(own, choice.listing), strict=True):
             if judged.changed_because:
                 changed.append(replace(judged, suite=job.suite))

@@ -43,7 +43,7 @@ def as_entries(run: RunResult, config: Config) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def beyond_entries(run: RunResult) -> Iterator[str]:
+def still_red(run: RunResult) -> Iterator[str]:
     """Yields what will keep the run red even with those entries."""
     for file in run.files:
         if file.fault:

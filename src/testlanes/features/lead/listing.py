@@ -56,7 +56,7 @@ class _WorkersListing:
         self._host, self._leads, self._paths, self._settings = host, leads, paths, settings
         self._task = task
         self._may_start_a_lead = task.may_want_lead and not task.options_only
-        self._node = Node(run_id=host.run_id, tells_the_suite=not settings.no_worker_id)
+        self._node = Node(run_id=host.run_id, suite_sees_worker=not settings.no_worker_id)
         self._lead: Lead | None = None
         # False also for another lane's lead, which is used as it is.
         self._owns_the_lead = False
@@ -121,7 +121,7 @@ class _WorkersListing:
         suspects = (found.askers & found.failed) - self._failed_as_workers
         # A conftest that asks at its import does so before pytest knows the options for a lead.
         unserved = (found.askers.intersection(found.options.lead.sets_up) | suspects) - self._served
-        if unserved and self._may_start_a_lead and self._node.tells_the_suite:
+        if unserved and self._may_start_a_lead and self._node.suite_sees_worker:
             self._served |= unserved
             self._join_lead(found.options)
             return True
@@ -129,4 +129,4 @@ class _WorkersListing:
             # Any code may have failed for want of the one-time work that the askers have skipped.
             suspects = found.askers - self._failed_as_workers
         self._failed_as_workers |= suspects
-        return bool(suspects) and self._node.tells_the_suite
+        return bool(suspects) and self._node.suite_sees_worker

@@ -17,11 +17,11 @@ class LeadTask(Task):
     skips_conftests: bool
 
     @property
-    def only_looks(self) -> bool:
+    def only_inspects(self) -> bool:
         return False
 
     @property
-    def lasts(self) -> bool:
+    def is_long_lived(self) -> bool:
         return True
 
 

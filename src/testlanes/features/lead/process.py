@@ -17,7 +17,7 @@ from testlanes.execute.facts.judging import judge
 from testlanes.execute.facts.verdict import Ending, Terms
 from testlanes.execute.host import Host
 from testlanes.execute.launch.environment import Lease
-from testlanes.execute.listing import complaint_in
+from testlanes.execute.listing import pytest_error_in
 from testlanes.execute.watch.watchdog import Watch
 from testlanes.features.lead.messages import Briefing, FinalResults, LeadTask, NodeDown
 from testlanes.model.control import Control, StopLevel
@@ -240,7 +240,7 @@ class Lead:
             code = ending.returncode or journal.exit_code
             is_verdict = code == journal.exit_code == _TESTS_FAILED
             what = "failed the run" if is_verdict else f"exited with code {code}"
-            detail = "" if self.summary or is_verdict else complaint_in(ending.log_tail)
+            detail = "" if self.summary or is_verdict else pytest_error_in(ending.log_tail)
         evidence.finish_log(evidence.stacks(whole=True))
         evidence.move_log(self._output)
         lines = [f"the lead, which serves {self.requirements.describe()}, {what} {when}"]

@@ -27,7 +27,7 @@ def role_notes(plan: Plan) -> Iterator[str]:
 def role_cautions(plan: Plan) -> Iterator[str]:
     """Yields a caution for each key of `plugin-roles` that names nothing."""
     names = {role.name for suite in plan.suites for role in suite.roles}
-    for key in sorted(set.intersection(*({*suite.idle_role_keys} for suite in plan.suites))):
+    for key in sorted(set.intersection(*({*suite.unmatched_role_keys} for suite in plan.suites))):
         # A conftest that exists may lie outside the part of the suite that this run loads.
         if not os.path.isfile(key):
             shown = paths.relative(key, plan.root) if os.path.isabs(key) else key

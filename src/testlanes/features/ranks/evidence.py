@@ -20,7 +20,7 @@ from testlanes.child.protocol import (
     Request,
     log_of_rank,
 )
-from testlanes.execute.facts.evidence import Evidence, Parting, text_of
+from testlanes.execute.facts.evidence import Evidence, StuckRanks, text_of
 from testlanes.execute.facts.journal import Journal
 from testlanes.features.ranks.identity import outside_values
 from testlanes.features.ranks.joint_journal import failure_of, fold, ranks_named, sections
@@ -86,7 +86,7 @@ class WrappedEvidence(Evidence):
     def parts(self) -> list[Evidence]:
         return [rank.evidence for rank in self._ranks.values()]
 
-    def pythons(self, pid: int) -> list[int]:
+    def pytest_pids(self, pid: int) -> list[int]:
         return [rank.pid for rank in self._ranks.values() if rank.evidence.can_dump_stacks]
 
     def read_journal(self) -> None:
@@ -129,16 +129,16 @@ class WrappedEvidence(Evidence):
                     os.remove(rank.evidence.log)
         super().finish_log(postscript)
 
-    def parting(self, tree: Callable[[], list[psutil.Process]]) -> Parting | None:
+    def stuck_ranks(self, tree: Callable[[], list[psutil.Process]]) -> StuckRanks | None:
         if self._size == 1:
             return None
         self._note_deaths(tree)
         if self._dead:
-            return Parting(self._death_fault())
+            return StuckRanks(self._death_fault())
         if missing := self._missing():
             if not any(rank.evidence.journal.awaits_ranks for rank in self._ranks.values()):
                 return None
-            return Parting(self._absence_fault(missing), _GRACES_TO_APPEAR)
+            return StuckRanks(self._absence_fault(missing), _GRACES_TO_APPEAR)
         return self._parting_by_journals()
 
     def final_fault(self, returncode: int | None) -> Fault | None:
@@ -222,10 +222,10 @@ class WrappedEvidence(Evidence):
             return not_terminated
         return sorted(lost, key=lambda number: os.stat(files[number]).st_mtime_ns)[:1]
 
-    def _parting_by_journals(self) -> Parting | None:
+    def _parting_by_journals(self) -> StuckRanks | None:
         journals = {number: rank.evidence.journal for number, rank in self._ranks.items()}
         if (error := self.journal.collection_error) and self.journal.collection is None:
-            return Parting(replace(error, detail=error.detail + "\n\n"))
+            return StuckRanks(replace(error, detail=error.detail + "\n\n"))
         if running := self.journal.running:
             key = running.key
             failed = [
@@ -237,13 +237,13 @@ class WrappedEvidence(Evidence):
             if failed and waiting:
                 others = f"{ranks_named(waiting)} did not finish the test"
                 message = f"{ranks_named(failed)} failed, and {others}"
-                return Parting(Fault(status=Status.FAILED, message=message))
+                return StuckRanks(Fault(status=Status.FAILED, message=message))
         ended = [number for number, rank in self._ranks.items() if rank.has_ended]
         is_early = self.journal.collection is None or running
         if ended and is_early and len(ended) < self._size:
             message = f"pytest ended on {ranks_named(ended)}, while the others went on"
             detail = self.log_tail() + "\n\n"
-            return Parting(Fault(status=Status.ERROR, message=message, detail=detail))
+            return StuckRanks(Fault(status=Status.ERROR, message=message, detail=detail))
         return None
 
     def _fatal_error(self, number: int) -> str:

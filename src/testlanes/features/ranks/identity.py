@@ -10,10 +10,10 @@ from pathlib import Path
 from testlanes.child.protocol import (
     IDENTITY,
     JOURNAL,
+    RANK_MESSAGES,
     RANK_PREFIX,
     TERMINATED,
     UNFINISHED,
-    WORDS,
     Rank,
     Request,
     TestTask,
@@ -51,7 +51,7 @@ def become_a_rank(request: Request) -> tuple[Request, Rank]:
         except FileExistsError:
             size = 1
     log = log_of_rank(request.log, number)
-    for path in (folder / JOURNAL, folder / WORDS, Path(log)):
+    for path in (folder / JOURNAL, folder / RANK_MESSAGES, Path(log)):
         path.touch()
     if not request.skip_shutdown and system.own.remove_at_exit(str(folder / UNFINISHED)):
         (folder / UNFINISHED).touch()

@@ -12,7 +12,7 @@ import pytest
 
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
-from testlanes.child.protocol import RANK_PREFIX, WORDS, Rank, Step
+from testlanes.child.protocol import RANK_MESSAGES, RANK_PREFIX, Rank, Step
 from testlanes.child.recording.recorder import ASKED_BY_THE_RUNNER
 from testlanes.system.interface import GrowingFile
 
@@ -27,7 +27,7 @@ class Lockstep:
     def __init__(self, rank: Rank, journal: JournalWriter) -> None:
         self._journal = journal
         self._paths = [
-            os.path.join(rank.home, f"{RANK_PREFIX}{n}", WORDS) for n in range(rank.size)
+            os.path.join(rank.home, f"{RANK_PREFIX}{n}", RANK_MESSAGES) for n in range(rank.size)
         ]
         self._own = io.FileIO(self._paths[rank.number], "a")
         self._files: list[GrowingFile] = []
@@ -66,7 +66,7 @@ class Lockstep:
         stops, xfails = zip(*self._exchange([must_stop, self._has_xfailed]), strict=True)
         self._has_failed = self._has_xfailed = False
         if any(stops) or len(set(xfails)) > 1:
-            self._journal.write(Step.STOOD_DOWN)
+            self._journal.write(Step.STOPPED_EARLY)
             session.shouldfail = session.shouldfail or ASKED_BY_THE_RUNNER
         return result
 
@@ -87,7 +87,7 @@ class Lockstep:
     def _next_message(self, file: GrowingFile) -> Any:
         pause = _SHORTEST_PAUSE
         while b"\n" not in self._unread[file]:
-            if not (data := file.news()):
+            if not (data := file.read_new()):
                 self._sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             self._unread[file] += data

@@ -29,7 +29,7 @@ def fold(joint: Journal, ranks: Mapping[int, Journal], dead: Collection[int] = (
         setattr(joint, name, getattr(journals[0], name))
     joint.reached = all(journal.reached for journal in journals)
     joint.is_damaged = any(journal.is_damaged for journal in journals)
-    joint.has_stood_down = any(journal.has_stood_down for journal in journals)
+    joint.has_stopped_early = any(journal.has_stopped_early for journal in journals)
     joint.is_session_judged = any(journal.is_session_judged for journal in journals)
     joint.bug = next(filter(None, (journal.bug for journal in journals)), "")
     joint.stop_request = next(filter(None, (it.stop_request for it in journals)), "")

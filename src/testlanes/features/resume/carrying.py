@@ -22,8 +22,8 @@ from testlanes.features.resume.fingerprint import (
 from testlanes.features.resume.outputs import note_outputs, outputs_of_runs
 from testlanes.features.resume.progress import (
     FORMAT,
-    Places,
     PlannedFile,
+    ProgressPaths,
     SavedProgress,
     read_progress,
 )
@@ -80,7 +80,7 @@ class Carried:
         earlier_roots = [self.earlier.header.outline.root] if self.earlier else []
         return [it for it in earlier_roots if it != paths.slashed(root)]
 
-    def copy_files_to(self, places: Places) -> None:
+    def copy_files_to(self, places: ProgressPaths) -> None:
         """Copies the logs and the parts of the files that are carried over into the new run."""
         if self.earlier is None:
             return

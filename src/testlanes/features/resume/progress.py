@@ -28,7 +28,7 @@ from testlanes.store.runs import RunFolder
 FORMAT = 2
 
 
-class Places:
+class ProgressPaths:
     def __init__(self, run: RunFolder) -> None:
         self.run, self.folder = run, run.progress
         self.records = self.folder / "records"
@@ -71,7 +71,7 @@ class Header:
 class SavedProgress:
     """What a run's records say. Each `int` that stands for a file is the id of its job."""
 
-    places: Places
+    places: ProgressPaths
     header: Header
     alive_at: float
     duration: float
@@ -155,7 +155,7 @@ def line_of(kind: str, job: int = 0, value: object = None) -> str:
 
 
 def read_progress(run: RunFolder) -> SavedProgress | None:
-    places = Places(run)
+    places = ProgressPaths(run)
     records = _records(places.records)
     try:
         header = msgspec.convert(next(records)[2], Header, str_keys=True)

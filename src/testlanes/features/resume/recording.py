@@ -15,7 +15,7 @@ from testlanes.execute.host import Host
 from testlanes.features.resume.carrying import Carried
 from testlanes.features.resume.fingerprint import command_digest, plan_digests
 from testlanes.features.resume.outputs import note_outputs
-from testlanes.features.resume.progress import FORMAT, Header, Places, PlannedFile, line_of
+from testlanes.features.resume.progress import FORMAT, Header, PlannedFile, ProgressPaths, line_of
 from testlanes.features.resume.source_watcher import SourceWatcher
 from testlanes.features.resume.sources import SourceFiles
 from testlanes.model import events
@@ -39,7 +39,12 @@ _KERNEL_FOLDERS = ("/dev/", "/proc/", "/sys/", "/run/")
 
 class Recording:
     def __init__(
-        self, project: Project, host: Host, places: Places, all_rounds: Plan, carried: Carried
+        self,
+        project: Project,
+        host: Host,
+        places: ProgressPaths,
+        all_rounds: Plan,
+        carried: Carried,
     ) -> None:
         self._host, self._plan, self._carried = host, all_rounds, carried
         self._places, self._tally = places, carried.tally
@@ -90,7 +95,7 @@ class Recording:
                 self._write(line_of("stopped", value=is_by_hand))
                 self._watcher.start()
 
-    def whole(self, result: RunResult) -> RunResult:
+    def completed(self, result: RunResult) -> RunResult:
         """Returns the result, with what belongs to the run as a whole across its resumes."""
         if self._carried.earlier:
             result = replace(result, started_at=self._outline.started_at)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from testlanes.features.resume.fingerprint import Fingerprint, take_fingerprint
 from testlanes.features.resume.outputs import outputs_of_runs
-from testlanes.features.resume.progress import Places, line_of
+from testlanes.features.resume.progress import ProgressPaths, line_of
 from testlanes.features.resume.sources import FileState, SourceFiles
 from testlanes.model.plan import Plan
 from testlanes.store.files import save_state
@@ -28,7 +28,7 @@ class SourceWatcher:
         self,
         plan: Plan,
         sources: SourceFiles,
-        places: Places,
+        places: ProgressPaths,
         write: Callable[[str], None],
         fingerprint: Fingerprint | None,
     ) -> None:

@@ -142,7 +142,7 @@ class Requirements:
         plugins = [plugin for plugin, _ in roles]
         return {
             "roles": [asdict(role) for _, role in roles],
-            "idle_role_keys": self.finder.unmatched_keys(plugins),
+            "unmatched_role_keys": self.finder.unmatched_keys(plugins),
             "lead": self._requirements([pair for pair in roles if pair[1].calls_for_a_lead]),
             **describe_rows(self._config, [it.row for it in plugins if it.row], files),
         }

@@ -40,10 +40,12 @@ class XdistWorker:
         for name in node.unset:
             os.environ.pop(name, None)
         # A test process has the variables from its start, so that its imports can see them.
-        has_variables = node.tells_the_suite and request.runs_tests and not request.task.only_looks
+        has_variables = (
+            node.suite_sees_worker and request.runs_tests and not request.task.only_inspects
+        )
         self._variables = {} if has_variables else node.variables()
         self._is_visible = False
-        self._set_visible(node.tells_the_suite)
+        self._set_visible(node.suite_sees_worker)
         if request.runs_tests:
             vars(config)["add_cleanup"] = self._add_cleanup
         internals.around_conftest_imports(config, self._import_conftest)
@@ -93,7 +95,7 @@ class XdistWorker:
                 continue
             self._seen |= new
             is_visible = self._sees_a_worker(plugin)
-            if is_visible != self._node.tells_the_suite:
+            if is_visible != self._node.suite_sees_worker:
                 for hook in new:
                     self._wrap_hook(hooks[hook], hook, is_visible)
         return (yield)
@@ -103,15 +105,15 @@ class XdistWorker:
         if role.kind == "standalone":
             return False
         if plugin.is_own:
-            return node.tells_the_suite
+            return node.suite_sees_worker
         takes_input = row.takes_input if row else role.sets_up
         gives_output = row.gives_output if row else "pytest_testnodedown" in plugin.hooks
         # What a lead gives may be a port on its own machine.
         lacks_input = takes_input and (node.is_remote or not node.is_configured)
-        lacks_reader = gives_output and not (node.is_led or self._request.task.only_looks)
+        lacks_reader = gives_output and not (node.is_led or self._request.task.only_inspects)
         # A plugin that works in a lead counts on its worker's half here.
         has_other_half = role.kind == "lead" or node.is_led
-        return not (lacks_input or lacks_reader) and (has_other_half or node.tells_the_suite)
+        return not (lacks_input or lacks_reader) and (has_other_half or node.suite_sees_worker)
 
     def _wrap_hook(self, name: str, hook: internals.Hook, is_visible: bool) -> None:
         is_plain = not internals.is_wrapper(hook)
@@ -127,7 +129,7 @@ class XdistWorker:
         def before(name: str, *_: object) -> None:
             if name.startswith("pytest_runtest_"):
                 states.append(self._is_visible)
-                self._set_visible(self._node.tells_the_suite)
+                self._set_visible(self._node.suite_sees_worker)
 
         def after(outcome: object, name: str, *_: object) -> None:
             if name.startswith("pytest_runtest_"):

@@ -21,7 +21,7 @@ class Adjustments:
         self, request: Request, lacks_conftests: Callable[[], bool] = lambda: False
     ) -> None:
         self._task, self._lacks_conftests = request.task, lacks_conftests
-        self._runs_tests = request.runs_tests and not request.task.only_looks
+        self._runs_tests = request.runs_tests and not request.task.only_inspects
         self._is_alone = bool(request.node and request.node.is_alone)
         self._is_led = bool(request.node and request.node.is_led) and self._runs_tests
 
