@@ -4,7 +4,6 @@ What only some processes need is imported late: the others would pay for it at t
 """
 
 import os
-import sys
 from collections.abc import Iterator
 
 import pytest
@@ -31,6 +30,7 @@ from testlanes.features.plugins.in_pytest.blame import HookBlame
 from testlanes.features.plugins.in_pytest.hook_table import HookTable, Place
 from testlanes.features.plugins.in_pytest.inventory import roles_from
 from testlanes.features.plugins.in_pytest.overwrites import OverwriteWatch
+from testlanes.features.plugins.in_pytest.workarounds import Workarounds
 from testlanes.features.resume.in_pytest import LoadedCode
 from testlanes.features.stacks.in_pytest.children import Children
 from testlanes.features.stacks.in_pytest.hangs import Hangs
@@ -160,10 +160,7 @@ def _for_tests(context: ProcessContext, task: TestTask, config: pytest.Config) -
         from testlanes.features.lead.in_pytest.own_summary import OwnSummary
 
         yield OwnSummary(task, request, journal, config)
-    if {"pytest_dependency", "pytest_benchmark"} & sys.modules.keys():
-        from testlanes.features.plugins.in_pytest.workarounds import benchmark, dependency
-
-        yield from (benchmark.BenchmarkRecorder(journal), dependency.DependencyRecorder(journal))
+    yield Workarounds(journal)
     if rank and rank.size > 1:
         from testlanes.features.ranks.in_pytest import Lockstep
 

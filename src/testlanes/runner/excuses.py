@@ -12,15 +12,16 @@ _PASSES = (Outcome.PASSED, Outcome.FLAKY, Outcome.XPASSED, Outcome.XFAILED)
 
 def standing_facts(log: FileLog) -> list[RedFact]:
     """Returns the red facts that have no excuse."""
-    return [fact for fact in log.red_facts if not _has_excuse(fact, log)]
+    return [
+        fact
+        for fact in log.red_facts
+        if not any(applies(fact, log) for applies in _EXCUSES[type(fact.what)])
+    ]
 
 
-def _has_excuse(fact: RedFact, log: FileLog) -> bool:
-    if isinstance(fact.what, Fault):
-        return _was_absent_from_a_retry(fact, log) or fact.is_allowed_exit
-    # The test process has judged whether `[[known]]` fits, so that pytest agrees.
-    is_known = fact.what.is_known_failure
-    return is_known or _has_passed_on_a_retry(fact, log) or _was_flaky_already(fact, log)
+def _is_known(fact: RedFact, log: FileLog) -> bool:
+    """Returns whether `[[known]]` fits. The test process has judged that, so that pytest agrees."""
+    return isinstance(fact.what, CaseResult) and fact.what.is_known_failure
 
 
 def _has_passed_on_a_retry(fact: RedFact, log: FileLog) -> bool:
@@ -47,6 +48,17 @@ def _was_absent_from_a_retry(fact: RedFact, log: FileLog) -> bool:
         retries = [it for it in log.tries_with(seen_in.tests[0]) if it.asked.is_retry]
     later = [it for it in retries if it.asked.number > seen_in.number]
     return may_be_retried(fact) and any(is_sound(it, log) for it in later)
+
+
+def _is_allowed_at_exit(fact: RedFact, log: FileLog) -> bool:
+    return fact.is_allowed_exit
+
+
+# Every excuse, by the kind of fact that it can clear.
+_EXCUSES = {
+    CaseResult: (_is_known, _has_passed_on_a_retry, _was_flaky_already),
+    Fault: (_was_absent_from_a_retry, _is_allowed_at_exit),
+}
 
 
 def may_be_retried(fact: RedFact) -> bool:

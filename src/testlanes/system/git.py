@@ -53,7 +53,7 @@ def _git(folder: str, *arguments: str) -> str:
         raise GitFailed(error) from None
     if done.returncode:
         complaint = os.fsdecode(done.stderr).strip().partition("\n")[0]
-        raise GitFailed(complaint or "the two have no common ancestor here")
+        raise GitFailed(complaint or "git found no answer, such as a common ancestor")
     return os.fsdecode(done.stdout)
 
 

@@ -343,3 +343,10 @@ def test_a_plugins_rerun_is_flaky_in_a_worker_too(suite):
     (suite.root / "x").unlink()
     suite.pytest("--html=r.html")
     assert ours == in_html(suite)
+
+
+def test_a_needless_skip_is_red_also_if_only_a_conftest_loads_pytest_dependency(suite):
+    pytest.importorskip("pytest_dependency")
+    suite.write({"conftest.py": "pytest_plugins = ['pytest_dependency']"})
+    run = suite.write({"test_a.py": PROVIDES + DEPENDS.format("'built'")}).run("--isolate=test")
+    assert run.code == 1 and "depends on built, which passed in another process" in run.out
