@@ -61,7 +61,7 @@ def test_logs_keep_their_head_and_tail_within_the_budget(monkeypatch, filler):
 
 
 def test_when_logs_are_too_many_the_worst_get_the_room(monkeypatch):
-    monkeypatch.setattr(page_data, "LOG_BUDGET", 2 * page_data.SMALLEST_LOG_SHARE)
+    monkeypatch.setattr(page_data, "LOG_BUDGET", 2 * page_data.LOWEST_LOG_LIMIT)
     statuses = (Status.FLAKY, Status.FAILED, Status.CRASHED)
     logs = logs_in(data_of(run_of(*(file_of(status.value, status) for status in statuses))))
     assert logs == [log_of("crashed.log"), log_of("failed.log"), None]

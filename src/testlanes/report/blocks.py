@@ -35,15 +35,15 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
         (f"[{done:>{len(str(total))}}/{total}] ", "dim"),
         file_name(file),
     )
-    asides = (
+    remarks = (
         [f"{file.deselected + file.masked:,} deselected"] if file.deselected + file.masked else []
     )
-    asides += [one_line(file.message)] if file.message and not file.tests else []
+    remarks += [one_line(file.message)] if file.message and not file.tests else []
     workers = dict.fromkeys(it.worker for it in file.attempts if it.worker)
-    asides += [f"on {one_line(', '.join(workers))}"] if workers else []
+    remarks += [f"on {one_line(', '.join(workers))}"] if workers else []
     parts = [
         *filter(None, [counts_text(file.counts, file.known_counts)]),
-        *(Text(it, "dim") for it in asides),
+        *(Text(it, "dim") for it in remarks),
     ]
     return line + Text("  ") + Text(", ").join(parts) if parts else line
 
@@ -80,8 +80,8 @@ def _body_of_test(test: CaseResult) -> list[str]:
     retries = [f"earlier try: {it.outcome.value}: {it.message}" for it in test.earlier]
     # pytest's own traceback already ends in its message.
     is_from_pytest = test.outcome in (Outcome.FAILED, Outcome.ERROR) and test.phase and test.detail
-    is_said = is_from_pytest and not (test.function or test.passes_alone)
-    return ["" if is_said else test.message, test.detail, test.output, *retries]
+    is_message_in_detail = is_from_pytest and not (test.function or test.passes_alone)
+    return ["" if is_message_in_detail else test.message, test.detail, test.output, *retries]
 
 
 def _shortened(text: str) -> list[str]:

@@ -83,10 +83,10 @@ class Stream:
     def backlog(self) -> int:
         return self._relay.backlog if self._relay else 0
 
-    def stop_waiting_for_the_reader(self) -> None:
+    def write_in_background(self) -> None:
         self._relay = Relay(self._write_now)
 
-    def catch_up(self, gives_up: Callable[[], bool]) -> bool:
+    def drain(self, gives_up: Callable[[], bool]) -> bool:
         """Waits until the reader has taken all. Returns whether it has."""
         if self._relay is None or self._relay.close(gives_up):
             return True

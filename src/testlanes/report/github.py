@@ -53,14 +53,14 @@ class GitHub:
 
     @contextlib.contextmanager
     def group(self, title: str) -> Iterator[None]:
-        self._issue(f"::group::{_data(title)}")
+        self._send_commands(f"::group::{_escaped(title)}")
         yield
-        self._issue("::endgroup::")
+        self._send_commands("::endgroup::")
 
     def conclude(self, run: RunResult) -> None:
         failures = list(_failures(run))
         if failures:
-            self._issue(*(_annotation(run, failure) for failure in failures[:ANNOTATIONS]))
+            self._send_commands(*(_annotation(run, failure) for failure in failures[:ANNOTATIONS]))
         if path := os.environ.get("GITHUB_STEP_SUMMARY"):
             try:
                 with open(path, "ab") as file:
@@ -68,7 +68,7 @@ class GitHub:
             except OSError as error:
                 self._write(f"note: cannot write the job summary: {error.strerror}")
 
-    def _issue(self, *commands: str) -> None:
+    def _send_commands(self, *commands: str) -> None:
         self._write("\n".join([f"::{self._token}::", *commands, f"::stop-commands::{self._token}"]))
 
 
@@ -89,11 +89,11 @@ def _failures(run: RunResult) -> Iterator[_Failure]:
             yield _Failure(title, blamed.message, blamed.detail, file.path)
 
 
-def _data(text: str) -> str:
+def _escaped(text: str) -> str:
     return printable(text).replace("%", "%25").replace("\n", "%0A")
 
 
-def _from_the_top(run: RunResult, path: str) -> str:
+def _path_in_checkout(run: RunResult, path: str) -> str:
     if run.root_in_checkout is not None:
         return posixpath.normpath(posixpath.join(run.root_in_checkout, path))
     # Without git, actions/checkout unpacks an archive into the workspace.
@@ -106,12 +106,12 @@ def _from_the_top(run: RunResult, path: str) -> str:
 def _annotation(run: RunResult, failure: _Failure) -> str:
     properties = {}
     if failure.path:
-        properties = {"file": _from_the_top(run, failure.path), "line": str(failure.line or 1)}
+        properties = {"file": _path_in_checkout(run, failure.path), "line": str(failure.line or 1)}
     properties["title"] = failure.title[:250]
     escaped = (
-        f"{k}={_data(v).replace(':', '%3A').replace(',', '%2C')}" for k, v in properties.items()
+        f"{k}={_escaped(v).replace(':', '%3A').replace(',', '%2C')}" for k, v in properties.items()
     )
-    return f"::error {','.join(escaped)}::{_data(failure.message[:_DETAIL_CHARACTERS])}"
+    return f"::error {','.join(escaped)}::{_escaped(failure.message[:_DETAIL_CHARACTERS])}"
 
 
 def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:

@@ -31,7 +31,7 @@ _TAGS = {
     Outcome.XFAILED: "skipped",
 }
 _TYPES = {Outcome.SKIPPED: "pytest.skip", Outcome.XFAILED: "pytest.xfail"}
-_OF_THE_RUN = "run-tests"
+_RUN_CLASSNAME = "run-tests"
 _XML_NAME = re.compile(r"[A-Za-z_][\w.-]*")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
@@ -70,11 +70,11 @@ def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
             message = f"{left.step}: {left.reason}"
             yield CaseResult(nodeid=left.path, outcome=Outcome.SKIPPED, message=message), ""
     for number, gap in enumerate(run.accepted_gaps, 1):
-        nodeid = f"{_OF_THE_RUN}::incomplete {number}"
+        nodeid = f"{_RUN_CLASSNAME}::incomplete {number}"
         yield CaseResult(nodeid=nodeid, outcome=Outcome.SKIPPED, message=gap), ""
     for number, problem in enumerate(all_problems(run), 1):
         if problem.exit_code != ExitCode.EMPTY:
-            nodeid = f"{_OF_THE_RUN}::problem {number}"
+            nodeid = f"{_RUN_CLASSNAME}::problem {number}"
             yield CaseResult(nodeid=nodeid, outcome=Outcome.ERROR, message=problem.message), ""
 
 
@@ -136,14 +136,16 @@ def _attributes(test: CaseResult, run: RunResult, suffix: str) -> dict[str, str]
     }
     # As in pytest, xunit2 takes no other attributes.
     is_legacy = run.junit_family != "xunit2"
-    if is_legacy and path != _OF_THE_RUN:
+    if is_legacy and path != _RUN_CLASSNAME:
         attributes["file"] = path
     for key, value in test.junit_attributes:
         if key in attributes or (is_legacy and _XML_NAME.fullmatch(key)):
             attributes[key] = value
     attributes["name"] += suffix
     seconds = test.duration if test.call_duration is None else test.call_duration
-    return {key: _name(value) for key, value in attributes.items()} | {"time": f"{seconds:.3f}"}
+    return {key: _escaped_name(value) for key, value in attributes.items()} | {
+        "time": f"{seconds:.3f}"
+    }
 
 
 def _testcase(test: CaseResult, run: RunResult, suffix: str) -> ET.Element:
@@ -153,18 +155,18 @@ def _testcase(test: CaseResult, run: RunResult, suffix: str) -> ET.Element:
     if tag := _TAGS.get(test.outcome):
         message = test.message or test.outcome.value
         result = ET.SubElement(element, tag, message=printable(message), type=_type(test))
-        result.text = _text(test)
+        result.text = _failure_text(test)
     for earlier in test.earlier:
         # Jenkins ignores flakyError and rerunError. `type` tells a crash from a failure.
         tag = "flakyFailure" if test.outcome is Outcome.FLAKY else "rerunFailure"
         retry = ET.SubElement(element, tag, message=printable(earlier.message), type=_type(earlier))
-        ET.SubElement(retry, "stackTrace").text = _text(earlier)
+        ET.SubElement(retry, "stackTrace").text = _failure_text(earlier)
         _add_output(retry, earlier.output)
     _add_output(element, test.output)
     return element
 
 
-def _text(test: CaseResult) -> str:
+def _failure_text(test: CaseResult) -> str:
     """GitLab shows only this, and not the `message` attribute."""
     is_in_detail = all(line.strip() in test.detail for line in test.message.splitlines())
     return printable(test.detail if is_in_detail else f"{test.message}\n\n{test.detail}".strip())
@@ -174,7 +176,7 @@ def _type(test: CaseResult) -> str:
     return _TYPES.get(test.outcome, test.outcome.value)
 
 
-def _name(text: str) -> str:
+def _escaped_name(text: str) -> str:
     """Escaped as pytest escapes it, so that a test keeps its history in a CI server."""
     return _NOT_XML.sub(lambda it: f"#x{ord(it[0]):0{2 if ord(it[0]) <= 0xFF else 4}X}", text)
 

@@ -38,23 +38,23 @@ _Data = dict[str, object]
 # In characters. A log or a text that is over its share keeps its head and its tail.
 LOG_BUDGET = 8_000_000
 LONGEST_LOG = 200_000
-SMALLEST_LOG_SHARE = 2_000
+LOWEST_LOG_LIMIT = 2_000
 TEXT_BUDGET = 12_000_000
 LONGEST_TEXT = 50_000
-SMALLEST_TEXT_SHARE = 200
+LOWEST_TEXT_LIMIT = 200
 LONGEST_LABEL = 2_000
 
 
-def shares_of_logs(paths: Sequence[str], read_log: Callable[[str], str]) -> dict[str, str]:
+def logs_within_budget(paths: Sequence[str], read_log: Callable[[str], str]) -> dict[str, str]:
     """Equal shares of the budget. If there are too many logs, the first get them."""
-    paths = paths[: LOG_BUDGET // SMALLEST_LOG_SHARE]
+    paths = paths[: LOG_BUDGET // LOWEST_LOG_LIMIT]
     share = min(LONGEST_LOG, LOG_BUDGET // max(1, len(paths)))
     return {path: clipped(read_log(path), share) for path in paths}
 
 
 def text_limit(lengths: Sequence[int]) -> int:
     """The highest limit at which all texts fit the budget, so that only the longest are cut."""
-    limits = range(SMALLEST_TEXT_SHARE, LONGEST_TEXT + 1)
+    limits = range(LOWEST_TEXT_LIMIT, LONGEST_TEXT + 1)
     fitting = bisect_right(limits, TEXT_BUDGET, key=lambda at: sum(min(n, at) for n in lengths))
     return limits[max(0, fitting - 1)]
 
@@ -78,16 +78,16 @@ def clipped(text: str, limit: int) -> str:
 def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
     files = sorted(run.files, key=lambda file: (file.status.rank, file.path, file.lane or ""))
     logs = _embedded_logs(files, read_log)
-    limit = text_limit([len(text) for file in files for text in _texts(file) if text])
+    limit = text_limit([len(text) for file in files for text in _texts_of_file(file) if text])
     causes = causes_of(run)
-    places = _places(files)
+    positions = _positions(files)
     new = set(run.comparison.new) if run.comparison else None
     return {
         "duration": run.duration,
         "facts": _facts(run),
         "devices": [label(device) for device in run.devices],
         "notes": [clipped(note, LONGEST_TEXT) for note in _notes(run)],
-        "causes": [_cause_data(cause, places, new) for cause in causes],
+        "causes": [_cause_data(cause, positions, new) for cause in causes],
         "rerun": printable(_rerun_line(run, causes)),
         "bisect": printable(run.bisect),
         "comparison": _comparison_data(run),
@@ -125,19 +125,21 @@ def _notes(run: RunResult) -> list[str]:
     return [note for note in (*allowed, *run.hints, *run.notes) if note not in gaps]
 
 
-def _places(files: Sequence[FileResult]) -> dict[int, int]:
+def _positions(files: Sequence[FileResult]) -> dict[int, int]:
     """The position of each file among the files, and of each failed test in its file."""
-    places = {id(file): at for at, file in enumerate(files)}
+    positions = {id(file): at for at, file in enumerate(files)}
     for file in files:
-        places |= {id(test): at for at, test in enumerate(file.tests) if test.outcome.is_failure}
-    return places
+        positions |= {id(test): at for at, test in enumerate(file.tests) if test.outcome.is_failure}
+    return positions
 
 
-def _cause_data(cause: Cause, places: dict[int, int], new: set[Change] | None) -> _Data:
+def _cause_data(cause: Cause, positions: dict[int, int], new: set[Change] | None) -> _Data:
     def culprit_data(culprit: Culprit) -> _Data:
         return {
-            "file": places[id(culprit.file)],
-            "test": places[id(culprit.blamed)] if isinstance(culprit.blamed, CaseResult) else None,
+            "file": positions[id(culprit.file)],
+            "test": positions[id(culprit.blamed)]
+            if isinstance(culprit.blamed, CaseResult)
+            else None,
             "since": None if new is None else "new" if culprit.as_change in new else "known",
         }
 
@@ -237,7 +239,7 @@ def _shared_prefix(tests: Sequence[CaseResult]) -> str:
 
 
 def _command(file: FileResult, test: CaseResult) -> str:
-    if test.attempt is None or not _is_of_interest(test):
+    if test.attempt is None or not _is_red_or_flaky(test):
         return ""
     attempt = file.attempts[test.attempt]
     return printable(command_for_test(test, attempt.command, attempt.shell))
@@ -246,7 +248,7 @@ def _command(file: FileResult, test: CaseResult) -> str:
 def _try_data(
     test: CaseResult, limit: int, command: str = ""
 ) -> tuple[str, float, int | None, _Data]:
-    message, detail, output = (text and clipped(text, limit) for text in _own_texts(test))
+    message, detail, output = (text and clipped(text, limit) for text in _texts_of_try(test))
     extras: _Data = {
         "message": message,
         "detail": detail,
@@ -255,7 +257,7 @@ def _try_data(
         "known": label(test.known.reason) if test.known and test.is_known_failure else "",
         "repeats": test.repeats and test.repeats.failures and _repeats_text(test.repeats),
         "phase": test.phase if test.outcome.is_failure else "",
-        "line": test.line if _is_of_interest(test) else None,
+        "line": test.line if _is_red_or_flaky(test) else None,
         "properties": [(label(name), label(value)) for name, value in test.properties],
         "earlier": [_try_data(earlier, limit) for earlier in test.earlier],
     }
@@ -333,12 +335,12 @@ def _attempt_statuses(file: FileResult) -> list[Status]:
     return [min(each, key=lambda s: s.rank, default=file.status) for each in seen.values()]
 
 
-def _is_of_interest(test: CaseResult) -> bool:
+def _is_red_or_flaky(test: CaseResult) -> bool:
     return test.outcome.is_red or test.outcome is Outcome.FLAKY
 
 
 def _wants_logs(file: FileResult) -> bool:
-    return file.status.rank <= Status.FLAKY.rank or any(map(_is_of_interest, file.tests))
+    return file.status.rank <= Status.FLAKY.rank or any(map(_is_red_or_flaky, file.tests))
 
 
 def _embedded_logs(files: Sequence[FileResult], read_log: Callable[[str], str]) -> dict[str, str]:
@@ -349,18 +351,18 @@ def _embedded_logs(files: Sequence[FileResult], read_log: Callable[[str], str]) 
         for path in filter(None, (attempt.log, *attempt.rank_logs))
     ]
     ranked.sort(key=lambda entry: entry[0])
-    return shares_of_logs([path for _, path in ranked], read_log)
+    return logs_within_budget([path for _, path in ranked], read_log)
 
 
-def _own_texts(test: CaseResult) -> tuple[str, str, str]:
-    return test.message, test.detail, test.output if _is_of_interest(test) else ""
+def _texts_of_try(test: CaseResult) -> tuple[str, str, str]:
+    return test.message, test.detail, test.output if _is_red_or_flaky(test) else ""
 
 
-def _texts(file: FileResult) -> Iterator[str]:
+def _texts_of_file(file: FileResult) -> Iterator[str]:
     yield file.message
     for fault in (file.fault, *(attempt.fault for attempt in file.attempts)):
         if fault:
             yield from (fault.message, fault.detail)
     for test in file.tests:
         for each in (test, *test.earlier):
-            yield from _own_texts(each)
+            yield from _texts_of_try(each)

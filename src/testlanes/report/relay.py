@@ -12,17 +12,17 @@ class Relay:
         self._write = write
         # None ends the thread.
         self._texts: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._characters_taken = self._characters_written = 0
-        self._thread = threading.Thread(target=self._pass_on, daemon=True)
+        self._characters_queued = self._characters_written = 0
+        self._thread = threading.Thread(target=self._write_queued, daemon=True)
         self._thread.start()
 
     @property
     def backlog(self) -> int:
         """How many characters wait for the reader."""
-        return self._characters_taken - self._characters_written
+        return self._characters_queued - self._characters_written
 
     def write(self, text: str) -> None:
-        self._characters_taken += len(text)
+        self._characters_queued += len(text)
         self._texts.put(text)
 
     def close(self, gives_up: Callable[[], bool]) -> bool:
@@ -33,7 +33,7 @@ class Relay:
             self._thread.join(TICK)
         return not self._thread.is_alive()
 
-    def _pass_on(self) -> None:
+    def _write_queued(self) -> None:
         while (text := self._texts.get()) is not None:
             self._write(text)
             self._characters_written += len(text)

@@ -24,42 +24,48 @@ from testlanes.model.results import (
 from testlanes.model.wording import counted, device_name, duration_text, size_text
 from testlanes.report.blocks import counts_text, file_name
 from testlanes.report.console import STYLES, error, note, plain_table
-from testlanes.report.failures import BLOCKS
+from testlanes.report.failures import MOST_BLOCKS
 from testlanes.report.text import one_line, printable
 
 _SMALL_RUN = 20
 _FEW = 5
 # Below these widths the table gives up its memory column, and then its counts.
 _ROOM_FOR_MEMORY, _ROOM_FOR_COUNTS = 80, 64
-_SHORT = {"passed": "pass", "failed": "fail", "skipped": "skip", "memory": "mem", "devices": "dev"}
+_SHORT_HEADERS = {
+    "passed": "pass",
+    "failed": "fail",
+    "skipped": "skip",
+    "memory": "mem",
+    "devices": "dev",
+}
 
 
 def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableType]:
-    few = None if verbosity > 0 else _FEW
+    limit = None if verbosity > 0 else _FEW
     for text in filter(None, [run.plugin_summary, run.coverage]):
         yield Text("\n" + printable(text))
     # Files without a selected test count only in the totals.
     files = [file for file in run.files if file.status is not Status.EMPTY or verbosity > 0]
-    if rows := _rows(files, verbosity):
+    if rows := _files_to_list(files, verbosity):
         yield Text()
         yield _table(rows, width)
         if hidden := len(files) - len(rows):
             yield Text(f"and {counted(hidden, 'more file')}, which -v lists", "dim")
     yield Text()
-    yield from _section("warnings", list(_warnings(run)), few)
-    yield from _section("causes", _causes(run), few and 2 * few)
+    yield from _section("warnings", list(_warnings(run)), limit)
+    yield from _section("causes", _causes(run), limit and 2 * limit)
     if run.comparison:
-        yield from _changes(run, run.comparison, few and 2 * few)
+        yield from _changes(run, run.comparison, limit and 2 * limit)
     yield from _section("flaky", list(_flaky(run)), None)
     yield from _section("unsteady", list(_unsteady(run)), None)
-    yield from _section("known failures", list(_known(run)), few)
-    yield from _section("known, but passed", list(_known_passes(run)), few and 4 * few)
-    yield from _section("allowed at exit", list(_allowed_exits(run)), few)
-    yield from _section("device memory", list(_device_memory(run)), few and 2 * few)
-    yield from _section("artifacts", list(_artifacts(run)), few)
-    yield from _section("skip list", list(_skip_listed(run)), few and 2 * few)
+    yield from _section("known failures", list(_known_failures(run)), limit)
+    yield from _section("known, but passed", list(_known_passes(run)), limit and 4 * limit)
+    yield from _section("allowed at exit", list(_allowed_exits(run)), limit)
+    yield from _section("device memory", list(_device_memory(run)), limit and 2 * limit)
+    yield from _section("artifacts", list(_artifacts(run)), limit)
+    yield from _section("skip list", list(_skip_listed(run)), limit and 2 * limit)
     yield from _section("interrupted", list(_interrupted(run)), None)
-    yield from _section("did not run", list(_not_run(run)), few)
+    yield from _section("did not run", list(_not_run(run)), limit)
     yield from _totals(run)
     if run.skip_shutdown:
         yield note("skip-shutdown is on: a crash or a hang after the atexit handlers goes unseen")
@@ -80,7 +86,7 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     yield Text.assemble(verdict, ending, (", but incomplete" * bool(run.accepted_gaps), "yellow"))
 
 
-def _rows(files: Sequence[FileResult], verbosity: int) -> list[FileResult]:
+def _files_to_list(files: Sequence[FileResult], verbosity: int) -> list[FileResult]:
     """Every file that started and is not green, and the slowest few."""
     if verbosity <= 0 and (len(files) > _SMALL_RUN or verbosity < 0):
         notable = [
@@ -104,7 +110,7 @@ def _table(files: list[FileResult], width: int) -> Table:
     table.add_column("status", no_wrap=True)
     table.add_column("file", overflow="fold")
     for name in names:
-        header = _SHORT.get(name, name) if is_tight else name
+        header = _SHORT_HEADERS.get(name, name) if is_tight else name
         table.add_column(header, justify="right", no_wrap=True)
     for file, row in zip(files, cells, strict=True):
         status = Text(file.status.value, STYLES[file.status.value])
@@ -159,7 +165,11 @@ def _causes(run: RunResult) -> list[str]:
     """Only if some failures have had no block of their own, or the guilty function is known."""
     causes = causes_of(run)
     has_function = any(cause.culprits[0].blamed.function for cause in causes)
-    if len(causes) <= BLOCKS and all(cause.count == 1 for cause in causes) and not has_function:
+    if (
+        len(causes) <= MOST_BLOCKS
+        and all(cause.count == 1 for cause in causes)
+        and not has_function
+    ):
         return []
     causes.sort(key=lambda cause: -cause.count)
     return [f"{it.count:,}x {it.word}: {it.headline} (first: {it.first})" for it in causes]
@@ -212,7 +222,7 @@ def _unsteady(run: RunResult) -> Iterator[str]:
                 yield f"{test.nodeid}{lane}: failed {rate}{devices}"
 
 
-def _known(run: RunResult) -> Iterator[str]:
+def _known_failures(run: RunResult) -> Iterator[str]:
     for reason, tests in run.known_failures.items():
         counts = Counter(test.known.happened.value for test in tests if test.known)
         happened = ", ".join(f"{count:,} {word}" for word, count in counts.items())

@@ -46,33 +46,33 @@ class Terminal:
         self._verbosity = verbosity
         self._github = GitHub.detect(self._console.out)
         self._failures = FailurePrinter(self._console, self._github, shows_all=verbosity > 0)
-        self._exits = contextlib.ExitStack()
+        self._exit_stack = contextlib.ExitStack()
         self._live: Live | None = None
         self._write_failure: OSError | None = None
         self._last_heartbeat = 0.0
         # By file, so that a failure is shown once however often it is repeated.
         self._shown: dict[object, set[str]] = defaultdict(set)
-        self._files: dict[int, object] = {}
+        self._file_of_job: dict[int, object] = {}
         self._logs = ""
         self._is_debugging = False
         self._prefixes: dict[int, str] = {}
 
     def __enter__(self) -> "Terminal":
         if self._github:
-            self._exits.enter_context(self._github)
+            self._exit_stack.enter_context(self._github)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop_live()
-        self._exits.close()
-        self.has_lost_its_reader = not self._stream.catch_up(self._gives_up)
+        self._exit_stack.close()
+        self.has_lost_its_reader = not self._stream.drain(self._gives_up)
         if self._write_failure:
             fail_unless_reader_left(self._write_failure)
 
     def handle(self, event: events.Event) -> None:
         match event:
             case events.RunStarted(plan, slots, logs):
-                self._open(plan, slots, logs)
+                self._start_run(plan, slots, logs)
             case events.Notice(text):
                 self._console.print(note(text))
             case events.FileStarted(job):
@@ -101,7 +101,7 @@ class Terminal:
 
     def summarize(self, run: RunResult) -> None:
         self._stop_live()
-        self._tell_of_cut_output()
+        self._note_cut_output()
         for part in summary(run, self._console.width, self._verbosity):
             # A table needs its cells folded; a line is never wrapped.
             self._console.print(part, soft_wrap=isinstance(part, Text))
@@ -117,22 +117,22 @@ class Terminal:
         if self._stream.backlog > _LARGEST_BACKLOG:
             self._characters_cut += len(text)
             return
-        self._tell_of_cut_output()
+        self._note_cut_output()
         lines = printable(text).removesuffix("\n").split("\n")
         self._console.out("\n".join(prefix + line for line in lines))
 
-    def _tell_of_cut_output(self) -> None:
+    def _note_cut_output(self) -> None:
         if count := self._characters_cut:
             self._characters_cut = 0
             self._console.print(note(f"{count:,} characters were cut, since nobody read them"))
 
-    def _open(self, plan: Plan, slots: int, logs: str) -> None:
+    def _start_run(self, plan: Plan, slots: int, logs: str) -> None:
         # A debugger writes to the same terminal, and an old Windows console takes its colours
         # by calls. Neither would keep its place among text that comes later.
         if not (plan.settings.pdb or (self._console.legacy_windows and self._stream.isatty())):
-            self._stream.stop_waiting_for_the_reader()
+            self._stream.write_in_background()
         self._progress = LiveProgress(plan)
-        self._files = {job.id: (job.lane, job.path) for job in plan.jobs}
+        self._file_of_job = {job.id: (job.lane, job.path) for job in plan.jobs}
         self._logs, self._is_debugging = logs, plan.settings.pdb
         if slots != 1:
             self._prefixes = {job.id: f"{one_line(job.path)} | " for job in plan.jobs if job.stream}
@@ -202,19 +202,19 @@ class Terminal:
                 attempt = None if test.attempt is None else file.attempts[test.attempt]
                 command, log = (attempt.command, attempt.log) if attempt else ("", "")
                 command = command_for_test(test, command, attempt.shell if attempt else "sh")
-                self._show_test(test, command, _from_here(log), shown)
+                self._show_test(test, command, _relative_to_cwd(log), shown)
         if file.fault and file.fault.message not in shown:
             shown.add(file.fault.message)
             faulty = [attempt.log for attempt in file.attempts if attempt.fault]
             command = file.attempts[-1].command if file.attempts else ""
-            log = _from_here(faulty[0]) if faulty else ""
+            log = _relative_to_cwd(faulty[0]) if faulty else ""
             self._failures.show(file_name(file), file.fault, command, log)
         for attempt, blamed in file.interruptions:
             name = blamed.nodeid if isinstance(blamed, CaseResult) else file_name(file)
-            self._failures.show(name, blamed, "", _from_here(attempt.log))
+            self._failures.show(name, blamed, "", _relative_to_cwd(attempt.log))
 
     def _shown_of(self, job: int) -> set[str]:
-        return self._shown[self._files[job]]
+        return self._shown[self._file_of_job[job]]
 
     def _show_test(self, test: CaseResult, command: str, log: str, shown: set[str]) -> None:
         if test.nodeid not in shown:
@@ -222,5 +222,5 @@ class Terminal:
             self._failures.show(test.nodeid, test, command, log)
 
 
-def _from_here(path: str) -> str:
+def _relative_to_cwd(path: str) -> str:
     return path.removeprefix(paths.slashed(os.getcwd()) + "/")

@@ -1,6 +1,6 @@
 // The address holds what is open, so that a link opens the same thing, and Back undoes a step.
 
-const OF_THE_DIALOG = ["test", "file", "lane", "process"];
+const DIALOG_KEYS = ["test", "file", "lane", "process"];
 
 const currentState = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
@@ -11,8 +11,8 @@ function addressOf(state) {
 }
 
 /** What lies under the dialog. */
-function stateOfTable() {
-  const kept = Object.entries(currentState()).filter(([key]) => !OF_THE_DIALOG.includes(key));
+function stateWithoutDialog() {
+  const kept = Object.entries(currentState()).filter(([key]) => !DIALOG_KEYS.includes(key));
   return Object.fromEntries(kept);
 }
 
@@ -27,7 +27,7 @@ function go(state, { replaces = false } = {}) {
   dispatchEvent(new Event("addresschange"));
 }
 
-const openDetails = (state) => go({ ...stateOfTable(), ...state });
+const openDetails = (state) => go({ ...stateWithoutDialog(), ...state });
 
 /** A real link, so that it can be copied or opened in another tab. */
 function link(selector, state, ...parts) {
@@ -46,7 +46,7 @@ function showInTable(state) {
   document.getElementById("results").scrollIntoView();
 }
 
-function followAddress(act) {
+function onAddressChange(act) {
   for (const name of ["popstate", "addresschange"]) addEventListener(name, () => act(currentState()));
   act(currentState());
 }

@@ -4,7 +4,7 @@ const REASONS = {
   first: "first run", resume: "resume", isolate: "isolated test", retry: "retry", split: "split off",
 };
 // The lines that start the account of a fault in a log, the most telling kind first.
-const SIGNS_OF_A_FAULT = [
+const FAULT_PATTERNS = [
   /^run-tests: (?!killed .*left behind).*/m,
   /^(?:Fatal Python error|Windows fatal exception).*/m,
   /^=+ (?:ERRORS|FAILURES) =+$/m,
@@ -49,7 +49,7 @@ function messageAndStack({ message = "", detail = "" }) {
 }
 
 function headline(status, name, aside) {
-  return [badge(status), nameOf(name), el("span.aside", aside)];
+  return [badge(status), breakableName(name), el("span.aside", aside)];
 }
 
 function tryBody(test) {
@@ -67,8 +67,8 @@ function tryBody(test) {
     codeBlock("Captured output", test.output),
     isFailure(test) && test.attempt !== null && artifactList(test.file.attempts[test.attempt]),
     codeBlock("To reproduce this test with plain pytest", test.command),
-    test.properties && pairs(test.properties),
-    inSteps(test.earlier ?? [], 10, (earlier, at) => {
+    test.properties && factList(test.properties),
+    expandingList(test.earlier ?? [], 10, (earlier, at) => {
       const summary = headline(earlier.status, `Try ${at + 1}`, firstLine(earlier.message));
       return fold(summary, () => tryBody(earlier), test.status === "flaky");
     }),
@@ -91,7 +91,7 @@ function endingText(attempt) {
 }
 
 function attemptFacts(attempt) {
-  return pairs([
+  return factList([
     ["Started at", durationText(attempt.started)],
     ["Start-up", `${durationText(attempt.startup)} (${attempt.launcher})`],
     ["Tests", durationText(attempt.inTests)],
@@ -118,19 +118,19 @@ function neighbourList(attempt) {
   const others = neighbours(attempt);
   const draw = (other) => row(stateOfFile(other.file, other), other.status, other.file.path,
     laneTag(other.file.lane), other.declared && `declared ${sizeText(other.declared)}`);
-  return others.length && el("div.neighbours", el("p.muted", "It shared a device with:"), inSteps(others, 5, draw));
+  return others.length && el("div.neighbours", el("p.muted", "It shared a device with:"), expandingList(others, 5, draw));
 }
 
-function faultIn(log, test) {
+function faultOffset(log, test) {
   const own = test && [`run-tests: ${test.file.prefix}${test.name} `, `_ ${test.name.replaceAll("::", ".")} _`];
-  const places = [...(own || []).map((text) => log.indexOf(text)), ...SIGNS_OF_A_FAULT.map((sign) => log.search(sign))];
+  const places = [...(own || []).map((text) => log.indexOf(text)), ...FAULT_PATTERNS.map((sign) => log.search(sign))];
   const at = places.find((place) => place >= 0);
   return at === undefined ? -1 : log.lastIndexOf("\n", at) + 1;
 }
 
 /** Opened at the fault, or else at the end. */
 function scrolledLog(title, log, test) {
-  const from = faultIn(log, test);
+  const from = faultOffset(log, test);
   const to = `${log}\n`.indexOf("\n", from);
   const fault = from >= 0 && el("mark.fault", log.slice(from, to));
   const block = codeBlock(title, log, fault ? [log.slice(0, from), fault, log.slice(to)] : log);
@@ -154,10 +154,10 @@ function attemptFold(attempt, open, test = null) {
   if (attempt.leaked.length) facts.push(`leaked ${counted(attempt.leaked.length, "process")}`);
   const name = `Process ${attempt.index + 1}${attempt.log ? " and its log" : ""}`;
   const summary = [el(`span.dot.${attempt.status}`), el("span", name), el("span.aside", facts.join(" · "))];
-  const isNews = attempt.fault && attempt.fault.message !== attempt.file.fault?.message;
+  const isOtherThanFilesFault = attempt.fault && attempt.fault.message !== attempt.file.fault?.message;
   return fold(summary, () => [
     attemptFacts(attempt),
-    isNews && faultFold(attempt.fault, true),
+    isOtherThanFilesFault && faultFold(attempt.fault, true),
     !test && artifactList(attempt),
     codeBlock("Left running", attempt.leaked.join("\n")),
     attempt.command !== attempt.file.attempts[0].command && codeBlock("Command", attempt.command),
@@ -175,14 +175,14 @@ function splitText(file) {
 }
 
 function fileHeading(file) {
-  const facts = occurring(file.counts).map(([status, count]) => `${number(count)} ${status}`);
+  const facts = presentCounts(file.counts).map(([status, count]) => `${number(count)} ${status}`);
   if (file.deselected) facts.push(`${number(file.deselected)} deselected`);
   if (file.masked) facts.push(`${number(file.masked)} masked`);
   if (splitText(file)) facts.push(splitText(file));
   facts.push(durationText(file.duration));
   return [
     badge(file.status),
-    nameOf(file.path),
+    breakableName(file.path),
     laneTag(file.lane),
     el("span.aside", facts.join(" · ")),
   ];
@@ -195,8 +195,8 @@ function fileBody(file, openAttempt) {
   return [
     file.message && el("p.message", file.message),
     file.fault && faultFold(file.fault, true),
-    inSteps(tests, 10, testRow),
-    inSteps(attempts.filter(Boolean), 5, (attempt) => attemptFold(attempt, attempt === openAttempt)),
+    expandingList(tests, 10, testRow),
+    expandingList(attempts.filter(Boolean), 5, (attempt) => attemptFold(attempt, attempt === openAttempt)),
     codeBlock("To reproduce this file with plain pytest", file.attempts[0]?.command),
   ];
 }
@@ -215,7 +215,7 @@ function testView(test) {
   const { file } = test;
   const attempt = file.attempts[test.attempt];
   return [
-    [badge(test.status), nameOf(file.prefix + test.name), laneTag(file.lane)],
+    [badge(test.status), breakableName(file.prefix + test.name), laneTag(file.lane)],
     tryBody(test),
     attempt && attemptFold(attempt, false, test),
     link(".more", stateOfFile(file), "Show its file"),
@@ -233,18 +233,18 @@ function viewOf(run, state) {
   }
   const file = files.find(({ path }) => path === state.file);
   if (file) return fileView(file, state.process);
-  return [nameOf(state.test ?? state.file), el("p", "This report does not have it.")];
+  return [breakableName(state.test ?? state.file), el("p", "This report does not have it.")];
 }
 
-function followDialog(run) {
+function setUpDialog(run) {
   const dialog = document.getElementById("details");
-  const close = () => go(stateOfTable());
+  const close = () => go(stateWithoutDialog());
   // A selection that is dragged out of the card ends in a click on the backdrop too.
   let isOnBackdrop = false;
   dialog.addEventListener("pointerdown", (event) => (isOnBackdrop = event.target === dialog));
   dialog.addEventListener("click", (event) => isOnBackdrop && event.target === dialog && close());
   dialog.addEventListener("cancel", close);
-  followAddress((state) => {
+  onAddressChange((state) => {
     if (!state.test && !state.file) {
       dialog.close();
       return;

@@ -36,7 +36,7 @@ function fold(summary, build, open = false) {
 }
 
 /** A list that shows `step` items, and more on request. */
-function inSteps(items, step, draw) {
+function expandingList(items, step, draw) {
   if (!items.length) return null;
   let shown = 0;
   const more = button(".more", showMore);
@@ -52,13 +52,13 @@ function inSteps(items, step, draw) {
   return list;
 }
 
-function pairs(entries) {
+function factList(entries) {
   const rows = entries.filter(([, value]) => value);
   return el("dl", rows.map(([name, value]) => el("div", el("dt", name), el("dd", value))));
 }
 
 /** A path or a node id, which may wrap after a separator, and only then inside a word. */
-function nameOf(text) {
+function breakableName(text) {
   const pieces = text.split(/(?<=[/_,[-]|::)(?=[^/_:])/);
   return el("span.name", pieces.map((piece, at) => [at > 0 && el("wbr"), piece]));
 }

@@ -8,7 +8,7 @@ function sinceTag(culprits) {
 }
 
 function row(state, status, title, tags, why) {
-  return link(".row", state, badge(status), el("span.who", nameOf(title), " ", tags), el("span.why", why));
+  return link(".row", state, badge(status), el("span.who", breakableName(title), " ", tags), el("span.why", why));
 }
 
 /** `blamed` is a test, or a file's fault. */
@@ -24,21 +24,21 @@ function culpritRow(blamed) {
 function causeRow({ status, headline, culprits }) {
   if (culprits.length === 1) return culpritRow(culprits[0]);
   const files = new Set(culprits.map((culprit) => culprit.file.path));
-  const where = files.size === 1 ? nameOf([...files][0]) : counted(files.size, "file");
+  const where = files.size === 1 ? breakableName([...files][0]) : counted(files.size, "file");
   const devices = new Set(culprits.flatMap(({ file, attempt }) => file.attempts[attempt ?? 0]?.devices));
   const [device] = devices;
   const who = el("span.who", el("b", counted(culprits.length, "failure")), " in ", where, " ",
     devices.size === 1 && device && el("span.tag", `all on device ${device}`), sinceTag(culprits));
   const newFirst = culprits.toSorted((one, other) => (other.since === "new") - (one.since === "new"));
   const node = fold(el("span.row", badge(status), who, el("span.why", headline)),
-    () => inSteps(newFirst, 50, culpritRow), culprits.length <= 3);
+    () => expandingList(newFirst, 50, culpritRow), culprits.length <= 3);
   node.classList.add("cause");
   return node;
 }
 
 function failuresSection(run) {
   return run.causes.length && section("failures", "What broke",
-    el("div.card.rows", inSteps(run.causes, 50, causeRow)),
+    el("div.card.rows", expandingList(run.causes, 50, causeRow)),
     codeBlock("To rerun all failures, in the suite's root folder", run.rerun),
     codeBlock("If an earlier test is the cause, this names it", run.bisect));
 }
@@ -52,7 +52,7 @@ function changesSection({ comparison }) {
   };
   const times = ({ before, now }) => `${durationText(before)} to ${durationText(now)}`;
   const list = (title, changes, why) => el("div.card.rows",
-    el("h3", title, el("span.aside", number(changes.length))), inSteps(changes, 10, draw(why)));
+    el("h3", title, el("span.aside", number(changes.length))), expandingList(changes, 10, draw(why)));
   return section("changes", "Changes",
     el("p.muted", `Since ${comparison.baseline}`),
     list("Fixed", comparison.fixed, () => "it failed before"),
@@ -69,7 +69,7 @@ function interruptedSection(run) {
       ? row(stateOfTest(test), "not-run", file.prefix + test.name, laneTag(file.lane), firstLine(test.message))
       : row(stateOfFile(file, attempt), "not-run", file.path, laneTag(file.lane), firstLine(fault.message));
   };
-  return attempts.length && section("interrupted", "Interrupted", el("div.card.rows", inSteps(attempts, 50, draw)));
+  return attempts.length && section("interrupted", "Interrupted", el("div.card.rows", expandingList(attempts, 50, draw)));
 }
 
 function notRunSection(run) {
@@ -79,25 +79,25 @@ function notRunSection(run) {
     || file.tests.find((test) => test.status === "not-run")?.message || "No reason was recorded";
   const draw = (file) => row(stateOfFile(file), "not-run", file.path, laneTag(file.lane),
     file.counts["not-run"] ? counted(file.counts["not-run"], "test") : "the whole file");
-  const folds = inSteps([...groupBy(files, reasonOf)], 10, ([reason, group]) => fold(
+  const folds = expandingList([...groupBy(files, reasonOf)], 10, ([reason, group]) => fold(
     [el("span", reason), el("span.aside", counted(group.length, "file"))],
-    () => inSteps(group, 50, draw),
+    () => expandingList(group, 50, draw),
     group.length <= 5));
   return section("not-run", "Not run", el("div.card.rows", folds));
 }
 
 function flakySection(run) {
-  const story = (tries) => el("ol.tries",
+  const listOfTries = (tries) => el("ol.tries",
     tries.map(({ status, message }) => el("li", `${status}: ${firstLine(message)}`)), el("li", "passed"));
   const faultsOf = (file) => file.attempts.map((attempt) => attempt.fault).filter(Boolean);
   const tests = run.tests.filter((test) => test.status === "flaky");
   const files = run.files.filter((file) => !file.fault && faultsOf(file).length
     && (file.status === "flaky" || isFailure(file)));
   const draw = (item) => (isTest(item)
-    ? row(stateOfTest(item), "flaky", item.file.prefix + item.name, laneTag(item.file.lane), story(item.earlier ?? []))
-    : row(stateOfFile(item), "flaky", item.path, laneTag(item.lane), story(faultsOf(item))));
+    ? row(stateOfTest(item), "flaky", item.file.prefix + item.name, laneTag(item.file.lane), listOfTries(item.earlier ?? []))
+    : row(stateOfFile(item), "flaky", item.path, laneTag(item.lane), listOfTries(faultsOf(item))));
   const all = [...tests, ...files];
-  return all.length && section("flaky", "Flaky", el("div.card.rows", inSteps(all, 50, draw)));
+  return all.length && section("flaky", "Flaky", el("div.card.rows", expandingList(all, 50, draw)));
 }
 
 function knownSection(run) {
@@ -107,9 +107,9 @@ function knownSection(run) {
     row(stateOfTest(test), test.status, test.file.prefix + test.name, laneTag(test.file.lane));
   const draw = (tests) => fold(
     [el("b", tests[0].known), el("span.aside", counted(tests.length, "test"))],
-    () => el("div.rows", inSteps(tests, 50, drawTest)),
+    () => el("div.rows", expandingList(tests, 50, drawTest)),
     false);
-  return reasons.length && section("known", "Known failures", el("div.card", inSteps(reasons, 20, draw)));
+  return reasons.length && section("known", "Known failures", el("div.card", expandingList(reasons, 20, draw)));
 }
 
 function leaksSection(run) {
@@ -123,5 +123,5 @@ function leaksSection(run) {
     const { file } = attempt;
     return row(stateOfFile(file, attempt), file.status, file.path, laneTag(file.lane), what);
   };
-  return leaks.length && section("leaks", "Leaks", el("div.card.rows", inSteps(leaks, 10, draw)));
+  return leaks.length && section("leaks", "Leaks", el("div.card.rows", expandingList(leaks, 10, draw)));
 }

@@ -1,6 +1,6 @@
 // Puts the page together.
 
-function followTheme() {
+function setUpTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)");
   const { dataset } = document.documentElement;
   const announce = () => document.dispatchEvent(new Event("themechange"));
@@ -15,7 +15,7 @@ function followTheme() {
 /** The address holds the search and the filter, so a link leaves it alone while it has any. */
 function scrollToSection(event) {
   const id = event.target.closest("a")?.hash.slice(1);
-  if (!id || !Object.values(stateOfTable()).some(Boolean) || event.ctrlKey || event.metaKey) return;
+  if (!id || !Object.values(stateWithoutDialog()).some(Boolean) || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
   (document.getElementById(id) ?? document.body).scrollIntoView();
 }
@@ -44,8 +44,8 @@ function drawReport(run) {
   const { view, q, status } = currentState();
   // The sections did not exist when the browser looked for the one in the address.
   document.getElementById(view || q || status ? "results" : location.hash.slice(1))?.scrollIntoView();
-  followDialog(run);
+  setUpDialog(run);
 }
 
-followTheme();
+setUpTheme();
 drawReport(loadRun());

@@ -23,7 +23,7 @@ function countByStatus(items) {
 }
 
 /** [status, count] of each status that occurs, worst first. */
-function occurring(counts) {
+function presentCounts(counts) {
   return WORST_FIRST.filter((status) => counts[status]).map((status) => [status, counts[status]]);
 }
 

@@ -1,7 +1,7 @@
 // The run as a whole: its totals, and what else it said.
 
 function tally(title, view, items) {
-  const counts = occurring(countByStatus(items));
+  const counts = presentCounts(countByStatus(items));
   const segments = counts.map(([status, count]) => {
     const segment = el(`span.${status}`, { title: `${number(count)} ${status}` });
     segment.style.flexGrow = count;
@@ -18,12 +18,12 @@ function tally(title, view, items) {
 function overviewSection(run) {
   return section("overview", "Totals",
     el("div.tallies", tally("Tests", "tests", run.tests), tally("Files", "files", run.files)),
-    pairs(run.facts),
-    inSteps(run.notes, 5, (note) => el("p.note", note)));
+    factList(run.facts),
+    expandingList(run.notes, 5, (note) => el("p.note", note)));
 }
 
 function entry(path, text) {
-  return el("div.entry", nameOf(path), el("span.muted", text));
+  return el("div.entry", breakableName(path), el("span.muted", text));
 }
 
 function leftOutSection(run) {
@@ -32,7 +32,7 @@ function leftOutSection(run) {
   steps.sort((one, other) => other[0].skipListed - one[0].skipListed);
   const folds = steps.map((files) => fold(
     [el("b", files[0].step), el("span.aside", counted(files.length, "file"))],
-    () => inSteps(files, 50, (file) => entry(file.path, file.reason)),
+    () => expandingList(files, 50, (file) => entry(file.path, file.reason)),
     files[0].skipListed));
   return section("left-out", "Left out", el("div.card", folds));
 }
@@ -42,7 +42,7 @@ function warningsSection(run) {
   const draw = ({ message, location, nodeid, count }) => el("div.warning",
     el("span.tag", `${number(count)}×`),
     el("div", el("p.message", message), el("p.muted", location, nodeid && `, first in ${nodeid}`)));
-  return section("warnings", "Warnings", el("div.card", inSteps(run.warnings, 10, draw)));
+  return section("warnings", "Warnings", el("div.card", expandingList(run.warnings, 10, draw)));
 }
 
 function coverageSection(run) {

@@ -21,7 +21,7 @@ function tableViews(run) {
     numeric(title, (file) => sum(statuses, (each) => file.counts[each] ?? 0), number, ".minor");
   const subject = (title, value, stateOf, remark) => ({
     title, value, selector: ".subject",
-    cell: (item) => [link(".link", stateOf(item), nameOf(value(item))), el("div.remark", remark(item))],
+    cell: (item) => [link(".link", stateOf(item), breakableName(value(item))), el("div.remark", remark(item))],
   });
   const fileMessage = (file) => file.fault?.message ?? file.message;
   return {
@@ -91,18 +91,18 @@ class ResultsTable {
     this.head = el("tr");
     this.body = el("tbody");
     this.position = el("span.position.muted", { role: "status" });
-    this.previous = button(".previous", () => this.turnTo(this.page - 1), "Previous");
-    this.next = button(".next", () => this.turnTo(this.page + 1), "Next");
+    this.previous = button(".previous", () => this.turnToPage(this.page - 1), "Previous");
+    this.next = button(".next", () => this.turnToPage(this.page + 1), "Next");
     this.node = el("div.card",
       el("div.toolbar", el("div.segmented", this.tabs), this.search, this.lane),
       this.chips,
       el("div.scroll", el("table", el("thead", this.head), this.body)),
       el("div.toolbar", this.position, el("div.segmented", this.previous, this.next)));
-    followAddress(() => this.follow(stateOfTable()));
+    onAddressChange(() => this.follow(stateWithoutDialog()));
   }
 
   choose(view) {
-    this.wasLedToTests = false;
+    this.hasSearchSwitchedToTests = false;
     this.change({ view, status: "", "of-file": "" });
   }
 
@@ -117,12 +117,12 @@ class ResultsTable {
     const finds = (view) => this.found(this.views[view], this.views[view].items, { ...this.state, q }).length;
     const [own, other] = this.view === this.views.files ? ["files", "tests"] : ["tests", "files"];
     // If a search has led to the tests, the next one starts among the files again.
-    if (this.wasLedToTests && own === "tests" && finds("files")) return this.lead("files");
-    return !finds(own) && finds(other) ? this.lead(other) : this.state.view;
+    if (this.hasSearchSwitchedToTests && own === "tests" && finds("files")) return this.switchBySearch("files");
+    return !finds(own) && finds(other) ? this.switchBySearch(other) : this.state.view;
   }
 
-  lead(view) {
-    this.wasLedToTests = view === "tests";
+  switchBySearch(view) {
+    this.hasSearchSwitchedToTests = view === "tests";
     return view;
   }
 
@@ -134,10 +134,10 @@ class ResultsTable {
     this.lane.value = state["in-lane"] ?? "";
     const view = state.view === "tests" ? "tests" : "files";
     if (this.view === this.views[view]) this.filter();
-    else this.turnToView(view);
+    else this.showView(view);
   }
 
-  turnToView(view) {
+  showView(view) {
     this.view = this.views[view];
     for (const tab of this.tabs) tab.ariaPressed = String(tab.value === view);
     fill(this.head, this.view.columns.map((column) => {
@@ -194,7 +194,7 @@ class ResultsTable {
         el("span.dot"), `${status} `, el("b", number(counts[status] ?? 0)))));
   }
 
-  turnTo(page) {
+  turnToPage(page) {
     this.drawPage(page);
     if (this.node.getBoundingClientRect().top < 0) this.node.scrollIntoView();
   }

@@ -12,7 +12,7 @@ const TICK_STEPS = [
 const isRerun = (attempt) => attempt.reason === "retry" || attempt.reason === "resume";
 
 /** Rows in which nothing overlaps. Merged runs each have their own slot 0, and need several. */
-function stacked(attempts) {
+function rowsWithoutOverlap(attempts) {
   const rows = [];
   for (const attempt of attempts.sort((one, other) => one.started - other.started)) {
     const row = rows.find((each) => endOf(each.at(-1)) <= attempt.started + ROUNDING);
@@ -22,7 +22,7 @@ function stacked(attempts) {
   return rows.length ? rows : [[]];
 }
 
-function tracks(attempts, placesOf, idlePlaces = [], ifSeveral = "") {
+function timelineRows(attempts, placesOf, idlePlaces = [], suffixIfSeveral = "") {
   const places = new Map(idlePlaces.map((place) => [place, []]));
   for (const attempt of attempts) {
     for (const place of placesOf(attempt)) {
@@ -33,8 +33,8 @@ function tracks(attempts, placesOf, idlePlaces = [], ifSeveral = "") {
   }
   const labels = [...places.keys()].sort(new Intl.Collator("en", { numeric: true }).compare);
   return labels.flatMap((label) => {
-    const rows = stacked(places.get(label));
-    return rows.map((attempts) => ({ label: rows.length > 1 ? label + ifSeveral : label, attempts }));
+    const rows = rowsWithoutOverlap(places.get(label));
+    return rows.map((attempts) => ({ label: rows.length > 1 ? label + suffixIfSeveral : label, attempts }));
   });
 }
 
@@ -60,9 +60,9 @@ function hideTooltip() {
   document.getElementById("tooltip").hidden = true;
 }
 
-function describe(attempt, point) {
+function showProcessTooltip(attempt, point) {
   const { file, status, reason } = attempt;
-  const heading = el("h3", badge(status), nameOf(file.path), laneTag(file.lane));
+  const heading = el("h3", badge(status), breakableName(file.path), laneTag(file.lane));
   showTooltip(point, heading, el("p.muted", REASONS[reason]), attemptFacts(attempt));
 }
 
@@ -74,17 +74,17 @@ class Timeline {
     // A pool's ids say nothing of which worker has them.
     const pool = run.attempts.some((attempt) => attempt.worker) ? [] : run.devices;
     const asDevices = (ids) => ids.map((id) => `device ${id}`);
-    const slots = tracks(run.attempts, (attempt) => [`slot ${attempt.slot}`]);
-    const devices = tracks(run.attempts, (attempt) => asDevices(attempt.devices), asDevices(pool), ", shared");
+    const slots = timelineRows(run.attempts, (attempt) => [`slot ${attempt.slot}`]);
+    const devices = timelineRows(run.attempts, (attempt) => asDevices(attempt.devices), asDevices(pool), ", shared");
     this.rows = [...slots, ...devices];
     this.axis = el("div.axis");
     this.range = el("span.range.muted");
     this.brush = el("div.brush", { hidden: true });
     this.chart = el("div.chart",
       el("span"), this.axis, el("span.busy", "busy"),
-      slots.map((row) => this.drawnRow(row)),
+      slots.map((row) => this.buildRow(row)),
       devices.length && el("hr"),
-      devices.map((row) => this.drawnRow(row)),
+      devices.map((row) => this.buildRow(row)),
       this.brush);
     this.node = el("div.card",
       el("div.toolbar", this.figures(run.attempts, slots.length), this.controls()),
@@ -99,13 +99,13 @@ class Timeline {
     const busy = sum(attempts, (attempt) => attempt.duration);
     const startup = sum(attempts, (attempt) => attempt.startup);
     const inTests = sum(attempts, (attempt) => attempt.inTests);
-    const share = (seconds) => `${durationText(seconds)} (${percent(seconds, capacity)})`;
-    return pairs([
+    const timeAndPercent = (seconds) => `${durationText(seconds)} (${percent(seconds, capacity)})`;
+    return factList([
       ["Processes", number(attempts.length)],
-      ["Start-up", share(startup)],
-      ["Tests", share(inTests)],
-      ["Shutdown and other", share(Math.max(0, busy - startup - inTests))],
-      ["Idle", share(Math.max(0, capacity - busy))],
+      ["Start-up", timeAndPercent(startup)],
+      ["Tests", timeAndPercent(inTests)],
+      ["Shutdown and other", timeAndPercent(Math.max(0, busy - startup - inTests))],
+      ["Idle", timeAndPercent(Math.max(0, capacity - busy))],
     ]);
   }
 
@@ -122,7 +122,7 @@ class Timeline {
 
   /** The canvases take their colours from these swatches, and so follow the style sheet. */
   legend(attempts) {
-    const statuses = occurring(countByStatus(attempts)).map(([status]) => status);
+    const statuses = presentCounts(countByStatus(attempts)).map(([status]) => status);
     this.swatches = ["start-up", ...statuses, "idle"].map((name) => [name, el(`span.dot.${name}`)]);
     return el("div.legend",
       this.swatches.map(([name, swatch]) => el("span", swatch, name)),
@@ -130,14 +130,14 @@ class Timeline {
       el("span.aside", "Drag to zoom, and click a process for its details. With a keyboard: the arrows, and Enter."));
   }
 
-  drawnRow(row) {
+  buildRow(row) {
     const busy = percent(sum(row.attempts, (attempt) => attempt.duration), this.end);
     row.canvas = el("canvas", {
       role: "application",
       tabIndex: row.attempts.length ? 0 : -1,
       onfocus: () => row.canvas.matches(":focus-visible") && this.select(row, row.selected ?? 0),
       onblur: () => this.select(null),
-      onkeydown: (event) => this.steer(row, event),
+      onkeydown: (event) => this.onKey(row, event),
       ariaLabel: `${row.label}: ${counted(row.attempts.length, "process")}, busy ${busy}`,
       onpointerdown: (event) => this.press(event),
       onpointermove: (event) => (this.pressed ? this.drag(event) : this.hover(row, event)),
@@ -171,7 +171,7 @@ class Timeline {
     const attempt = this.attemptAt(row, event);
     row.canvas.classList.toggle("on-process", Boolean(attempt));
     if (attempt) {
-      describe(attempt, event);
+      showProcessTooltip(attempt, event);
       return;
     }
     const time = this.timeAt(event);
@@ -194,10 +194,10 @@ class Timeline {
     this.show(isInView ? this.from : started - this.span / 4, this.span);
     row.canvas.scrollIntoView({ block: "nearest" });
     const { left, top, width } = row.canvas.getBoundingClientRect();
-    describe(this.selected, { clientX: left + (width * (started - this.from)) / this.span, clientY: top });
+    showProcessTooltip(this.selected, { clientX: left + (width * (started - this.from)) / this.span, clientY: top });
   }
 
-  steer(row, event) {
+  onKey(row, event) {
     const at = row.selected ?? 0;
     const last = row.attempts.length - 1;
     const target = { ArrowLeft: Math.max(0, at - 1), ArrowRight: Math.min(last, at + 1), Home: 0, End: last }[event.key];
@@ -278,46 +278,46 @@ class Timeline {
   paintRow({ canvas, attempts }, frame) {
     canvas.width = Math.round(frame.width * devicePixelRatio);
     canvas.height = Math.round(frame.height * devicePixelRatio);
-    const pen = canvas.getContext("2d");
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = frame.font;
-    pen.textBaseline = "middle";
+    const context = canvas.getContext("2d");
+    context.scale(devicePixelRatio, devicePixelRatio);
+    context.font = frame.font;
+    context.textBaseline = "middle";
     const inView = attempts.filter(
       (attempt) => endOf(attempt) >= this.from && attempt.started <= this.from + this.span);
     // The worst are painted last, so that a thin red bar is not lost under its neighbours.
-    for (const attempt of inView.sort(byRank).reverse()) paintBar(pen, attempt, frame);
+    for (const attempt of inView.sort(byRank).reverse()) paintBar(context, attempt, frame);
     if (!inView.includes(this.selected)) return;
     const left = frame.xOf(this.selected.started);
-    Object.assign(pen, { strokeStyle: frame.colours.ink, lineWidth: 3 });
-    pen.strokeRect(left, 0, Math.max(3, frame.xOf(endOf(this.selected)) - left), frame.height);
+    Object.assign(context, { strokeStyle: frame.colours.ink, lineWidth: 3 });
+    context.strokeRect(left, 0, Math.max(3, frame.xOf(endOf(this.selected)) - left), frame.height);
   }
 }
 
-function paintBar(pen, attempt, { height, colours, xOf }) {
+function paintBar(context, attempt, { height, colours, xOf }) {
   const left = xOf(attempt.started);
   const full = xOf(endOf(attempt)) - left;
   const width = full > 4 ? full - 1 : Math.max(full, needsAttention(attempt) ? 2 : 0.5);
   // A process that died while starting still shows a sliver of its status.
   const startup = Math.min(xOf(attempt.started + attempt.startup) - left,
     needsAttention(attempt) ? Math.max(0, width - 3) : width);
-  pen.fillStyle = colours["start-up"];
-  pen.fillRect(left, 0, startup, height);
-  pen.fillStyle = colours[attempt.status];
-  pen.fillRect(left + startup, 0, width - startup, height);
+  context.fillStyle = colours["start-up"];
+  context.fillRect(left, 0, startup, height);
+  context.fillStyle = colours[attempt.status];
+  context.fillRect(left + startup, 0, width - startup, height);
   if (isRerun(attempt)) {
     const size = Math.min(9, Math.max(4, width));
-    pen.fillStyle = colours.ink;
-    pen.fill(new Path2D(`M${left} 0h${size}l${-size} ${size}z`));
+    context.fillStyle = colours.ink;
+    context.fill(new Path2D(`M${left} 0h${size}l${-size} ${size}z`));
   }
   const room = width - startup - 8;
   if (room > 36) {
-    pen.fillStyle = attempt.status === "passed" ? colours.ink : colours.paper;
-    pen.fillText(fitted(pen, attempt.file.path.split("/").at(-1), room), left + startup + 4, height / 2 + 1);
+    context.fillStyle = attempt.status === "passed" ? colours.ink : colours.paper;
+    context.fillText(truncated(context, attempt.file.path.split("/").at(-1), room), left + startup + 4, height / 2 + 1);
   }
 }
 
-function fitted(pen, text, room) {
-  const needed = pen.measureText(text).width;
+function truncated(context, text, room) {
+  const needed = context.measureText(text).width;
   return needed <= room ? text : `${text.slice(0, Math.floor((text.length * room) / needed) - 2)}…`;
 }
 
