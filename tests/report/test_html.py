@@ -15,7 +15,7 @@ from testlanes.model.results import (
     Shard,
     Status,
 )
-from testlanes.report import page_data
+from testlanes.report import page_limits
 from testlanes.report.html import render_html
 from testlanes.store.merge import merge
 
@@ -54,21 +54,21 @@ def test_only_red_and_flaky_files_have_their_logs_read():
 def test_logs_keep_their_head_and_tail_within_the_budget(monkeypatch, filler):
     files = [file_of(f"test_{number}.py", Status.FAILED) for number in range(50)]
     log = "first" + filler * 2**21 + "last"
-    monkeypatch.setattr(page_data, "LOG_BUDGET", 200_000)
+    monkeypatch.setattr(page_limits, "LOG_BUDGET", 200_000)
     logs = logs_in(data_of(run_of(*files), lambda _: log))
     assert sum(map(len, logs)) == 200_000
     assert all(re.fullmatch("first.*cut from the middle.*last", log, re.DOTALL) for log in logs)
 
 
 def test_when_logs_are_too_many_the_worst_get_the_room(monkeypatch):
-    monkeypatch.setattr(page_data, "LOG_BUDGET", 2 * page_data.LOWEST_LOG_LIMIT)
+    monkeypatch.setattr(page_limits, "LOG_BUDGET", 2 * page_limits.LOWEST_LOG_LIMIT)
     statuses = (Status.FLAKY, Status.FAILED, Status.CRASHED)
     logs = logs_in(data_of(run_of(*(file_of(status.value, status) for status in statuses))))
     assert logs == [log_of("crashed.log"), log_of("failed.log"), None]
 
 
 def test_only_the_longest_texts_are_cut_to_fit_the_budget(monkeypatch):
-    monkeypatch.setattr(page_data, "TEXT_BUDGET", 10_000)
+    monkeypatch.setattr(page_limits, "TEXT_BUDGET", 10_000)
     tests = [case("test", Outcome.FAILED, detail="x" * size) for size in (2000, 9000, 90_000)]
     (file,) = data_of(run_of(file_of("test_a.py", Status.FAILED, tests)))["files"]
     assert [len(row[-1]["detail"]) for row in file["tests"]] == [2000, 4000, 4000]

@@ -1,7 +1,8 @@
-"""The lines that tell of one file, and the block that tells of one failure."""
+"""Text that several reports use: counts, the line for a file, and the block for a failure."""
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from rich.text import Text
 
@@ -14,17 +15,32 @@ from testlanes.system.shells import SHELLS, ShellName
 _LINES_SHOWN = 200
 
 
+def comma_separated(parts: Iterable[Text], remarks: Iterable[str] = ()) -> Text:
+    """Joins the parts that are not empty, and after them the remarks, which are dimmed."""
+    return Text(", ").join([*filter(None, parts), *(Text(remark, "dim") for remark in remarks)])
+
+
 def counts_text(counts: Counter[Outcome], known: Counter[Outcome]) -> Text:
-    """Those that are `known` count apart from the suite's own skips and xfails."""
+    """Returns "3 passed, 1 known failure". Tests in `known` do not count as skipped or xfailed."""
     own = counts - known
     parts = [Text(f"{own[it]:,} {it.value}", STYLES[it.value]) for it in Outcome if own[it]]
     words = {Outcome.XFAILED: "known failure", Outcome.SKIPPED: "known skip"}
     parts += [Text(counted(known[it], words[it]), STYLES[it.value]) for it in words if known[it]]
-    return Text(", ").join(parts)
+    return comma_separated(parts)
+
+
+def with_lane(name: str, lane: str | None) -> str:
+    return f"{name} [{lane}]" if lane else name
+
+
+def on_devices(failures: Mapping[str, int]) -> str:
+    """Returns ", on device 0 (2x), 1 (1x)", to end a sentence about a test's failures."""
+    devices = ", ".join(f"{name} ({count:,}x)" for name, count in failures.items())
+    return f", on device {devices}" if devices else ""
 
 
 def file_name(file: FileResult) -> str:
-    return one_line(f"{file.path} [{file.lane}]" if file.lane else file.path)
+    return one_line(with_lane(file.path, file.lane))
 
 
 def file_line(file: FileResult, done: int, total: int) -> Text:
@@ -35,35 +51,30 @@ def file_line(file: FileResult, done: int, total: int) -> Text:
         (f"[{done:>{len(str(total))}}/{total}] ", "dim"),
         file_name(file),
     )
-    remarks = (
-        [f"{file.deselected + file.masked:,} deselected"] if file.deselected + file.masked else []
-    )
-    remarks += [one_line(file.message)] if file.message and not file.tests else []
-    workers = dict.fromkeys(it.worker for it in file.attempts if it.worker)
-    remarks += [f"on {one_line(', '.join(workers))}"] if workers else []
-    parts = [
-        *filter(None, [counts_text(file.counts, file.known_counts)]),
-        *(Text(it, "dim") for it in remarks),
-    ]
-    return line + Text("  ") + Text(", ").join(parts) if parts else line
+    remarks = []
+    if deselected := file.deselected + file.masked:
+        remarks.append(f"{deselected:,} deselected")
+    if file.message and not file.tests:
+        remarks.append(one_line(file.message))
+    if workers := dict.fromkeys(it.worker for it in file.attempts if it.worker):
+        remarks.append(f"on {one_line(', '.join(workers))}")
+    details = comma_separated([counts_text(file.counts, file.known_counts)], remarks)
+    return line + Text("  ") + details if details else line
 
 
 def command_for_test(test: CaseResult, command: str, shell: ShellName) -> str:
-    """`command` is that of its process."""
-    # A victim needs the tests before it.
-    name = "" if test.passes_alone else test.nodeid.partition("::")[2]
-    # In saved results it may be any text.
-    with contextlib.suppress(ValueError):
-        return SHELLS[shell].narrowed(command, name) if name else command
+    """Narrows the pytest command of a test's process to that test."""
+    name = test.nodeid.partition("::")[2]
+    # A test that passes alone fails only after the tests before it, so it keeps the whole command.
+    if name and not test.passes_alone:
+        # A command from saved results may be any text, which the shell's rules cannot parse.
+        with contextlib.suppress(ValueError):
+            return SHELLS[shell].narrowed(command, name)
     return command
 
 
-def failure_title(word: str, name: str) -> Text:
-    return Text.assemble((f"--- {word} ", STYLES[word]), (one_line(name), "bold"))
-
-
 def failure_block(blamed: CaseResult | Fault, command: str, log: str) -> Text:
-    """The lines below the title."""
+    """Returns the lines below a failure's title: its texts, its log, and how to debug it."""
     body = [blamed.message, blamed.detail] if isinstance(blamed, Fault) else _body_of_test(blamed)
     block = Text()
     for line in (line for part in body if part for line in _shortened(printable(part).rstrip())):

@@ -1,4 +1,4 @@
-"""A rich console that prints text as text, and outlives its reader."""
+"""A rich console that interprets no markup, and survives a closed or stalled pipe."""
 
 import contextlib
 import errno
@@ -54,22 +54,22 @@ def plain_table(is_tight: bool = False) -> Table:
 
 
 def fail_unless_reader_left(cause: OSError) -> None:
-    """A reader may go, as under `| head` or with its terminal. A full disk is an error."""
-    # Windows says EINVAL of a pipe that is closed (bpo-19612).
+    """Raises for a failed write, unless the pipe or terminal was closed, as under `| head`."""
+    # Windows gives EINVAL for a closed pipe (bpo-19612).
     if cause.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):
         message = f"cannot write the output: {cause.strerror}"
         raise OutputError(message, "Free some space where it is redirected to.")
 
 
 class Stream:
-    """Tells of the first write that fails, and then discards the rest."""
+    """An output that calls `on_failure` when a write fails, and then discards what follows."""
 
     def __init__(
         self, stream: TextIO, on_failure: Callable[[OSError], None] = fail_unless_reader_left
     ) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-        # Node.js hands on pipes that do not block. Once one is full, Python drops what it writes.
+        # A Node.js parent gives us non-blocking pipes. Python drops text when such a pipe is full.
         if sys.platform != "win32":
             with contextlib.suppress(OSError):
                 os.set_blocking(stream.fileno(), True)
@@ -87,7 +87,7 @@ class Stream:
         self._relay = Relay(self._write_now)
 
     def drain(self, gives_up: Callable[[], bool]) -> bool:
-        """Waits until the reader has taken all. Returns whether it has."""
+        """Waits until all is written, or `gives_up()` is true. Returns whether all was written."""
         if self._relay is None or self._relay.close(gives_up):
             return True
         # The relay's thread holds the stream's lock, which Python's exit would wait for.
@@ -111,14 +111,14 @@ class Stream:
             self._on_failure(cause)
 
     def flush(self) -> None:
-        """Every write is flushed."""
+        """Does nothing, since every write is flushed."""
 
 
 def make_console(stream: Stream, color: str = "auto") -> Console:
     is_screen = stream.isatty() and os.environ.get("TERM") != "dumb"
     is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
-    wanted = not os.environ.get("NO_COLOR") and (is_screen or is_forced)
-    has_color = color == "always" or (color == "auto" and wanted)
+    is_color_wanted = not os.environ.get("NO_COLOR") and (is_screen or is_forced)
+    has_color = color == "always" or (color == "auto" and is_color_wanted)
     return Console(
         file=cast(IO[str], stream),
         force_terminal=is_screen or has_color,

@@ -58,6 +58,7 @@ class GitHub:
         self._send_commands("::endgroup::")
 
     def conclude(self, run: RunResult) -> None:
+        """Annotates the first failures, and appends the job summary."""
         failures = list(_failures(run))
         if failures:
             self._send_commands(*(_annotation(run, failure) for failure in failures[:ANNOTATIONS]))
@@ -69,6 +70,7 @@ class GitHub:
                 self._write(f"note: cannot write the job summary: {error.strerror}")
 
     def _send_commands(self, *commands: str) -> None:
+        """Switches workflow commands on, writes these, and switches them off again."""
         self._write("\n".join([f"::{self._token}::", *commands, f"::stop-commands::{self._token}"]))
 
 
@@ -78,10 +80,11 @@ def _failures(run: RunResult) -> Iterator[_Failure]:
     for cause in causes_of(run):
         first, *others = cause.culprits
         blamed = first.blamed
-        title = f"{cause.word}: {first.name}" + f", and {len(others):,} more" * bool(others)
+        title, detail = f"{cause.word}: {first.name}", blamed.detail
+        if others:
+            title += f", and {len(others):,} more"
+            detail += "\n\nThe same cause:\n" + "\n".join(it.name for it in others[:_OTHERS_NAMED])
         line = blamed.line if isinstance(blamed, CaseResult) else None
-        names = [other.name for other in others[:_OTHERS_NAMED]]
-        detail = "\n".join([blamed.detail, *(["", "The same cause:", *names] if names else [])])
         yield _Failure(title, blamed.message, detail, first.file.path, line)
     for file in run.files:
         for _, blamed in file.interruptions:
@@ -108,39 +111,37 @@ def _annotation(run: RunResult, failure: _Failure) -> str:
     if failure.path:
         properties = {"file": _path_in_checkout(run, failure.path), "line": str(failure.line or 1)}
     properties["title"] = failure.title[:250]
-    escaped = (
-        f"{k}={_escaped(v).replace(':', '%3A').replace(',', '%2C')}" for k, v in properties.items()
-    )
-    return f"::error {','.join(escaped)}::{_escaped(failure.message[:_DETAIL_CHARACTERS])}"
+    fields = [
+        f"{name}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}"
+        for name, value in properties.items()
+    ]
+    return f"::error {','.join(fields)}::{_escaped(failure.message[:_DETAIL_CHARACTERS])}"
 
 
 def _job_summary(run: RunResult, failures: list[_Failure], room: int) -> bytes:
     totals = counts_text(run.counts, run.known_counts).plain or "no tests"
     verdict = "failed" if run.exit_code else "passed"
-    verdict += ", but is incomplete" if run.accepted_gaps else ""
+    if run.accepted_gaps:
+        verdict += ", but is incomplete"
     text = (
         f"## run-tests {verdict}\n\n{totals}, in "
         f"{counted(len(run.files), 'file')} and {duration_text(run.duration)}. "
         f"Exit code {run.exit_code}.\n\n"
     ).encode()
-    reasons = [f"{len(tests):,}x {reason}" for reason, tests in run.known_failures.items()]
-    if reasons:
-        body = html.escape(printable("\n".join(reasons))[:_DETAIL_CHARACTERS]).replace(
-            "\n", "&#10;"
-        )
-        text += (
-            f"<details><summary>Known failures</summary><pre>{body}</pre></details>\n\n".encode()
-        )
+    if reasons := [f"{len(tests):,}x {reason}" for reason, tests in run.known_failures.items()]:
+        text += _folded("Known failures", printable("\n".join(reasons))[:_DETAIL_CHARACTERS])
     for shown, failure in enumerate(failures):
         body = printable(f"{failure.message}\n\n{failure.detail[-_DETAIL_CHARACTERS:]}".strip())
-        # On one line, since a blank one would end the HTML and start Markdown.
-        escaped = html.escape(body).replace("\n", "&#10;")
-        title = html.escape(one_line(failure.title))
-        entry = (
-            f"<details><summary><code>{title}</code></summary><pre>{escaped}</pre></details>\n\n"
-        )
-        if len(text) + len(entry.encode()) > room - 200:
+        entry = _folded(f"<code>{html.escape(one_line(failure.title))}</code>", body)
+        # 200 bytes are kept for the last line.
+        if len(text) + len(entry) > room - 200:
             text += f"And {len(failures) - shown:,} more failures, which the log has.\n".encode()
             break
-        text += entry.encode()
+        text += entry
     return text if len(text) <= room else b""
+
+
+def _folded(title_html: str, body: str) -> bytes:
+    # The body is kept on one line, since a blank line would end the HTML and start Markdown.
+    escaped = html.escape(body).replace("\n", "&#10;")
+    return f"<details><summary>{title_html}</summary><pre>{escaped}</pre></details>\n\n".encode()

@@ -16,7 +16,8 @@ from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import all_problems
 from testlanes.model.results import Outcome, RunResult
 from testlanes.model.wording import counted, duration_text
-from testlanes.report.page_data import LONGEST_TEXT, clipped, run_data
+from testlanes.report.page_data import run_data
+from testlanes.report.page_limits import clipped
 
 _SCRIPTS = ("dom", "run", "address", "details", "summary", "failures", "timeline", "table", "main")
 _VERDICTS: dict[int, str] = {
@@ -28,13 +29,14 @@ _VERDICTS: dict[int, str] = {
 
 
 def render_html(run: RunResult, read_log: Callable[[str], str]) -> str:
-    """The page. `read_log` gives the text of an attempt's log, or "" if it is gone."""
+    """Returns the page. `read_log` gives the text of an attempt's log, or "" if it is gone."""
     style = _asset("page.css")
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     data = json.dumps(run_data(run, read_log), ensure_ascii=False, separators=(",", ":"))
+    verdict, tone = _verdict(run)
     return Template(_asset("page.html")).substitute(
-        verdict=_verdict(run),
-        tone="failed" if run.exit_code else "flaky" if _is_incomplete(run) else "passed",
+        verdict=verdict,
+        tone=tone,
         totals=escape(", ".join(_totals(run))),
         alerts=_alerts(run),
         style=style,
@@ -54,27 +56,22 @@ def _policy_hash(source: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def _is_incomplete(run: RunResult) -> bool:
-    return bool(run.accepted_gaps) and run.exit_code == ExitCode.OK
-
-
-def _verdict(run: RunResult) -> str:
-    if _is_incomplete(run):
-        return "Incomplete"
+def _verdict(run: RunResult) -> tuple[str, str]:
+    """Returns the page's heading, and the CSS class that colours it."""
+    if run.accepted_gaps and run.exit_code == ExitCode.OK:
+        return "Incomplete", "flaky"
     word = "Interrupted" if run.exit_code > SIGNAL_BASE else _VERDICTS.get(run.exit_code, "Failed")
-    is_part = run.shard and run.shard.total > 1
-    return (
-        f"{word} (shard {run.shard.index} of {run.shard.total})" if run.shard and is_part else word
-    )
+    if run.shard and run.shard.total > 1:
+        word += f" (shard {run.shard.index} of {run.shard.total})"
+    return word, "failed" if run.exit_code else "passed"
 
 
 def _alerts(run: RunResult) -> str:
-    """In the markup, so that they show where scripts are blocked."""
+    """Returns the run's gaps and problems as markup, so that they show if scripts are blocked."""
     alerts = [("flaky", f"This is a part of the run: {gap}") for gap in run.accepted_gaps]
     alerts += [("failed", problem.message) for problem in all_problems(run)]
     return "".join(
-        f'<p class="problem {tone}">{escape(clipped(text, LONGEST_TEXT))}</p>'
-        for tone, text in alerts
+        f'<p class="problem {tone}">{escape(clipped(text))}</p>' for tone, text in alerts
     )
 
 
@@ -103,12 +100,12 @@ def _totals(run: RunResult) -> Iterator[str]:
 
 
 def _deselected(run: RunResult) -> int:
-    """Of a file's tests, those that no lane took. What one lane deselects, another may run."""
+    """Counts the tests that no lane took. What one lane deselects, another may run."""
     sizes: dict[str, int] = {}
     taken: dict[str, set[str]] = {}
     for file in run.files:
         size = len(file.tests) + file.deselected + file.masked
         sizes[file.path] = max(sizes.get(file.path, 0), size)
         taken.setdefault(file.path, set()).update(test.nodeid for test in file.tests)
-    partly = {file.path for file in run.files if file.deselected or file.masked}
-    return sum(max(sizes[path] - len(taken[path]), 0) for path in partly)
+    filtered = {file.path for file in run.files if file.deselected or file.masked}
+    return sum(max(sizes[path] - len(taken[path]), 0) for path in filtered)

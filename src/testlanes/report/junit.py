@@ -48,8 +48,10 @@ def junit_chunks(run: RunResult) -> Iterator[str]:
         time=f"{run.duration:.3f}",
         timestamp=run.started_at,
     )
-    known = run.known_counts.total()
-    _add_properties(suite, (*run.properties, *[("known failures", str(known))] * bool(known)))
+    properties = list(run.properties)
+    if known := run.known_counts.total():
+        properties.append(("known failures", str(known)))
+    _add_properties(suite, properties)
     yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">'
     yield ET.tostring(suite, "unicode", short_empty_elements=False).removesuffix("</testsuite>")
     for case, suffix in _cases(run):
@@ -58,9 +60,12 @@ def junit_chunks(run: RunResult) -> Iterator[str]:
 
 
 def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
-    """Each with the end of its name. A red run must never read as green."""
-    entries = Counter(file.path for file in run.files)
-    in_several = [file for file in run.files if entries[file.path] > 1]
+    """Yields each testcase with a suffix for its name: "@lane", if several lanes have run it.
+
+    Problems of the whole run become cases too, so that a red run never reads as green.
+    """
+    lanes_of_path = Counter(file.path for file in run.files)
+    in_several = [file for file in run.files if lanes_of_path[file.path] > 1]
     lanes = Counter(it for file in in_several for it in {test.nodeid for test in _cases_of(file)})
     for file in run.files:
         for case in _cases_of(file):
@@ -79,12 +84,13 @@ def _cases(run: RunResult) -> Iterator[tuple[CaseResult, str]]:
 
 
 def _cases_of(file: FileResult) -> Iterator[CaseResult]:
-    """Its tests, and a case for whatever happened outside them."""
+    """Yields a file's tests, and one more case for whatever happened outside them."""
     for test in file.tests:
-        is_of_interest = test.attempt is not None and (test.outcome.is_failure or test.earlier)
-        tries = {it.attempt for it in (test, *test.earlier) if it.attempt is not None}
-        listed = _attachments(file.attempts[at] for at in sorted(tries)) if is_of_interest else ""
-        yield replace(test, output=f"{test.output}\n{listed}".lstrip()) if listed else test
+        if test.attempt is not None and (test.outcome.is_failure or test.earlier):
+            indexes = {it.attempt for it in (test, *test.earlier) if it.attempt is not None}
+            if attachments := _attachments(file.attempts[at] for at in sorted(indexes)):
+                test = replace(test, output=f"{test.output}\n{attachments}".lstrip())
+        yield test
     interrupted = [blamed for _, blamed in file.interruptions if isinstance(blamed, Fault)]
     faults = [it.fault for it in file.attempts if it.fault and it.fault != file.fault]
     faults = [fault for fault in faults if fault.status is not Status.NOT_RUN]
@@ -115,7 +121,7 @@ def _cases_of(file: FileResult) -> Iterator[CaseResult]:
 
 
 def _attachments(attempts: Iterable[Attempt]) -> str:
-    """As Jenkins and GitLab find them."""
+    """Lists the artifacts in the form that Jenkins and GitLab look for in a test's output."""
     return "\n".join(
         f"[[ATTACHMENT|{attempt.artifacts}/{file.name}]]"
         for attempt in attempts
@@ -125,9 +131,9 @@ def _attachments(attempts: Iterable[Attempt]) -> str:
 
 
 def _attributes(test: CaseResult, run: RunResult, suffix: str) -> dict[str, str]:
-    address, bracket, parameters = (
-        test.nodeid.partition("[") if "::" in test.nodeid else (test.nodeid, "", "")
-    )
+    address, bracket, parameters = test.nodeid, "", ""
+    if "::" in test.nodeid:
+        address, bracket, parameters = test.nodeid.partition("[")
     path, *names = address.split("::")
     *classes, name = [re.sub(r"\.py$", "", path.replace("/", ".")), *names]
     attributes = {
@@ -143,15 +149,14 @@ def _attributes(test: CaseResult, run: RunResult, suffix: str) -> dict[str, str]
             attributes[key] = value
     attributes["name"] += suffix
     seconds = test.duration if test.call_duration is None else test.call_duration
-    return {key: _escaped_name(value) for key, value in attributes.items()} | {
-        "time": f"{seconds:.3f}"
-    }
+    attributes["time"] = f"{seconds:.3f}"
+    return {key: _escaped_name(value) for key, value in attributes.items()}
 
 
 def _testcase(test: CaseResult, run: RunResult, suffix: str) -> ET.Element:
     element = ET.Element("testcase", _attributes(test, run, suffix))
     known = [("known", test.known.reason)] if test.known else []
-    _add_properties(element, (*test.properties, *known))
+    _add_properties(element, [*test.properties, *known])
     if tag := _TAGS.get(test.outcome):
         message = test.message or test.outcome.value
         result = ET.SubElement(element, tag, message=printable(message), type=_type(test))
@@ -167,7 +172,7 @@ def _testcase(test: CaseResult, run: RunResult, suffix: str) -> ET.Element:
 
 
 def _failure_text(test: CaseResult) -> str:
-    """GitLab shows only this, and not the `message` attribute."""
+    """Returns the traceback with the message, since GitLab ignores the `message` attribute."""
     is_in_detail = all(line.strip() in test.detail for line in test.message.splitlines())
     return printable(test.detail if is_in_detail else f"{test.message}\n\n{test.detail}".strip())
 
@@ -177,11 +182,11 @@ def _type(test: CaseResult) -> str:
 
 
 def _escaped_name(text: str) -> str:
-    """Escaped as pytest escapes it, so that a test keeps its history in a CI server."""
+    """Escapes a name as pytest does, so that a test keeps its history in a CI server."""
     return _NOT_XML.sub(lambda it: f"#x{ord(it[0]):0{2 if ord(it[0]) <= 0xFF else 4}X}", text)
 
 
-def _add_properties(parent: ET.Element, properties: tuple[tuple[str, str], ...]) -> None:
+def _add_properties(parent: ET.Element, properties: list[tuple[str, str]]) -> None:
     if properties:
         element = ET.SubElement(parent, "properties")
         for name, value in properties:

@@ -1,6 +1,5 @@
 """The run as the page's scripts read it."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 from testlanes.model.culprits import Cause, Culprit, causes_of
@@ -12,67 +11,19 @@ from testlanes.model.results import (
     Fault,
     FileResult,
     Outcome,
-    Repeats,
     RunResult,
     Status,
     partial_hint,
 )
-from testlanes.report.blocks import command_for_test
-from testlanes.report.text import one_line, printable
+from testlanes.report.blocks import command_for_test, on_devices
+from testlanes.report.page_limits import LONGEST_LABEL, clipped, clipped_logs, label, text_limit
+from testlanes.report.text import printable
 from testlanes.system.shells import SHELLS
 
-# A line that names more than this is too long for some shells.
+# Some shells refuse a command line of more characters than this.
 _LONGEST_COMMAND = 8000
-_STATUS_OF_TRY = {
-    Outcome.TIMEOUT: Status.TIMEOUT,
-    Outcome.CRASHED: Status.CRASHED,
-    Outcome.ERROR: Status.ERROR,
-    Outcome.FAILED: Status.FAILED,
-    Outcome.NOT_RUN: Status.NOT_RUN,
-    Outcome.FLAKY: Status.FLAKY,
-    Outcome.SKIPPED: Status.SKIPPED,
-}
 
 _Data = dict[str, object]
-
-# In characters. A log or a text that is over its share keeps its head and its tail.
-LOG_BUDGET = 8_000_000
-LONGEST_LOG = 200_000
-LOWEST_LOG_LIMIT = 2_000
-TEXT_BUDGET = 12_000_000
-LONGEST_TEXT = 50_000
-LOWEST_TEXT_LIMIT = 200
-LONGEST_LABEL = 2_000
-
-
-def logs_within_budget(paths: Sequence[str], read_log: Callable[[str], str]) -> dict[str, str]:
-    """Equal shares of the budget. If there are too many logs, the first get them."""
-    paths = paths[: LOG_BUDGET // LOWEST_LOG_LIMIT]
-    share = min(LONGEST_LOG, LOG_BUDGET // max(1, len(paths)))
-    return {path: clipped(read_log(path), share) for path in paths}
-
-
-def text_limit(lengths: Sequence[int]) -> int:
-    """The highest limit at which all texts fit the budget, so that only the longest are cut."""
-    limits = range(LOWEST_TEXT_LIMIT, LONGEST_TEXT + 1)
-    fitting = bisect_right(limits, TEXT_BUDGET, key=lambda at: sum(min(n, at) for n in lengths))
-    return limits[max(0, fitting - 1)]
-
-
-def label(text: str) -> str:
-    line = one_line(text[: LONGEST_LABEL + 1])
-    return line if len(text) <= LONGEST_LABEL else line + "…"
-
-
-def clipped(text: str, limit: int) -> str:
-    """Printable text of at most `limit` characters. The tail gets more: it holds the error."""
-    if len(text) <= limit and len(whole := printable(text)) <= limit:
-        return whole
-    gap = f"\n[… cut from the middle of {len(text):,} characters …]\n"
-    head = (limit - len(gap)) // 3
-    tail = limit - len(gap) - head
-    # Cut twice, since spelling out control characters makes a text longer.
-    return printable(text[:head])[:head] + gap + printable(text[-tail:])[-tail:]
 
 
 def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
@@ -86,12 +37,12 @@ def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
         "duration": run.duration,
         "facts": _facts(run),
         "devices": [label(device) for device in run.devices],
-        "notes": [clipped(note, LONGEST_TEXT) for note in _notes(run)],
+        "notes": [clipped(note) for note in _notes(run)],
         "causes": [_cause_data(cause, positions, new) for cause in causes],
         "rerun": printable(_rerun_line(run, causes)),
         "bisect": printable(run.bisect),
         "comparison": _comparison_data(run),
-        "pluginSummary": clipped(run.plugin_summary, LONGEST_TEXT),
+        "pluginSummary": clipped(run.plugin_summary),
         "coverage": printable(run.coverage),
         "warnings": [
             {
@@ -116,7 +67,7 @@ def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
 
 
 def _notes(run: RunResult) -> list[str]:
-    """The gaps stand at the page's top."""
+    """Returns the notes and hints, less those about gaps, which the page's top shows already."""
     gaps = set(map(partial_hint, run.accepted_gaps))
     allowed = [
         f"allowed at exit, {len(files):,}x: {message} (first: {files[0].path})"
@@ -126,7 +77,7 @@ def _notes(run: RunResult) -> list[str]:
 
 
 def _positions(files: Sequence[FileResult]) -> dict[int, int]:
-    """The position of each file among the files, and of each failed test in its file."""
+    """Maps the `id()` of each file, and of each failed test, to its index in the page's data."""
     positions = {id(file): at for at, file in enumerate(files)}
     for file in files:
         positions |= {id(test): at for at, test in enumerate(file.tests) if test.outcome.is_failure}
@@ -135,23 +86,21 @@ def _positions(files: Sequence[FileResult]) -> dict[int, int]:
 
 def _cause_data(cause: Cause, positions: dict[int, int], new: set[Change] | None) -> _Data:
     def culprit_data(culprit: Culprit) -> _Data:
-        return {
-            "file": positions[id(culprit.file)],
-            "test": positions[id(culprit.blamed)]
-            if isinstance(culprit.blamed, CaseResult)
-            else None,
-            "since": None if new is None else "new" if culprit.as_change in new else "known",
-        }
+        test = positions[id(culprit.blamed)] if isinstance(culprit.blamed, CaseResult) else None
+        data: _Data = {"file": positions[id(culprit.file)], "test": test, "since": None}
+        if new is not None:
+            data["since"] = "new" if culprit.as_change in new else "known"
+        return data
 
-    return {
-        "status": cause.word,
-        "headline": label(cause.headline),
-        "culprits": list(map(culprit_data, cause.culprits)),
-    }
+    culprits = list(map(culprit_data, cause.culprits))
+    return {"status": cause.word, "headline": label(cause.headline), "culprits": culprits}
 
 
 def _rerun_line(run: RunResult, causes: Sequence[Cause]) -> str:
-    """It names the failures, or else their files, since a reader lacks the run's history."""
+    """Returns a command that names the failed tests, or only their files if that is too long.
+
+    `run.rerun` is the last resort, since it needs the run's history, which a reader may lack.
+    """
     culprits = [culprit for cause in causes for culprit in cause.culprits]
     if not (culprits and run.options):
         return run.rerun
@@ -160,9 +109,11 @@ def _rerun_line(run: RunResult, causes: Sequence[Cause]) -> str:
     whole = [*suspects, *(culprit.file.path for culprit in culprits if not culprit.nodeid)]
     tests = [culprit.argument for culprit in culprits if culprit.file.path not in whole]
     files = [culprit.file.path for culprit in culprits]
-    lanes = ",".join(dict.fromkeys(it.file.lane for it in culprits if it.file.lane))
-    options = [*["--lane", lanes] * bool(lanes), *run.options.words]
-    options += ["--", *run.options.pytest_args] if run.options.pytest_args else []
+    options = list(run.options.words)
+    if lanes := dict.fromkeys(it.file.lane for it in culprits if it.file.lane):
+        options = ["--lane", ",".join(lanes), *options]
+    if run.options.pytest_args:
+        options += ["--", *run.options.pytest_args]
     for targets in ([*whole, *tests], [*whole, *files]):
         line = SHELLS[run.options.shell].join(["run-tests", *dict.fromkeys(targets), *options])
         if len(line) <= _LONGEST_COMMAND:
@@ -233,7 +184,7 @@ def _file_data(file: FileResult, logs: dict[str, str], limit: int) -> _Data:
 
 
 def _shared_prefix(tests: Sequence[CaseResult]) -> str:
-    """What every node id starts with. It is not the file's path if pytest has another root."""
+    """Returns the "path::" that all node ids share. Under another rootdir, it is not the file's."""
     prefix = tests[0].nodeid.partition("::")[0] + "::" if tests else ""
     return prefix if all(test.nodeid.startswith(prefix) for test in tests) else ""
 
@@ -248,14 +199,15 @@ def _command(file: FileResult, test: CaseResult) -> str:
 def _try_data(
     test: CaseResult, limit: int, command: str = ""
 ) -> tuple[str, float, int | None, _Data]:
-    message, detail, output = (text and clipped(text, limit) for text in _texts_of_try(test))
+    """Returns a row: the outcome, the duration, the attempt, and the extras that are not empty."""
+    message, detail, output = (clipped(text, limit) if text else "" for text in _texts_of_try(test))
     extras: _Data = {
         "message": message,
         "detail": detail,
         "output": output,
         "command": command,
         "known": label(test.known.reason) if test.known and test.is_known_failure else "",
-        "repeats": test.repeats and test.repeats.failures and _repeats_text(test.repeats),
+        "repeats": _repeats_text(test),
         "phase": test.phase if test.outcome.is_failure else "",
         "line": test.line if _is_red_or_flaky(test) else None,
         "properties": [(label(name), label(value)) for name, value in test.properties],
@@ -265,16 +217,17 @@ def _try_data(
     return test.outcome.value, round(test.duration, 3), test.attempt, present
 
 
-def _repeats_text(repeats: Repeats) -> str:
-    devices = [f"{name} ({count:,}x)" for name, count in repeats.failures_by_device.items()]
-    where = f", on device {', '.join(devices)}" if devices else ""
-    return label(f"failed {repeats.failures:,} of {repeats.runs:,} times{where}")
+def _repeats_text(test: CaseResult) -> str:
+    if not (test.repeats and test.repeats.failures):
+        return ""
+    devices = on_devices(test.repeats.failures_by_device)
+    return label(f"failed {test.repeats.failures:,} of {test.repeats.runs:,} times{devices}")
 
 
 def _seconds_in_tests(file: FileResult) -> list[float]:
-    """Returns those of each attempt, with its tests' fixtures and without its process's end."""
+    """Returns the time that each attempt spent in tests and their fixtures."""
     seconds = [0.0] * len(file.attempts)
-    for each in (it for test in file.tests for it in (test, *test.earlier)):
+    for each in _tries(file):
         if each.attempt is not None:
             seconds[each.attempt] += each.duration
     after_startup = [max(attempt.duration - attempt.startup, 0) for attempt in file.attempts]
@@ -284,11 +237,8 @@ def _seconds_in_tests(file: FileResult) -> list[float]:
 def _fault_data(fault: Fault | None, limit: int) -> _Data | None:
     if fault is None:
         return None
-    return {
-        "status": fault.status.value,
-        "message": clipped(fault.message, limit),
-        "detail": clipped(fault.detail, limit),
-    }
+    message, detail = clipped(fault.message, limit), clipped(fault.detail, limit)
+    return {"status": fault.status.value, "message": message, "detail": detail}
 
 
 def _attempt_data(attempt: Attempt, status: Status, logs: dict[str, str], limit: int) -> _Data:
@@ -321,18 +271,19 @@ def _attempt_data(attempt: Attempt, status: Status, logs: dict[str, str], limit:
 
 
 def _attempt_statuses(file: FileResult) -> list[Status]:
-    """The worst that happened in each process, so that a crash and its resume look different."""
+    """Returns the worst status in each attempt, so that a crash and its resume look different."""
     if len(file.attempts) == 1:
         return [file.status]
-    seen: dict[int | None, set[Status]] = {
-        index: {attempt.fault.status} if attempt.fault else set()
-        for index, attempt in enumerate(file.attempts)
-    }
-    for test in file.tests:
-        for each in (*test.earlier, test):
-            if each.attempt in seen:
-                seen[each.attempt].add(_STATUS_OF_TRY.get(each.outcome, Status.PASSED))
-    return [min(each, key=lambda s: s.rank, default=file.status) for each in seen.values()]
+    seen = [{attempt.fault.status} if attempt.fault else set() for attempt in file.attempts]
+    for each in _tries(file):
+        if each.attempt is not None:
+            is_xfail = each.outcome in (Outcome.XFAILED, Outcome.XPASSED)
+            seen[each.attempt].add(Status.PASSED if is_xfail else Status(each.outcome.value))
+    return [min(statuses, key=lambda it: it.rank, default=file.status) for statuses in seen]
+
+
+def _tries(file: FileResult) -> Iterator[CaseResult]:
+    return (each for test in file.tests for each in (test, *test.earlier))
 
 
 def _is_red_or_flaky(test: CaseResult) -> bool:
@@ -350,8 +301,9 @@ def _embedded_logs(files: Sequence[FileResult], read_log: Callable[[str], str]) 
         for attempt, status in zip(file.attempts, _attempt_statuses(file), strict=True)
         for path in filter(None, (attempt.log, *attempt.rank_logs))
     ]
+    # The worst come first, since there may not be room for all.
     ranked.sort(key=lambda entry: entry[0])
-    return logs_within_budget([path for _, path in ranked], read_log)
+    return clipped_logs([path for _, path in ranked], read_log)
 
 
 def _texts_of_try(test: CaseResult) -> tuple[str, str, str]:
@@ -363,6 +315,5 @@ def _texts_of_file(file: FileResult) -> Iterator[str]:
     for fault in (file.fault, *(attempt.fault for attempt in file.attempts)):
         if fault:
             yield from (fault.message, fault.detail)
-    for test in file.tests:
-        for each in (test, *test.earlier):
-            yield from _texts_of_try(each)
+    for each in _tries(file):
+        yield from _texts_of_try(each)

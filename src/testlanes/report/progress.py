@@ -18,7 +18,7 @@ _RUNNING_SHOWN = 8
 @dataclass
 class _Running:
     since: float
-    # The test that it is in, or else the file.
+    # The node id of the running test, or before the first test the file's path.
     name: str
     name_since: float
 
@@ -33,7 +33,7 @@ class LiveProgress:
         self._weight_done = self._seconds_spent = 0.0
         self._running: dict[int, _Running] = {}
         self.total = len(plan.jobs)
-        # A file ends twice if it runs again for its exit.
+        # A set, since a job finishes twice if it gets an exit check.
         self._finished: set[int] = set()
         self.now = 0.0
 
@@ -64,14 +64,14 @@ class LiveProgress:
     def heartbeat(self) -> str:
         running = [f"{it.name} ({self.now - it.name_since:.0f}s)" for it in self._running.values()]
         doing = f"running {', '.join(running)}" if running else "waiting"
-        return (
-            f"after {duration_text(self.now)}, {self.done} of {self.total} files are done; {doing}"
-        )
+        done = f"{self.done} of {self.total} files are done"
+        return f"after {duration_text(self.now)}, {done}; {doing}"
 
     def render(self, width: int) -> RenderableType:
         left = self._seconds_left()
         caption = f"{self.done}/{self.total} files, {_clock(self.now)}"
-        caption += "" if left is None else f", about {_clock(left)} left"
+        if left is not None:
+            caption += f", about {_clock(left)} left"
         bar = Table.grid(padding=(0, 1))
         bar_width = max(min(40, width - len(caption) - 2), 1)
         bar.add_row(ProgressBar(sum(self._weights.values()), self._weight_done, bar_width), caption)
@@ -86,6 +86,7 @@ class LiveProgress:
         return Group(bar, *texts)
 
     def _seconds_left(self) -> float | None:
+        """Spreads the remaining work over the busy slots. No run ends before its longest file."""
         if not (self._has_history or self.done):
             return None
         pace = self._seconds_spent / self._weight_done if self._weight_done else 1.0

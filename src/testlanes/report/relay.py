@@ -18,7 +18,7 @@ class Relay:
 
     @property
     def backlog(self) -> int:
-        """How many characters wait for the reader."""
+        """The number of characters that are queued and not yet written."""
         return self._characters_queued - self._characters_written
 
     def write(self, text: str) -> None:
@@ -26,7 +26,7 @@ class Relay:
         self._texts.put(text)
 
     def close(self, gives_up: Callable[[], bool]) -> bool:
-        """Waits for the reader. Returns whether all was written."""
+        """Waits until all is written, or `gives_up()` is true. Returns whether all was written."""
         self._texts.put(None)
         self._thread.join(TICK)
         while self._thread.is_alive() and not gives_up():

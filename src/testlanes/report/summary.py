@@ -1,7 +1,7 @@
 """The end of a run, as a table and a few lines."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -22,11 +22,12 @@ from testlanes.model.results import (
     Status,
 )
 from testlanes.model.wording import counted, device_name, duration_text, size_text
-from testlanes.report.blocks import counts_text, file_name
+from testlanes.report.blocks import comma_separated, counts_text, file_name, on_devices, with_lane
 from testlanes.report.console import STYLES, error, note, plain_table
 from testlanes.report.failures import MOST_BLOCKS
 from testlanes.report.text import one_line, printable
 
+# A run of up to this many files lists them all.
 _SMALL_RUN = 20
 _FEW = 5
 # Below these widths the table gives up its memory column, and then its counts.
@@ -41,7 +42,6 @@ _SHORT_HEADERS = {
 
 
 def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableType]:
-    limit = None if verbosity > 0 else _FEW
     for text in filter(None, [run.plugin_summary, run.coverage]):
         yield Text("\n" + printable(text))
     # Files without a selected test count only in the totals.
@@ -52,20 +52,7 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
         if hidden := len(files) - len(rows):
             yield Text(f"and {counted(hidden, 'more file')}, which -v lists", "dim")
     yield Text()
-    yield from _section("warnings", list(_warnings(run)), limit)
-    yield from _section("causes", _causes(run), limit and 2 * limit)
-    if run.comparison:
-        yield from _changes(run, run.comparison, limit and 2 * limit)
-    yield from _section("flaky", list(_flaky(run)), None)
-    yield from _section("unsteady", list(_unsteady(run)), None)
-    yield from _section("known failures", list(_known_failures(run)), limit)
-    yield from _section("known, but passed", list(_known_passes(run)), limit and 4 * limit)
-    yield from _section("allowed at exit", list(_allowed_exits(run)), limit)
-    yield from _section("device memory", list(_device_memory(run)), limit and 2 * limit)
-    yield from _section("artifacts", list(_artifacts(run)), limit)
-    yield from _section("skip list", list(_skip_listed(run)), limit and 2 * limit)
-    yield from _section("interrupted", list(_interrupted(run)), None)
-    yield from _section("did not run", list(_not_run(run)), limit)
+    yield from _sections(run, shows_all=verbosity > 0)
     yield from _totals(run)
     if run.skip_shutdown:
         yield note("skip-shutdown is on: a crash or a hang after the atexit handlers goes unseen")
@@ -78,33 +65,35 @@ def summary(run: RunResult, width: int, verbosity: int) -> Iterator[RenderableTy
     for command in run.rerun.splitlines():
         yield Text.assemble(("rerun: ", "bold"), one_line(command))
     if run.bisect:
-        yield Text.assemble(
-            ("if an earlier test is the cause, this names it: ", "bold"), one_line(run.bisect)
-        )
+        label = "if an earlier test is the cause, this names it: "
+        yield Text.assemble((label, "bold"), one_line(run.bisect))
     verdict = ("FAILED", "bold red") if run.exit_code else ("PASSED", "bold green")
     ending = f" in {duration_text(run.duration)}, exit code {run.exit_code}"
-    yield Text.assemble(verdict, ending, (", but incomplete" * bool(run.accepted_gaps), "yellow"))
+    caveat = ", but incomplete" if run.accepted_gaps else ""
+    yield Text.assemble(verdict, ending, (caveat, "yellow"))
 
 
-def _files_to_list(files: Sequence[FileResult], verbosity: int) -> list[FileResult]:
-    """Every file that started and is not green, and the slowest few."""
-    if verbosity <= 0 and (len(files) > _SMALL_RUN or verbosity < 0):
-        notable = [
-            it for it in files if it.status.rank <= Status.FLAKY.rank and (it.attempts or it.fault)
-        ]
-        green = [it for it in files if it.status.rank > Status.FLAKY.rank and verbosity == 0]
-        files = notable + sorted(green, key=lambda file: -file.duration)[:_FEW]
+def _files_to_list(files: list[FileResult], verbosity: int) -> list[FileResult]:
+    """Returns the table's files, worst first. A large run omits all but its slowest green files."""
+    if verbosity < 0 or (verbosity == 0 and len(files) > _SMALL_RUN):
+        green = [it for it in files if it.status.rank > Status.FLAKY.rank]
+        others = [it for it in files if it.status.rank <= Status.FLAKY.rank]
+        files = [it for it in others if it.attempts or it.fault]
+        if verbosity == 0:
+            files += sorted(green, key=lambda file: -file.duration)[:_FEW]
     return sorted(files, key=lambda file: file.status.rank)
 
 
 def _table(files: list[FileResult], width: int) -> Table:
-    has_devices = any(attempt.devices for file in files for attempt in file.attempts)
-    cells = [_cells(file) for file in files]
-    counted_columns = ["passed", "failed", "skipped"]
-    if any(file.known_counts for file in files):
-        counted_columns.append("known")
-    names = [*(counted_columns if width >= _ROOM_FOR_COUNTS else ()), "exit", "time"]
-    names += ["memory"] * (width >= _ROOM_FOR_MEMORY) + ["devices"] * has_devices
+    has_column = {
+        **dict.fromkeys(["passed", "failed", "skipped"], width >= _ROOM_FOR_COUNTS),
+        "known": width >= _ROOM_FOR_COUNTS and any(file.known_counts for file in files),
+        "exit": True,
+        "time": True,
+        "memory": width >= _ROOM_FOR_MEMORY,
+        "devices": any(attempt.devices for file in files for attempt in file.attempts),
+    }
+    names = [name for name, is_shown in has_column.items() if is_shown]
     is_tight = width < 120
     table = plain_table(is_tight)
     table.add_column("status", no_wrap=True)
@@ -112,8 +101,8 @@ def _table(files: list[FileResult], width: int) -> Table:
     for name in names:
         header = _SHORT_HEADERS.get(name, name) if is_tight else name
         table.add_column(header, justify="right", no_wrap=True)
-    for file, row in zip(files, cells, strict=True):
-        status = Text(file.status.value, STYLES[file.status.value])
+    for file in files:
+        status, row = Text(file.status.value, STYLES[file.status.value]), _cells(file)
         table.add_row(status, Text(file_name(file)), *(Text(one_line(row[name])) for name in names))
     return table
 
@@ -121,7 +110,6 @@ def _table(files: list[FileResult], width: int) -> Table:
 def _cells(file: FileResult) -> dict[str, str]:
     known, attempts = file.known_counts, file.attempts
     counts = file.counts - known
-    memory = file.peak_memory
     return {
         "passed": str(counts[Outcome.PASSED] + counts[Outcome.XPASSED] + counts[Outcome.FLAKY]),
         "failed": str(sum(count for outcome, count in counts.items() if outcome.is_failure)),
@@ -129,40 +117,66 @@ def _cells(file: FileResult) -> dict[str, str]:
         "known": str(known.total()),
         "exit": _exit_status(file),
         "time": duration_text(file.duration) if attempts else "-",
-        "memory": size_text(memory) if memory else "-",
+        "memory": size_text(file.peak_memory) if file.peak_memory else "-",
         "devices": ",".join(dict.fromkeys(it[:12] for a in attempts for it in a.devices)) or "-",
     }
 
 
 def _exit_status(file: FileResult) -> str:
-    """That of the process which explains the status: the first to end badly, else the last."""
-    bad = [it for it in file.attempts if file.status.is_red and it.exit_code != 0]
-    telling = next(iter([it for it in bad if it.signal] or bad or file.attempts[-1:]), None)
-    if telling is None:
+    """Returns how the process ended that best explains the file's status."""
+    if not file.attempts:
         return "-"
-    if not file.status.is_red and (telling.signal or telling.exit_code not in (None, 0, 5)):
+    attempt = file.attempts[-1]
+    if file.status.is_red:
+        unclean = [it for it in file.attempts if it.exit_code != 0]
+        killed = [it for it in unclean if it.signal]
+        attempt = [*killed, *unclean, attempt][0]
+    elif attempt.signal or attempt.exit_code not in (None, 0, 5):
         return "excused"
-    return telling.signal or ("-" if telling.exit_code is None else str(telling.exit_code))
+    if attempt.signal:
+        return attempt.signal
+    return "-" if attempt.exit_code is None else str(attempt.exit_code)
 
 
-def _section(title: str, lines: list[str], limit: int | None) -> Iterator[Text]:
-    if lines:
-        yield Text(f"{title}:", "bold")
-        yield from (Text(f"  {one_line(line)}") for line in lines[:limit])
-        if limit and lines[limit:]:
-            yield Text(f"  and {len(lines) - limit:,} more, which -v lists", "dim")
+def _sections(run: RunResult, shows_all: bool) -> Iterator[Text]:
+    def section(title: str, lines: Iterable[str], limit: int | None = None) -> Iterator[Text]:
+        lines = list(lines)
+        shown = lines if shows_all else lines[:limit]
+        if lines:
+            yield Text(f"{title}:", "bold")
+        yield from (Text(f"  {one_line(line)}") for line in shown)
+        if hidden := len(lines) - len(shown):
+            yield Text(f"  and {hidden:,} more, which -v lists", "dim")
+
+    yield from section("warnings", _warnings(run), limit=5)
+    yield from section("causes", _causes(run), limit=10)
+    if comparison := run.comparison:
+        yield from section("new", map(_changed_name, comparison.new), limit=10)
+        yield from section("fixed", map(_changed_name, comparison.fixed), limit=10)
+        yield from section("slower", map(_slowdown, comparison.slower), limit=10)
+        yield _changes_total(run, comparison)
+    yield from section("flaky", _flaky(run))
+    yield from section("unsteady", _unsteady(run))
+    yield from section("known failures", _known_failures(run), limit=5)
+    yield from section("known, but passed", _known_passes(run), limit=20)
+    yield from section("allowed at exit", _allowed_exits(run), limit=5)
+    yield from section("device memory", _device_memory(run), limit=10)
+    yield from section("artifacts", _artifacts(run), limit=5)
+    yield from section("skip list", _skip_listed(run), limit=10)
+    yield from section("interrupted", _interrupted(run))
+    yield from section("did not run", _not_run(run), limit=5)
 
 
 def _warnings(run: RunResult) -> Iterator[str]:
     counts: Counter[str] = Counter()
     for warning in run.warnings:
-        first_line = warning.message.partition("\n")[0]
-        counts[f"{warning.location.removeprefix(run.root + '/')}: {first_line}"] += warning.count
+        location = warning.location.removeprefix(run.root + "/")
+        counts[f"{location}: {_first_line(warning.message)}"] += warning.count
     return (f"{count:,}x {line}" for line, count in counts.most_common())
 
 
 def _causes(run: RunResult) -> list[str]:
-    """Only if some failures have had no block of their own, or the guilty function is known."""
+    """Lists the causes, if some failure was not printed in full or a cause names a function."""
     causes = causes_of(run)
     has_function = any(cause.culprits[0].blamed.function for cause in causes)
     if (
@@ -175,31 +189,27 @@ def _causes(run: RunResult) -> list[str]:
     return [f"{it.count:,}x {it.word}: {it.headline} (first: {it.first})" for it in causes]
 
 
-def _changes(run: RunResult, comparison: Comparison, limit: int | None) -> Iterator[Text]:
-    def name(change: Change) -> str:
-        return (change.nodeid or change.path) + (f" [{change.lane}]" if change.lane else "")
+def _changed_name(change: Change) -> str:
+    return with_lane(change.nodeid or change.path, change.lane)
 
-    slower = [
-        f"{name(it)}: {duration_text(it.seconds_before)} to {duration_text(it.seconds)}"
-        for it in comparison.slower
-    ]
-    yield from _section("new", list(map(name, comparison.new)), limit)
-    yield from _section("fixed", list(map(name, comparison.fixed)), limit)
-    yield from _section("slower", slower, limit)
-    known = len(list(culprits_of(run))) - len(comparison.new)
-    counts = f"{len(comparison.new):,} new, {known:,} failing before, "
-    counts += f"{len(comparison.fixed):,} fixed, {len(slower):,} slower"
-    yield _labelled(f"since {comparison.baseline}", [Text(counts)])
+
+def _slowdown(change: Change) -> str:
+    before, now = duration_text(change.seconds_before), duration_text(change.seconds)
+    return f"{_changed_name(change)}: {before} to {now}"
+
+
+def _changes_total(run: RunResult, comparison: Comparison) -> Text:
+    failing_before = len(list(culprits_of(run))) - len(comparison.new)
+    counts = f"{len(comparison.new):,} new, {failing_before:,} failing before, "
+    counts += f"{len(comparison.fixed):,} fixed, {len(comparison.slower):,} slower"
+    return _labelled(f"since {comparison.baseline}", [Text(counts)])
 
 
 def _flaky(run: RunResult) -> Iterator[str]:
     for file in run.files:
         for test in file.tests:
             if test.outcome is Outcome.FLAKY:
-                tries = [
-                    f"{it.outcome.value} ({it.message.partition(chr(10))[0]})"
-                    for it in test.earlier
-                ]
+                tries = [f"{it.outcome.value} ({_first_line(it.message)})" for it in test.earlier]
                 yield f"{test.nodeid}: {', then '.join([*tries, 'passed'])}"
         faults = [attempt.fault for attempt in file.attempts if attempt.fault]
         if faults and file.status is Status.FLAKY:
@@ -207,43 +217,44 @@ def _flaky(run: RunResult) -> Iterator[str]:
             yield f"{file.path}: {', then '.join([*tries, 'passed'])}"
 
 
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
 def _unsteady(run: RunResult) -> Iterator[str]:
+    """Lists the tests that failed some of their --repeat runs, but not all."""
     for file in run.files:
-        lane = f" [{file.lane}]" if file.lane else ""
         for test in file.tests:
-            repeats = None if test.fails_by_passing else test.repeats
-            if repeats and 0 < repeats.failures < repeats.runs:
-                share = repeats.failures / repeats.runs
-                rate = f"{repeats.failures:,} of {repeats.runs:,} ({share:.0%})"
-                each = [
-                    f"{name} ({count:,}x)" for name, count in repeats.failures_by_device.items()
-                ]
-                devices = f", on device {', '.join(each)}" if each else ""
-                yield f"{test.nodeid}{lane}: failed {rate}{devices}"
+            repeats = test.repeats
+            if repeats and 0 < repeats.failures < repeats.runs and not test.fails_by_passing:
+                fraction = repeats.failures / repeats.runs
+                rate = f"{repeats.failures:,} of {repeats.runs:,} ({fraction:.0%})"
+                devices = on_devices(repeats.failures_by_device)
+                yield f"{with_lane(test.nodeid, file.lane)}: failed {rate}{devices}"
 
 
 def _known_failures(run: RunResult) -> Iterator[str]:
     for reason, tests in run.known_failures.items():
         counts = Counter(test.known.happened.value for test in tests if test.known)
         happened = ", ".join(f"{count:,} {word}" for word, count in counts.items())
-        yield f"{reason}: {happened} ({'first: ' * bool(tests[1:])}{tests[0].nodeid})"
+        example = f"first: {tests[0].nodeid}" if len(tests) > 1 else tests[0].nodeid
+        yield f"{reason}: {happened} ({example})"
 
 
 def _known_passes(run: RunResult) -> Iterator[str]:
-    """One pass says little of a test that is listed as flaky."""
     for file in run.files:
-        lane = f" [{file.lane}]" if file.lane else ""
-        for test in (test for test in file.tests if test.known):
-            assert test.known is not None
-            repeats, is_flaky = test.repeats, test.known.expect == "flaky"
-            runs, passes = (
-                (repeats.runs, repeats.known_passes) if repeats else (1, test.known.has_passed)
-            )
+        for test in file.tests:
+            if not test.known:
+                continue
+            name, is_flaky = with_lane(test.nodeid, file.lane), test.known.expect == "flaky"
+            runs = test.repeats.runs if test.repeats else 1
+            passes = test.repeats.known_passes if test.repeats else int(test.known.has_passed)
+            # A single pass says little of a test that is listed as flaky.
             if passes == runs and not (is_flaky and runs == 1):
-                yield f"{test.nodeid}{lane}: passed {passes:,} of {runs:,}, so its entry can go"
+                yield f"{name}: passed {passes:,} of {runs:,}, so its entry can go"
             elif passes and runs > 1:
                 advice = "" if is_flaky else ', so it needs expect = "flaky"'
-                yield f"{test.nodeid}{lane}: passed only {passes:,} of {runs:,}{advice}"
+                yield f"{name}: passed only {passes:,} of {runs:,}{advice}"
 
 
 def _allowed_exits(run: RunResult) -> Iterator[str]:
@@ -264,10 +275,11 @@ def _device_memory(run: RunResult) -> Iterator[str]:
 
 def _artifacts(run: RunResult) -> Iterator[str]:
     # A shared process has one folder for all its files.
-    held = {it.artifacts: it.artifact_files for file in run.files for it in file.attempts}
-    for folder, files in held.items():
+    folders = {it.artifacts: it.artifact_files for file in run.files for it in file.attempts}
+    for folder, files in folders.items():
         names = [str(file) for file in files[:_FEW]]
-        names += [f"and {len(files) - _FEW:,} more"] * (len(files) > _FEW)
+        if len(files) > _FEW:
+            names.append(f"and {len(files) - _FEW:,} more")
         if names:
             yield f"{folder.removeprefix(run.root + '/')}: {', '.join(names)}"
 
@@ -301,43 +313,44 @@ def _totals(run: RunResult) -> Iterator[Text]:
             known = sum((file.known_counts for file in files), Counter[Outcome]())
             yield _labelled(f"lane {lane.name}", [Text(size), counts_text(counts, known)])
     statuses = Counter(file.status for file in run.files)
-    steps = Counter(it.step for it in run.left_out if not run.lanes[1:] or it.step == SKIP_LIST)
-    del steps[UNCHANGED]
-    if SKIP_LIST in steps:
-        steps[SKIP_LIST] = len(list(_skip_listed(run)))
     by_status = [
         Text(f"{statuses[it]:,} {it.value}", STYLES[it.value]) for it in Status if statuses[it]
     ]
-    left_out = [
-        Text(f"{count:,} left out by {_step_name(step)}", "dim") for step, count in steps.items()
-    ]
-    unchanged = [Text(f"{len(run.unchanged):,} unchanged", "dim")] * bool(run.unchanged)
-    yield _labelled("files", by_status + unchanged + left_out)
-    deselected = sum(file.deselected for file in run.files) * (not run.lanes[1:])
-    masked = sum(file.masked for file in run.files)
-    extras = [f"{deselected:,} deselected"] * bool(deselected)
-    spared = sum(left.tests for left in run.unchanged)
-    extras += [f"{spared:,} unchanged"] * bool(spared)
-    extras += [f"{masked:,} deselected by the device mask"] * bool(masked)
-    yield _labelled(
-        "tests", [counts_text(run.counts, run.known_counts), *(Text(it, "dim") for it in extras)]
-    )
+    yield _labelled("files", by_status, _files_not_selected(run))
+    yield _labelled("tests", [counts_text(run.counts, run.known_counts)], _tests_not_selected(run))
     if run.devices and run.duration:
         yield _labelled("devices", [Text(one_line(_utilisation(run)))])
 
 
-def _step_name(step: str) -> str:
-    return one_line(f"the {step}" if step in (SKIP_LIST, PRE_SCAN) else step)
+def _files_not_selected(run: RunResult) -> Iterator[str]:
+    if run.unchanged:
+        yield f"{len(run.unchanged):,} unchanged"
+    # What one of several lanes leaves out, another may run. Only the skip list holds for all.
+    steps = Counter(it.step for it in run.left_out if len(run.lanes) < 2 or it.step == SKIP_LIST)
+    del steps[UNCHANGED]
+    if SKIP_LIST in steps:
+        steps[SKIP_LIST] = len(list(_skip_listed(run)))
+    for step, count in steps.items():
+        name = f"the {step}" if step in (SKIP_LIST, PRE_SCAN) else step
+        yield f"{count:,} left out by {one_line(name)}"
 
 
-def _labelled(label: str, parts: list[Text]) -> Text:
-    return Text.assemble(
-        (f"{one_line(label)}: ", "bold"), Text(", ").join(filter(None, parts)) or "none"
-    )
+def _tests_not_selected(run: RunResult) -> list[str]:
+    counts = {
+        "deselected": sum(file.deselected for file in run.files) if len(run.lanes) < 2 else 0,
+        "unchanged": sum(left.tests for left in run.unchanged),
+        "deselected by the device mask": sum(file.masked for file in run.files),
+    }
+    return [f"{count:,} {why}" for why, count in counts.items() if count]
+
+
+def _labelled(label: str, parts: list[Text], remarks: Iterable[str] = ()) -> Text:
+    text = comma_separated(parts, remarks) or "none"
+    return Text.assemble((f"{one_line(label)}: ", "bold"), text)
 
 
 def _utilisation(run: RunResult) -> str:
-    """The share of the run in which each device had a process."""
+    """Returns for how much of the run each device had a process, and the average."""
     busy = dict.fromkeys(run.devices, 0.0)
     busy_until = dict(busy)
     attempts = sorted((it for file in run.files for it in file.attempts), key=lambda it: it.started)

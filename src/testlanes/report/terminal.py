@@ -1,7 +1,6 @@
 """The run as it happens: on a screen with a progress bar, and in a CI log as plain lines."""
 
 import contextlib
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from rich.text import Text
 
 from testlanes.model import events
 from testlanes.model.plan import Plan
-from testlanes.model.results import CaseResult, FileResult, RunResult, Status
+from testlanes.model.results import FileResult, RunResult, Status
 from testlanes.model.settings import DEFAULT_TIMEOUT
 from testlanes.model.wording import counted, limit_text
 from testlanes.report.blocks import command_for_test, file_line, file_name
@@ -21,14 +20,16 @@ from testlanes.report.github import GitHub
 from testlanes.report.progress import LiveProgress
 from testlanes.report.summary import summary
 from testlanes.report.text import one_line, printable
-from testlanes.system import SIGPIPE, paths, system
+from testlanes.system import SIGPIPE, system
 
 HEARTBEAT = 30
-# Past this many characters that wait for the reader, the tests' streamed output is cut.
+# The tests' streamed output is dropped while more than this many characters wait to be written.
 _LARGEST_BACKLOG = 2**23
 
 
 class Terminal:
+    """Prints a run's events. Its exit waits for a slow reader, until `gives_up()` is true."""
+
     def __init__(
         self,
         color: str,
@@ -36,7 +37,6 @@ class Terminal:
         interrupt: Callable[[int], None] = lambda signal: None,
         gives_up: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`gives_up` is asked again and again while, at the end, it waits for its reader."""
         self._gives_up = gives_up
         self._stream = Stream(sys.stdout, self._on_write_failure)
         self._console = make_console(self._stream, color)
@@ -50,9 +50,9 @@ class Terminal:
         self._live: Live | None = None
         self._write_failure: OSError | None = None
         self._last_heartbeat = 0.0
-        # By file, so that a failure is shown once however often it is repeated.
-        self._shown: dict[object, set[str]] = defaultdict(set)
-        self._file_of_job: dict[int, object] = {}
+        # The failures printed so far, for each job. Under --repeat, a file's jobs share one set,
+        # so that a failure is printed once.
+        self._shown: dict[int, set[str]] = {}
         self._logs = ""
         self._is_debugging = False
         self._prefixes: dict[int, str] = {}
@@ -86,18 +86,19 @@ class Terminal:
             # Under --pdb, the process has the terminal until it ends.
             case events.CaseFailed(job, _, test, command, log) if not self._is_debugging:
                 command = command_for_test(test, command, system.shell.name)
-                self._show_test(test, command, f"{self._logs}/{log}", self._shown_of(job))
+                self._failures.show_test(test, command, f"{self._logs}/{log}", self._shown[job])
             case events.Output(job, text):
                 self._show_output(text, self._prefixes.get(job, ""))
             case events.FileFinished(job, file):
                 self._progress.finish(job, file.duration)
-                self._show_file(file, self._shown_of(job))
+                self._failures.show_file(file, self._shown[job])
+                self._show_result(file)
             case events.Tick(elapsed):
                 self._tick(elapsed)
 
     def show_failures(self, files: Iterable[FileResult]) -> None:
         for file in files:
-            self._show_failures(file, set())
+            self._failures.show_file(file, set())
 
     def summarize(self, run: RunResult) -> None:
         self._stop_live()
@@ -109,7 +110,7 @@ class Terminal:
             self._github.conclude(run)
 
     def _on_write_failure(self, cause: OSError) -> None:
-        # The run stops in good order and writes its reports. Only then is this an error.
+        # The error is raised in `__exit__`, once the run has stopped and written its reports.
         self._interrupt(SIGPIPE)
         self._write_failure = cause
 
@@ -124,39 +125,28 @@ class Terminal:
     def _note_cut_output(self) -> None:
         if count := self._characters_cut:
             self._characters_cut = 0
-            self._console.print(note(f"{count:,} characters were cut, since nobody read them"))
+            text = f"{count:,} characters of test output were cut, since stdout was read too slowly"
+            self._console.print(note(text))
 
     def _start_run(self, plan: Plan, slots: int, logs: str) -> None:
-        # A debugger writes to the same terminal, and an old Windows console takes its colours
-        # by calls. Neither would keep its place among text that comes later.
-        if not (plan.settings.pdb or (self._console.legacy_windows and self._stream.isatty())):
+        self._logs, self._is_debugging = logs, plan.settings.pdb
+        # A debugger writes to the same terminal, and an old Windows console is coloured by API
+        # calls. Both would get out of order with text that is written in the background.
+        if not (self._is_debugging or (self._console.legacy_windows and self._stream.isatty())):
             self._stream.write_in_background()
         self._progress = LiveProgress(plan)
-        self._file_of_job = {job.id: (job.lane, job.path) for job in plan.jobs}
-        self._logs, self._is_debugging = logs, plan.settings.pdb
+        shown_by_file: dict[object, set[str]] = defaultdict(set)
+        self._shown = {job.id: shown_by_file[job.lane, job.path] for job in plan.jobs}
         if slots != 1:
             self._prefixes = {job.id: f"{one_line(job.path)} | " for job in plan.jobs if job.stream}
-        settings = plan.settings
-        timeouts = settings.timeout, plan.suites[0].timeout, DEFAULT_TIMEOUT
-        timeout = next(it for it in timeouts if it is not None)
-        facts = [
-            f"{len({job.path for job in plan.jobs}):,} of {counted(plan.found, 'file')}",
-            f"on {settings.cluster}" if settings.cluster else counted(slots, "job"),
-            f"timeout {limit_text(timeout)}" if timeout and not settings.pdb else "no timeout",
-        ]
-        facts += [f"{settings.repeat:,} times"] * (settings.repeat > 1)
-        if skipping := sum(job.settings.skip_shutdown for job in plan.jobs):
-            some = "" if skipping == len(plan.jobs) else f" for {counted(skipping, 'file')}"
-            facts.append(f"skip-shutdown{some}")
-        facts.append(f"logs in {logs}")
-        self._console.print(Text.assemble(("run-tests: ", "bold"), one_line(", ".join(facts))))
+        self._console.print(_opening_line(plan, slots, logs))
         for selection in plan.selections:
             self._console.print(Text(f"  {one_line(selection)}"))
         for text in plan.notes:
             self._console.print(note(text))
         for text in plan.cautions:
             self._console.print(warning(text))
-        if self._console.is_interactive and self._verbosity >= 0 and not settings.pdb:
+        if self._console.is_interactive and self._verbosity >= 0 and not self._is_debugging:
             self._live = Live(
                 console=self._console,
                 auto_refresh=False,
@@ -180,47 +170,41 @@ class Terminal:
             self._live.stop()
             self._live = None
 
-    def _show_file(self, file: FileResult, shown: set[str]) -> None:
-        self._show_failures(file, shown)
-        is_quiet = self._verbosity < 0 and not file.status.is_red
-        is_quiet = is_quiet or (file.status is Status.EMPTY and self._verbosity <= 0)
-        # The summary counts the files that never started, and says why.
-        if not is_quiet and (file.attempts or file.status is not Status.NOT_RUN):
+    def _show_result(self, file: FileResult) -> None:
+        if self._deserves_a_line(file):
             self._console.print(file_line(file, self._progress.done, self._progress.total))
-        for test in file.tests if self._verbosity > 1 else ():
-            reason = f"  ({test.message})" if test.message and not test.outcome.is_failure else ""
-            self._console.print(
-                Text(one_line(f"    {test.outcome.value:<7} {test.nodeid}{reason}"))
-            )
+        if self._verbosity > 1:
+            for test in file.tests:
+                line = f"    {test.outcome.value:<7} {test.nodeid}"
+                if test.message and not test.outcome.is_failure:
+                    line += f"  ({test.message})"
+                self._console.print(Text(one_line(line)))
         for process in (it for attempt in file.attempts for it in attempt.leaked):
             text = f"{file_name(file)} left a process behind, which was killed: {one_line(process)}"
             self._console.print(warning(text))
 
-    def _show_failures(self, file: FileResult, shown: set[str]) -> None:
-        for test in file.tests:
-            if test.outcome.is_failure:
-                attempt = None if test.attempt is None else file.attempts[test.attempt]
-                command, log = (attempt.command, attempt.log) if attempt else ("", "")
-                command = command_for_test(test, command, attempt.shell if attempt else "sh")
-                self._show_test(test, command, _relative_to_cwd(log), shown)
-        if file.fault and file.fault.message not in shown:
-            shown.add(file.fault.message)
-            faulty = [attempt.log for attempt in file.attempts if attempt.fault]
-            command = file.attempts[-1].command if file.attempts else ""
-            log = _relative_to_cwd(faulty[0]) if faulty else ""
-            self._failures.show(file_name(file), file.fault, command, log)
-        for attempt, blamed in file.interruptions:
-            name = blamed.nodeid if isinstance(blamed, CaseResult) else file_name(file)
-            self._failures.show(name, blamed, "", _relative_to_cwd(attempt.log))
-
-    def _shown_of(self, job: int) -> set[str]:
-        return self._shown[self._file_of_job[job]]
-
-    def _show_test(self, test: CaseResult, command: str, log: str, shown: set[str]) -> None:
-        if test.nodeid not in shown:
-            shown.add(test.nodeid)
-            self._failures.show(test.nodeid, test, command, log)
+    def _deserves_a_line(self, file: FileResult) -> bool:
+        if file.status is Status.NOT_RUN:
+            # The summary counts the files that never started, and says why.
+            return bool(file.attempts)
+        if file.status is Status.EMPTY:
+            return self._verbosity > 0
+        return self._verbosity >= 0 or file.status.is_red
 
 
-def _relative_to_cwd(path: str) -> str:
-    return path.removeprefix(paths.slashed(os.getcwd()) + "/")
+def _opening_line(plan: Plan, slots: int, logs: str) -> Text:
+    settings = plan.settings
+    timeouts = settings.timeout, plan.suites[0].timeout, DEFAULT_TIMEOUT
+    timeout = next(it for it in timeouts if it is not None)
+    parts = [
+        f"{len({job.path for job in plan.jobs}):,} of {counted(plan.found, 'file')}",
+        f"on {settings.cluster}" if settings.cluster else counted(slots, "job"),
+        f"timeout {limit_text(timeout)}" if timeout and not settings.pdb else "no timeout",
+    ]
+    if settings.repeat > 1:
+        parts.append(f"{settings.repeat:,} times")
+    if skipping := sum(job.settings.skip_shutdown for job in plan.jobs):
+        scope = "" if skipping == len(plan.jobs) else f" for {counted(skipping, 'file')}"
+        parts.append(f"skip-shutdown{scope}")
+    parts.append(f"logs in {logs}")
+    return Text.assemble(("run-tests: ", "bold"), one_line(", ".join(parts)))

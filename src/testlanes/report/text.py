@@ -7,7 +7,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """The text without colour codes, and with every other control character spelled out."""
+    """Removes colour codes, and spells out every other control character."""
     text = _COLOR_CODE.sub("", text).replace("\r\n", "\n")
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
