@@ -6,17 +6,16 @@ const currentState = () => Object.fromEntries(new URLSearchParams(location.hash.
 
 function addressOf(state) {
   const present = Object.entries(state).filter(([, value]) => value);
-  // These are harmless in a fragment, and keep a node id readable.
+  // "/" and ":" are harmless in a fragment, and keep a node id readable.
   return `#${new URLSearchParams(present)}`.replace(/%2F|%3A/g, decodeURIComponent);
 }
 
-/** What lies under the dialog. */
 function stateWithoutDialog() {
   const kept = Object.entries(currentState()).filter(([key]) => !DIALOG_KEYS.includes(key));
   return Object.fromEntries(kept);
 }
 
-const stateOfTest = (test) => ({ test: test.file.prefix + test.name, lane: test.file.lane });
+const stateOfTest = (test) => ({ test: nodeidOf(test), lane: test.file.lane });
 
 function stateOfFile(file, attempt = null) {
   return { file: file.path, lane: file.lane, process: attempt && String(attempt.index + 1) };
@@ -29,7 +28,7 @@ function go(state, { replaces = false } = {}) {
 
 const openDetails = (state) => go({ ...stateWithoutDialog(), ...state });
 
-/** A real link, so that it can be copied or opened in another tab. */
+/** Makes a link to a dialog or to the table. Its href can be copied, or opened in another tab. */
 function link(selector, state, ...parts) {
   const onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
@@ -46,6 +45,7 @@ function showInTable(state) {
   document.getElementById("results").scrollIntoView();
 }
 
+/** Calls `act` with the address's state: now, and after each change. */
 function onAddressChange(act) {
   for (const name of ["popstate", "addresschange"]) addEventListener(name, () => act(currentState()));
   act(currentState());

@@ -1,8 +1,6 @@
-// All that is known of a file, a test or a process: in the dialog.
+// The dialog, which shows all that is known of a file, a test or a process.
 
-const REASONS = {
-  first: "first run", resume: "resume", isolate: "isolated test", retry: "retry", split: "split off",
-};
+const REASONS = { first: "first run", resume: "resume", isolate: "isolated test", retry: "retry", split: "split off" };
 // The lines that start the account of a fault in a log, the most telling kind first.
 const FAULT_PATTERNS = [
   /^run-tests: (?!killed .*left behind).*/m,
@@ -27,14 +25,14 @@ function codeBlock(title, text, content = text) {
   return el("figure", el("figcaption", title, copy), pre);
 }
 
-/** A stack, with the lines that pytest marks with E or > picked out. */
+/** Shows a stack, and highlights the lines that pytest marks with E or >. */
 function stackBlock(title, text) {
   const pieces = text.split(/((?:^(?:E|>)(?: .*)?(?:\n|$))+)/m);
   const marked = pieces.map((piece, at) => (at % 2 ? el("mark", piece) : piece));
   return codeBlock(title, text, marked);
 }
 
-/** What stands under a line such as `=== rank 1 ===` is that process's. */
+/** Makes a block for each process's stack, which starts at a line such as `=== rank 1 ===`. */
 function stacksByProcess(detail) {
   const [first, ...rest] = detail.split(/^=== (.+) ===\n/m);
   const others = rest.flatMap((title, at) => (at % 2 ? [] : [stackBlock(title, rest[at + 1].trimEnd())]));
@@ -75,7 +73,7 @@ function tryBody(test) {
   ];
 }
 
-function testRow(test) {
+function testRowInFile(test) {
   const message = test.message || test.earlier?.at(-1).message;
   return row(stateOfTest(test), test.status, test.name, null, firstLine(message));
 }
@@ -107,7 +105,7 @@ function attemptFacts(attempt) {
   ]);
 }
 
-/** The processes that were on one of its devices at the same time. */
+/** Returns the other attempts that held one of this attempt's devices at the same time. */
 function neighbours(attempt) {
   return attempt.run.attempts.filter((other) => other !== attempt && other.worker === attempt.worker
     && other.devices.some((device) => attempt.devices.includes(device))
@@ -116,19 +114,20 @@ function neighbours(attempt) {
 
 function neighbourList(attempt) {
   const others = neighbours(attempt);
-  const draw = (other) => row(stateOfFile(other.file, other), other.status, other.file.path,
-    laneTag(other.file.lane), other.declared && `declared ${sizeText(other.declared)}`);
-  return others.length && el("div.neighbours", el("p.muted", "It shared a device with:"), expandingList(others, 5, draw));
+  if (!others.length) return null;
+  const draw = (it) => fileRow(it.file, it.status, it.declared && `declared ${sizeText(it.declared)}`, it);
+  return el("div.neighbours", el("p.muted", "It shared a device with:"), expandingList(others, 5, draw));
 }
 
+/** Returns where the line starts that reports the test's failure, or else any fault; or -1. */
 function faultOffset(log, test) {
-  const own = test && [`run-tests: ${test.file.prefix}${test.name} `, `_ ${test.name.replaceAll("::", ".")} _`];
-  const places = [...(own || []).map((text) => log.indexOf(text)), ...FAULT_PATTERNS.map((sign) => log.search(sign))];
-  const at = places.find((place) => place >= 0);
+  const headings = test ? [`run-tests: ${nodeidOf(test)} `, `_ ${test.name.replaceAll("::", ".")} _`] : [];
+  const offsets = [...headings.map((text) => log.indexOf(text)), ...FAULT_PATTERNS.map((it) => log.search(it))];
+  const at = offsets.find((offset) => offset >= 0);
   return at === undefined ? -1 : log.lastIndexOf("\n", at) + 1;
 }
 
-/** Opened at the fault, or else at the end. */
+/** Shows a log, scrolled to the fault, or else to its end. */
 function scrolledLog(title, log, test) {
   const from = faultOffset(log, test);
   const to = `${log}\n`.indexOf("\n", from);
@@ -180,12 +179,7 @@ function fileHeading(file) {
   if (file.masked) facts.push(`${number(file.masked)} masked`);
   if (splitText(file)) facts.push(splitText(file));
   facts.push(durationText(file.duration));
-  return [
-    badge(file.status),
-    breakableName(file.path),
-    laneTag(file.lane),
-    el("span.aside", facts.join(" · ")),
-  ];
+  return [badge(file.status), breakableName(file.path), laneTag(file.lane), el("span.aside", facts.join(" · "))];
 }
 
 function fileBody(file, openAttempt) {
@@ -195,7 +189,7 @@ function fileBody(file, openAttempt) {
   return [
     file.message && el("p.message", file.message),
     file.fault && faultFold(file.fault, true),
-    expandingList(tests, 10, testRow),
+    expandingList(tests, 10, testRowInFile),
     expandingList(attempts.filter(Boolean), 5, (attempt) => attemptFold(attempt, attempt === openAttempt)),
     codeBlock("To reproduce this file with plain pytest", file.attempts[0]?.command),
   ];
@@ -215,14 +209,14 @@ function testView(test) {
   const { file } = test;
   const attempt = file.attempts[test.attempt];
   return [
-    [badge(test.status), breakableName(file.prefix + test.name), laneTag(file.lane)],
+    [badge(test.status), breakableName(nodeidOf(test)), laneTag(file.lane)],
     tryBody(test),
     attempt && attemptFold(attempt, false, test),
     link(".more", stateOfFile(file), "Show its file"),
   ];
 }
 
-/** The heading, and then the body. */
+/** Returns [heading, ...body] for the test or the file that the address names. */
 function viewOf(run, state) {
   const files = run.files.filter((file) => file.lane === (state.lane ?? ""));
   if (state.test) {
@@ -240,9 +234,11 @@ function setUpDialog(run) {
   const dialog = document.getElementById("details");
   const close = () => go(stateWithoutDialog());
   // A selection that is dragged out of the card ends in a click on the backdrop too.
-  let isOnBackdrop = false;
-  dialog.addEventListener("pointerdown", (event) => (isOnBackdrop = event.target === dialog));
-  dialog.addEventListener("click", (event) => isOnBackdrop && event.target === dialog && close());
+  let wasPressedOnBackdrop = false;
+  dialog.addEventListener("pointerdown", (event) => (wasPressedOnBackdrop = event.target === dialog));
+  dialog.addEventListener("click", (event) => {
+    if (wasPressedOnBackdrop && event.target === dialog) close();
+  });
   dialog.addEventListener("cancel", close);
   onAddressChange((state) => {
     if (!state.test && !state.file) {

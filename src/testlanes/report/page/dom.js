@@ -1,6 +1,7 @@
 // Building blocks. The scripts of this folder are joined into one module, and share its scope.
 
-/** An element, from "tag.class.class". Strings become text nodes: nothing is parsed as markup. */
+/** Makes an element from "tag.class.class". Of the parts, nodes and strings (never parsed as
+ * markup) become children, objects set properties, and falsy ones, as of `x && el()`, are skipped. */
 function el(selector, ...parts) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
@@ -24,7 +25,7 @@ function section(id, title, ...parts) {
   return el("section", { id }, el("h2", title), parts);
 }
 
-/** A disclosure whose content is built when it is first opened. */
+/** Makes a <details> whose content is built when it is first opened. */
 function fold(summary, build, open = false) {
   const node = el("details", { open }, el("summary", summary));
   const expand = () => {
@@ -35,7 +36,7 @@ function fold(summary, build, open = false) {
   return node;
 }
 
-/** A list that shows `step` items, and more on request. */
+/** Makes a list that shows `step` items, and has a button for the next `step`. */
 function expandingList(items, step, draw) {
   if (!items.length) return null;
   let shown = 0;
@@ -52,12 +53,21 @@ function expandingList(items, step, draw) {
   return list;
 }
 
+/** Makes a section that is one list, or returns null if there are no items. */
+function listSection(id, title, items, step, draw, card = "div.card.rows") {
+  return items.length ? section(id, title, el(card, expandingList(items, step, draw))) : null;
+}
+
+function groupFold(title, items, noun, draw, open = false) {
+  return fold([title, el("span.aside", counted(items.length, noun))], () => expandingList(items, 50, draw), open);
+}
+
 function factList(entries) {
   const rows = entries.filter(([, value]) => value);
   return el("dl", rows.map(([name, value]) => el("div", el("dt", name), el("dd", value))));
 }
 
-/** A path or a node id, which may wrap after a separator, and only then inside a word. */
+/** Shows a path or a node id so that it wraps after a separator, rather than inside a word. */
 function breakableName(text) {
   const pieces = text.split(/(?<=[/_,[-]|::)(?=[^/_:])/);
   return el("span.name", pieces.map((piece, at) => [at > 0 && el("wbr"), piece]));
@@ -68,13 +78,15 @@ const laneTag = (lane) => lane && el("span.tag", lane);
 
 const NUMBER_FORMAT = new Intl.NumberFormat("en-US");
 const number = (value) => NUMBER_FORMAT.format(value);
+const twoDigits = (value) => String(value).padStart(2, "0");
 const percent = (part, whole) => `${Math.round((100 * part) / (whole || 1))}%`;
 const firstLine = (text = "") => text.trimStart().split("\n", 1)[0].slice(0, 300);
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const highest = (items, value) => items.reduce((most, item) => Math.max(most, value(item)), 0);
 
 function counted(count, noun) {
-  return `${number(count)} ${noun}${count === 1 ? "" : noun.endsWith("s") ? "es" : "s"}`;
+  const plural = noun + (noun.endsWith("s") ? "es" : "s");
+  return `${number(count)} ${count === 1 ? noun : plural}`;
 }
 
 function durationText(seconds) {
@@ -85,19 +97,7 @@ function durationText(seconds) {
   return `${Math.floor(minutes / 60)}h${twoDigits(minutes % 60)}m`;
 }
 
-const twoDigits = (value) => String(value).padStart(2, "0");
-
 function sizeText(size) {
   if (!size) return "";
   return size >= 2 ** 30 ? `${(size / 2 ** 30).toFixed(1)}G` : `${Math.round(size / 2 ** 20)}M`;
-}
-
-function groupBy(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (!groups.has(key)) groups.set(key, []);
-    groups.get(key).push(item);
-  }
-  return groups;
 }

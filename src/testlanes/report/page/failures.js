@@ -1,5 +1,6 @@
-// What broke, a line for each cause; then what has changed, what did not run, and what is flaky.
+// The sections that list problems: failures, changes, what did not run, flaky tests and leaks.
 
+/** Makes the tag that says whether these failures are new since the baseline, if there is one. */
 function sinceTag(culprits) {
   const fresh = culprits.filter((culprit) => culprit.since === "new").length;
   if (!culprits[0].since) return null;
@@ -11,14 +12,21 @@ function row(state, status, title, tags, why) {
   return link(".row", state, badge(status), el("span.who", breakableName(title), " ", tags), el("span.why", why));
 }
 
-/** `blamed` is a test, or a file's fault. */
+function testRow(test, why, tag = null) {
+  return row(stateOfTest(test), test.status, nodeidOf(test), [laneTag(test.file.lane), tag], why);
+}
+
+function fileRow(file, status, why, attempt = null) {
+  return row(stateOfFile(file, attempt), status, file.path, laneTag(file.lane), why);
+}
+
+/** Makes the row of a failed test, or of a file's fault. */
 function culpritRow(blamed) {
   const { file, status, message, repeats } = blamed;
   const why = [repeats, firstLine(message)].filter(Boolean).join(": ");
-  const tags = [laneTag(file.lane), sinceTag([blamed])];
-  return isTest(blamed)
-    ? row(stateOfTest(blamed), status, file.prefix + blamed.name, tags, why)
-    : row(stateOfFile(file), status, file.path, [el("span.tag", "whole file"), tags], why);
+  if (isTest(blamed)) return testRow(blamed, why, sinceTag([blamed]));
+  const tags = [el("span.tag", "whole file"), laneTag(file.lane), sinceTag([blamed])];
+  return row(stateOfFile(file), status, file.path, tags, why);
 }
 
 function causeRow({ status, headline, culprits }) {
@@ -37,7 +45,8 @@ function causeRow({ status, headline, culprits }) {
 }
 
 function failuresSection(run) {
-  return run.causes.length && section("failures", "What broke",
+  if (!run.causes.length) return null;
+  return section("failures", "What broke",
     el("div.card.rows", expandingList(run.causes, 50, causeRow)),
     codeBlock("To rerun all failures, in the suite's root folder", run.rerun),
     codeBlock("If an earlier test is the cause, this names it", run.bisect));
@@ -59,31 +68,25 @@ function changesSection({ comparison }) {
     list("Slower", comparison.slower, times));
 }
 
-/** What was running when the run was stopped: a test, or else its process. */
+/** Lists what was running when the run was stopped: a test, or else its process. */
 function interruptedSection(run) {
   const attempts = run.attempts.filter((attempt) => attempt.fault?.status === "not-run");
-  const draw = (attempt) => {
-    const { file, fault } = attempt;
-    const test = file.tests.find((it) => it.status === "not-run" && file.attempts[it.attempt] === attempt);
-    return test
-      ? row(stateOfTest(test), "not-run", file.prefix + test.name, laneTag(file.lane), firstLine(test.message))
-      : row(stateOfFile(file, attempt), "not-run", file.path, laneTag(file.lane), firstLine(fault.message));
-  };
-  return attempts.length && section("interrupted", "Interrupted", el("div.card.rows", expandingList(attempts, 50, draw)));
+  return listSection("interrupted", "Interrupted", attempts, 50, (attempt) => {
+    const { file, fault, index } = attempt;
+    const test = file.tests.find((it) => it.status === "not-run" && it.attempt === index);
+    if (test) return testRow(test, firstLine(test.message));
+    return fileRow(file, "not-run", firstLine(fault.message), attempt);
+  });
 }
 
 function notRunSection(run) {
   const files = run.files.filter((file) => file.status === "not-run" || file.counts["not-run"]);
-  if (!files.length) return null;
   const reasonOf = (file) => file.message || file.fault?.message
     || file.tests.find((test) => test.status === "not-run")?.message || "No reason was recorded";
-  const draw = (file) => row(stateOfFile(file), "not-run", file.path, laneTag(file.lane),
-    file.counts["not-run"] ? counted(file.counts["not-run"], "test") : "the whole file");
-  const folds = expandingList([...groupBy(files, reasonOf)], 10, ([reason, group]) => fold(
-    [el("span", reason), el("span.aside", counted(group.length, "file"))],
-    () => expandingList(group, 50, draw),
-    group.length <= 5));
-  return section("not-run", "Not run", el("div.card.rows", folds));
+  const drawFile = (file) =>
+    fileRow(file, "not-run", file.counts["not-run"] ? counted(file.counts["not-run"], "test") : "the whole file");
+  const drawGroup = ([reason, group]) => groupFold(el("span", reason), group, "file", drawFile, group.length <= 5);
+  return listSection("not-run", "Not run", [...Map.groupBy(files, reasonOf)], 10, drawGroup);
 }
 
 function flakySection(run) {
@@ -91,37 +94,32 @@ function flakySection(run) {
     tries.map(({ status, message }) => el("li", `${status}: ${firstLine(message)}`)), el("li", "passed"));
   const faultsOf = (file) => file.attempts.map((attempt) => attempt.fault).filter(Boolean);
   const tests = run.tests.filter((test) => test.status === "flaky");
-  const files = run.files.filter((file) => !file.fault && faultsOf(file).length
-    && (file.status === "flaky" || isFailure(file)));
+  // A retry has cleared these files' faults, though a test may still have failed.
+  const files = run.files.filter((file) => !file.fault && faultsOf(file).length && needsAttention(file));
   const draw = (item) => (isTest(item)
-    ? row(stateOfTest(item), "flaky", item.file.prefix + item.name, laneTag(item.file.lane), listOfTries(item.earlier ?? []))
-    : row(stateOfFile(item), "flaky", item.path, laneTag(item.lane), listOfTries(faultsOf(item))));
-  const all = [...tests, ...files];
-  return all.length && section("flaky", "Flaky", el("div.card.rows", expandingList(all, 50, draw)));
+    ? testRow(item, listOfTries(item.earlier ?? []))
+    : fileRow(item, "flaky", listOfTries(faultsOf(item))));
+  return listSection("flaky", "Flaky", [...tests, ...files], 50, draw);
 }
 
 function knownSection(run) {
-  const reasons = [...groupBy(run.tests.filter((test) => test.known), (test) => test.known).values()];
-  reasons.sort((one, other) => other.length - one.length);
-  const drawTest = (test) =>
-    row(stateOfTest(test), test.status, test.file.prefix + test.name, laneTag(test.file.lane));
-  const draw = (tests) => fold(
-    [el("b", tests[0].known), el("span.aside", counted(tests.length, "test"))],
-    () => el("div.rows", expandingList(tests, 50, drawTest)),
-    false);
-  return reasons.length && section("known", "Known failures", el("div.card", expandingList(reasons, 20, draw)));
+  const groups = [...Map.groupBy(run.tests.filter((test) => test.known), (test) => test.known).values()];
+  groups.sort((one, other) => other.length - one.length);
+  const draw = (tests) => groupFold(el("b", tests[0].known), tests, "test", (test) => testRow(test, ""));
+  return listSection("known", "Known failures", groups, 20, draw, "div.card");
+}
+
+function leaksOf({ leaked, notGivenBack, declared, taken }) {
+  const leaks = leaked.map((process) => `left ${process} running`);
+  if (notGivenBack) leaks.push(`did not give back ${sizeText(notGivenBack)} of device memory`);
+  if (declared && taken > declared) {
+    leaks.push(`took ${sizeText(taken)} of device memory, and declared ${sizeText(declared)}`);
+  }
+  return leaks;
 }
 
 function leaksSection(run) {
-  const leaks = run.attempts.flatMap((attempt) => [
-    ...attempt.leaked.map((process) => `left ${process} running`),
-    attempt.notGivenBack && `did not give back ${sizeText(attempt.notGivenBack)} of device memory`,
-    attempt.declared > 0 && attempt.taken > attempt.declared
-      && `took ${sizeText(attempt.taken)} of device memory, and declared ${sizeText(attempt.declared)}`,
-  ].filter(Boolean).map((what) => [attempt, what]));
-  const draw = ([attempt, what]) => {
-    const { file } = attempt;
-    return row(stateOfFile(file, attempt), file.status, file.path, laneTag(file.lane), what);
-  };
-  return leaks.length && section("leaks", "Leaks", el("div.card.rows", expandingList(leaks, 10, draw)));
+  const leaks = run.attempts.flatMap((attempt) => leaksOf(attempt).map((leak) => [attempt, leak]));
+  const draw = ([attempt, leak]) => fileRow(attempt.file, attempt.file.status, leak, attempt);
+  return listSection("leaks", "Leaks", leaks, 10, draw);
 }

@@ -12,7 +12,7 @@ function setUpTheme() {
   };
 }
 
-/** The address holds the search and the filter, so a link leaves it alone while it has any. */
+/** Follows a link of the top bar by script, if its #id would wipe a search from the address. */
 function scrollToSection(event) {
   const id = event.target.closest("a")?.hash.slice(1);
   if (!id || !Object.values(stateWithoutDialog()).some(Boolean) || event.ctrlKey || event.metaKey) return;
@@ -22,21 +22,12 @@ function scrollToSection(event) {
 
 function drawReport(run) {
   const sections = [
-    failuresSection,
-    changesSection,
-    interruptedSection,
-    notRunSection,
-    flakySection,
-    knownSection,
-    leaksSection,
-    overviewSection,
-    timelineSection,
-    resultsSection,
-    leftOutSection,
-    warningsSection,
-    coverageSection,
-    pluginsSection,
-  ].map((build) => build(run)).filter(Boolean);
+    failuresSection(run), changesSection(run), interruptedSection(run), notRunSection(run),
+    flakySection(run), knownSection(run), leaksSection(run), overviewSection(run),
+    timelineSection(run), resultsSection(run), leftOutSection(run), warningsSection(run),
+    textSection("coverage", "Coverage", "Coverage report", run.coverage),
+    textSection("plugins", "Plugins", "What they printed", run.pluginSummary),
+  ].filter(Boolean);
   document.getElementById("no-script").replaceWith(...sections);
   fill(document.getElementById("links"),
     sections.map((node) => el("a", { href: `#${node.id}` }, node.firstChild.textContent)));

@@ -1,14 +1,15 @@
-// The run, unpacked from the page's JSON. Its files come worst first.
+// The run, unpacked from the page's JSON. The files come worst first.
 
 const FAILURES = ["timeout", "crashed", "error", "failed"];
-const WORST_FIRST = [
-  ...FAILURES, "not-run", "flaky", "xpassed", "passed", "xfailed", "skipped", "empty",
-];
+const WORST_FIRST = [...FAILURES, "not-run", "flaky", "xpassed", "passed", "xfailed", "skipped", "empty"];
 const RANK = Object.fromEntries(WORST_FIRST.map((status, rank) => [status, rank]));
 
 const isFailure = (item) => RANK[item.status] < FAILURES.length;
 const needsAttention = (item) => isFailure(item) || item.status === "flaky";
 const byRank = (one, other) => RANK[one.status] - RANK[other.status];
+const endOf = (attempt) => attempt.started + attempt.duration;
+const isTest = (item) => "name" in item;
+const nodeidOf = (test) => test.file.prefix + test.name;
 
 function unpackTry(file, name, status, duration, attempt, extras) {
   const test = { file, name, status, duration, attempt, ...extras };
@@ -22,13 +23,10 @@ function countByStatus(items) {
   return counts;
 }
 
-/** [status, count] of each status that occurs, worst first. */
+/** Returns [status, count] for each status that occurs, worst first. */
 function presentCounts(counts) {
   return WORST_FIRST.filter((status) => counts[status]).map((status) => [status, counts[status]]);
 }
-
-const endOf = (attempt) => attempt.started + attempt.duration;
-const isTest = (blamed) => "name" in blamed;
 
 function loadRun() {
   const run = JSON.parse(document.getElementById("data").textContent);

@@ -1,4 +1,4 @@
-// The run as a whole: its totals, and what else it said.
+// The sections about the run as a whole: totals, left-out files, warnings, coverage and plugins.
 
 function tally(title, view, items) {
   const counts = presentCounts(countByStatus(items));
@@ -22,33 +22,21 @@ function overviewSection(run) {
     expandingList(run.notes, 5, (note) => el("p.note", note)));
 }
 
-function entry(path, text) {
-  return el("div.entry", breakableName(path), el("span.muted", text));
-}
-
 function leftOutSection(run) {
-  if (!run.leftOut.length) return null;
-  const steps = [...groupBy(run.leftOut, (file) => file.step).values()];
+  const steps = [...Map.groupBy(run.leftOut, (file) => file.step).values()];
   steps.sort((one, other) => other[0].skipListed - one[0].skipListed);
-  const folds = steps.map((files) => fold(
-    [el("b", files[0].step), el("span.aside", counted(files.length, "file"))],
-    () => expandingList(files, 50, (file) => entry(file.path, file.reason)),
-    files[0].skipListed));
-  return section("left-out", "Left out", el("div.card", folds));
+  const drawFile = (file) => el("div.entry", breakableName(file.path), el("span.muted", file.reason));
+  const drawStep = (files) => groupFold(el("b", files[0].step), files, "file", drawFile, files[0].skipListed);
+  return listSection("left-out", "Left out", steps, steps.length, drawStep, "div.card");
 }
 
 function warningsSection(run) {
-  if (!run.warnings.length) return null;
   const draw = ({ message, location, nodeid, count }) => el("div.warning",
     el("span.tag", `${number(count)}×`),
     el("div", el("p.message", message), el("p.muted", location, nodeid && `, first in ${nodeid}`)));
-  return section("warnings", "Warnings", el("div.card", expandingList(run.warnings, 10, draw)));
+  return listSection("warnings", "Warnings", run.warnings, 10, draw, "div.card");
 }
 
-function coverageSection(run) {
-  return run.coverage && section("coverage", "Coverage", codeBlock("Coverage report", run.coverage));
-}
-
-function pluginsSection(run) {
-  return run.pluginSummary && section("plugins", "Plugins", codeBlock("What they printed", run.pluginSummary));
+function textSection(id, title, caption, text) {
+  return text ? section(id, title, codeBlock(caption, text)) : null;
 }

@@ -2,7 +2,7 @@
 
 const PAGE_SIZE = 50;
 
-/** Numbers sort from the largest down at first, since the slowest is what one looks for. */
+/** Makes a column of numbers. The largest come first, since readers look for the slowest. */
 function numeric(title, value, text = number, selector = "") {
   const cell = (item) => (value(item) ? text(value(item)) : "");
   return { title, value, cell, selector: `.number${selector}`, descending: true };
@@ -50,15 +50,12 @@ function tableViews(run) {
       noun: "test",
       items: run.tests,
       fileOf: (test) => test.file,
-      textOf: (test) => [
-        test.file.prefix + test.name, test.file.path, test.message,
-        ...(test.earlier ?? []).map(({ message }) => message),
-      ].join("\n"),
+      textOf: (test) =>
+        [nodeidOf(test), test.file.path, test.message, ...(test.earlier ?? []).map((it) => it.message)].join("\n"),
       stateOf: stateOfTest,
       columns: [
         status,
-        subject("Test", (test) => test.file.prefix + test.name, stateOfTest,
-          (test) => firstLine(test.message)),
+        subject("Test", nodeidOf, stateOfTest, (test) => firstLine(test.message)),
         lane((test) => test.file.lane),
         duration,
       ].filter(Boolean),
@@ -69,7 +66,7 @@ function tableViews(run) {
 function sortedBy(items, { value }, descending) {
   const keys = items.map(value);
   const sign = descending ? -1 : 1;
-  const compare = (a, b) => (keys[a] < keys[b] ? -sign : keys[a] > keys[b] ? sign : 0);
+  const compare = (a, b) => sign * (Number(keys[a] > keys[b]) - Number(keys[a] < keys[b]));
   return [...items.keys()].sort(compare).map((at) => items[at]);
 }
 
@@ -106,13 +103,13 @@ class ResultsTable {
     this.change({ view, status: "", "of-file": "" });
   }
 
-  /** Typing adds no step to the history for each letter. */
+  /** Changes the address. Only a search's first letter adds a step to the browser's history. */
   change(changes) {
     const replaces = "q" in changes && Boolean(this.state.q);
     go({ ...this.state, ...changes }, { replaces });
   }
 
-  /** A search that finds nothing in this view goes on in the other. */
+  /** Returns the view for a search: the other one, if only that has matches. */
   viewFor(q) {
     const finds = (view) => this.found(this.views[view], this.views[view].items, { ...this.state, q }).length;
     const [own, other] = this.view === this.views.files ? ["files", "tests"] : ["tests", "files"];
@@ -205,8 +202,10 @@ class ResultsTable {
     const items = this.matches.slice(first, first + PAGE_SIZE);
     const last = first + items.length;
     this.page = page;
-    // Selecting a name to copy it also ends in a click.
-    const onclick = (item) => () => getSelection().isCollapsed && openDetails(stateOf(item));
+    const onclick = (item) => () => {
+      // Selecting a name to copy it also ends in a click.
+      if (getSelection().isCollapsed) openDetails(stateOf(item));
+    };
     fill(this.body, items.map((item) => el("tr", { onclick: onclick(item) },
       columns.map((column) => el(`td${column.selector}`, column.cell(item))))));
     this.position.textContent = items.length

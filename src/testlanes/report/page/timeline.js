@@ -11,7 +11,7 @@ const TICK_STEPS = [
 
 const isRerun = (attempt) => attempt.reason === "retry" || attempt.reason === "resume";
 
-/** Rows in which nothing overlaps. Merged runs each have their own slot 0, and need several. */
+/** Spreads attempts over rows. Merged runs each have their own slot 0, and so need several. */
 function rowsWithoutOverlap(attempts) {
   const rows = [];
   for (const attempt of attempts.sort((one, other) => one.started - other.started)) {
@@ -22,6 +22,7 @@ function rowsWithoutOverlap(attempts) {
   return rows.length ? rows : [[]];
 }
 
+/** Returns the {label, attempts} rows of the places, which are slots or devices. */
 function timelineRows(attempts, placesOf, idlePlaces = [], suffixIfSeveral = "") {
   const places = new Map(idlePlaces.map((place) => [place, []]));
   for (const attempt of attempts) {
@@ -71,7 +72,7 @@ class Timeline {
     this.end = Math.max(run.duration, highest(run.attempts, endOf), SHORTEST_VIEW);
     this.from = 0;
     this.span = this.end;
-    // A pool's ids say nothing of which worker has them.
+    // Unused devices get rows too, except on a cluster, where an id does not say which worker has it.
     const pool = run.attempts.some((attempt) => attempt.worker) ? [] : run.devices;
     const asDevices = (ids) => ids.map((id) => `device ${id}`);
     const slots = timelineRows(run.attempts, (attempt) => [`slot ${attempt.slot}`]);
@@ -120,7 +121,7 @@ class Timeline {
       control("All", "Show the whole run", () => this.show(0, this.end))));
   }
 
-  /** The canvases take their colours from these swatches, and so follow the style sheet. */
+  /** Makes the legend. The canvases take their colours from its swatches, and so follow the theme. */
   legend(attempts) {
     const statuses = presentCounts(countByStatus(attempts)).map(([status]) => status);
     this.swatches = ["start-up", ...statuses, "idle"].map((name) => [name, el(`span.dot.${name}`)]);
@@ -135,7 +136,9 @@ class Timeline {
     row.canvas = el("canvas", {
       role: "application",
       tabIndex: row.attempts.length ? 0 : -1,
-      onfocus: () => row.canvas.matches(":focus-visible") && this.select(row, row.selected ?? 0),
+      onfocus: () => {
+        if (row.canvas.matches(":focus-visible")) this.select(row, row.selected ?? 0);
+      },
       onblur: () => this.select(null),
       onkeydown: (event) => this.onKey(row, event),
       ariaLabel: `${row.label}: ${counted(row.attempts.length, "process")}, busy ${busy}`,
@@ -164,7 +167,8 @@ class Timeline {
     const time = this.timeAt(event);
     const near = (slack) => row.attempts.find(
       (attempt) => attempt.started - slack <= time && time <= endOf(attempt) + slack);
-    return near(0) ?? near(((event.pointerType === "touch" ? 22 : 2) * this.span) / this.axis.clientWidth);
+    const slackPixels = event.pointerType === "touch" ? 22 : 2;
+    return near(0) ?? near((slackPixels * this.span) / this.axis.clientWidth);
   }
 
   hover(row, event) {
@@ -242,8 +246,8 @@ class Timeline {
   }
 
   open(row, event) {
-    const attempt = !this.wasDrag && this.attemptAt(row, event);
-    if (attempt) openDetails(stateOfFile(attempt.file, attempt));
+    const attempt = this.attemptAt(row, event);
+    if (attempt && !this.wasDrag) openDetails(stateOfFile(attempt.file, attempt));
   }
 
   paint() {
@@ -322,5 +326,5 @@ function truncated(context, text, room) {
 }
 
 function timelineSection(run) {
-  return run.attempts.length && section("timeline", "Timeline", new Timeline(run).node);
+  return run.attempts.length ? section("timeline", "Timeline", new Timeline(run).node) : null;
 }
