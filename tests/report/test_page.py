@@ -261,7 +261,7 @@ def test_stacks_by_process_artifacts_and_known_failures(page):
     page.open(run_of(file_of("test_a.py", Status.TIMEOUT, tests, [kept])))
     assert page.text("#known b") == "no fp8"
     page.click("#failures .row")
-    assert page.texts("dialog pre")[:3] == ["in join", "in spin", "cuda.core (9 bytes)"]
+    assert page.texts("dialog pre")[:3] == ["in join", "in spin", "a.artifacts/cuda.core"]
     assert "worker (pid 2)" in page.text("dialog")
     drag = ActionChains(page.driver, duration=0).click_and_hold(page.each("dialog pre", "node")[0])
     drag.w3c_actions.pointer_action.move_to_location(5, 400)
@@ -342,6 +342,21 @@ def test_the_theme_can_be_switched(page):
     page.click("#theme")
     assert page.evaluate(red) < 50
     assert page.painted(0, 0.65) == "crashed"
+
+
+def test_copy_on_an_artifact_gives_its_path(page):
+    files = (
+        Artifact(name="gpu.dump", size=999),
+        Artifact(name="big", size=2**31, was_too_large=True),
+    )
+    kept = process(artifacts="/logs/7.artifacts", artifact_files=files)
+    page.open(run_of(file_of("test_a.py", Status.CRASHED, [case("test", Outcome.CRASHED)], [kept])))
+    page.evaluate("void (navigator.clipboard.writeText = async (text) => (window.copied = text))")
+    page.click("#failures .row")
+    page.click("dialog .copy")
+    assert page.evaluate("window.copied") == "/logs/7.artifacts/gpu.dump"
+    assert page.text("dialog figcaption") == "Artifact: gpu.dump (999 bytes)Copied"
+    assert "big (2.0G, deleted: over the limit)" in page.text("dialog")
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(page):

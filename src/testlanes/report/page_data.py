@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from testlanes.model.culprits import Cause, Culprit, causes_of
 from testlanes.model.results import (
     SKIP_LIST,
+    Artifact,
     Attempt,
     CaseResult,
     Change,
@@ -262,12 +263,16 @@ def _attempt_data(attempt: Attempt, status: Status, logs: dict[str, str], limit:
         "declared": attempt.device_memory,
         "taken": attempt.peak_device_memory,
         "notGivenBack": attempt.device_memory_left,
-        "artifacts": label(attempt.artifacts),
-        "artifactFiles": [label(str(file)) for file in attempt.artifact_files],
+        "artifacts": [_artifact_data(attempt.artifacts, file) for file in attempt.artifact_files],
         "logPath": label(attempt.log),
         "log": logs.get(attempt.log),
         "ranks": [{"logPath": label(path), "log": logs.get(path)} for path in attempt.rank_logs],
     }
+
+
+def _artifact_data(folder: str, file: Artifact) -> _Data:
+    path = label(f"{folder}/{file.name}")
+    return {"title": label(str(file)), "path": path, "wasDeleted": file.was_too_large}
 
 
 def _attempt_statuses(file: FileResult) -> list[Status]:

@@ -39,7 +39,10 @@ function stacksByProcess(detail) {
   return [stackBlock("Stack", first.trimEnd()), others];
 }
 
-const artifactList = ({ artifacts, artifactFiles }) => codeBlock(`Artifacts: ${artifacts}`, artifactFiles.join("\n"));
+function artifactList({ artifacts }) {
+  return expandingList(artifacts, 5, ({ title, path, wasDeleted }) =>
+    (wasDeleted ? el("p.muted", `Artifact: ${title}`) : codeBlock(`Artifact: ${title}`, path)));
+}
 
 function messageAndStack({ message = "", detail = "" }) {
   const isInStack = detail && message.split("\n").every((line) => detail.includes(line.trim()));
