@@ -359,6 +359,23 @@ def test_copy_on_an_artifact_gives_its_path(page):
     assert "big (2.0G, deleted: over the limit)" in page.text("dialog")
 
 
+def test_a_flaky_test_offers_the_log_of_each_try(page, suite):
+    source = """
+        import events, os
+        def test_flaky():
+            if events.first_time("crash"): os.abort()
+            assert not events.first_time("failure"), "port in use"
+    """
+    assert suite.write({"test_a.py": source}).run("--retries=2", "--html=r.html").code == 0
+    page.visit((suite.root / "r.html").as_uri())
+    page.click("#flaky .row")
+    page.unfold_all()
+    titles = [text for text in page.texts("dialog summary > span") if "its log" in text]
+    assert titles == [f"Process {n} and its log (try {n})" for n in (1, 2, 3)]
+    crashed, failed, passed = page.texts("dialog .log pre")
+    assert "Aborted" in crashed and "port in use" in failed and "port in use" not in passed
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(page):
     text = HOSTILE
     texts = {"message": text, "detail": text, "output": text, "properties": ((text, text),)}

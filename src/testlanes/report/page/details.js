@@ -71,9 +71,15 @@ function tryBody(test) {
     test.properties && factList(test.properties),
     expandingList(test.earlier ?? [], 10, (earlier, at) => {
       const summary = headline(earlier.status, `Try ${at + 1}`, firstLine(earlier.message));
-      return fold(summary, () => tryBody(earlier), test.status === "flaky");
+      return fold(summary, () => [tryBody(earlier), processOfTry(earlier, at + 1)], test.status === "flaky");
     }),
   ];
+}
+
+/** Makes the fold of the process in which a try ran. A test's only try has no `tryNumber`. */
+function processOfTry(test, tryNumber) {
+  const attempt = test.file.attempts[test.attempt];
+  return attempt ? attemptFold(attempt, false, test, tryNumber) : null;
 }
 
 function testRowInFile(test) {
@@ -136,6 +142,7 @@ function scrolledLog(title, log, test) {
   const to = `${log}\n`.indexOf("\n", from);
   const fault = from >= 0 && el("mark.fault", log.slice(from, to));
   const block = codeBlock(title, log, fault ? [log.slice(0, from), fault, log.slice(to)] : log);
+  block.classList.add("log");
   const pre = block.lastChild;
   requestAnimationFrame(() => pre.scrollTo(0, fault ? fault.offsetTop - 8 : pre.scrollHeight));
   return block;
@@ -150,11 +157,12 @@ function logBlock(title, { log, logPath }, file, test) {
   return el("p.muted", `${why}: `, el("code", logPath));
 }
 
-function attemptFold(attempt, open, test = null) {
+function attemptFold(attempt, open, test = null, tryNumber = null) {
   const facts = [REASONS[attempt.reason], endingText(attempt), durationText(attempt.duration)];
   if (attempt.ranks.length) facts.push(counted(attempt.ranks.length, "rank"));
   if (attempt.leaked.length) facts.push(`leaked ${counted(attempt.leaked.length, "process")}`);
-  const name = `Process ${attempt.index + 1}${attempt.log ? " and its log" : ""}`;
+  let name = `Process ${attempt.index + 1}${attempt.log ? " and its log" : ""}`;
+  if (tryNumber) name += ` (try ${tryNumber})`;
   const summary = [el(`span.dot.${attempt.status}`), el("span", name), el("span.aside", facts.join(" · "))];
   const isOtherThanFilesFault = attempt.fault && attempt.fault.message !== attempt.file.fault?.message;
   return fold(summary, () => [
@@ -210,11 +218,10 @@ function fileView(file, process) {
 
 function testView(test) {
   const { file } = test;
-  const attempt = file.attempts[test.attempt];
   return [
     [badge(test.status), breakableName(nodeidOf(test)), laneTag(file.lane)],
     tryBody(test),
-    attempt && attemptFold(attempt, false, test),
+    processOfTry(test, test.earlier ? test.earlier.length + 1 : null),
     link(".more", stateOfFile(file), "Show its file"),
   ];
 }
