@@ -376,6 +376,31 @@ def test_a_flaky_test_offers_the_log_of_each_try(page, suite):
     assert "Aborted" in crashed and "port in use" in failed and "port in use" not in passed
 
 
+def test_known_failures_have_one_name_and_count_apart(page):
+    known = Known(reason="no fp8", expect="fail", happened=Outcome.CRASHED)
+    tests = [
+        *(case(f"test_fp8[{n}]", Outcome.XFAILED, known=known) for n in range(2)),
+        case("test_hangs", Outcome.SKIPPED, known=replace(known, expect="skip")),
+        case("test_own_xfail", Outcome.XFAILED),
+        case("test_own_skip", Outcome.SKIPPED),
+    ]
+    page.open(run_of(file_of("test_a.py", Status.PASSED, tests), exit_code=0))
+    counts = ["2 known failures", "1 known skip", "1 xfailed", "1 skipped"]
+    assert "2 known failures, 1 known skip" in page.text("header p")
+    assert page.texts(".tally .count")[:4] == counts
+    columns = dict(zip(page.texts("th"), page.texts("td"), strict=True))
+    assert (columns["Skipped"], columns["Known failures"]) == ("2", "3")
+    page.unfold_all()
+    assert page.texts("#known .badge") == ["known failure", "known failure", "known skip"]
+    page.click(".count.known-failure")
+    assert page.texts("tbody .badge") == ["known failure"] * 2
+    assert page.text(".chip[aria-pressed=true]") == "known failure 2"
+    page.click("tbody a")
+    assert page.text("dialog .badge") == "known failure"
+    page.click("dialog a", "Show its file")
+    assert page.text("dialog h3 .aside").startswith(" · ".join(counts))
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(page):
     text = HOSTILE
     texts = {"message": text, "detail": text, "output": text, "properties": ((text, text),)}

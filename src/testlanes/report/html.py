@@ -16,6 +16,7 @@ from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import all_problems
 from testlanes.model.results import Outcome, RunResult
 from testlanes.model.wording import counted, duration_text
+from testlanes.report.blocks import counts_text
 from testlanes.report.page_data import run_data
 from testlanes.report.page_limits import clipped
 
@@ -84,10 +85,11 @@ def _totals(run: RunResult) -> Iterator[str]:
         yield f"{counted(faults, 'file')} broken outside any test"
     if run.comparison and culprits:
         yield f"{len(run.comparison.new):,} new"
+    if known := run.known_counts:
+        yield counts_text(known, known).plain
     others = {
         "not run": counts[Outcome.NOT_RUN],
         "flaky": counts[Outcome.FLAKY],
-        "known to fail": run.known_counts.total(),
         "deselected": _deselected(run),
         "unchanged": sum(left.tests for left in run.unchanged),
     }

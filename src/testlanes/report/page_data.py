@@ -23,6 +23,8 @@ from testlanes.system.shells import SHELLS
 
 # Some shells refuse a command line of more characters than this.
 _LONGEST_COMMAND = 8000
+# As in the terminal, what `[[known]]` excuses counts apart from the suite's own xfails and skips.
+_KNOWN_STATUSES = {Outcome.XFAILED: "known-failure", Outcome.SKIPPED: "known-skip"}
 
 _Data = dict[str, object]
 
@@ -200,7 +202,7 @@ def _command(file: FileResult, test: CaseResult) -> str:
 def _try_data(
     test: CaseResult, limit: int, command: str = ""
 ) -> tuple[str, float, int | None, _Data]:
-    """Returns a row: the outcome, the duration, the attempt, and the extras that are not empty."""
+    """Returns a row: the status, the duration, the attempt, and the extras that are not empty."""
     message, detail, output = (clipped(text, limit) if text else "" for text in _texts_of_try(test))
     extras: _Data = {
         "message": message,
@@ -215,7 +217,8 @@ def _try_data(
         "earlier": [_try_data(earlier, limit) for earlier in test.earlier],
     }
     present = {key: value for key, value in extras.items() if value}
-    return test.outcome.value, round(test.duration, 3), test.attempt, present
+    status = _KNOWN_STATUSES[test.outcome] if test.is_known_failure else test.outcome.value
+    return status, round(test.duration, 3), test.attempt, present
 
 
 def _repeats_text(test: CaseResult) -> str:

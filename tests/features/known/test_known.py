@@ -67,7 +67,7 @@ def test_known_failures_are_green_run_once_and_count_apart(suite, options):
     assert run.results["plugin_summary"].count(" - known failure: new chip") == 4
     assert "\nknown failure: new chip (crashed: killed by SIGABRT" in run.results["plugin_summary"]
     assert suite.read("junit.xml").count('name="known" value="new chip"') == 4
-    assert "5 known to fail" in suite.read("page.html")
+    assert "4 known failures, 1 known skip" in suite.read("page.html")
 
 
 NOT_EXCUSED = {

@@ -185,7 +185,7 @@ function splitText(file) {
 }
 
 function fileHeading(file) {
-  const facts = presentCounts(file.counts).map(([status, count]) => `${number(count)} ${status}`);
+  const facts = presentCounts(file.counts).map(([status, count]) => countText(status, count));
   if (file.deselected) facts.push(`${number(file.deselected)} deselected`);
   if (file.masked) facts.push(`${number(file.masked)} masked`);
   if (splitText(file)) facts.push(splitText(file));

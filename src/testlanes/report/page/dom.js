@@ -73,7 +73,7 @@ function breakableName(text) {
   return el("span.name", pieces.map((piece, at) => [at > 0 && el("wbr"), piece]));
 }
 
-const badge = (status) => el(`span.badge.${status}`, status);
+const badge = (status) => el(`span.badge.${status}`, statusText(status));
 const laneTag = (lane) => lane && el("span.tag", lane);
 
 const NUMBER_FORMAT = new Intl.NumberFormat("en-US");

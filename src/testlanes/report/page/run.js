@@ -1,7 +1,8 @@
 // The run, unpacked from the page's JSON. The files come worst first.
 
 const FAILURES = ["timeout", "crashed", "error", "failed"];
-const WORST_FIRST = [...FAILURES, "not-run", "flaky", "xpassed", "passed", "xfailed", "skipped", "empty"];
+const KNOWN = ["known-failure", "known-skip"];
+const WORST_FIRST = [...FAILURES, "not-run", "flaky", "xpassed", "passed", ...KNOWN, "xfailed", "skipped", "empty"];
 const RANK = Object.fromEntries(WORST_FIRST.map((status, rank) => [status, rank]));
 
 const isFailure = (item) => RANK[item.status] < FAILURES.length;
@@ -10,6 +11,14 @@ const byRank = (one, other) => RANK[one.status] - RANK[other.status];
 const endOf = (attempt) => attempt.started + attempt.duration;
 const isTest = (item) => "name" in item;
 const nodeidOf = (test) => test.file.prefix + test.name;
+
+/** Returns a status as it is written for `count` tests: "passed", or "known failures". */
+function statusText(status, count = 1) {
+  if (!KNOWN.includes(status)) return status;
+  return status.replace("-", " ") + (count === 1 ? "" : "s");
+}
+
+const countText = (status, count) => `${number(count)} ${statusText(status, count)}`;
 
 function unpackTry(file, name, status, duration, attempt, extras) {
   const test = { file, name, status, duration, attempt, ...extras };

@@ -3,12 +3,12 @@
 function tally(title, view, items) {
   const counts = presentCounts(countByStatus(items));
   const segments = counts.map(([status, count]) => {
-    const segment = el(`span.${status}`, { title: `${number(count)} ${status}` });
+    const segment = el(`span.${status}`, { title: countText(status, count) });
     segment.style.flexGrow = count;
     return segment;
   });
   const links = counts.map(([status, count]) =>
-    link(`.count.${status}`, { view, status }, el("b", number(count)), " ", status));
+    link(`.count.${status}`, { view, status }, el("b", number(count)), " ", statusText(status, count)));
   return el("div.card.tally",
     el("h3", title, el("span.aside", number(items.length))),
     el("div.meter", segments),

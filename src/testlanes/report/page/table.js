@@ -40,6 +40,7 @@ function tableViews(run) {
         count("Passed", ["passed", "xpassed", "flaky"]),
         count("Failed", FAILURES),
         count("Skipped", ["skipped", "xfailed"]),
+        run.tests.some((test) => KNOWN.includes(test.status)) && count("Known failures", KNOWN),
         numeric("Processes", (file) => file.attempts.length, number, ".minor"),
         numeric("Start-up", (file) => file.startup, durationText, ".minor"),
         duration,
@@ -188,7 +189,7 @@ class ResultsTable {
       path && button(".chip.only", widen, { ariaPressed: "true" }, `${path} ×`),
       shown.map((status) => button(`.chip.${status}`, () => toggle(status),
         { ariaPressed: String(this.statuses.has(status)) },
-        el("span.dot"), `${status} `, el("b", number(counts[status] ?? 0)))));
+        el("span.dot"), `${statusText(status)} `, el("b", number(counts[status] ?? 0)))));
   }
 
   turnToPage(page) {
