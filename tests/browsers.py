@@ -7,6 +7,7 @@ import shutil
 from selenium import webdriver
 from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
+from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
 from made_up_runs import log_of
 from testlanes.report.html import render_html
@@ -99,6 +100,12 @@ class Page:
     def search(self, text):
         self.each("input", "(node.focus(), node.select())")
         self.press(text)
+
+    def scroll_by_wheel(self, pixels):
+        """Turns the wheel over the page's left edge. Returns `scrollY`, once scrolling is over."""
+        origin = ScrollOrigin.from_viewport(5, 400)
+        ActionChains(self.driver, duration=0).scroll_from_origin(origin, 0, pixels).perform()
+        return self.evaluate("new Promise(done => setTimeout(() => done(scrollY), 500))")
 
     def rows(self):
         return self.texts("tbody .name")

@@ -401,6 +401,26 @@ def test_known_failures_have_one_name_and_count_apart(page):
     assert page.text("dialog h3 .aside").startswith(" · ".join(counts))
 
 
+def test_escape_after_a_click_on_the_timeline_keeps_the_process_and_the_view(page):
+    page.open(mixed_run())
+    page.point(0, 0.8, 0.95, presses=True)
+    view = page.text(".range")
+    page.point(0, 0.5, presses=True)
+    page.press(Keys.ESCAPE)
+    assert page.text(".range") == view
+    page.press(Keys.ENTER)
+    assert log_of("2.log") in page.texts("dialog[open] pre")
+
+
+def test_the_page_stays_still_behind_a_dialog(page):
+    page.open(mixed_run())
+    page.click("#failures .row")
+    top = page.evaluate("scrollY")
+    assert page.scroll_by_wheel(300) == top
+    page.press(Keys.ESCAPE)
+    assert page.scroll_by_wheel(300) > top
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(page):
     text = HOSTILE
     texts = {"message": text, "detail": text, "output": text, "properties": ((text, text),)}

@@ -194,11 +194,12 @@ class Timeline {
     }
     row.selected = index;
     const { started } = this.selected;
-    const isInView = this.from <= started && started < this.from + this.span;
-    this.show(isInView ? this.from : started - this.span / 4, this.span);
+    const isVisible = this.from < endOf(this.selected) && started < this.from + this.span;
+    this.show(isVisible ? this.from : started - this.span / 4, this.span);
     row.canvas.scrollIntoView({ block: "nearest" });
     const { left, top, width } = row.canvas.getBoundingClientRect();
-    showProcessTooltip(this.selected, { clientX: left + (width * (started - this.from)) / this.span, clientY: top });
+    const clientX = left + (width * Math.max(0, started - this.from)) / this.span;
+    showProcessTooltip(this.selected, { clientX, clientY: top });
   }
 
   onKey(row, event) {
@@ -247,7 +248,10 @@ class Timeline {
 
   open(row, event) {
     const attempt = this.attemptAt(row, event);
-    if (attempt && !this.wasDrag) openDetails(stateOfFile(attempt.file, attempt));
+    if (!attempt || this.wasDrag) return;
+    // Escape closes the dialog and gives the row the keyboard's focus, which selects this index.
+    row.selected = row.attempts.indexOf(attempt);
+    openDetails(stateOfFile(attempt.file, attempt));
   }
 
   paint() {
