@@ -162,7 +162,6 @@ def test_a_phone_has_whole_words_and_targets_for_a_finger(page):
         step()
         assert page.evaluate(BROKEN_WORDS) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
-        assert max(page.each("#links a", "node.getBoundingClientRect().right")) <= 390
         size = "[node.textContent, Math.min(node.offsetWidth, node.offsetHeight)]"
         targets = page.each("a, button, input, select, summary, canvas", size)
         assert [text for text, least in targets if 0 < least < 44] == []
@@ -419,6 +418,27 @@ def test_the_page_stays_still_behind_a_dialog(page):
     assert page.scroll_by_wheel(300) == top
     page.press(Keys.ESCAPE)
     assert page.scroll_by_wheel(300) > top
+
+
+def test_the_top_bar_is_one_row_on_a_phone(page):
+    page.open(mixed_run(), width=390)
+    assert page.evaluate("document.querySelector('nav').offsetHeight") < 60
+    page.click("#menu")
+    assert max(page.each("#links a", "node.getBoundingClientRect().right")) <= 390
+    page.click("#links a", "Timeline")
+    assert not any(page.each("#links a", "node.offsetHeight"))
+    assert 44 < page.each("#timeline", "node.getBoundingClientRect().top")[0] < 100
+    assert page.each("nav", "node.getBoundingClientRect().top") == [0]
+
+
+@pytest.mark.parametrize("search", ["", "test_ok"])
+def test_a_link_of_the_top_bar_moves_the_focus(page, search):
+    page.open(mixed_run())
+    page.search(search)
+    page.click("#links a", "Timeline")
+    page.press(Keys.TAB)
+    assert page.evaluate("document.activeElement.closest('section')?.id") == "timeline"
+    assert page.each("input", "node.value") == [search]
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(page):

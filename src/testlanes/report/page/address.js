@@ -42,7 +42,15 @@ function link(selector, state, ...parts) {
 
 function showInTable(state) {
   go({ view: "tests", ...state });
-  document.getElementById("results").scrollIntoView();
+  goToSection("results");
+}
+
+/** Scrolls to a section, and moves the focus to its heading, so that Tab goes on from there. */
+function goToSection(id) {
+  const node = document.getElementById(id);
+  node.firstElementChild.tabIndex = -1;
+  node.firstElementChild.focus({ preventScroll: true });
+  node.scrollIntoView();
 }
 
 /** Calls `act` with the address's state: now, and after each change. */

@@ -12,12 +12,14 @@ function setUpTheme() {
   };
 }
 
-/** Follows a link of the top bar by script, if its #id would wipe a search from the address. */
-function scrollToSection(event) {
+function followSectionLink(event) {
   const id = event.target.closest("a")?.hash.slice(1);
-  if (!id || !Object.values(stateWithoutDialog()).some(Boolean) || event.ctrlKey || event.metaKey) return;
+  if (!id || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  (document.getElementById(id) ?? document.body).scrollIntoView();
+  // An #id would wipe a search or a filter from the address.
+  if (!Object.values(stateWithoutDialog()).some(Boolean)) history.pushState(null, "", `#${id}`);
+  document.getElementById("links").togglePopover(false);
+  goToSection(id);
 }
 
 function drawReport(run) {
@@ -31,7 +33,8 @@ function drawReport(run) {
   document.getElementById("no-script").replaceWith(...sections);
   fill(document.getElementById("links"),
     sections.map((node) => el("a", { href: `#${node.id}` }, node.firstChild.textContent)));
-  document.querySelector("nav").addEventListener("click", scrollToSection);
+  document.getElementById("menu").hidden = false;
+  document.querySelector("nav").addEventListener("click", followSectionLink);
   const { view, q, status } = currentState();
   // The sections did not exist when the browser looked for the one in the address.
   document.getElementById(view || q || status ? "results" : location.hash.slice(1))?.scrollIntoView();
