@@ -8,6 +8,7 @@ from selenium import webdriver
 from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
+from selenium.webdriver.support.select import Select
 
 from made_up_runs import log_of
 from testlanes.report.html import render_html
@@ -106,6 +107,10 @@ class Page:
         origin = ScrollOrigin.from_viewport(5, 400)
         ActionChains(self.driver, duration=0).scroll_from_origin(origin, 0, pixels).perform()
         return self.evaluate("new Promise(done => setTimeout(() => done(scrollY), 500))")
+
+    def choose_lane(self, text):
+        Select(*self.each("select", "node")).select_by_visible_text(text)
+        self.settle()
 
     def rows(self):
         return self.texts("tbody .name")

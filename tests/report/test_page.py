@@ -11,11 +11,13 @@ import browsers
 from harness import PRINTED_PYTEST
 from made_up_runs import case, file_of, large_run, log_of, mixed_run, process, run_of
 from testlanes.model.results import (
+    PRE_SCAN,
     Artifact,
     Fault,
     Known,
     LaneResult,
     LeftOut,
+    Options,
     Outcome,
     Problem,
     Status,
@@ -284,8 +286,9 @@ def test_status_and_lane_filter_together(page):
     page.click(".chip.crashed")
     page.click(".chip.passed")
     assert page.rows() == ["test_crash.py", "test_ok.py"]
-    page.each("select", "(node.value = 'x86', node.dispatchEvent(new Event('change')))")
+    page.choose_lane("x86")
     assert page.rows() == ["test_ok.py"]
+    page.choose_lane("arm")
     page.click(".tally .count.flaky")
     assert page.rows() == ["test_flaky.py::test_port"]
 
@@ -439,6 +442,77 @@ def test_a_link_of_the_top_bar_moves_the_focus(page, search):
     page.press(Keys.TAB)
     assert page.evaluate("document.activeElement.closest('section')?.id") == "timeline"
     assert page.each("input", "node.value") == [search]
+
+
+def two_lanes():
+    left_out = LeftOut(path="test_ok.py", lane="arm", step=PRE_SCAN, reason="no arm marker")
+    options = Options(words=(), pytest_args=(), shell="sh")
+    return replace(mixed_run(), left_out=(left_out, *mixed_run().left_out), options=options)
+
+
+def test_the_lane_menu_filters_the_whole_page(page):
+    page.open(two_lanes())
+    whole = page.text("main")
+    page.choose_lane("arm")
+    assert page.text("h1") == "Failed (all lanes)"
+    assert (
+        page.text("header p")
+        == "Lane arm: 1 failed of 3 tests in 2 files, 1 flaky, 2 files left out"
+    )
+    assert page.texts("#failures .name") == ["test_crash.py::test_boom"]
+    assert page.text("#failures pre") == "run-tests test_crash.py::test_boom --lane arm"
+    assert page.texts(".tally .count") == [
+        "1 crashed",
+        "1 flaky",
+        "1 passed",
+        "1 crashed",
+        "1 flaky",
+    ]
+    assert [page.painted(0, fraction) for fraction in (0.3, 0.65)] == ["idle", "crashed"]
+    page.point(0, 0.3)
+    assert page.text("#tooltip").startswith("Idle, or in other lanes, for 50.00s")
+    assert page.rows() == ["test_crash.py", "test_flaky.py"]
+    assert page.texts("#not-run") == [] and "Not run" not in page.texts("#links a")
+    page.unfold_all()
+    assert page.texts("#left-out .name") == ["test_ik.py", "test_ok.py"]
+    page.click(".tally .count.passed")
+    assert page.rows() == ["test_crash.py::test_after"]
+    page.visit(page.driver.current_url)
+    assert page.texts("#failures .name") == ["test_crash.py::test_boom"]
+    page.visit(page.driver.current_url.partition("#")[0] + "#in-lane=arm")
+    page.choose_lane("All lanes")
+    assert page.text("main") == whole
+
+
+def test_choosing_a_lane_keeps_the_section_that_is_being_read(page):
+    page.open(two_lanes())
+    page.click("#links a", "Timeline")
+    page.each("select", "node.focus()")
+    page.press(Keys.ARROW_DOWN)
+    assert page.text("header p").startswith("Lane arm")
+    assert 44 < page.each("#timeline", "node.getBoundingClientRect().top")[0] < 100
+
+
+def test_each_lane_has_its_totals(page):
+    page.open(two_lanes())
+    assert page.texts(".lane .link") == ["arm", "x86"]
+    assert page.texts(".lane .badge") == ["crashed", "error"]
+    assert "1 failed of 3 tests in 4 files, 1 file broken" in page.texts(".lane p")[1]
+    page.click(".lane .count.passed")
+    assert page.rows() == ["test_crash.py::test_after"]
+    page.back()
+    page.click(".lane .link", "x86")
+    assert page.texts("#failures .name") == ["test_import.py", "test_fail.py::test_sum"]
+
+
+def test_listing_a_files_tests_does_not_choose_its_lane_for_the_page(page):
+    files = [
+        file_of("test_a.py", Status.FAILED, [case(it, Outcome.FAILED)], lane=it) for it in "ab"
+    ]
+    page.open(run_of(*files))
+    page.click("tbody a")
+    page.click("dialog a", "List its 1 test")
+    assert page.rows() == ["test_a.py::a"] and len(page.texts("#failures a.row")) == 2
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(page):

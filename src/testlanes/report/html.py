@@ -6,19 +6,18 @@ The page carries the run as JSON, and the scripts in `page/` draw only the part 
 import base64
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from html import escape
 from importlib import resources
 from string import Template
 
-from testlanes.model.culprits import culprits_of
 from testlanes.model.errors import SIGNAL_BASE, ExitCode
 from testlanes.model.exit_code import all_problems
-from testlanes.model.results import Outcome, RunResult
-from testlanes.model.wording import counted, duration_text
-from testlanes.report.blocks import counts_text
+from testlanes.model.results import RunResult
+from testlanes.model.wording import duration_text
 from testlanes.report.page_data import run_data
 from testlanes.report.page_limits import clipped
+from testlanes.report.page_totals import totals_text
 
 _SCRIPTS = ("dom", "run", "address", "details", "summary", "failures", "timeline", "table", "main")
 _VERDICTS: dict[int, str] = {
@@ -38,7 +37,7 @@ def render_html(run: RunResult, read_log: Callable[[str], str]) -> str:
     return Template(_asset("page.html")).substitute(
         verdict=verdict,
         tone=tone,
-        totals=escape(", ".join(_totals(run))),
+        totals=escape(f"{totals_text(run)}, {duration_text(run.duration)}"),
         alerts=_alerts(run),
         style=style,
         style_hash=_policy_hash(style),
@@ -74,40 +73,3 @@ def _alerts(run: RunResult) -> str:
     return "".join(
         f'<p class="problem {tone}">{escape(clipped(text))}</p>' for tone, text in alerts
     )
-
-
-def _totals(run: RunResult) -> Iterator[str]:
-    counts, culprits = run.counts, list(culprits_of(run))
-    failures = sum(bool(culprit.nodeid) for culprit in culprits)
-    tests = f"{counted(counts.total(), 'test')} in {counted(len(run.files), 'file')}"
-    yield f"{failures:,} failed of {tests}" if failures else tests
-    if faults := len(culprits) - failures:
-        yield f"{counted(faults, 'file')} broken outside any test"
-    if run.comparison and culprits:
-        yield f"{len(run.comparison.new):,} new"
-    if known := run.known_counts:
-        yield counts_text(known, known).plain
-    others = {
-        "not run": counts[Outcome.NOT_RUN],
-        "flaky": counts[Outcome.FLAKY],
-        "deselected": _deselected(run),
-        "unchanged": sum(left.tests for left in run.unchanged),
-    }
-    yield from (f"{count:,} {word}" for word, count in others.items() if count)
-    if left_out := len(run.ran_nowhere):
-        yield f"{counted(left_out, 'file')} left out"
-    if leaks := sum(len(attempt.leaked) for file in run.files for attempt in file.attempts):
-        yield counted(leaks, "leaked process")
-    yield duration_text(run.duration)
-
-
-def _deselected(run: RunResult) -> int:
-    """Counts the tests that no lane took. What one lane deselects, another may run."""
-    sizes: dict[str, int] = {}
-    taken: dict[str, set[str]] = {}
-    for file in run.files:
-        size = len(file.tests) + file.deselected + file.masked
-        sizes[file.path] = max(sizes.get(file.path, 0), size)
-        taken.setdefault(file.path, set()).update(test.nodeid for test in file.tests)
-    filtered = {file.path for file in run.files if file.deselected or file.masked}
-    return sum(max(sizes[path] - len(taken[path]), 0) for path in filtered)

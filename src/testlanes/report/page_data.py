@@ -1,6 +1,7 @@
 """The run as the page's scripts read it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from testlanes.model.culprits import Cause, Culprit, causes_of
 from testlanes.model.results import (
@@ -18,6 +19,7 @@ from testlanes.model.results import (
 )
 from testlanes.report.blocks import command_for_test, on_devices
 from testlanes.report.page_limits import LONGEST_LABEL, clipped, clipped_logs, label, text_limit
+from testlanes.report.page_totals import totals_text
 from testlanes.report.text import printable
 from testlanes.system.shells import SHELLS
 
@@ -33,18 +35,16 @@ def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
     files = sorted(run.files, key=lambda file: (file.status.rank, file.path, file.lane or ""))
     logs = _embedded_logs(files, read_log)
     limit = text_limit([len(text) for file in files for text in _texts_of_file(file) if text])
-    causes = causes_of(run)
     positions = _positions(files)
-    new = set(run.comparison.new) if run.comparison else None
     return {
+        **_data_by_lane(run, positions),
+        "lanes": [
+            {"lane": label(name), **_data_by_lane(_only_lane(run, name), positions)}
+            for name in _lanes_to_choose(run)
+        ],
         "duration": run.duration,
         "facts": _facts(run),
         "devices": [label(device) for device in run.devices],
-        "notes": [clipped(note) for note in _notes(run)],
-        "causes": [_cause_data(cause, positions, new) for cause in causes],
-        "rerun": printable(_rerun_line(run, causes)),
-        "bisect": printable(run.bisect),
-        "comparison": _comparison_data(run),
         "pluginSummary": clipped(run.plugin_summary),
         "coverage": printable(run.coverage),
         "warnings": [
@@ -56,6 +56,21 @@ def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
             }
             for warning in sorted(run.warnings, key=lambda warning: -warning.count)
         ],
+        "files": [_file_data(file, logs, limit) for file in files],
+    }
+
+
+def _data_by_lane(run: RunResult, positions: dict[int, int]) -> _Data:
+    """Returns what the page has once for the whole run, and once more for each lane."""
+    causes = causes_of(run)
+    new = set(run.comparison.new) if run.comparison else None
+    return {
+        "totals": totals_text(run),
+        "notes": [clipped(note) for note in _notes(run)],
+        "causes": [_cause_data(cause, positions, new) for cause in causes],
+        "rerun": printable(_rerun_line(run, causes)),
+        "bisect": printable(run.bisect),
+        "comparison": _comparison_data(run),
         "leftOut": [
             {
                 "path": label(file.path),
@@ -65,8 +80,29 @@ def run_data(run: RunResult, read_log: Callable[[str], str]) -> _Data:
             }
             for file in run.ran_nowhere
         ],
-        "files": [_file_data(file, logs, limit) for file in files],
     }
+
+
+def _lanes_to_choose(run: RunResult) -> list[str]:
+    """Returns the lanes of the page's menu. A run of a single lane needs no menu."""
+    names = {lane.name for lane in run.lanes} | {file.lane for file in run.files}
+    return sorted(filter(None, names)) if len(names) > 1 else []
+
+
+def _only_lane(run: RunResult, lane: str) -> RunResult:
+    def in_lane(changes: Sequence[Change]) -> tuple[Change, ...]:
+        return tuple(change for change in changes if change.lane == lane)
+
+    if comparison := run.comparison:
+        new, fixed, slower = map(in_lane, (comparison.new, comparison.fixed, comparison.slower))
+        comparison = replace(comparison, new=new, fixed=fixed, slower=slower)
+    return replace(
+        run,
+        files=tuple(file for file in run.files if file.lane == lane),
+        left_out=tuple(left for left in run.left_out if left.lane in (lane, None)),
+        comparison=comparison,
+        bisect=run.bisect if f" --lane {lane} " in f"{run.bisect} " else "",
+    )
 
 
 def _notes(run: RunResult) -> list[str]:

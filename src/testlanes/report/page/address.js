@@ -15,6 +15,10 @@ function stateWithoutDialog() {
   return Object.fromEntries(kept);
 }
 
+/** Adds the lane that is chosen for the whole page, which a link must not drop. */
+const inChosenLane = (state) => ({ "in-lane": currentState()["in-lane"], ...state });
+const chooseLane = (lane) => go({ ...stateWithoutDialog(), "in-lane": lane, "of-file": "", "of-lane": "" });
+
 const stateOfTest = (test) => ({ test: nodeidOf(test), lane: test.file.lane });
 
 function stateOfFile(file, attempt = null) {
@@ -37,11 +41,11 @@ function link(selector, state, ...parts) {
     if (state.test || state.file) openDetails(state);
     else showInTable(state);
   };
-  return el(`a${selector}`, { href: addressOf(state), onclick }, parts);
+  return el(`a${selector}`, { href: addressOf(inChosenLane(state)), onclick }, parts);
 }
 
 function showInTable(state) {
-  go({ view: "tests", ...state });
+  go(inChosenLane({ view: "tests", ...state }));
   goToSection("results");
 }
 

@@ -208,7 +208,9 @@ function fileBody(file, openAttempt) {
 
 function fileView(file, process) {
   const openAttempt = file.attempts[process - 1] ?? (file.attempts.length === 1 ? file.attempts[0] : null);
-  const listing = { view: "tests", "of-file": file.path, "in-lane": file.lane };
+  const listing = { view: "tests", "of-file": file.path, "of-lane": file.lane };
+  // A file that shared a device may be of another lane than the one that the page shows.
+  if (currentState()["in-lane"]) listing["in-lane"] = file.lane;
   return [
     fileHeading(file),
     fileBody(file, openAttempt),

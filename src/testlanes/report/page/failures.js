@@ -48,7 +48,7 @@ function failuresSection(run) {
   if (!run.causes.length) return null;
   return section("failures", "What broke",
     el("div.card.rows", expandingList(run.causes, 50, causeRow)),
-    codeBlock("To rerun all failures, in the suite's root folder", run.rerun),
+    codeBlock(`To rerun ${run.lane ? "these" : "all"} failures, in the suite's root folder`, run.rerun),
     codeBlock("If an earlier test is the cause, this names it", run.bisect));
 }
 

@@ -3,7 +3,7 @@
 function setUpTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)");
   const { dataset } = document.documentElement;
-  const announce = () => document.dispatchEvent(new Event("themechange"));
+  const announce = () => document.querySelector(".chart")?.dispatchEvent(new Event("themechange"));
   system.addEventListener("change", announce);
   document.getElementById("theme").onclick = () => {
     const isDark = dataset.theme ? dataset.theme === "dark" : system.matches;
@@ -22,17 +22,58 @@ function followSectionLink(event) {
   goToSection(id);
 }
 
-function drawReport(run) {
-  const sections = [
+/** Marks a heading whose content does not follow the lane that is chosen. */
+const allLanesTag = (part) => (part.lane ? el("small", " (all lanes)") : null);
+
+/** Makes the sections for a run or one of its lanes. The table of results follows the lane itself. */
+function sectionsOf(run, results) {
+  const ofAllLanes = (title) => [title, allLanesTag(run)];
+  return [
     failuresSection(run), changesSection(run), interruptedSection(run), notRunSection(run),
     flakySection(run), knownSection(run), leaksSection(run), overviewSection(run),
-    timelineSection(run), resultsSection(run), leftOutSection(run), warningsSection(run),
-    textSection("coverage", "Coverage", "Coverage report", run.coverage),
-    textSection("plugins", "Plugins", "What they printed", run.pluginSummary),
+    timelineSection(run), results, leftOutSection(run), warningsSection(run, ofAllLanes("Warnings")),
+    textSection("coverage", ofAllLanes("Coverage"), "Coverage report", run.coverage),
+    textSection("plugins", ofAllLanes("Plugins"), "What they printed", run.pluginSummary),
   ].filter(Boolean);
-  document.getElementById("no-script").replaceWith(...sections);
+}
+
+/** Replaces the sections, and keeps the one that is being read in its place on the screen. */
+function showSections(container, sections) {
+  const barHeight = document.querySelector("nav").offsetHeight;
+  const current = [...container.children].find((node) => node.getBoundingClientRect().bottom > barHeight);
+  const top = Math.max(barHeight, current?.getBoundingClientRect().top ?? 0);
+  const wasScrolled = scrollY > 0;
+  fill(container, sections);
   fill(document.getElementById("links"),
-    sections.map((node) => el("a", { href: `#${node.id}` }, node.firstChild.textContent)));
+    sections.map((node) => el("a", { href: `#${node.id}` }, node.querySelector("h2").firstChild.textContent)));
+  const successor = sections.find((node) => node.id === current?.id);
+  if (wasScrolled && successor) scrollBy(0, successor.getBoundingClientRect().top - top);
+}
+
+/** Draws the run, and draws it again whenever another lane is chosen. */
+function followLane(run) {
+  const menu = document.getElementById("lane");
+  menu.append(...run.lanes.map(({ lane }) => el("option", { value: lane }, lane)));
+  Object.assign(menu, { hidden: !run.lanes.length, onchange: () => chooseLane(menu.value) });
+  const [verdict, totals] = document.querySelector("header").children;
+  const whole = { verdict: verdict.textContent, totals: totals.textContent };
+  const container = el("div");
+  document.getElementById("no-script").replaceWith(container);
+  const results = resultsSection(run);
+  let shown = null;
+  onAddressChange((state) => {
+    const part = shownPart(run, state);
+    if (part === shown) return;
+    shown = part;
+    menu.value = part.lane ?? "";
+    fill(verdict, whole.verdict, allLanesTag(part));
+    totals.textContent = part.lane ? `Lane ${part.lane}: ${part.totals}` : whole.totals;
+    showSections(container, sectionsOf(part, results));
+  });
+}
+
+function drawReport(run) {
+  followLane(run);
   document.getElementById("menu").hidden = false;
   document.querySelector("nav").addEventListener("click", followSectionLink);
   const { view, q, status } = currentState();

@@ -37,6 +37,11 @@ function presentCounts(counts) {
   return WORST_FIRST.filter((status) => counts[status]).map((status) => [status, counts[status]]);
 }
 
+function unpackCulprit(run, { file: at, test, since }) {
+  const file = run.files[at];
+  return Object.assign(test === null ? file.fault : file.tests[test], { file, since });
+}
+
 function loadRun() {
   const run = JSON.parse(document.getElementById("data").textContent);
   for (const file of run.files) {
@@ -46,15 +51,15 @@ function loadRun() {
     file.startup = sum(file.attempts, (attempt) => attempt.startup);
     file.attempts.forEach((attempt, index) => Object.assign(attempt, { run, file, index }));
   }
-  for (const cause of run.causes) {
-    cause.culprits = cause.culprits.map(({ file: at, test, since }) => {
-      const file = run.files[at];
-      const blamed = test === null ? file.fault : file.tests[test];
-      return Object.assign(blamed, { file, since });
-    });
+  // A lane has the shape of a run, so that each section can draw either.
+  run.lanes = run.lanes.map((lane) => ({ ...run, ...lane, files: run.files.filter((it) => it.lane === lane.lane) }));
+  for (const part of [run, ...run.lanes]) {
+    for (const cause of part.causes) cause.culprits = cause.culprits.map((it) => unpackCulprit(run, it));
+    part.tests = part.files.flatMap((file) => file.tests);
+    part.attempts = part.files.flatMap((file) => file.attempts);
   }
-  run.tests = run.files.flatMap((file) => file.tests);
-  run.attempts = run.files.flatMap((file) => file.attempts);
-  run.lanes = [...new Set(run.files.map((file) => file.lane))].filter(Boolean).sort();
   return run;
 }
+
+/** Returns the part of the run that the page shows: the lane in the address, or else the whole. */
+const shownPart = (run, state) => run.lanes.find(({ lane }) => lane === state["in-lane"]) ?? run;

@@ -13,7 +13,8 @@ function tableViews(run) {
     title: "Status", selector: ".status",
     value: (item) => RANK[item.status], cell: (item) => badge(item.status),
   };
-  const lane = (value) => run.lanes.length && { title: "Lane", selector: ".minor", value, cell: value };
+  const hasLanes = run.files.some((file) => file.lane);
+  const lane = (value) => hasLanes && { title: "Lane", selector: ".minor", value, cell: value };
   const duration = {
     ...numeric("Duration", (item) => item.duration), cell: (item) => durationText(item.duration),
   };
@@ -27,7 +28,7 @@ function tableViews(run) {
   return {
     files: {
       noun: "file",
-      items: run.files,
+      itemsOf: (part) => part.files,
       fileOf: (file) => file,
       textOf: (file) =>
         [file.path, fileMessage(file), ...file.attempts.map(({ fault }) => fault?.message)].join("\n"),
@@ -49,7 +50,7 @@ function tableViews(run) {
     },
     tests: {
       noun: "test",
-      items: run.tests,
+      itemsOf: (part) => part.tests,
       fileOf: (test) => test.file,
       textOf: (test) =>
         [nodeidOf(test), test.file.path, test.message, ...(test.earlier ?? []).map((it) => it.message)].join("\n"),
@@ -73,6 +74,7 @@ function sortedBy(items, { value }, descending) {
 
 class ResultsTable {
   constructor(run) {
+    this.run = run;
     this.views = tableViews(run);
     this.state = {};
     this.tabs = Object.entries({ files: "Files", tests: "Tests" }).map(([view, title]) =>
@@ -81,10 +83,6 @@ class ResultsTable {
       type: "search", placeholder: "Search files, tests and messages", ariaLabel: "Search",
       oninput: () => this.change({ q: this.search.value, view: this.viewFor(this.search.value) }),
     });
-    this.lane = el("select",
-      { ariaLabel: "Lane", hidden: run.lanes.length < 2, onchange: () => this.change({ "in-lane": this.lane.value }) },
-      el("option", { value: "" }, "All lanes"),
-      run.lanes.map((lane) => el("option", { value: lane }, lane)));
     this.chips = el("div.chips");
     this.head = el("tr");
     this.body = el("tbody");
@@ -92,7 +90,7 @@ class ResultsTable {
     this.previous = button(".previous", () => this.turnToPage(this.page - 1), "Previous");
     this.next = button(".next", () => this.turnToPage(this.page + 1), "Next");
     this.node = el("div.card",
-      el("div.toolbar", el("div.segmented", this.tabs), this.search, this.lane),
+      el("div.toolbar", el("div.segmented", this.tabs), this.search),
       this.chips,
       el("div.scroll", el("table", el("thead", this.head), this.body)),
       el("div.toolbar", this.position, el("div.segmented", this.previous, this.next)));
@@ -101,7 +99,7 @@ class ResultsTable {
 
   choose(view) {
     this.hasSearchSwitchedToTests = false;
-    this.change({ view, status: "", "of-file": "" });
+    this.change({ view, status: "", "of-file": "", "of-lane": "" });
   }
 
   /** Changes the address. Only a search's first letter adds a step to the browser's history. */
@@ -129,10 +127,16 @@ class ResultsTable {
     this.state = state;
     this.statuses = new Set(WORST_FIRST.filter((each) => state.status?.split(".").includes(each)));
     this.search.value = state.q ?? "";
-    this.lane.value = state["in-lane"] ?? "";
     const view = state.view === "tests" ? "tests" : "files";
-    if (this.view === this.views[view]) this.filter();
-    else this.showView(view);
+    const part = shownPart(this.run, state);
+    const hasLaneChanged = part !== this.part;
+    this.part = part;
+    if (hasLaneChanged) {
+      for (const each of Object.values(this.views)) each.items = each.itemsOf(part);
+    }
+    if (this.view !== this.views[view]) this.showView(view);
+    else if (hasLaneChanged) this.sort(this.column, this.descending);
+    else this.filter();
   }
 
   showView(view) {
@@ -156,7 +160,7 @@ class ResultsTable {
     this.filter();
   }
 
-  found({ fileOf, textOf }, items, { q = "", "in-lane": lane, "of-file": path }) {
+  found({ fileOf, textOf }, items, { q = "", "of-lane": lane, "of-file": path }) {
     const words = q.toLowerCase().split(/\s+/).filter(Boolean);
     const holds = (item, word) => (item.searchText ??= textOf(item).toLowerCase()).includes(word);
     return items.filter((item) =>
@@ -183,7 +187,7 @@ class ResultsTable {
       this.chips.querySelector(`.${status}`)?.focus();
     };
     const path = this.state["of-file"];
-    const widen = () => this.change({ "of-file": "" });
+    const widen = () => this.change({ "of-file": "", "of-lane": "" });
     const shown = WORST_FIRST.filter((status) => counts[status] || this.statuses.has(status));
     fill(this.chips,
       path && button(".chip.only", widen, { ariaPressed: "true" }, `${path} ×`),

@@ -72,6 +72,7 @@ class Timeline {
     this.end = Math.max(run.duration, highest(run.attempts, endOf), SHORTEST_VIEW);
     this.from = 0;
     this.span = this.end;
+    this.isOfOneLane = Boolean(run.lane);
     // Unused devices get rows too, except on a cluster, where an id does not say which worker has it.
     const pool = run.attempts.some((attempt) => attempt.worker) ? [] : run.devices;
     const asDevices = (ids) => ids.map((id) => `device ${id}`);
@@ -92,7 +93,7 @@ class Timeline {
       this.chart,
       this.legend(run.attempts));
     new ResizeObserver(() => this.paint()).observe(this.axis);
-    document.addEventListener("themechange", () => this.paint());
+    this.chart.addEventListener("themechange", () => this.paint());
   }
 
   figures(attempts, slotCount) {
@@ -106,7 +107,7 @@ class Timeline {
       ["Start-up", timeAndPercent(startup)],
       ["Tests", timeAndPercent(inTests)],
       ["Shutdown and other", timeAndPercent(Math.max(0, busy - startup - inTests))],
-      ["Idle", timeAndPercent(Math.max(0, capacity - busy))],
+      [this.isOfOneLane ? "Idle, or in other lanes" : "Idle", timeAndPercent(Math.max(0, capacity - busy))],
     ]);
   }
 
@@ -181,7 +182,8 @@ class Timeline {
     const time = this.timeAt(event);
     const from = highest(row.attempts.filter((each) => each.started < time), endOf);
     const to = row.attempts.find((each) => each.started >= time)?.started ?? this.end;
-    showTooltip(event, `Idle for ${durationText(to - from)}, from ${durationText(from)}`);
+    const idle = this.isOfOneLane ? "Idle, or in other lanes," : "Idle";
+    showTooltip(event, `${idle} for ${durationText(to - from)}, from ${durationText(from)}`);
   }
 
   /** Outlines a process for the keyboard, and brings it into view. */
