@@ -1,6 +1,7 @@
 """The HTML page in Chromium and in Firefox."""
 
 import shutil
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -513,6 +514,46 @@ def test_listing_a_files_tests_does_not_choose_its_lane_for_the_page(page):
     page.click("tbody a")
     page.click("dialog a", "List its 1 test")
     assert page.rows() == ["test_a.py::a"] and len(page.texts("#failures a.row")) == 2
+
+
+def test_search_reaches_stacks_output_artifacts_and_left_out_files(page):
+    kept = process(
+        artifacts="logs/7.artifacts", artifact_files=(Artifact(name="gpu.dump", size=9),)
+    )
+    first_try = case(
+        "test_io", Outcome.FAILED, detail="in open_socket", output="port 8080 is taken"
+    )
+    flaky = case("test_io", Outcome.FLAKY, earlier=(first_try,))
+    dumping = file_of("test_gpu.py", Status.FLAKY, [flaky], [kept], "arm")
+    page.open(replace(mixed_run(), files=(dumping, *mixed_run().files)))
+    for text, name, remark in [
+        ("launch_kernel", "test_crash.py::test_boom", "in launch_kernel"),
+        ("captured words", "test_fail.py::test_sum", "captured words"),
+        ("open_socket", "test_gpu.py::test_io", "in open_socket"),
+        ("8080", "test_gpu.py::test_io", "port 8080 is taken"),
+        ("no module", "test_import.py", "No module named x"),
+        ("gpu.dump", "test_gpu.py", "logs/7.artifacts/gpu.dump"),
+        ("test_ik", "test_ik.py", "skip list: never passes"),
+        ("never passes", "test_ik.py", "skip list: never passes"),
+        ("test_late", "test_late.py", "--maxfail was hit"),
+    ]:
+        page.search(text)
+        assert (page.rows(), page.texts(".remark")) == ([name], [remark])
+
+
+MILLISECONDS_OF_EACH_KEY = """[...arguments[0]].map((_, at) => {
+  const input = document.querySelector("input"), start = performance.now();
+  input.value = arguments[0].slice(0, at + 1);
+  input.dispatchEvent(new Event("input"));
+  return performance.now() - start;
+})"""
+
+
+def test_search_of_a_hundred_thousand_tests_keeps_up_with_typing(page):
+    page.open(large_run())
+    times = page.evaluate(MILLISECONDS_OF_EACH_KEY, "assertionerror: tensors")
+    assert page.text(".position") == "1 to 50 of 10,000 tests"
+    assert statistics.median(times) < 300
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(page):

@@ -19,7 +19,18 @@ from testlanes.report.page_data import run_data
 from testlanes.report.page_limits import clipped
 from testlanes.report.page_totals import totals_text
 
-_SCRIPTS = ("dom", "run", "address", "details", "summary", "failures", "timeline", "table", "main")
+_SCRIPTS = (
+    "dom",
+    "run",
+    "address",
+    "details",
+    "summary",
+    "failures",
+    "timeline",
+    "search",
+    "table",
+    "main",
+)
 _VERDICTS: dict[int, str] = {
     ExitCode.OK: "Passed",
     ExitCode.USAGE: "Nothing ran",

@@ -1,4 +1,4 @@
-// Every file and every test, to search, sort and filter, a page at a time.
+// Every file, test and left-out file, to search, sort and filter, a page at a time.
 
 const PAGE_SIZE = 50;
 
@@ -20,23 +20,18 @@ function tableViews(run) {
   };
   const count = (title, statuses) =>
     numeric(title, (file) => sum(statuses, (each) => file.counts[each] ?? 0), number, ".minor");
-  const subject = (title, value, stateOf, remark) => ({
-    title, value, selector: ".subject",
-    cell: (item) => [link(".link", stateOf(item), breakableName(value(item))), el("div.remark", remark(item))],
-  });
-  const fileMessage = (file) => file.fault?.message ?? file.message;
-  return {
+  const subject = (title, value, remarkOf) => ({ title, value, remarkOf, selector: ".subject" });
+  const views = {
     files: {
+      title: "Files",
       noun: "file",
       itemsOf: (part) => part.files,
       fileOf: (file) => file,
-      textOf: (file) =>
-        [file.path, fileMessage(file), ...file.attempts.map(({ fault }) => fault?.message)].join("\n"),
+      textsOf: textsOfFile,
       stateOf: stateOfFile,
       columns: [
         status,
-        subject("File", (file) => file.path, stateOfFile,
-          (file) => firstLine(fileMessage(file)) || splitText(file)),
+        subject("File", (file) => file.path, (file) => firstLine(file.fault?.message ?? file.message) || splitText(file)),
         lane((file) => file.lane),
         count("Passed", ["passed", "xpassed", "flaky"]),
         count("Failed", FAILURES),
@@ -49,20 +44,32 @@ function tableViews(run) {
       ].filter(Boolean),
     },
     tests: {
+      title: "Tests",
       noun: "test",
       itemsOf: (part) => part.tests,
       fileOf: (test) => test.file,
-      textOf: (test) =>
-        [nodeidOf(test), test.file.path, test.message, ...(test.earlier ?? []).map((it) => it.message)].join("\n"),
+      textsOf: textsOfTest,
       stateOf: stateOfTest,
       columns: [
         status,
-        subject("Test", nodeidOf, stateOfTest, (test) => firstLine(test.message)),
+        subject("Test", nodeidOf, (test) => firstLine(test.message)),
         lane((test) => test.file.lane),
         duration,
       ].filter(Boolean),
     },
   };
+  if ([run, ...run.lanes].some((part) => part.leftOut.length)) {
+    // A left-out file has neither a status nor a dialog.
+    views["left-out"] = {
+      title: "Left out",
+      noun: "left-out file",
+      itemsOf: (part) => part.leftOut,
+      fileOf: (file) => file,
+      textsOf: (file) => [file.path, file.step, file.reason],
+      columns: [subject("File", (file) => file.path, (file) => `${file.step}: ${file.reason}`)],
+    };
+  }
+  return views;
 }
 
 function sortedBy(items, { value }, descending) {
@@ -77,10 +84,10 @@ class ResultsTable {
     this.run = run;
     this.views = tableViews(run);
     this.state = {};
-    this.tabs = Object.entries({ files: "Files", tests: "Tests" }).map(([view, title]) =>
+    this.tabs = Object.entries(this.views).map(([view, { title }]) =>
       button("", () => this.choose(view), `${title} `, el("b"), { value: view }));
     this.search = el("input", {
-      type: "search", placeholder: "Search files, tests and messages", ariaLabel: "Search",
+      type: "search", placeholder: "Search names, messages, stacks and output", ariaLabel: "Search",
       oninput: () => this.change({ q: this.search.value, view: this.viewFor(this.search.value) }),
     });
     this.chips = el("div.chips");
@@ -98,7 +105,7 @@ class ResultsTable {
   }
 
   choose(view) {
-    this.hasSearchSwitchedToTests = false;
+    this.hasSearchSwitchedView = false;
     this.change({ view, status: "", "of-file": "", "of-lane": "" });
   }
 
@@ -108,31 +115,28 @@ class ResultsTable {
     go({ ...this.state, ...changes }, { replaces });
   }
 
-  /** Returns the view for a search: the other one, if only that has matches. */
+  /** Returns the view for a search: this one if it has matches, and else the first that has. */
   viewFor(q) {
-    const finds = (view) => this.found(this.views[view], this.views[view].items, { ...this.state, q }).length;
-    const [own, other] = this.view === this.views.files ? ["files", "tests"] : ["tests", "files"];
-    // If a search has led to the tests, the next one starts among the files again.
-    if (this.hasSearchSwitchedToTests && own === "tests" && finds("files")) return this.switchBySearch("files");
-    return !finds(own) && finds(other) ? this.switchBySearch(other) : this.state.view;
-  }
-
-  switchBySearch(view) {
-    this.hasSearchSwitchedToTests = view === "tests";
-    return view;
+    const hasMatches = (view) => this.found(view, { ...this.state, q }).length > 0;
+    // If a search has switched the view, the next one starts among the files again.
+    if (!this.hasSearchSwitchedView && hasMatches(this.view)) return this.state.view;
+    const name = Object.keys(this.views).find((each) => hasMatches(this.views[each]));
+    if (name) this.hasSearchSwitchedView = name !== "files";
+    return name ?? this.state.view;
   }
 
   follow(state) {
     if (this.view && addressOf(state) === addressOf(this.state)) return;
     this.state = state;
-    this.statuses = new Set(WORST_FIRST.filter((each) => state.status?.split(".").includes(each)));
     this.search.value = state.q ?? "";
-    const view = state.view === "tests" ? "tests" : "files";
+    const view = Object.hasOwn(this.views, state.view) ? state.view : "files";
+    const statuses = view === "left-out" ? [] : (state.status ?? "").split(".");
+    this.statuses = new Set(WORST_FIRST.filter((each) => statuses.includes(each)));
     const part = shownPart(this.run, state);
     const hasLaneChanged = part !== this.part;
     this.part = part;
     if (hasLaneChanged) {
-      for (const each of Object.values(this.views)) each.items = each.itemsOf(part);
+      for (const each of Object.values(this.views)) Object.assign(each, { items: each.itemsOf(part), lastFound: null });
     }
     if (this.view !== this.views[view]) this.showView(view);
     else if (hasLaneChanged) this.sort(this.column, this.descending);
@@ -152,7 +156,7 @@ class ResultsTable {
 
   sort(column, descending) {
     Object.assign(this, { column, descending });
-    this.sorted = sortedBy(this.view.items, column, descending);
+    Object.assign(this.view, { items: sortedBy(this.view.itemsOf(this.part), column, descending), lastFound: null });
     const order = descending ? "descending" : "ascending";
     this.view.columns.forEach((each, at) => {
       this.head.children[at].ariaSort = each === column ? order : null;
@@ -160,21 +164,22 @@ class ResultsTable {
     this.filter();
   }
 
-  found({ fileOf, textOf }, items, { q = "", "of-lane": lane, "of-file": path }) {
-    const words = q.toLowerCase().split(/\s+/).filter(Boolean);
-    const holds = (item, word) => (item.searchText ??= textOf(item).toLowerCase()).includes(word);
-    return items.filter((item) =>
-      (!path || fileOf(item).path === path)
-      && (!lane || fileOf(item).lane === lane)
-      && words.every((word) => holds(item, word)));
+  /** Returns a view's matches, in its order. Each key asks several times, so the last answer is kept. */
+  found(view, { q, "of-lane": lane, "of-file": path }) {
+    const key = addressOf({ q, lane, path });
+    if (view.lastFound?.key === key) return view.lastFound.items;
+    const words = wordsOf(q);
+    const items = view.items.filter((item) =>
+      (!path || view.fileOf(item).path === path)
+      && (!lane || view.fileOf(item).lane === lane)
+      && hasWords(item, view.textsOf, words));
+    view.lastFound = { key, items };
+    return items;
   }
 
   filter() {
-    const found = this.found(this.view, this.sorted, this.state);
-    for (const tab of this.tabs) {
-      const view = this.views[tab.value];
-      tab.lastChild.textContent = number(this.found(view, view.items, this.state).length);
-    }
+    for (const tab of this.tabs) tab.lastChild.textContent = number(this.found(this.views[tab.value], this.state).length);
+    const found = this.found(this.view, this.state);
     this.drawChips(countByStatus(found));
     this.matches = this.statuses.size ? found.filter((item) => this.statuses.has(item.status)) : found;
     this.drawPage(0);
@@ -201,18 +206,34 @@ class ResultsTable {
     if (this.node.getBoundingClientRect().top < 0) this.node.scrollIntoView();
   }
 
+  drawRow(item) {
+    const { columns, stateOf } = this.view;
+    const cells = columns.map((column) =>
+      el(`td${column.selector}`, column.remarkOf ? this.subjectCell(item, column) : column.cell(item)));
+    if (!stateOf) return el("tr", cells);
+    const onclick = () => {
+      // Selecting a name to copy it also ends in a click.
+      if (getSelection().isCollapsed) openDetails(stateOf(item));
+    };
+    return el("tr.opens", { onclick }, cells);
+  }
+
+  /** Makes an item's name and remark. A match that is in neither takes the remark's place. */
+  subjectCell(item, { value, remarkOf }) {
+    const { stateOf, textsOf } = this.view;
+    const [name, remark] = [value(item), remarkOf(item)];
+    const match = matchingLine(textsOf(item), wordsOf(this.state.q), `${name}\n${remark}`);
+    const title = stateOf ? link(".link", stateOf(item), breakableName(name)) : breakableName(name);
+    return [title, el("div.remark", match || remark)];
+  }
+
   drawPage(page) {
-    const { columns, noun, stateOf } = this.view;
+    const { noun } = this.view;
     const first = page * PAGE_SIZE;
     const items = this.matches.slice(first, first + PAGE_SIZE);
     const last = first + items.length;
     this.page = page;
-    const onclick = (item) => () => {
-      // Selecting a name to copy it also ends in a click.
-      if (getSelection().isCollapsed) openDetails(stateOf(item));
-    };
-    fill(this.body, items.map((item) => el("tr", { onclick: onclick(item) },
-      columns.map((column) => el(`td${column.selector}`, column.cell(item))))));
+    fill(this.body, items.map((item) => this.drawRow(item)));
     this.position.textContent = items.length
       ? `${number(first + 1)} to ${number(last)} of ${counted(this.matches.length, noun)}`
       : `No ${noun} matches`;
