@@ -556,6 +556,18 @@ def test_search_of_a_hundred_thousand_tests_keeps_up_with_typing(page):
     assert statistics.median(times) < 300
 
 
+def test_an_allowed_exit_is_in_the_details_of_its_process(page):
+    crash = Fault(status=Status.CRASHED, message="killed by SIGSEGV", detail="in ~Simulator")
+    excused = process(exit_code=None, signal="SIGSEGV", allowed_exit=crash)
+    page.open(run_of(file_of("test_a.py", Status.PASSED, [case("test")], [excused]), exit_code=0))
+    page.search("~Simulator")
+    page.click("tbody a")
+    assert "SIGSEGV (allowed)" in page.texts("dialog dd")
+    assert "Excused by allow-at-exit" in page.text("dialog")
+    assert page.text("dialog .message") == "killed by SIGSEGV"
+    assert page.text("dialog pre") == "in ~Simulator"
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(page):
     text = HOSTILE
     texts = {"message": text, "detail": text, "output": text, "properties": ((text, text),)}

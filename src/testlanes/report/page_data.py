@@ -297,6 +297,7 @@ def _attempt_data(attempt: Attempt, status: Status, logs: dict[str, str], limit:
         "memory": attempt.peak_memory,
         "leaked": [label(process) for process in attempt.leaked],
         "fault": _fault_data(attempt.fault, limit),
+        "allowedExit": _fault_data(attempt.allowed_exit, limit),
         "command": printable(attempt.command),
         "served": list(map(label, attempt.served)),
         "declared": attempt.device_memory,
@@ -356,7 +357,8 @@ def _texts_of_try(test: CaseResult) -> tuple[str, str, str]:
 
 def _texts_of_file(file: FileResult) -> Iterator[str]:
     yield file.message
-    for fault in (file.fault, *(attempt.fault for attempt in file.attempts)):
+    of_attempts = [it for attempt in file.attempts for it in (attempt.fault, attempt.allowed_exit)]
+    for fault in (file.fault, *of_attempts):
         if fault:
             yield from (fault.message, fault.detail)
     for each in _tries(file):

@@ -93,8 +93,15 @@ function faultFold(fault, open) {
   return fold(summary, () => messageAndStack(fault), open);
 }
 
+function allowedExitFold(exit) {
+  const summary = headline(exit.status, "Excused by allow-at-exit", firstLine(exit.message));
+  return fold(summary, () => messageAndStack(exit), true);
+}
+
 function endingText(attempt) {
-  return attempt.signal || (attempt.exitCode === null ? "no exit code" : `exit ${attempt.exitCode}`);
+  const exit = attempt.exitCode === null ? "no exit code" : `exit ${attempt.exitCode}`;
+  const ending = attempt.signal || exit;
+  return attempt.allowedExit ? `${ending} (allowed)` : ending;
 }
 
 function attemptFacts(attempt) {
@@ -168,6 +175,7 @@ function attemptFold(attempt, open, test = null, tryNumber = null) {
   return fold(summary, () => [
     attemptFacts(attempt),
     isOtherThanFilesFault && faultFold(attempt.fault, true),
+    attempt.allowedExit && allowedExitFold(attempt.allowedExit),
     !test && artifactList(attempt),
     codeBlock("Left running", attempt.leaked.join("\n")),
     attempt.command !== attempt.file.attempts[0].command && codeBlock("Command", attempt.command),

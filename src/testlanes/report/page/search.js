@@ -3,7 +3,8 @@
 const textsOfFault = (fault) => [fault?.message, fault?.detail];
 
 function textsOfFile(file) {
-  const ofAttempt = ({ fault, artifacts }) => [textsOfFault(fault), artifacts.map(({ path }) => path)];
+  const ofAttempt = ({ fault, allowedExit, artifacts }) =>
+    [textsOfFault(fault), textsOfFault(allowedExit), artifacts.map(({ path }) => path)];
   return [file.path, file.message, textsOfFault(file.fault), file.attempts.map(ofAttempt)];
 }
 
