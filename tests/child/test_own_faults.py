@@ -29,7 +29,7 @@ def test_what_tests_leave_does_no_harm(suite, options):
 @pytest.mark.parametrize(
     "files",
     [
-        {"test_a.py": BREAKS_US.format("child.recording.recorder", "outcome_of") + PASSING},
+        {"test_a.py": BREAKS_US.format("child.recording.reports", "outcome_of") + PASSING},
         {"test_a.py": BREAKS_US.format("child.recording.costs", "system") + PASSING},
         {"conftest.py": BREAKS_US.format("child.listing.lister", "suite"), "test_a.py": PASSING},
         {

@@ -268,3 +268,22 @@ def test_the_table_counts_a_known_crash_as_known(suite):
     header, _, row = [it.split() for it in suite.run().out.split("\n\n")[1].splitlines()]
     cells = dict(zip(header, row, strict=True))
     assert (cells["skipped"], cells["known"], cells["exit"]) == ("0", "1", "excused")
+
+
+def test_two_dashes_end_an_options_values(suite):
+    conftest = "def pytest_addoption(parser): parser.addoption('--backends', nargs='+')"
+    suite.configure(pytest="testpaths = tests").write({"conftest.py": conftest})
+    suite.write({"tests/test_a.py": PASSING, "extra/test_b.py": "def test_bad(): assert False"})
+    line = "--backends", "cpu", "--", "extra"
+    assert (suite.run(*line).outcomes, suite.pytest(*line).code) == ({"test_bad": "failed"}, 1)
+
+
+@pytest.mark.parametrize("line", [["-p", "no:terminal"], ["--lf", "--lfnf", "none"]])
+def test_a_rare_line_has_pytests_exit_code(suite, line):
+    suite.write({"test_a.py": PASSING, "test_b.py": PASSING}).run()
+    assert suite.run(*line).code == suite.pytest(*line).code
+
+
+def test_a_config_key_that_is_typed_as_an_option_is_named(suite):
+    run = suite.write({"test_a.py": PASSING}).run("--isolate-by", "device")
+    assert run.code == 2 and "isolate-by is a key of the config" in run.err

@@ -34,6 +34,14 @@ STILL_RED = {
     "code_5": (FINISH.format("os._exit(5)"), PASSING),
     "exit_handler": ("def pytest_collection_finish(): atexit.register(os._exit, 23)", PASSING),
     "verdict_then_hang": (NEVER_EXITS + FINISH.format("session.exitstatus = 1"), PASSING),
+    "verdict_and_hang": (FINISH.format("session.exitstatus = 1; forever()"), PASSING),
+    "verdict_and_crash": (FINISH.format("session.exitstatus = 1; os.abort()"), PASSING),
+    "verdict_and_exit": (FINISH.format("session.exitstatus = 1; os._exit(0)"), PASSING),
+    "late_verdict": (
+        FINISH.format("pytest.session = session")
+        + "def pytest_unconfigure():\n if hasattr(pytest, 'session'): pytest.session.exitstatus = 1; forever()",
+        PASSING,
+    ),
     "verdict_then_exit": (LEAK_CHECK + FINISH.format("os._exit(0)"), PASSING),
     "exception_then_hang": (NEVER_EXITS + FINISH.format("1 / 0"), PASSING),
     "no_result": (NEVER_EXITS + "def pytest_runtestloop(): return True", PASSING),

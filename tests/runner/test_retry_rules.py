@@ -37,6 +37,12 @@ def test_a_pattern_alone_retries_only_what_matches_in_text_or_output(suite):
     assert retried(suite, "--retry-match", "Connection reset|code 3") == {"failure", "crash"}
 
 
+def test_a_pattern_is_not_searched_for_in_the_tests_source(suite):
+    source = "def test_it():\n assert True, 'accuracy too low'\n assert not ONCE"
+    run = suite.write({"test_a.py": HEAD + source}).run("--retries=1", "--retry-match=accuracy")
+    assert run.outcomes == {"test_it": "failed"}
+
+
 def test_a_pattern_adds_to_the_kinds(suite):
     options = "--retry-on=startup,sticky", "--retry-match=Connection reset"
     assert retried(suite, *options) == {"startup", "sticky", "failure"}

@@ -448,6 +448,18 @@ def watching_teardowns(
             finalizers[:] = [originals.get(finalizer, finalizer) for finalizer in finalizers]
 
 
+def watch_exit_status(session: pytest.Session, notify: Callable[[object], None]) -> None:
+    """Calls `notify` with each value that `session.exitstatus` is set to from now on."""
+
+    def set_status(instance: pytest.Session, status: object) -> None:
+        vars(instance)["exitstatus"] = status
+        if instance is session:
+            notify(status)
+
+    watched = property(lambda instance: vars(instance).get("exitstatus"), set_status)
+    type(session).exitstatus = watched  # type: ignore[assignment]
+
+
 def end_session(session: pytest.Session) -> NoReturn:
     """Ends the session. Unlike `pytest.exit`, this formats no traceback."""
     raise session.Failed

@@ -123,7 +123,8 @@ class OptionSetter:
         option.markexpr = task.marker
         option.keyword = task.keyword
         option.maxfail = assignment.maxfail if assignment else 0
-        option.verbose += task.verbosity
+        # Under `-p no:terminal`, pytest has no such option.
+        option.verbose = getattr(option, "verbose", 0) + task.verbosity
         if task.no_capture:
             option.capture = "no"
         if task.random_seed is not None:

@@ -62,6 +62,8 @@ class _Divider:
         self._translated: list[str] = []
         self._workers: dict[str, str] = {}
         self._is_past_dashes = False
+        # As in `--backends cpu gpu -- tests`, where pytest takes what follows for paths.
+        self._dashes_ended_values = False
         self._may_be_a_value = False
         self._files_read = 0
 
@@ -81,6 +83,7 @@ class _Divider:
     def _take(self, word: str) -> None:
         if word == "--":
             self._is_past_dashes = True
+            self._dashes_ended_values = bool(self._division.pytest_args)
             self._own = {flag: it for flag, it in self._all_own.items() if flag in _OURS_ANYWHERE}
         elif word.startswith("@") and not os.path.lexists(word):
             self._words.extendleft(reversed(self._lines_of(word[1:])))
@@ -94,7 +97,9 @@ class _Divider:
 
     def _take_bare(self, word: str) -> None:
         division = self._division
-        if self._is_past_dashes:
+        if self._dashes_ended_values:
+            division.paths.append(word)
+        elif self._is_past_dashes:
             division.pytest_args.append(word)
         elif self._may_be_a_value:
             division.doubtful[len(division.pytest_args)] = len(division.paths)
@@ -113,7 +118,8 @@ class _Divider:
 
     def _take_option(self, flag: str, value: str | None, word: str) -> None:
         """Sorts one option. `value` is given if `word` itself holds one, as in `--jobs=4`."""
-        division, self._may_be_a_value = self._division, False
+        division = self._division
+        self._may_be_a_value = self._dashes_ended_values = False
         if flag in self._own:
             if self._own[flag] and value is None and self._words:
                 value = self._words.popleft()

@@ -13,9 +13,9 @@ from testlanes.sizes import parse_size
 
 Table = Literal["top", "lane", "override"]
 
-_LANE: tuple[Table, ...] = ("lane",)
-_RUN: tuple[Table, ...] = ("top", "lane")
-_FILE: tuple[Table, ...] = ("top", "lane", "override")
+_ONLY_IN_LANES: tuple[Table, ...] = ("lane",)
+_TOP_OR_LANE: tuple[Table, ...] = ("top", "lane")
+_ANYWHERE: tuple[Table, ...] = ("top", "lane", "override")
 
 MAX_REPEATS = 10_000
 
@@ -81,7 +81,7 @@ def _switch(tables: tuple[Table, ...]) -> Key:
     return Key(tables, bool, "true")
 
 
-def _time(tables: tuple[Table, ...] = _FILE, is_shared: bool = False) -> Key:
+def _time(tables: tuple[Table, ...] = _ANYWHERE, is_shared: bool = False) -> Key:
     return Key(tables, float | str, '90 or "30m"', values.seconds, is_shared=is_shared)
 
 
@@ -89,100 +89,112 @@ def _names(tables: tuple[Table, ...], example: str) -> Key:
     return Key(tables, str | list[str], example, values.names)
 
 
-def _choices(choices: Any) -> Key:
+def _some_of(choices: Any) -> Key:
     """Returns a key that takes a list of some of a `Literal`'s values."""
     names = get_args(choices)
-    return Key(_FILE, str | list[str], f'["{names[0]}"]', values.some_of(names))
+    return Key(_ANYWHERE, str | list[str], f'["{names[0]}"]', values.some_of(names))
 
 
 def _report_path() -> Key:
-    return Key(_RUN, str, '"reports/name"', is_path=True, is_shared=True)
+    return Key(_TOP_OR_LANE, str, '"reports/name"', is_path=True, is_shared=True)
 
 
-def _choice(tables: tuple[Table, ...], *choices: str) -> Key:
+def _one_of(tables: tuple[Table, ...], *choices: str) -> Key:
     example = " or ".join(f'"{choice}"' for choice in choices)
-    return Key(tables, Literal[choices], example, is_shared=tables == _RUN)
+    return Key(tables, Literal[choices], example, is_shared=tables == _TOP_OR_LANE)
 
 
 KEYS: dict[str, Key] = {
-    "paths": Key(_RUN, list[str], '["tests"]', is_path=True),
-    "exclude-paths": Key(_RUN, list[str], '["tests/manual"]', is_path=True),
-    "marker": Key(_RUN, str, '"gpu and not slow"'),
-    "k": Key(_RUN, str, '"camera"'),
-    "filter": _names(_RUN, '["camera"]'),
-    "exclude": _names(_RUN, '["camera"]'),
-    "include-files": _names(_RUN, '["test_camera.py"]'),
-    "no-prescan": _switch(_RUN),
-    "no-skip-list": _switch(_RUN),
-    "changed": Key(_RUN, bool, "true", is_shared=True),
-    "resume": Key(_RUN, bool, "true", is_shared=True),
-    "resume-ignore-env": Key(_RUN, list[str], '["BUILD_*"]', tuple, is_shared=True),
-    "inputs": Key(_FILE, list[str], '["kernels/**"]', tuple),
-    "changed-ignore": Key(_FILE, list[str], '["docs/", "*.md"]', tuple),
-    "allow-empty": _switch(_RUN),
-    "expect-tests": Key(_LANE, Count | dict[str, Count], "1 or { min = 1 }", values.expectation),
-    "watch": Key(_LANE, list[str], '["source/**"]', tuple),
-    "durations-from": _report_path(),
-    "jobs": Key(_RUN, int | str, '4 or "auto"', values.jobs),
-    "start": _choice(_FILE, "auto", "fork", "spawn"),
-    "preload": _names(_FILE, '["torch"]'),
-    "isolate": _choice(_FILE, "file", "test", "slot"),
-    "isolate-by": _names(_FILE, '["device"]'),
-    "split": _switch(_FILE),
-    "lead": _choice(_RUN, "auto", "always", "never"),
-    "plugin-roles": Key(
-        _RUN, dict[str, Literal["lead", "standalone"]], '{ "tests/conftest.py" = "standalone" }'
+    "paths": Key(_TOP_OR_LANE, list[str], '["tests"]', is_path=True),
+    "exclude-paths": Key(_TOP_OR_LANE, list[str], '["tests/manual"]', is_path=True),
+    "marker": Key(_TOP_OR_LANE, str, '"gpu and not slow"'),
+    "k": Key(_TOP_OR_LANE, str, '"camera"'),
+    "filter": _names(_TOP_OR_LANE, '["camera"]'),
+    "exclude": _names(_TOP_OR_LANE, '["camera"]'),
+    "include-files": _names(_TOP_OR_LANE, '["test_camera.py"]'),
+    "no-prescan": _switch(_TOP_OR_LANE),
+    "no-skip-list": _switch(_TOP_OR_LANE),
+    "changed": Key(_TOP_OR_LANE, bool, "true", is_shared=True),
+    "resume": Key(_TOP_OR_LANE, bool, "true", is_shared=True),
+    "resume-ignore-env": Key(_TOP_OR_LANE, list[str], '["BUILD_*"]', tuple, is_shared=True),
+    "inputs": Key(_ANYWHERE, list[str], '["kernels/**"]', tuple),
+    "changed-ignore": Key(_ANYWHERE, list[str], '["docs/", "*.md"]', tuple),
+    "allow-empty": _switch(_TOP_OR_LANE),
+    "expect-tests": Key(
+        _ONLY_IN_LANES, Count | dict[str, Count], "1 or { min = 1 }", values.expectation
     ),
-    "no-worker-id": _switch(_FILE),
-    "keep-alive": Key(_FILE, list[str], '["redis-server"]', values.regular_expressions),
-    "env": Key(_FILE, dict[str, str], '{ NAME = "text" }', values.environment),
-    "pytest-args": Key(_FILE, list[str], '["--device", "{devices}"]', values.pytest_args),
-    "wrapper": Key(_FILE, str | list[str], '["mpirun", "-n", "{device_count}"]', values.wrapper),
-    "group": Key(_FILE, str, '"renderer"'),
-    "exclusive": _switch(_FILE),
-    "trust-exit-code": _switch(_FILE),
-    "skip-shutdown": _switch(_FILE),
-    "allow-at-exit": _choices(UncleanExit),
-    "pass-argv": _switch(_FILE),
+    "watch": Key(_ONLY_IN_LANES, list[str], '["source/**"]', tuple),
+    "durations-from": _report_path(),
+    "jobs": Key(_TOP_OR_LANE, int | str, '4 or "auto"', values.jobs),
+    "start": _one_of(_ANYWHERE, "auto", "fork", "spawn"),
+    "preload": _names(_ANYWHERE, '["torch"]'),
+    "isolate": _one_of(_ANYWHERE, "file", "test", "slot"),
+    "isolate-by": _names(_ANYWHERE, '["device"]'),
+    "split": _switch(_ANYWHERE),
+    "lead": _one_of(_TOP_OR_LANE, "auto", "always", "never"),
+    "plugin-roles": Key(
+        _TOP_OR_LANE,
+        dict[str, Literal["lead", "standalone"]],
+        '{ "tests/conftest.py" = "standalone" }',
+    ),
+    "no-worker-id": _switch(_ANYWHERE),
+    "keep-alive": Key(_ANYWHERE, list[str], '["redis-server"]', values.regular_expressions),
+    "env": Key(_ANYWHERE, dict[str, str], '{ NAME = "text" }', values.environment),
+    "pytest-args": Key(_ANYWHERE, list[str], '["--device", "{devices}"]', values.pytest_args),
+    "wrapper": Key(
+        _ANYWHERE, str | list[str], '["mpirun", "-n", "{device_count}"]', values.wrapper
+    ),
+    "group": Key(_ANYWHERE, str, '"renderer"'),
+    "exclusive": _switch(_ANYWHERE),
+    "trust-exit-code": _switch(_ANYWHERE),
+    "skip-shutdown": _switch(_ANYWHERE),
+    "allow-at-exit": _some_of(UncleanExit),
+    "pass-argv": _switch(_ANYWHERE),
     "timeout": _time(),
-    "timeout-method": _choice(_FILE, "signal", "thread"),
+    "timeout-method": _one_of(_ANYWHERE, "signal", "thread"),
     "startup-timeout": _time(),
     "exit-timeout": _time(),
     "file-timeout": _time(),
-    "run-timeout": _time(_RUN, is_shared=True),
+    "run-timeout": _time(_TOP_OR_LANE, is_shared=True),
     "grace": _time(),
-    "memory-limit": Key(_FILE, int | str, '"8G"', parse_size),
-    "memory-budget": Key(_RUN, int | str, '"64G"', parse_size, is_shared=True),
-    "on-hang": Key(_FILE, list[str], '["py-spy", "dump", "--pid", "{pid}"]', values.words("pid")),
-    "on-crash": Key(_FILE, list[str], '["nvidia-smi"]', values.words("pid")),
-    "child-stacks": _switch(_FILE),
-    "restart-on": Key(_FILE, list[str], '["device lost"]', values.regular_expressions),
+    "memory-limit": Key(_ANYWHERE, int | str, '"8G"', parse_size),
+    "memory-budget": Key(_TOP_OR_LANE, int | str, '"64G"', parse_size, is_shared=True),
+    "on-hang": Key(
+        _ANYWHERE, list[str], '["py-spy", "dump", "--pid", "{pid}"]', values.words("pid")
+    ),
+    "on-crash": Key(_ANYWHERE, list[str], '["nvidia-smi"]', values.words("pid")),
+    "child-stacks": _switch(_ANYWHERE),
+    "restart-on": Key(_ANYWHERE, list[str], '["device lost"]', values.regular_expressions),
     "command-timeout": _time(),
-    "repeat": Key(_RUN, Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)], "20", is_shared=True),
-    "retries": Key(_FILE, Count, "2"),
-    "retry-on": _choices(RetryKind),
-    "retry-match": Key(_FILE, list[str], '["Connection reset"]', values.regular_expressions),
+    "repeat": Key(
+        _TOP_OR_LANE, Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)], "20", is_shared=True
+    ),
+    "retries": Key(_ANYWHERE, Count, "2"),
+    "retry-on": _some_of(RetryKind),
+    "retry-match": Key(_ANYWHERE, list[str], '["Connection reset"]', values.regular_expressions),
     "retry-delay": _time(),
-    "fail-on-flaky": _switch(_RUN),
-    "maxfail": Key(_RUN, Count, "5", is_shared=True),
-    "max-restarts": Key(_FILE, Count, "100"),
-    "devices": Key(_RUN, int | str | list[int | str], '"0,2"', values.devices, is_shared=True),
-    "devices-per-process": Key(_FILE, Count, "2"),
-    "processes-per-device": Key(_RUN, Positive, "2", is_shared=True),
-    "device-memory": Key(_RUN, int | str, '"80G"', parse_size, is_shared=True),
-    "device-mask": Key(_RUN, str, '"110"', values.mask, is_shared=True),
-    "device-env": Key(_FILE, list[str], '["CUDA_VISIBLE_DEVICES"]', values.variable_names),
-    "device-check": Key(_FILE, list[str], '["./healthy", "{devices}"]', values.words()),
-    "device-reset": Key(_FILE, list[str], '["./reset", "{devices}"]', values.words()),
+    "fail-on-flaky": _switch(_TOP_OR_LANE),
+    "maxfail": Key(_TOP_OR_LANE, Count, "5", is_shared=True),
+    "max-restarts": Key(_ANYWHERE, Count, "100"),
+    "devices": Key(
+        _TOP_OR_LANE, int | str | list[int | str], '"0,2"', values.devices, is_shared=True
+    ),
+    "devices-per-process": Key(_ANYWHERE, Count, "2"),
+    "processes-per-device": Key(_TOP_OR_LANE, Positive, "2", is_shared=True),
+    "device-memory": Key(_TOP_OR_LANE, int | str, '"80G"', parse_size, is_shared=True),
+    "device-mask": Key(_TOP_OR_LANE, str, '"110"', values.mask, is_shared=True),
+    "device-env": Key(_ANYWHERE, list[str], '["CUDA_VISIBLE_DEVICES"]', values.variable_names),
+    "device-check": Key(_ANYWHERE, list[str], '["./healthy", "{devices}"]', values.words()),
+    "device-reset": Key(_ANYWHERE, list[str], '["./reset", "{devices}"]', values.words()),
     "device-free-timeout": _time(),
-    "cluster": Key(_RUN, str, '"tcp://HOST:8786"', is_shared=True),
-    "cluster-source": _choice(_RUN, "auto", "shared", "snapshot"),
-    "cluster-timeout": _time(_RUN, is_shared=True),
+    "cluster": Key(_TOP_OR_LANE, str, '"tcp://HOST:8786"', is_shared=True),
+    "cluster-source": _one_of(_TOP_OR_LANE, "auto", "shared", "snapshot"),
+    "cluster-timeout": _time(_TOP_OR_LANE, is_shared=True),
     "junit-xml": _report_path(),
     "json": _report_path(),
     "html": _report_path(),
-    "color": _choice(_RUN, "auto", "always", "never"),
-    "keep-runs": Key(_RUN, Positive, "100", is_shared=True),
+    "color": _one_of(_TOP_OR_LANE, "auto", "always", "never"),
+    "keep-runs": Key(_TOP_OR_LANE, Positive, "100", is_shared=True),
 }
 
 # The keys whose most specific value wins, so that an override beats a flag.

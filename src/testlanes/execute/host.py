@@ -310,7 +310,7 @@ class Host:
             node=node,
             wrapper=wrapper,
             on_terminal=settings.pdb and is_test,
-            may_retry=settings.may_retry_tests and is_test,
+            may_retry=settings.keeps_failures_out_of_exit_code and is_test,
         )
 
     @contextlib.contextmanager

@@ -98,6 +98,8 @@ class SuiteOptions:
     xdist: bool = False
     random_seed: int | None = None
     hide_warnings: bool = False
+    # From `--last-failed-no-failures none`.
+    runs_none_without_failures: bool = False
     # A warning for the user, if this pytest is newer than those that run-tests was tested with.
     untested_pytest: str = ""
     # An option such as `-s` or `--setup-show` is set, whose output the user wants to watch.

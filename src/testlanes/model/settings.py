@@ -149,7 +149,8 @@ class Settings:
         return self.retries > 0 and self.retry_rule != RetryRule(kinds=("startup",))
 
     @property
-    def may_retry_tests(self) -> bool:
+    def keeps_failures_out_of_exit_code(self) -> bool:
+        """Whether a process exits with 0 after failed tests, so that a worse code still shows."""
         return self.retries_tests and not self.trust_exit_code
 
     def startup_limit(self, suite_timeout: float | None = None) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from testlanes.child.protocol import ListTask, RoleKind
+from testlanes.config.keys import KEYS
 from testlanes.config.sources import Sources
 from testlanes.execute.host import Host
 from testlanes.execute.launch.environment import TemplateKey
@@ -155,6 +156,8 @@ class Lister:
         flag, own = error.words[0].partition("=")[0], self._sources.invocation.own_options
         if flag in own:
             return f"{flag} is an option of run-tests: put it before the --."
+        if (key := flag.removeprefix("--")) in KEYS:
+            return f"{key} is a key of the config, and no option. Set it there."
         by_name = {it.lstrip("-"): it for it in (*error.known, *own)}
         meant = _OUR_NAME_FOR.get(flag) or by_name.get(lookalike(flag.lstrip("-"), by_name))
         hints = [

@@ -246,6 +246,10 @@ def _last_failed(
     choices: list[Choice], jobs: list[Job], history: History, notes: list[str]
 ) -> list[Job]:
     if not any(history.is_red(job.lane, job.path) for job in jobs):
+        if any(job.suite.runs_none_without_failures for job in jobs):
+            notes.append("--last-failed: nothing selected failed last time, and --lfnf is none")
+            _leave_out(choices, jobs, "last-failed", "it did not fail last time")
+            return []
         notes.append("--last-failed: nothing selected failed last time, so all of it runs")
         return jobs
     passed = [job for job in jobs if not history.is_red(job.lane, job.path)]

@@ -110,7 +110,10 @@ class FileLog:
 
     def _fact_of_test(self, entry: Entry, key: str, test: CaseResult) -> RedFact:
         kind: RetryKind = "sticky" if test.is_sticky else _retry_kind(test.outcome.value)
-        text = "\n".join([test.message, test.detail, test.output])
+        # A test that died has stacks as its detail. Otherwise that is pytest's traceback, whose
+        # lines of source would match too, so only the exceptions' lines count.
+        lines = [it for it in test.detail.splitlines() if it.startswith("E ") or not test.phase]
+        text = "\n".join([test.message, *lines, test.output])
         return RedFact(
             what=test,
             key=key,

@@ -89,6 +89,7 @@ def limits(config: pytest.Config) -> dict[str, object]:
         "maxfail": config.option.maxfail or 0,
         "max_warnings": None if max_warnings is None else int(max_warnings),
         "untested_pytest": internals.warning_about_version(),
+        "runs_none_without_failures": vars(config.option).get("last_failed_no_failures") == "none",
         "hide_warnings": getattr(config.option, "disable_warnings", False),
     }
 

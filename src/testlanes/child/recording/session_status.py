@@ -18,27 +18,31 @@ __tracebackhide__ = True
 class SessionStatus:
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
-        self._has_run_tests = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._has_run_tests = True
-        result = yield
-        self._journal.write(Step.SESSION_STATUS, code=int(bool(session.testsfailed)))
+        try:
+            result = yield
+        finally:
+            # A hook may fail the session, and then hang or die before it returns.
+            internals.watch_exit_status(session, self._write)
+        self._write(int(bool(session.testsfailed)))
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        # A session that only collects is ended by an exception, and has its code corrected here.
-        if self._has_run_tests:
-            self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
         try:
             result = yield
         except BaseException as error:
             journal_exception(error, self._journal)
             raise
-        self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
+        # A session that only collects has had no loop over tests.
+        self._write(session.exitstatus)
         return result
+
+    def _write(self, status: object) -> None:
+        code = status if isinstance(status, int) else pytest.ExitCode.TESTS_FAILED
+        self._journal.write(Step.SESSION_STATUS, code=int(code))
 
 
 class SessionJudges:

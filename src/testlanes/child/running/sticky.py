@@ -23,7 +23,8 @@ _FATAL_TO_A_CONTEXT = (
     r"Invalid access of peer GPU memory over nvlink or a hardware error",
     r"tensor memory not completely freed|the MPS client has been terminated by the server",
     r"an async error has occur+ed in external entity outside of CUDA",
-    # Other code has these words too. The bound keeps the search linear on a long line.
+    # Errors of other libraries have these words too, so CUDA or HIP must be named. The bound
+    # keeps the search linear on a long line.
     r"(?i:cuda|hip).{0,200}(misaligned address|hardware stack error|invalid program counter)",
     # What the driver prints at a kernel's assert. The next call may then fail in any library.
     r"block: \[\d+,\d+,\d+\], thread: \[\d+,\d+,\d+\] Assertion `",

@@ -77,7 +77,9 @@ def _attempt_of(
 ) -> Attempt:
     process, journal = started.process, started.evidence.journal
     duration, code = time.monotonic() - began, ending.returncode
-    if code == 0 and (work.job.settings.wrapper or work.job.settings.may_retry_tests):
+    if code == 0 and (
+        work.job.settings.wrapper or work.job.settings.keeps_failures_out_of_exit_code
+    ):
         code = journal.exit_code or 0
     reservation = work.placement.reservation
     startup = journal.collection.at - began if journal.collection else duration

@@ -22,7 +22,7 @@ from testlanes.plan.project import Project
 from testlanes.store.states import FILE, States, files_below
 
 # Settings that only choose files, set the speed or name a report; or whose effect is tracked apart.
-_SETTINGS_NOT_IN_KEY = {
+_NOT_IN_CACHE_KEY = {
     *("paths", "exclude_paths", "marker", "k", "filter", "exclude", "include_files", "no_prescan"),
     *("no_skip_list", "changed", "changed_ignore", "inputs", "allow_empty", "expect_tests"),
     *("watch", "durations_from", "resume", "resume_ignore_env"),
@@ -70,7 +70,7 @@ class CacheKeys:
     def _setting_digests(self, settings: Settings) -> Iterator[tuple[str, str]]:
         for field in dataclasses.fields(settings):
             value = getattr(settings, field.name)
-            if field.name not in _SETTINGS_NOT_IN_KEY and value != field.default:
+            if field.name not in _NOT_IN_CACHE_KEY and value != field.default:
                 yield f"the setting {field.name.replace('_', '-')}", self._digest(value)
         yield "whether it declares its inputs", digest(settings.inputs is not None)
         if not settings.cluster:

@@ -44,7 +44,9 @@ def failed_hooks(plan: Plan, tally: Tally, in_leads: Sequence[Sequence[str]]) ->
                 f"{hook} of {name} failed in the lead, which has the tests' reports but has run no "
                 f"test. To keep it out of the lead, set: {_config_line(plan, name, 'standalone')}"
             )
-    if sum(len(file.attempts) for file in tally.files.values()) < 2:
+    attempts = [attempt for file in tally.files.values() for attempt in file.attempts]
+    # In a shared process, only the last attempt has an exit.
+    if sum(attempt.exit_code is not None or bool(attempt.signal) for attempt in attempts) < 2:
         return
     facts = [fact for found in tally.findings.values() for fact in found.observed(HOOK_FAILED)]
     for name, hook in list(dict.fromkeys(map(tuple, facts)))[:_MAX_NOTES]:

@@ -17,8 +17,8 @@ from testlanes.plan.project import Project
 from testlanes.store.publishing import is_report
 from testlanes.store.states import is_code
 
-# Settings that say where, how fast or how long a run goes, or what it writes; or whose effect
-# shows in the jobs.
+# Settings that say where, how fast or how long a run goes, or what it writes. A run can be
+# resumed with other values of these.
 _FREE_TO_DIFFER = {
     *("resume", "jobs", "devices", "device_memory", "processes_per_device", "memory_budget"),
     *("run_timeout", "cluster", "cluster_source", "cluster_timeout", "durations_from"),

@@ -145,6 +145,7 @@ class LeadSession:
             # To the runner, the end is a unit with no test.
             self._journal.write(Step.REACHED)
             self._journal.write(Step.COLLECTED, tests=[], to_run=0)
+            self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
         return (yield)
 
     def pytest_unconfigure(self) -> None:

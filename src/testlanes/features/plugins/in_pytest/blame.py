@@ -56,7 +56,6 @@ class HookBlame:
             raise
         finally:
             if session.exitstatus not in (status_before, pytest.ExitCode.OK):
-                self._journal.write(Step.SESSION_STATUS, code=int(session.exitstatus))
                 self._blame(plugin, hook)
 
     def _blame(self, plugin: str, hook: str) -> None:
