@@ -129,7 +129,9 @@ def native_suite(name: str, requirements: str, ini: str, preload: str, rounds: i
     """The tests that an installed package brings."""
     folder = installed_apart(requirements)
     (folder / "pytest.ini").write_text(f"[pytest]\n{ini}\n")
-    targets = {"": math.inf, f"--preload {preload}": 0.5, "--isolate slot": 0.5}
+    targets = {"": math.inf, "--isolate slot": 0.5}
+    if preload:
+        targets[f"--preload {preload}"] = 0.5
     with mock.patch.dict(ENV, PYTHONPATH=str(folder)):
         against_others(name, folder, targets, min(rounds, 3), base="loop")
 
@@ -144,10 +146,14 @@ def pyarrow(rounds: int) -> None:
     # Those reach for the network, or need data that the wheel lacks.
     left_out = ["test_fs", "test_flight", "parquet/test_basic", "parquet/test_data_types"]
     left_out += ["parquet/test_metadata", "parquet/test_parquet_file"]
-    ignored = " ".join(f"--ignore=pyarrow/tests/{name}.py" for name in left_out)
+    # pyarrow's own `pytest_ignore_collect` overrules --ignore.
+    ignored = " ".join(f"--deselect=pyarrow/tests/{name}.py" for name in left_out)
+    # This one races with the reader's own threads.
+    ignored += " -k 'not test_batch_lifetime'"
     offline = "--disable-s3 --disable-gcs --disable-azure"
     ini = f"testpaths = pyarrow/tests\naddopts = {offline} {ignored}"
-    native_suite("pyarrow", PYARROW, ini, "pyarrow,hypothesis", rounds)
+    # No preload, since pyarrow starts a native thread at import, and so cannot be forked.
+    native_suite("pyarrow", PYARROW, ini, "", rounds)
 
 
 def one(rounds: int) -> None:
