@@ -1,4 +1,4 @@
-"""The plugins that run-tests knows, by their packages. Each has a row in docs/plugins.md.
+"""The plugins that run-tests knows, by their packages. Each has a row in docs/reference/plugins.md.
 
 `in_pytest/roles.py` gives any other its role. Options go by their `dest`.
 """

@@ -1,4 +1,4 @@
-"""The one table of which hooks run in which process. docs/plugins.md shows it too."""
+"""The one table of which hooks run in which process, as in docs/reference/plugins.md."""
 
 import functools
 from collections.abc import Generator
