@@ -141,9 +141,10 @@ def test_an_option_that_both_have_gets_a_warning(suite):
 @e2e
 def test_verbosity_reaches_pytests_diffs(suite):
     suite.write({"test_a.py": "def test_it(): assert 'a\\n' * 30 + 'the end' == ''"})
-    env = {"CI": "", "BUILD_NUMBER": ""}
-    assert "use '-vv' to show" in suite.run(env=env).out
-    assert "use '-vv' to show" not in suite.run("-vv", env=env).out
+    # With one of these set, pytest cuts no diff.
+    suite.env = {name: it for name, it in suite.env.items() if name not in ("CI", "BUILD_NUMBER")}
+    assert "use '-vv' to show" in suite.run().out
+    assert "use '-vv' to show" not in suite.run("-vv").out
 
 
 @e2e
