@@ -44,6 +44,17 @@ STILL_RED = {
     ),
     "verdict_then_exit": (LEAK_CHECK + FINISH.format("os._exit(0)"), PASSING),
     "exception_then_hang": (NEVER_EXITS + FINISH.format("1 / 0"), PASSING),
+    "exception_then_cleanup": (
+        "def pytest_collection_finish(session):\n if session.items: pytest.ran = True; session.config.add_cleanup(forever)\n"
+        "def pytest_unconfigure(): assert not hasattr(pytest, 'ran')",
+        PASSING,
+    ),
+    "exception_in_a_wrapper": (
+        "def pytest_collection_finish(session): pytest.ran = bool(session.items)\n"
+        "@pytest.hookimpl(wrapper=True, tryfirst=True)\ndef pytest_sessionfinish(): yield; 1 / 0\n"
+        "def pytest_unconfigure(): getattr(pytest, 'ran', False) and forever()",
+        PASSING,
+    ),
     "no_result": (NEVER_EXITS + "def pytest_runtestloop(): return True", PASSING),
     "in_a_test": ("", "import os\ndef test_it(): os._exit(0)"),
     "in_a_teardown": (

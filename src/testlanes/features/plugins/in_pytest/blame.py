@@ -9,6 +9,7 @@ import pytest
 from testlanes.child import internals
 from testlanes.child.journal import JournalWriter
 from testlanes.child.protocol import Step
+from testlanes.child.recording.session_status import journal_exception
 from testlanes.features.plugins import HOOK_FAILED
 from testlanes.features.plugins.in_pytest.inventory import END_HOOKS, plugins_of
 
@@ -53,6 +54,9 @@ class HookBlame:
             # A hook wrapper returns by StopIteration.
             if not isinstance(error, StopIteration | KeyboardInterrupt | session.Failed):
                 self._blame(plugin, hook)
+                if hook in END_HOOKS:
+                    # pytest cleans up before it lets the exception out, and may hang or die there.
+                    journal_exception(error, self._journal)
             raise
         finally:
             if session.exitstatus not in (status_before, pytest.ExitCode.OK):
